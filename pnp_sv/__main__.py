@@ -1,0 +1,3 @@
+from pnp_sv.cli import main
+
+main()

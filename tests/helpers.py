@@ -1,0 +1,64 @@
+"""Scenes, PSFs and dense references, written without the package's own machinery."""
+
+import numpy as np
+import skimage
+import torch
+
+import pnp_sv as ps
+
+
+def gaussian(size, rows, cols=None):
+    axis = np.arange(size) - size // 2
+    psf = np.exp(-((axis[:, None] / rows) ** 2 + (axis / (cols or rows)) ** 2) / 2)
+    return psf / psf.sum()
+
+
+def photo(size):
+    """A square gray photograph in [0, 1]."""
+    return skimage.transform.resize(skimage.data.camera()[60:380, 120:440], (size, size))
+
+
+def lens_blur(size, *, widen=1.0, **settings):
+    """A sharp core in a halo that grows towards one corner, as an aberrated lens has."""
+    psfs = [
+        [
+            0.25 * gaussian(17, 0.9 * widen) + 0.75 * gaussian(17, rows * widen, cols * widen)
+            for cols in (1.5, 2.4)
+        ]
+        for rows in (1.5, 2.4)
+    ]
+    return ps.ShiftVaryingBlur(np.array(psfs), (size, size), **settings)
+
+
+def observe(physics, scene, noise=0.0, seed=0):
+    """The sharp frame and its measurement, from a scene that includes the margin."""
+    x = torch.tensor(scene)[None, None]
+    y = physics.observe(x)[0, 0].numpy()
+    grain = np.random.default_rng(seed).normal(0, noise, y.shape)
+    return physics.margin.crop(x)[0, 0].numpy(), y + grain
+
+
+def apply(physics, image):
+    return physics.A(torch.tensor(image)[None, None])[0, 0].detach().numpy()
+
+
+def matrix(function, shape):
+    """The dense matrix of a linear map on ``(1, 1, *shape)`` tensors."""
+    size = shape[0] * shape[1]
+    return function(torch.eye(size).double().view(size, 1, *shape)).flatten(1).T.detach().numpy()
+
+
+def dense_blur(tap, shape, psf_shape, boundary):
+    """Built entry by entry. ``tap(source, sensor)`` is the PSF that joins those two pixels."""
+    (height, width), (h, w) = shape, psf_shape
+    mode = {"zero": "constant", "circular": "wrap"}.get(boundary, "reflect")
+    index = np.pad(np.arange(1, height * width + 1).reshape(shape), ((h, h), (w, w)), mode)
+    dense = np.zeros((height * width, height * width + 1))
+    for row, col in np.ndindex(index.shape):
+        source = np.array([row - h, col - w])
+        place = source % shape if boundary == "circular" else source
+        for i, j in np.ndindex(psf_shape):
+            sensor = source[0] + i - h // 2, source[1] + j - w // 2
+            if 0 <= sensor[0] < height and 0 <= sensor[1] < width:
+                dense[sensor[0] * width + sensor[1], index[row, col]] += tap(place, sensor)[i, j]
+    return dense[:, 1:]

@@ -1,0 +1,46 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pnp_sv as ps
+
+PACKAGE = Path(ps.__file__).parent
+LAYERS = [
+    "devices",
+    "storage",
+    "optics",
+    "physics",
+    "calibration",
+    "denoisers",
+    "solvers",
+    "training",
+    "evaluation",
+    "io",
+    "pipeline",
+    "cli",
+]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_from_those_above_it(layer):
+    files = [*(PACKAGE / layer).rglob("*.py"), *PACKAGE.glob(f"{layer}.py")]
+    assert files
+    for file in files:
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("pnp_sv"):
+                assert node.module.split(".")[1] in LAYERS[: LAYERS.index(layer) + 1], file
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(ps, name) is not None for name in ps.__all__)
+
+
+@pytest.mark.parametrize("command", [[], ["deblur"], ["train", "denoiser"]])
+def test_help_does_not_import_torch(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "pnp_sv", *command, "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "Usage" in done.stdout
+    assert not {"torch", "numpy"} & set(done.stderr.split())
