@@ -1,0 +1,31 @@
+"""Open a saved operator."""
+
+from pnp_sv.physics.motion import MaskedMotionBlur
+from pnp_sv.physics.neural import ShiftVaryingNeuralOperator
+from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.physics.product_convolution import ProductConvolution
+from pnp_sv.physics.ring import RingConvolution
+from pnp_sv.physics.shift_varying import ShiftVaryingBlur
+from pnp_sv.storage import StrPath, load_tensors
+
+OPERATORS: dict[str, type[BlurOperator]] = {
+    kind.__name__: kind
+    for kind in (
+        ShiftVaryingBlur,
+        ProductConvolution,
+        MaskedMotionBlur,
+        RingConvolution,
+        ShiftVaryingNeuralOperator,
+    )
+}
+
+
+def load_physics(path: StrPath) -> BlurOperator:
+    """The operator that ``physics.save(path)`` wrote."""
+    tensors, settings = load_tensors(path, "operator")
+    try:
+        return OPERATORS[settings["class"]].rebuild(settings["arguments"] | tensors)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(
+            f"{path} is not an operator that this release knows ({error!r})"
+        ) from error

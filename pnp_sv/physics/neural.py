@@ -1,0 +1,137 @@
+"""The shift-varying neural operator."""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pnp_sv.physics import checks
+from pnp_sv.physics.boundary import Margin, Shape
+from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.physics.terms import Terms, responses
+
+
+class ShiftVaryingNeuralOperator(BlurOperator):
+    """L layers, each x ↦ Σᵣ ((x · beforeᵣ) ∗ kᵣ) · afterᵣ, with maps kept at a low resolution.
+
+    Yismaw, Hegde and Asif, "Efficient Methods for Modeling Shift-Varying Operators", Eqs. 2 and 3.
+    `learn_operator` fits one to image pairs. Its tensors are parameters, frozen until
+    ``requires_grad_()`` is called.
+
+    Args:
+        kernels: ``(L, R, C, h, w)``.
+        before: ``(L, R, C, n, m)`` values on a grid from corner to corner of the frame, upsampled
+            bilinearly. Outside the frame, the nearest holds.
+        after: Likewise, on a grid of its own.
+        shape: The frame's ``(height, width)``.
+
+    See `BlurOperator` for ``boundary`` and the other settings.
+    """
+
+    channel_axes: ClassVar = {"kernels": 2, "before": 2, "after": 2}
+    kernels: Tensor
+    before: Tensor
+    after: Tensor
+
+    def __init__(
+        self, kernels: Any, before: Any, after: Any, shape: Shape, **settings: Any
+    ) -> None:
+        given = {"kernels": kernels, "before": before, "after": after}
+        parts = {name: checks.real_tensor(part, name) for name, part in given.items()}
+        shapes = [tuple(part.shape) for part in parts.values()]
+        if any(len(s) != 5 or s[:3] != shapes[0][:3] for s in shapes):
+            raise ValueError(
+                f"got kernels and maps of shapes {shapes}; each must be (L, R, C, ·, ·)"
+            )
+        layers, _, channels, height, width = shapes[0]
+        if layers > 1 and not height % 2 == width % 2 == 1:
+            raise ValueError(f"got {height}×{width} kernels; several layers need odd sizes")
+        reach = layers * (height - 1) + 1, layers * (width - 1) + 1
+        super().__init__(shape=shape, psf_shape=reach, channels=channels, **settings)
+        for name, part in parts.items():
+            self.keep(name, part if part.requires_grad else nn.Parameter(part.float(), False))
+
+    @classmethod
+    def untrained(
+        cls,
+        shape: Shape,
+        *,
+        psf_size: int = 25,
+        rank: int = 16,
+        layers: int = 1,
+        downsample: int = 16,
+        channels: int = 1,
+        seed: int = 0,
+        **settings: Any,
+    ) -> Self:
+        """A random start near a box blur, with maps ``downsample`` times coarser than pixels."""
+        rng, lead = np.random.default_rng(seed), (layers, rank, channels)
+        grid = [-(-n // downsample) for n in shape]
+        kernels = rng.uniform(0, 2, (*lead, psf_size, psf_size)) / (rank * psf_size**2)
+        before, after = rng.normal(1, 0.1, (2, *lead, *grid))
+        return cls(kernels, before, after, shape, **settings)
+
+    @property
+    def parameter_count(self) -> int:
+        return self.kernels.numel() + self.before.numel() + self.after.numel()
+
+    def weight_maps(self) -> tuple[Tensor, Tensor]:
+        """The maps before and after the kernels, each ``(L, R, C, H, W)``."""
+        return upsample(self.before, self.shape), upsample(self.after, self.shape)
+
+    def observe(self, scene: Tensor) -> Tensor:
+        for layer in self._layers(scene):
+            scene = layer(scene)
+        return scene
+
+    def backproject(self, frame: Tensor) -> Tensor:
+        for layer in reversed(self._layers(frame)):
+            frame = layer(frame, transpose=True)
+        return frame
+
+    def psfs_at(self, points: np.ndarray) -> Tensor:
+        if len(self.kernels) > 1:
+            return super().psfs_at(points)
+        before, after = self.cached("maps", self.kernels, self.weight_maps)
+        return responses(self.kernels[0], before[0], after[0], points)
+
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | {
+            name: getattr(self, name).detach() for name in self.channel_axes
+        }
+
+    def _layers(self, like: Tensor) -> list[Terms]:
+        def over(maps: Tensor, layers_left: int) -> Tensor:
+            """Maps over the frame and as much margin as the remaining layers still need."""
+            reach = layers_left * (height - 1) + 1, layers_left * (width - 1) + 1
+            full = upsample(maps.to(like.dtype).to(like.device), self.shape)
+            return Margin(self.shape, reach).extend_weights(full, self.boundary)
+
+        def build() -> list[Terms]:
+            layers = []
+            for i, kernels in enumerate(self.kernels.to(like.dtype).to(like.device)):
+                left = len(self.kernels) - i
+                frame = (
+                    self.shape[0] + (left - 1) * (height - 1),
+                    self.shape[1] + (left - 1) * (width - 1),
+                )
+                sides: list[Tensor | None] = []
+                for maps, remaining in ((self.before[i], left), (self.after[i], left - 1)):
+                    constant = maps.shape[2:] == (
+                        1,
+                        1,
+                    )  # It joins the kernel, which halves the work.
+                    kernels = kernels * maps.to(kernels) if constant else kernels
+                    sides.append(None if constant else over(maps, remaining))
+                layers.append(Terms(kernels, sides[0], sides[1], Margin(frame, (height, width))))
+            return layers
+
+        height, width = self.kernels.shape[3:]
+        return self.cached("layers", like, build)
+
+
+def upsample(maps: Tensor, shape: Shape) -> Tensor:
+    """Bilinear, from corner to corner, over the last two axes."""
+    flat = F.interpolate(maps.flatten(0, -3)[:, None], shape, mode="bilinear", align_corners=True)
+    return flat.view(*maps.shape[:-2], *shape)

@@ -1,0 +1,201 @@
+"""What every blur operator shares: boundaries, caching, the data step and saving."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+import torch
+from deepinv.physics import LinearPhysics, ZeroNoise
+from torch import Tensor, nn
+
+from pnp_sv.physics.boundary import PAD_MODES, Boundary, Margin, Shape
+from pnp_sv.physics.checks import PSFWarning, frame_shape
+from pnp_sv.physics.data_step import proximal
+from pnp_sv.physics.local_spectra import local_power
+from pnp_sv.physics.nodes import corner_to_corner
+from pnp_sv.physics.tiles import TiledFilter
+from pnp_sv.storage import StrPath, save_tensors
+
+T = TypeVar("T")
+
+
+class BlurOperator(LinearPhysics, ABC):
+    """A linear blur of a frame, with PSFs of at most ``psf_shape``.
+
+    A subclass writes `observe` and its transpose, `backproject`. They map between the frame and
+    the scene, which is the frame plus the margin from which light can reach it.
+
+    Args:
+        boundary: What lies outside the frame: ``"open"`` (unknown), ``"zero"``, ``"reflect"`` or
+            ``"circular"``.
+        error: The operator's own inaccuracy: the rms error of ``A x`` as a share of the image's
+            intensity range. Solvers count it as noise.
+        offset: What the sensor adds to ``A x``, for all channels or for each. Solvers take it off.
+        report: Figures from the calibration that made the operator.
+    """
+
+    #: Each constructor argument that can hold one entry a channel, with that axis.
+    channel_axes: ClassVar[dict[str, int]] = {}
+
+    def __init__(
+        self,
+        *,
+        shape: Shape,
+        psf_shape: Shape,
+        boundary: Boundary = "open",
+        channels: int = 1,
+        error: float = 0.0,
+        offset: float | Sequence[float] = 0.0,
+        report: Mapping[str, Any] | None = None,
+    ) -> None:
+        # deepinv's defaults are lambdas, which could not be sent to another process.
+        super().__init__(A=None, noise_model=ZeroNoise(), sensor_model=nn.Identity())
+        self.noise_model.noise_model = nn.Identity()
+        if boundary not in PAD_MODES:
+            raise ValueError(f"got boundary={boundary!r}; use one of {', '.join(PAD_MODES)}")
+        if not 0 <= error < 1:
+            raise ValueError(f"got error={error}; give a share of the intensity range, 0 to 1")
+        self.shape, self.psf_shape = frame_shape(shape), psf_shape
+        self.boundary, self.channels, self.error = boundary, channels, float(error)
+        self.offset: list[float] = np.broadcast_to(np.asarray(offset, float), channels).tolist()
+        self.report = dict(report or {})
+        self.margin = Margin(self.shape, psf_shape)
+        self._cache: dict[Any, tuple[Any, Any]] = {}
+
+    @abstractmethod
+    def observe(self, scene: Tensor) -> Tensor:
+        """The frame that the sensor records of a ``(B, C, *margin.scene)`` scene."""
+
+    @abstractmethod
+    def backproject(self, frame: Tensor) -> Tensor:
+        """The exact transpose of `observe`."""
+
+    def A(self, x: Tensor, **kwargs: Any) -> Tensor:
+        """Blur a ``(B, C, H, W)`` frame, continued outward as the boundary says."""
+        return self.observe(self.margin.extend(self._checked(x), PAD_MODES[self.boundary]))
+
+    def A_adjoint(self, y: Tensor, **kwargs: Any) -> Tensor:
+        """The exact transpose of `A`."""
+        return self.margin.fold(self.backproject(self._checked(y)), PAD_MODES[self.boundary])
+
+    def prox_l2(
+        self,
+        z: Tensor | float | None,
+        y: Tensor,
+        gamma: Tensor | float,
+        solver: str | None = None,
+        max_iter: int | None = None,
+        tol: float | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Minimise γ/2 ‖Ax − y‖² + ½ ‖x − z‖², at any scale of the data, with gradients."""
+        z = z if isinstance(z, Tensor) else torch.full_like(y, z or 0)
+        rho = 1 / torch.as_tensor(gamma).to(y)
+        rho = rho.reshape(rho.shape + (1,) * (4 - rho.ndim))
+        return proximal(self, z, y, rho, self.local_power(y), steps=max_iter, tolerance=tol)
+
+    def psf_at(self, row: float, col: float) -> Tensor:
+        """The impulse response at a pixel: ``(h, w)``, or ``(C, h, w)`` if channels differ."""
+        if not np.isfinite([row, col]).all():
+            raise ValueError(f"got the position ({row}, {col}); give finite pixel coordinates")
+        return self.psfs_at(np.array([[row, col]], float))[0].squeeze(0)
+
+    def psfs_at(self, points: np.ndarray) -> Tensor:
+        """The ``(p, C, h, w)`` responses at ``(p, 2)`` points, measured with impulses.
+
+        Light that leaves the frame cannot be measured so, and reads as zero. A subclass that knows
+        its PSFs overrides this.
+        """
+        (top, _), (left, _) = self.margin.widths
+        height, width = self.psf_shape
+        pixels = points.round().clip(0, np.array(self.shape) - 1).astype(int)
+        responses = self._device_holder.new_zeros(len(pixels), self.channels, height, width)
+        for response, (row, col) in zip(responses, pixels, strict=True):
+            scene = response.new_zeros(1, self.channels, *self.margin.scene)
+            scene[..., top + row, left + col] = 1
+            padded = nn.functional.pad(
+                self.observe(scene).detach(), (width // 2, left, height // 2, top)
+            )
+            response.copy_(padded[0, :, row : row + height, col : col + width])
+        return responses
+
+    def psf_grid(self, grid: Shape) -> Tensor:
+        """The ``(rows, cols, C, h, w)`` PSFs on a grid from corner to corner."""
+        return self.psfs_at(corner_to_corner(grid, self.shape)).unflatten(0, grid)
+
+    def variation_length(self) -> tuple[float, float]:
+        """The distance in rows and in columns over which the PSF changes noticeably."""
+        return self.shape[0] / 8, self.shape[1] / 8
+
+    def local_power(self, like: Tensor) -> TiledFilter:
+        """|H|² of each part of the field: the local model of A Aᵀ."""
+        with torch.no_grad():
+            return self.cached("power", like, lambda: local_power(self, like))
+
+    def arguments(self) -> dict[str, Any]:
+        """Constructor arguments that rebuild the operator: tensors, and values that fit JSON."""
+        return {
+            name: getattr(self, name) for name in ("shape", "boundary", "error", "offset", "report")
+        }
+
+    def channel(self, index: int) -> Self:
+        """The operator of one channel."""
+        if self.channels == 1:
+            return self
+        arguments: dict[str, Any] = self.arguments() | {"offset": self.offset[index]}
+        for name, axis in self.channel_axes.items():
+            if arguments[name].shape[axis] > 1:
+                arguments[name] = arguments[name].narrow(axis, index, 1)
+        return self.rebuild(arguments)
+
+    @classmethod
+    def rebuild(cls, arguments: Mapping[str, Any]) -> Self:
+        """The inverse of `arguments`. It does not repeat the warnings of the first building."""
+        with warnings.catch_warnings(action="ignore", category=PSFWarning):
+            return cls(**arguments)
+
+    def save(self, path: StrPath) -> None:
+        """Write a safetensors file for `load_physics`."""
+        arguments = self.arguments()
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        plain = {name: value for name, value in arguments.items() if name not in tensors}
+        save_tensors(path, "operator", tensors, {"class": type(self).__name__, "arguments": plain})
+
+    def cached(self, name: str, like: Tensor, build: Callable[[], T]) -> T:
+        """Build once for each dtype and device, and again when the operator's tensors change."""
+        tensors = [*self.parameters(), *self.buffers()]
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return build()
+        key = name, like.dtype, like.device
+        stamp = [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
+        if key not in self._cache or self._cache[key][0] != stamp:
+            with torch.inference_mode(False), torch.no_grad():
+                self._cache[key] = stamp, build()
+        return self._cache[key][1]
+
+    def keep(self, name: str, tensor: Tensor) -> None:
+        """Hold a tensor as a parameter if it is one, and as a buffer otherwise."""
+        if isinstance(tensor, nn.Parameter):
+            self.register_parameter(name, tensor)
+        else:
+            self.register_buffer(name, tensor)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_cache": {}}
+
+    def extra_repr(self) -> str:
+        return f"shape={self.shape}, psf_shape={self.psf_shape}, boundary={self.boundary!r}"
+
+    def _checked(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor) or x.ndim != 4 or x.shape[2:] != self.shape:
+            raise ValueError(
+                f"got {type(x).__name__} of shape {tuple(np.shape(x))}; this operator takes "
+                f"tensors of shape (B, C, {self.shape[0]}, {self.shape[1]})"
+            )
+        if self.channels not in (1, x.shape[1]):
+            raise ValueError(f"got {x.shape[1]} channels; this operator has {self.channels}")
+        if x.is_complex():
+            raise ValueError(f"got a tensor of {x.dtype}; this operator takes real values")
+        return x if x.dtype == torch.float64 else x.float()

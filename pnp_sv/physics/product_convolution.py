@@ -1,0 +1,168 @@
+"""Blur as a short sum of weighted convolutions, and the compression of a PSF field to one."""
+
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fft import irfft2, rfft2
+
+from pnp_sv.physics import checks
+from pnp_sv.physics.boundary import Boundary, Shape
+from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.physics.shift_varying import ShiftVaryingBlur
+from pnp_sv.physics.terms import Terms, responses
+from pnp_sv.physics.tiles import fast_length
+
+
+class ProductConvolution(BlurOperator):
+    """y = Σᵣ kᵣ ∗ (wᵣ · x) when scattering, and y = Σᵣ wᵣ · (kᵣ ∗ x) when gathering.
+
+    Kernels and weights are used as given: either may be negative, and nothing is normalised.
+
+    Args:
+        kernels: ``(R, h, w)``, or ``(R, C, h, w)`` to differ per channel.
+        weights: ``(R, H, W)`` or ``(R, C, H, W)``. Outside the frame, the nearest weight holds.
+        shape: The frame, by default that of the weights. With it, scattering weights may instead
+            cover the whole scene, ``(H + h - 1, W + w - 1)``.
+        mode: Whether the weights belong to the source pixel or to the sensor pixel.
+
+    See `BlurOperator` for ``boundary`` and the other settings.
+    """
+
+    channel_axes: ClassVar = {"kernels": 1, "weights": 1}
+    kernels: Tensor
+    weights: Tensor
+
+    def __init__(
+        self,
+        kernels: Any,
+        weights: Any,
+        shape: Shape | None = None,
+        *,
+        mode: Literal["scattering", "gathering"] = "scattering",
+        boundary: Boundary = "open",
+        **settings: Any,
+    ) -> None:
+        kernels = checks.real_tensor(kernels, "kernels")
+        weights = checks.real_tensor(weights, "weights")
+        if mode not in ("scattering", "gathering"):
+            raise ValueError(f"got mode={mode!r}; use 'scattering' or 'gathering'")
+        channels = {part.shape[1] for part in (kernels, weights) if part.ndim == 4} - {1}
+        if (
+            {kernels.ndim, weights.ndim} - {3, 4}
+            or len(kernels) != len(weights)
+            or len(channels) > 1
+        ):
+            raise ValueError(
+                f"got kernels of shape {tuple(kernels.shape)} and weights of shape "
+                f"{tuple(weights.shape)}; give (R, h, w) and (R, H, W), each with or without a "
+                "channel axis after R"
+            )
+        covered = weights.shape[-2], weights.shape[-1]
+        super().__init__(
+            shape=covered if shape is None else shape,
+            psf_shape=(kernels.shape[-2], kernels.shape[-1]),
+            boundary=boundary,
+            channels=max(channels, default=1),
+            **settings,
+        )
+        if covered != self.shape and (mode, covered) != ("scattering", self.margin.scene):
+            raise ValueError(f"got weights of {covered} pixels for a frame of {self.shape}")
+        self.keep("kernels", kernels)
+        self.keep("weights", weights)
+        self.mode = mode
+
+    @staticmethod
+    def from_blur(
+        blur: ShiftVaryingBlur, *, error: float | None = None, rank: int | None = None
+    ) -> "ProductConvolution":
+        """Keep the leading eigen-PSFs: ``rank`` of them, or the fewest that reach ``error``.
+
+        The error is the rms change of ``A x``, as a share of the intensity range, for an image
+        with the 1/f² spectrum of photographs. Its default, 0.001, is below most cameras' noise.
+        The truncated SVD is taken in that same norm, which favours the frequencies that images
+        hold, and it keeps each PSF's sum.
+        """
+        if error is not None and rank is not None:
+            raise ValueError(f"got error={error} and rank={rank}; give one of them")
+        if (rank is not None and rank < 1) or (error is not None and not error >= 0):
+            raise ValueError(f"got error={error} and rank={rank}; give error ≥ 0 or rank ≥ 1")
+        psfs = blur.kernels.detach().cpu().double()
+        gram = natural_gram(psfs)
+        sums = psfs.sum((2, 3)).T[..., None]
+        # The first direction carries the sums; the others are the SVD of what it leaves.
+        first = F.normalize(sums, dim=1)
+        rest = torch.eye(len(psfs)) - first @ first.mT
+        values, vectors = torch.linalg.eigh(rest @ gram @ rest - first @ first.mT)
+        mixes = torch.cat([first, vectors[..., 1:].flip(-1)], -1)  # (C, nodes, terms)
+        left = F.pad(values[:, 1:].clamp_min(0).cumsum(1).flip(1), (0, 1))
+        errors = (left.amax(0) / len(psfs)).sqrt()
+        if rank is None:
+            rank = 1 + int((errors > (1e-3 if error is None else error)).sum())
+        mixes = mixes[..., :rank]
+
+        weights = torch.zeros(mixes.shape[-1], blur.channels, *blur.margin.scene).double()
+        for window in blur.windows():
+            share = mixes[:, window.node].T[..., None, None]
+            weights[:, :, *window.box] += share * torch.from_numpy(window.weights)
+        return ProductConvolution(
+            torch.einsum("cnr,nchw->rchw", mixes, psfs),
+            weights,
+            blur.shape,
+            boundary=blur.boundary,
+            offset=blur.offset,
+            error=float(np.hypot(blur.error, errors[mixes.shape[-1] - 1].item())),
+        )
+
+    @property
+    def rank(self) -> int:
+        return len(self.kernels)
+
+    def observe(self, scene: Tensor) -> Tensor:
+        return self._terms(scene)(scene)
+
+    def backproject(self, frame: Tensor) -> Tensor:
+        return self._terms(frame)(frame, transpose=True)
+
+    def psfs_at(self, points: np.ndarray) -> Tensor:
+        weights, kernels = _with_channels(self.weights), _with_channels(self.kernels)
+        if weights.shape[2:] != self.shape:
+            weights = self.margin.crop(weights)
+        if self.mode == "gathering":
+            return responses(kernels, None, weights, points)
+        return responses(kernels, weights, None, points)
+
+    def arguments(self) -> dict[str, Any]:
+        kernels, weights = _with_channels(self.kernels), _with_channels(self.weights)
+        return super().arguments() | {"kernels": kernels, "weights": weights, "mode": self.mode}
+
+    def _terms(self, like: Tensor) -> Terms:
+        def build() -> Terms:
+            kernels, maps = (
+                _with_channels(part).to(like.dtype).to(like.device)
+                for part in (self.kernels, self.weights)
+            )
+            if self.mode == "gathering":
+                return Terms(kernels, None, maps, self.margin)
+            if maps.shape[2:] == self.shape:
+                maps = self.margin.extend_weights(maps, self.boundary)
+            return Terms(kernels, maps, None, self.margin)
+
+        return self.cached("terms", like, build)
+
+
+def _with_channels(part: Tensor) -> Tensor:
+    return part if part.ndim == 4 else part[:, None]
+
+
+def natural_gram(psfs: Tensor) -> Tensor:
+    """The ``(C, n, n)`` covariances between one natural image blurred by each of the PSFs."""
+    size = [fast_length(2 * n) for n in psfs.shape[2:]]
+    radius2 = torch.fft.fftfreq(size[0])[:, None] ** 2 + torch.fft.fftfreq(size[1]) ** 2
+    # Power c/f². Photographs in [0, 1] hold about 0.005 of variance in each octave.
+    power = 0.005 / (2 * np.pi * np.log(2)) / radius2.clamp_min(1 / max(size) ** 2)
+    half, (height, width) = power[:, : size[1] // 2 + 1], psfs.shape[2:]
+    filtered = [irfft2(rfft2(psf, size) * half, size)[:, :height, :width].clone() for psf in psfs]
+    return torch.einsum("mchw,nchw->cmn", psfs, torch.stack(filtered))

@@ -1,0 +1,35 @@
+"""PSFs for pixels of another size. Both ways keep a PSF's sum and its centre."""
+
+import numpy as np
+import torch
+from scipy.interpolate import PchipInterpolator
+from torch import Tensor
+
+
+def resample_psfs(psfs: np.ndarray, ratio: tuple[float, float]) -> np.ndarray:
+    """``(..., h, w)`` PSFs on pixels that are ``ratio`` times as tall and as wide.
+
+    The light between the new pixel edges is read off a monotone curve through the cumulative sum.
+    """
+    for axis, step in zip((-2, -1), ratio, strict=True):
+        size = psfs.shape[axis]
+        edges = np.arange(size + 1) - size // 2 - 0.5
+        half = int(np.ceil(-edges[0] / step - 0.5))
+        if half > 4096:
+            raise ValueError(f"resampling by {1 / step:.3g} gives a PSF of over 8192 pixels")
+        wanted = (np.arange(2 * half + 2) - half - 0.5) * step
+        light = np.insert(np.cumsum(psfs, axis, dtype=float), 0, 0, axis)
+        curve = PchipInterpolator(edges, light, axis)
+        psfs = np.diff(curve(wanted.clip(edges[0], edges[-1])), axis=axis)
+    return psfs
+
+
+def bin_psfs(psfs: Tensor, factor: int) -> Tensor:
+    """The response of binned pixels to a binned pixel of the scene: a triangle of weights."""
+    for axis in (-2, -1):
+        size = psfs.shape[axis]
+        half = -(-(size // 2) // factor)
+        distance = torch.arange(size) - size // 2 - factor * torch.arange(-half, half + 1)[:, None]
+        weights = (1 - distance.abs().to(psfs) / factor).clamp_min(0)
+        psfs = (psfs.movedim(axis, -1) @ weights.T).movedim(-1, axis)
+    return psfs

@@ -1,0 +1,186 @@
+"""Blur by PSFs that are known at some positions and mixed in between."""
+
+import warnings
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pnp_sv.optics import Lens
+from pnp_sv.physics import checks
+from pnp_sv.physics.boundary import Boundary, Shape
+from pnp_sv.physics.nodes import GridNodes, corner_to_corner, nodes_at
+from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.physics.resampling import bin_psfs
+from pnp_sv.physics.tiles import TiledFilter, Window, convolution_tile
+
+
+class ShiftVaryingBlur(BlurOperator):
+    """y = Σₙ kₙ ∗ (wₙ · x): each source pixel spreads by its own mix of the nodes' PSFs.
+
+    The weights wₙ are bilinear on a grid and linear on the triangles between scattered positions.
+    Beyond the outermost nodes, the nearest holds. A PSF's centre is index ``size // 2``.
+
+    Args:
+        psfs: One ``(h, w)`` PSF, a ``(rows, cols, h, w)`` grid from corner to corner, or
+            ``(n, h, w)`` with ``positions``. For PSFs that differ per channel, put a channel axis
+            before ``h``: ``(rows, cols, C, h, w)`` or ``(n, C, h, w)``.
+        shape: The frame's ``(height, width)``.
+        positions: ``(n, 2)`` rows and columns in pixels of the frame, in any order.
+        normalize: Scale each PSF to unit sum. False keeps vignetting.
+
+    See `BlurOperator` for ``boundary`` and the other settings.
+    """
+
+    channel_axes: ClassVar = {"psfs": 1}
+    psfs: Tensor
+
+    def __init__(
+        self,
+        psfs: Any,
+        shape: Shape,
+        *,
+        positions: Any = None,
+        boundary: Boundary = "open",
+        normalize: bool = True,
+        **settings: Any,
+    ) -> None:
+        psfs = checks.real_tensor(psfs, "PSFs")
+        places, layout = _arrange(tuple(psfs.shape), checks.frame_shape(shape), positions)
+        super().__init__(
+            shape=shape, psf_shape=layout[2:], boundary=boundary, channels=layout[1], **settings
+        )
+        self.keep("psfs", psfs)
+        self.nodes, self.normalize = nodes_at(places), normalize
+        stack = psfs.reshape(layout)
+        checks.check_light(stack if normalize else stack.abs().sum(0, keepdim=True))
+        checks.warn_if_suspicious(stack)
+
+    @classmethod
+    def from_lens(
+        cls,
+        lens: Lens,
+        shape: Shape,
+        *,
+        grid: Shape = (9, 9),
+        psf_size: int | None = None,
+        centred: bool = False,
+        boundary: Boundary = "open",
+    ) -> Self:
+        """Sample a lens whose axis meets the frame's centre, with field height 1 at its corners.
+
+        ``psf_size`` defaults to the box that holds 98% of the light of the widest PSF.
+        ``centred`` centres each PSF on its centroid, which leaves distortion out.
+        """
+        half = (np.array(checks.frame_shape(shape)) - 1) / 2
+        positions = corner_to_corner(grid, shape)
+        fields = (positions - half) / (np.hypot(*half) or 1)
+        if psf_size is None:
+            widest = max(fields, key=lambda field: lens.spot_radius(tuple(field)))
+            psf_size = lens.psf_size(tuple(widest))
+        psfs = torch.stack([lens.psf(tuple(field), psf_size, centred=centred) for field in fields])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*(pedestal|off centre)", checks.PSFWarning)
+            return cls(psfs, shape, positions=positions, boundary=boundary)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """The ``(n, 2)`` rows and columns of the nodes."""
+        return self.nodes.positions.copy()
+
+    @property
+    def kernels(self) -> Tensor:
+        """The ``(n, C, h, w)`` PSFs as they are applied."""
+        kernels = self.psfs.reshape(-1, self.channels, *self.psf_shape)
+        return kernels / kernels.sum((2, 3), keepdim=True) if self.normalize else kernels
+
+    def observe(self, scene: Tensor) -> Tensor:
+        return self._filter(scene)(scene)
+
+    def backproject(self, frame: Tensor) -> Tensor:
+        return self._filter(frame)(frame, transpose=True)
+
+    def psfs_at(self, points: np.ndarray) -> Tensor:
+        nodes, weights = self.nodes.mix(points)
+        kernels = self.kernels
+        shares = torch.from_numpy(weights).to(kernels)[..., None, None, None]
+        return torch.stack([(kernels[n] * s).sum(0) for n, s in zip(nodes, shares, strict=True)])
+
+    def variation_length(self) -> tuple[float, float]:
+        if isinstance(self.nodes, GridNodes):
+            down, across = (
+                np.median(np.diff(knots)) if len(knots) > 1 else np.inf
+                for knots in (self.nodes.rows, self.nodes.cols)
+            )
+            return float(down), float(across)
+        spacing = float(np.sqrt(np.prod(self.shape) / len(self.positions)))
+        return spacing, spacing
+
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | {
+            "psfs": self.psfs.reshape(-1, self.channels, *self.psf_shape),
+            "positions": torch.from_numpy(self.positions),
+            "normalize": self.normalize,
+        }
+
+    def cropped(self, offset: tuple[int, int], shape: Shape) -> Self:
+        """The operator of the part of the sensor whose first pixel is ``offset``, as (row, col)."""
+        if min(offset) < 0 or (np.add(offset, shape) > self.shape).any():
+            raise ValueError(
+                f"a {shape[0]}×{shape[1]} crop at {tuple(offset)} does not fit the "
+                f"{self.shape[0]}×{self.shape[1]} frame of the operator"
+            )
+        moved = {"shape": shape, "positions": self.positions - offset}
+        return self.rebuild(self.arguments() | moved | {"boundary": "open"})
+
+    def binned(self, factor: int) -> Self:
+        """The operator of the sensor with ``factor`` × ``factor`` pixels joined into one."""
+        if factor % 1 or not 1 <= factor <= min(self.shape):
+            raise ValueError(f"got a binning of {factor}; give a whole number of pixels")
+        changes = {
+            "psfs": bin_psfs(self.kernels.detach(), int(factor)),
+            "shape": (int(self.shape[0] // factor), int(self.shape[1] // factor)),
+            "positions": (self.positions + 0.5) / factor - 0.5,
+        }
+        return self.rebuild(self.arguments() | changes)
+
+    def windows(self) -> list[Window]:
+        """Each node's weights over the scene."""
+        return self.nodes.scene_windows(self.margin, self.boundary)
+
+    def _filter(self, like: Tensor) -> TiledFilter:
+        def build() -> TiledFilter:
+            kernels = self.kernels.to(like.dtype).to(like.device)
+            return TiledFilter.build(
+                (convolution_tile(w, self.psf_shape, self.shape, like) for w in self.windows()),
+                lambda nodes, size: torch.fft.rfft2(kernels[nodes], size),
+                (self.margin.scene, self.shape),
+                like.device,
+            )
+
+        return self.cached("filter", like, build)
+
+
+def _arrange(
+    given: tuple[int, ...], shape: Shape, positions: Any
+) -> tuple[np.ndarray, tuple[int, int, int, int]]:
+    """The nodes' positions, and the ``(n, C, h, w)`` that PSFs of shape ``given`` amount to."""
+    lead = given[:-2]
+    if positions is None:
+        if len(given) not in (2, 4, 5) and lead != (1,):
+            raise ValueError(
+                f"got PSFs of shape {given} and no positions; give one (h, w) PSF, a "
+                "(rows, cols, h, w) or (rows, cols, C, h, w) grid, or (n, h, w) with positions"
+            )
+        places = corner_to_corner((*lead, 1, 1)[:2], shape)
+    else:
+        places = checks.real_tensor(positions, "positions").detach().numpy()
+        if places.shape[-1:] != (2,):
+            raise ValueError(f"got positions of shape {places.shape}; give (n, 2) rows and columns")
+        places = places.reshape(-1, 2)
+        if len(given) < 2 or len(places) not in (np.prod(lead), np.prod(lead[:-1] or [0])):
+            raise ValueError(
+                f"got PSFs of shape {given} and {len(places)} positions; give one position a PSF"
+            )
+    return places, (len(places), int(np.prod(lead)) // len(places), given[-2], given[-1])
