@@ -1,0 +1,87 @@
+"""One adapter that makes any network a ``denoise(x, sigma)`` for any image."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Denoiser = Callable[[Tensor, float], Tensor]
+
+# Large images are denoised in overlapping tiles, which bounds memory and keeps work in cache.
+_TILE, _HALO = 768, 32
+
+
+class NetworkDenoiser(nn.Module):
+    """Pads, casts and regroups channels for ``network``, and gives σ its usual meaning.
+
+    Args:
+        network: Called as ``network(x, sigma)``, with one σ for each image.
+        channels: How many it takes. A gray network sees channels one by one; a colour one sees a
+            gray image three times.
+        multiple: What the sides of its input must be a multiple of.
+        sigma: ``"given"`` if it uses σ. ``"blind"`` if it judges the noise itself: it is then not
+            allowed to remove more than σ. A number if it was trained at that one level: the
+            image's contrast is then scaled to match.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        channels: int,
+        multiple: int = 1,
+        sigma: Literal["given", "blind"] | float = "given",
+    ) -> None:
+        super().__init__()
+        self.network = network.eval().requires_grad_(False)
+        self.channels, self.multiple, self.sigma = channels, multiple, sigma
+
+    def forward(self, x: Tensor, sigma: Tensor | float) -> Tensor:
+        levels = noise_levels(x, sigma).float().clamp_min(1e-12)
+        images = x.float()
+        if x.shape[1] != self.channels:
+            images = images.flatten(0, 1)[:, None].expand(-1, self.channels, -1, -1)
+            levels = levels.repeat_interleave(x.shape[1], 0)
+        self.network.to(x.device)
+
+        if isinstance(self.sigma, float):
+            mean, gain = images.mean((2, 3), keepdim=True), self.sigma / levels
+            result = (self._tiled((images - mean) * gain + 0.5, levels) - 0.5) / gain + mean
+        else:
+            result = self._tiled(images, levels)
+        if self.sigma == "blind":
+            removed = (result - images).square().mean((1, 2, 3), keepdim=True).sqrt()
+            result = images.lerp(result, (levels / removed).clamp_max(1))
+        if x.shape[1] != self.channels:
+            result = result.mean(1).view(x.shape)
+        return result.to(x.dtype)
+
+    def _tiled(self, x: Tensor, levels: Tensor) -> Tensor:
+        axis = 2 if x.shape[2] > x.shape[3] else 3
+        size = x.shape[axis]
+        if size <= _TILE:
+            height, width = x.shape[2:]
+            padding = 0, -width % self.multiple, 0, -height % self.multiple
+            padded = F.pad(x, padding, mode="replicate")
+            return self.network(padded, levels.flatten())[..., :height, :width]
+        middle = size // 2 // _HALO * _HALO
+        first = self._tiled(x.narrow(axis, 0, middle + _HALO), levels)
+        second = self._tiled(x.narrow(axis, middle - _HALO, size - middle + _HALO), levels)
+        return torch.cat(
+            [first.narrow(axis, 0, middle), second.narrow(axis, _HALO, size - middle)], axis
+        )
+
+
+def noise_levels(x: Tensor, sigma: Tensor | float) -> Tensor:
+    """Check a denoiser's arguments, and return σ as ``(B, 1, 1, 1)``."""
+    if not isinstance(x, Tensor) or x.ndim != 4 or not x.is_floating_point():
+        raise ValueError(
+            f"got {type(x).__name__} of shape {tuple(x.shape)} and type {x.dtype}; a denoiser "
+            "takes a (B, C, H, W) tensor of floats"
+        )
+    levels = torch.as_tensor(sigma, dtype=x.dtype, device=x.device).reshape(-1, 1, 1, 1)
+    if len(levels) not in (1, len(x)) or not (levels >= 0).all():
+        raise ValueError(f"got sigma={sigma}; give one non-negative number, or one for each image")
+    return levels.expand(len(x), 1, 1, 1)

@@ -1,0 +1,120 @@
+"""Published networks: deepinv's architectures, with weights from the hub or from a file."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import huggingface_hub
+import safetensors.torch
+import torch
+from deepinv import models
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from pnp_sv.denoisers.adapter import NetworkDenoiser
+from pnp_sv.storage import StrPath
+
+
+class WeightsUnavailableError(ValueError):
+    """Pretrained weights are neither on disk nor to be had from the hub."""
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """Where a network's weights are, by number of channels, and how to call it."""
+
+    build: Callable[[int], nn.Module]
+    repository: str
+    files: Mapping[int, str]
+    multiple: int = 1
+    sigma: Literal["given", "blind"] | float = "given"
+
+    def __call__(self, channels: int, weights: StrPath | None = None) -> NetworkDenoiser:
+        wanted = channels if channels in self.files else min(self.files)
+        path = Path(weights) if weights is not None else self._fetch(self.files[wanted])
+        state = _read_weights(path)
+        # A file of the user's may be for either number of channels.
+        for count in sorted(self.files, key=lambda count: count != wanted):
+            with torch.random.fork_rng([]):
+                network = self.build(count)
+            if _shapes(network.state_dict()) == _shapes(state):
+                network.load_state_dict(state)
+                return NetworkDenoiser(
+                    network, channels=count, multiple=self.multiple, sigma=self.sigma
+                )
+        raise ValueError(
+            f"{path} does not fit this network; give {' or '.join(self.files.values())} "
+            f"from {self.repository}"
+        )
+
+    def _fetch(self, name: str) -> Path:
+        local = Path(torch.hub.get_dir()) / "checkpoints" / name  # Where deepinv keeps them too.
+        if local.exists():
+            return local
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.repository, name))
+        except Exception as error:  # The client's errors depend on its HTTP library.
+            raise WeightsUnavailableError(
+                f"could not fetch {name} ({type(error).__name__}); download "
+                f"https://huggingface.co/{self.repository}/resolve/main/{name} and put it at "
+                f"{local}, or name it with weights="
+            ) from error
+
+
+def _read_weights(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, SafetensorError) as error:
+        raise ValueError(f"{path} is damaged, or holds more than plain weights") from error
+    if not isinstance(saved, dict):
+        raise ValueError(f"{path} holds a {type(saved).__name__}, not a dictionary of weights")
+    return saved.get("state_dict") or saved.get("params") or saved
+
+
+def _shapes(state: Mapping[str, Tensor]) -> dict[str, object]:
+    return {name: getattr(value, "shape", None) for name, value in state.items()}
+
+
+PRETRAINED = {
+    "drunet": Pretrained(
+        lambda c: models.DRUNet(c, c, pretrained=None),
+        "deepinv/drunet",
+        {1: "drunet_gray.pth", 3: "drunet_color.pth"},
+        multiple=8,
+    ),
+    "dncnn": Pretrained(
+        lambda c: models.DnCNN(c, c, pretrained=None),
+        "deepinv/dncnn",
+        {1: "dncnn_sigma2_gray.pth", 3: "dncnn_sigma2_color.pth"},
+        sigma=2 / 255,
+    ),
+    "ffdnet": Pretrained(
+        lambda c: models.FFDNet(*{1: (15, 64), 3: (12, 96)}[c], c, pretrained=None),
+        "deepinv/FFDNet",
+        {1: "ffdnet_gray.pth", 3: "ffdnet_color.pth"},
+        multiple=2,
+    ),
+    "scunet": Pretrained(
+        lambda c: models.SCUNet(c, pretrained=None),
+        "deepinv/scunet",
+        {3: "scunet_color_real_psnr.pth"},
+        sigma="blind",
+    ),
+    "gsdrunet": Pretrained(
+        lambda c: models.GSDRUNet(in_channels=c, out_channels=c, pretrained=None),
+        "deepinv/gradientstep",
+        {1: "GSDRUNet_grayscale_torch.ckpt", 3: "GSDRUNet_torch.ckpt"},
+        multiple=8,
+    ),
+    "restormer": Pretrained(
+        lambda c: models.Restormer(c, c, pretrained=None),
+        "deepinv/restormer",
+        {1: "gaussian_gray_denoising_blind.pth", 3: "gaussian_color_denoising_blind.pth"},
+        multiple=8,
+        sigma="blind",
+    ),
+}

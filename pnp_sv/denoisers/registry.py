@@ -1,0 +1,73 @@
+"""Denoisers by name."""
+
+import os
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from pnp_sv.denoisers import borrowed
+from pnp_sv.denoisers.adapter import Denoiser, NetworkDenoiser
+from pnp_sv.denoisers.pretrained import PRETRAINED
+from pnp_sv.denoisers.proximal import L1, NonNegative, TotalVariation
+from pnp_sv.denoisers.unet import UNet
+from pnp_sv.denoisers.wavelet import Wavelet
+from pnp_sv.storage import StrPath
+
+ENTRY_POINTS = "pnp_sv.denoisers"
+_BUNDLED = Path(__file__).with_name("weights")
+
+
+def _default(channels: int, weights: StrPath | None = None) -> Denoiser:
+    bundled = _BUNDLED / ("colour.safetensors" if channels == 3 else "gray.safetensors")
+    network = UNet.load(bundled if weights is None else weights)
+    return NetworkDenoiser(network, channels=network.channels)
+
+
+#: Each is called as ``factory(channels, weights)``.
+NETWORKS: dict[str, Callable[[int, StrPath | None], Denoiser]] = {"default": _default, **PRETRAINED}
+
+TRAINING_FREE: dict[str, Denoiser] = {
+    "tv": TotalVariation(),
+    "tgv": borrowed.tgv,
+    "wavelet": Wavelet(),
+    "nlm": borrowed.nlm,
+    "bm3d": borrowed.bm3d,
+    "l1": L1(),
+    "nonnegative": NonNegative(),
+}
+
+
+def list_denoisers() -> list[str]:
+    """Every name that `get_denoiser` knows, with those that other packages add."""
+    return list(
+        dict.fromkeys([*NETWORKS, *TRAINING_FREE, *sorted(entry_points(group=ENTRY_POINTS).names)])
+    )
+
+
+def check_denoiser(name: StrPath) -> None:
+    """Refuse what is neither a known name nor a file, without loading anything."""
+    if name not in list_denoisers() and not (
+        isinstance(name, str | os.PathLike) and Path(name).is_file()
+    ):
+        raise ValueError(
+            f"got the denoiser {name!r}; give a callable, a file from 'pnp-sv train denoiser', "
+            f"or one of {', '.join(list_denoisers())}"
+        )
+
+
+def get_denoiser(
+    name: StrPath = "default", channels: int = 1, *, weights: StrPath | None = None
+) -> Denoiser:
+    """A ``denoise(x, sigma)`` for ``(B, C, H, W)`` tensors in [0, 1], of any size.
+
+    ``name`` is from `list_denoisers`, or a file that ``pnp-sv train denoiser`` wrote. Three
+    ``channels`` choose a network's colour weights. ``weights`` is a local file to use instead.
+    """
+    check_denoiser(name)
+    if name in NETWORKS:
+        return NETWORKS[str(name)](channels, weights)
+    if name not in TRAINING_FREE and name in list_denoisers():
+        return entry_points(group=ENTRY_POINTS)[str(name)].load()(channels, weights)
+    if weights is not None:
+        raise ValueError(f"got weights for the denoiser {name!r}, which takes none")
+    return TRAINING_FREE[str(name)] if name in TRAINING_FREE else _default(channels, name)

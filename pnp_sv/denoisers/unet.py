@@ -1,0 +1,131 @@
+"""The small U-Net behind the ``default`` denoiser, and its file format."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pnp_sv.storage import StrPath, load_tensors, save_tensors
+
+# Luminance and two colour differences. Orthonormal, so white noise stays white.
+_OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
+_LOCAL_MEAN = 7
+_LARGEST_NOISE = 8
+
+
+class Block(nn.Module):
+    """Two convolutions on a residual branch.
+
+    The ReLU leaks: plain ones in the deep levels, which are of little use early in training,
+    switch off for good.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(width, width, 3, padding=1)
+        self.second = nn.Conv2d(width, width, 3, padding=1, bias=False)
+        self.second.weight.data *= 0.3
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.add(x, self.second(F.leaky_relu_(self.first(x), 0.15)), alpha=0.3)
+
+
+class UNet(nn.Module):
+    """A Gaussian denoiser for which ``f(a·x + b, a·σ) = a·f(x, σ) + b`` holds by construction.
+
+    The network sees only local contrast in units of σ, and predicts the noise in those units. It
+    therefore serves any noise level, offset and dynamic range. It works at half resolution and
+    below. Its last layer is a learned shrinkage: linear filters of the input, each multiplied by
+    a gate that the U-Net sets. The predicted noise is bounded, so even a star far brighter than
+    any in training moves by only a few σ.
+    """
+
+    def __init__(
+        self,
+        *,
+        channels: int = 1,
+        widths: Sequence[int] = (48, 64, 96),
+        blocks: Sequence[int] = (2, 2, 2),
+    ) -> None:
+        super().__init__()
+        if channels not in (1, 3):
+            raise ValueError(f"got {channels} channels; the network takes 1 (gray) or 3 (RGB)")
+        self.channels = channels
+        self.settings = {"channels": channels, "widths": list(widths), "blocks": list(blocks)}
+
+        def stage(level: int) -> nn.Module:
+            return nn.Sequential(*(Block(widths[level]) for _ in range(blocks[level])))
+
+        outer = range(len(widths) - 1)
+        self.head = nn.Conv2d(4 * channels, widths[0], 3, padding=1)
+        self.encoders = nn.ModuleList(map(stage, outer))
+        self.downs = nn.ModuleList(nn.Conv2d(a, b, 2, 2, bias=False) for a, b in pairwise(widths))
+        self.middle = stage(-1)
+        self.ups = nn.ModuleList(
+            nn.ConvTranspose2d(b, a, 2, 2, bias=False) for a, b in pairwise(widths)
+        )
+        self.decoders = nn.ModuleList(map(stage, outer))
+        self.filters = nn.Conv2d(4 * channels, widths[0], 3, padding=1, bias=False)
+        self.gate = nn.Conv2d(widths[0], widths[0], 1)
+        self.tail = nn.Conv2d(widths[0], 4 * channels, 3, padding=1, bias=False)
+        self.tail.weight.data *= 0.1
+        for weight in self.parameters():
+            if weight.ndim == 4:
+                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+
+    def forward(self, x: Tensor, sigma: Tensor | float) -> Tensor:
+        """Denoise ``(B, C, H, W)`` of any size, given one σ or one for each image."""
+        sigma = torch.as_tensor(sigma).to(x).reshape(-1, 1, 1, 1)
+        height, width = x.shape[-2:]
+        multiple = 2 ** (len(self.downs) + 1)
+        contrast = _mix(x - _local_mean(x), _OPPONENT) / sigma.clamp_min(1e-12)
+        contrast = F.pad(contrast, (0, -width % multiple, 0, -height % multiple))
+        cells = F.pixel_unshuffle(contrast, 2).contiguous(memory_format=torch.channels_last)
+
+        features, skips = self.head(cells / 2), []
+        for encoder, down in zip(self.encoders, self.downs, strict=True):
+            skips.append(encoder(features))
+            features = down(skips[-1])
+        features = self.middle(features)
+        for up, decoder in zip(reversed(self.ups), reversed(self.decoders), strict=True):
+            features = decoder(up(features).add_(skips.pop()))
+        features = features.addcmul(self.filters(cells), self.gate(features).sigmoid_())
+
+        noise = F.pixel_shuffle(self.tail(features), 2)[..., :height, :width]
+        noise = _LARGEST_NOISE * torch.tanh(noise / _LARGEST_NOISE)
+        return x - sigma * _mix(noise, _OPPONENT.T)
+
+    def start_from(self, other: "UNet") -> None:
+        """Take another network's weights. A gray one fills the luminance path of a colour one."""
+        if other.settings | {"channels": self.channels} != self.settings or (
+            other.channels > self.channels
+        ):
+            raise ValueError(f"cannot start a network of {self.settings} from {other.settings}")
+        for own, given in zip(self.parameters(), other.parameters(), strict=True):
+            own.data *= 0.3
+            own.data[tuple(map(slice, given.shape))] = given.data
+
+    def save(self, path: StrPath, training: Mapping[str, Any] | None = None) -> None:
+        """Write the weights at half precision, with a record of how they were trained."""
+        weights = {name: value.half() for name, value in self.state_dict().items()}
+        save_tensors(path, "denoiser", weights, {"network": self.settings, "training": training})
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        weights, settings = load_tensors(path, "denoiser")
+        with torch.random.fork_rng([]):
+            network = cls(**settings["network"])
+        network.load_state_dict(weights)
+        return network.eval().requires_grad_(False)
+
+
+def _local_mean(x: Tensor) -> Tensor:
+    x = F.pad(x, (_LOCAL_MEAN // 2,) * 4, mode="replicate")
+    return F.avg_pool2d(F.avg_pool2d(x, (_LOCAL_MEAN, 1), 1), (1, _LOCAL_MEAN), 1)
+
+
+def _mix(x: Tensor, matrix: Tensor) -> Tensor:
+    return x if x.shape[1] == 1 else torch.einsum("oc,bchw->bohw", matrix.to(x), x)

@@ -1,0 +1,80 @@
+"""Sharp images to learn from: the user's files and synthetic scenes, served as random patches."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from skimage.transform import rescale
+from torch import Tensor
+
+from pnp_sv.training.scenes import DARK_SCENES, dead_leaves
+
+_SCENE_SIZE = 192
+_HOLD_OUT_EVERY = 24
+
+
+class Patches:
+    """Random crops, flipped and turned, of files (82%), dead leaves (10%) and dark scenes (8%).
+
+    ``images`` are ``(1 or 3, H, W)``, by name. Every 24th, and a few scenes, are kept back as
+    `validation`. Without files, the synthetic scenes serve alone.
+    """
+
+    def __init__(
+        self, images: Mapping[str, np.ndarray], *, channels: int, size: int, scenes: int = 160
+    ) -> None:
+        self.channels, self.size = channels, size
+        files = [_stretched(name, image, size) for name, image in images.items()]
+        rng, side = np.random.default_rng(0), max(_SCENE_SIZE, size)
+        leaves = [dead_leaves(rng, side) for _ in range(scenes + 1)]
+        # Brightened past 1, since a few sources usually outshine the rest of such a scene.
+        gains = 30 ** (rng.random(scenes + 1) ** 2)
+        dark = [float(gain) * DARK_SCENES[i % 3](rng, side) for i, gain in enumerate(gains)]
+
+        held_out = range(5, len(files), _HOLD_OUT_EVERY)
+        kept = [files[i] for i in held_out] + [leaves.pop(), dark.pop()]
+        self.validation = [self._convert(_centre(image, 256), np.ones(3))[None] for image in kept]
+        files = [image for i, image in enumerate(files) if i not in held_out]
+        # Reduced copies are sharper and cleaner than any camera's pixels.
+        files += [
+            rescale(image, 0.7, order=3, channel_axis=0, anti_aliasing=False)
+            for image in files[::2]
+            if 0.7 * min(image.shape[1:]) >= size
+        ]
+        shares = [(files, 0.82), (leaves, 0.10), (dark, 0.08)]
+        self.images = [image for group, _ in shares for image in group]
+        odds = np.array([share / len(group) for group, share in shares for _ in group])
+        self.odds = odds / odds.sum()
+
+    def draw(self, rng: Generator, count: int) -> Tensor:
+        """A ``(count, channels, size, size)`` batch."""
+        chosen = rng.choice(len(self.images), count, p=self.odds)
+        return torch.stack([self._patch(rng, self.images[i]) for i in chosen])
+
+    def _patch(self, rng: Generator, image: np.ndarray) -> Tensor:
+        top, left = rng.integers(np.array(image.shape[1:]) - self.size + 1)
+        patch = image[:, top : top + self.size, left : left + self.size]
+        patch = np.rot90(patch[..., :: rng.choice([1, -1])], int(rng.integers(4)), axes=(1, 2))
+        return self._convert(patch, rng.dirichlet([2, 3, 1]))
+
+    def _convert(self, image: np.ndarray, mix: np.ndarray) -> Tensor:
+        image = np.broadcast_to(image, (3, *image.shape[1:]))
+        if self.channels == 1:
+            image = np.average(image, axis=0, weights=mix, keepdims=True)
+        return torch.from_numpy(image.astype(np.float32, order="C"))
+
+
+def _stretched(name: str, image: np.ndarray, size: int) -> np.ndarray:
+    image = image.astype(np.float32)
+    if len(image) not in (1, 3) or min(image.shape[1:]) < size or not np.isfinite(image).all():
+        raise ValueError(
+            f"{name} has shape {image.shape}; training needs finite gray or RGB images of at "
+            f"least {size}×{size}"
+        )
+    return (image - image.min()) / (np.ptp(image) or 1)
+
+
+def _centre(image: np.ndarray, size: int) -> np.ndarray:
+    top, left = (max(n - size, 0) // 2 for n in image.shape[1:])
+    return image[:, top : top + size, left : left + size]

@@ -1,0 +1,145 @@
+"""The one training loop: a schedule, a budget, validation and exact resumption."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from pnp_sv.storage import load_tensors, save_tensors
+from pnp_sv.training.muon import optimisers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """How long and how fast to train. The run ends at whichever limit comes first.
+
+    The learning rate warms up, holds, and falls linearly to zero over the last ``decay`` of the
+    budget. A run that is still holding can therefore be resumed with a larger budget at no loss.
+    """
+
+    steps: int | None = None
+    minutes: float | None = None
+    learning_rate: float = 1.2e-3
+    weight_decay: float = 0.05
+    warmup: int = 100
+    decay: float = 0.9
+    seed: int = 0
+    report_every: int = 500
+
+    def __post_init__(self) -> None:
+        limits = [limit for limit in (self.steps, self.minutes) if limit is not None]
+        if not limits or min(limits) <= 0:
+            raise ValueError(
+                f"got steps={self.steps} and minutes={self.minutes}; give a positive budget"
+            )
+
+    def fraction(self, step: int, seconds: float) -> float:
+        """The share of the budget that is spent."""
+        return max(step / (self.steps or np.inf), seconds / 60 / (self.minutes or np.inf))
+
+    def rate(self, step: int, seconds: float) -> float:
+        remaining = 1 - self.fraction(step, seconds)
+        return self.learning_rate * min((step + 1) / self.warmup, 1, remaining / self.decay)
+
+
+@dataclass(frozen=True)
+class Report:
+    """Where a run stands. ``score`` is set on the steps that validate."""
+
+    step: int
+    seconds: float
+    fraction: float
+    loss: float
+    score: float | None
+
+
+def train(
+    model: nn.Module,
+    loss: Callable[[Generator], Tensor],
+    schedule: Schedule,
+    *,
+    validate: Callable[[], float],
+    checkpoint: Path | None = None,
+    recipe: Mapping[str, Any] | None = None,
+    callback: Callable[[Report], None] | None = None,
+) -> dict[str, float]:
+    """Fit ``model`` in place, and return the steps taken, the seconds spent and the last score.
+
+    ``loss`` draws its batch from the generator that it is given. That generator depends only on
+    the seed and the step, so a run resumed from ``checkpoint`` equals an unbroken one. ``recipe``
+    describes the run; a checkpoint of another recipe is refused.
+    """
+    steppers = optimisers(model, schedule.weight_decay)
+    step, seconds = 0, 0.0
+    if checkpoint is not None and checkpoint.exists():
+        step, seconds = _resume(checkpoint, model, steppers, recipe)
+
+    while schedule.fraction(step, seconds) < 1:
+        started = time.perf_counter()
+        model.zero_grad()
+        value = loss(np.random.default_rng([schedule.seed, step]))
+        if not value.isfinite():
+            raise ValueError(f"the loss is not finite at step {step}; lower the learning rate")
+        value.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for optimiser in steppers:
+            optimiser.param_groups[0]["lr"] = schedule.rate(step, seconds)
+            optimiser.step()
+        step, seconds = step + 1, seconds + time.perf_counter() - started
+
+        fraction, score = schedule.fraction(step, seconds), None
+        if step % schedule.report_every == 0 or fraction >= 1:
+            score = _score(model, validate)
+            if checkpoint is not None:
+                progress = {"step": step, "seconds": seconds, "recipe": recipe}
+                _save(checkpoint, model, steppers, progress)
+        if callback is not None:
+            callback(Report(step, seconds, min(fraction, 1), value.item(), score))
+    return {"steps": step, "seconds": seconds, "score": _score(model, validate)}
+
+
+@torch.no_grad()
+def _score(model: nn.Module, validate: Callable[[], float]) -> float:
+    model.eval()
+    score = validate()
+    model.train()
+    return score
+
+
+def _save(
+    path: Path, model: nn.Module, steppers: list[Optimizer], progress: dict[str, Any]
+) -> None:
+    tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
+    for which, optimiser in enumerate(steppers):
+        for index, state in optimiser.state_dict()["state"].items():
+            tensors |= {f"optimiser/{which}/{index}/{name}": v for name, v in state.items()}
+    save_tensors(path, "checkpoint", tensors, progress)
+
+
+def _resume(
+    path: Path, model: nn.Module, steppers: list[Optimizer], recipe: Mapping[str, Any] | None
+) -> tuple[int, float]:
+    tensors, progress = load_tensors(path, "checkpoint")
+    if progress["recipe"] != recipe:
+        raise ValueError(
+            f"{path} belongs to the run {progress['recipe']}, not to {recipe}; "
+            "name another checkpoint, or delete it to start again"
+        )
+
+    def under(prefix: str) -> dict[str, Tensor]:
+        return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+    model.load_state_dict(under("model/"))
+    for which, optimiser in enumerate(steppers):
+        groups = optimiser.state_dict()["param_groups"]
+        state = {index: under(f"optimiser/{which}/{index}/") for index in groups[0]["params"]}
+        used = {index: values for index, values in state.items() if values}
+        optimiser.load_state_dict({"state": used, "param_groups": groups})
+    return progress["step"], progress["seconds"]

@@ -1,0 +1,89 @@
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import pnp_sv as ps
+from pnp_sv.denoisers.unet import UNet
+from pnp_sv.evaluation import psnr
+from pnp_sv.training import Schedule, train_denoiser
+from pnp_sv.training.muon import Muon
+from tests.helpers import photo
+
+TINY = {"batch": 2, "patch": 32, "scenes": 2}
+
+
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
+    schedule, images = Schedule(steps=6, report_every=3), {"photo": photo(40)[None]}
+    whole = train_denoiser(images, tmp_path / "a", schedule, **TINY)
+
+    def interrupt(report):
+        if report.step == 4:
+            raise KeyboardInterrupt
+
+    steps, settings = [], {**TINY, "checkpoint": tmp_path / "checkpoint"}
+    with pytest.raises(KeyboardInterrupt):
+        train_denoiser(images, tmp_path / "b", schedule, callback=interrupt, **settings)
+    resumed = train_denoiser(
+        images, tmp_path / "b", schedule, callback=lambda r: steps.append(r.step), **settings
+    )
+    assert steps == [4, 5, 6]
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="belongs to the run"):
+        train_denoiser(images, tmp_path / "b", schedule, channels=3, **settings)
+
+
+def test_the_command_trains_a_denoiser_that_works(run):
+    ps.write_image("images/a.png", photo(64))
+    run(
+        "train",
+        "denoiser",
+        "images",
+        "-o",
+        "mine.safetensors",
+        "--steps",
+        120,
+        "--patch",
+        24,
+        "--scenes",
+        1,
+        "--learning-rate",
+        0.005,
+    )
+    clean = torch.from_numpy(photo(48))[None, None]
+    noisy = clean + 0.1 * torch.from_numpy(np.random.default_rng(0).standard_normal(clean.shape))
+    assert psnr(ps.get_denoiser("mine.safetensors")(noisy, 0.1), clean) > 20 + 3
+
+
+def test_a_time_budget_ends_the_schedule():
+    schedule = Schedule(minutes=2, warmup=1)
+    assert schedule.fraction(10**6, 60) == 0.5
+    assert (
+        schedule.rate(5, 0)
+        == schedule.learning_rate
+        > schedule.rate(5, 100)
+        > schedule.rate(5, 120)
+        == 0
+    )
+    with pytest.raises(ValueError, match="budget"):
+        replace(schedule, minutes=None)
+
+
+def test_muon_steps_along_the_polar_factor_of_the_gradient():
+    weight = torch.nn.Parameter(torch.zeros(4, 9))
+    weight.grad = torch.randn(4, 9, generator=torch.Generator().manual_seed(0))
+    optimiser = Muon([weight], weight_decay=0)
+    optimiser.param_groups[0]["lr"] = 1
+    optimiser.step()
+    left, _, right = torch.linalg.svd(weight.grad, full_matrices=False)
+    torch.testing.assert_close(weight.data, -0.6 * left @ right, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("folder", sorted((Path(__file__).parents[1] / "data").glob("format-*")))
+def test_weights_of_every_format_version_give_their_recorded_result(folder):
+    result = UNet.load(folder / "denoiser.safetensors")(
+        torch.arange(30.0).view(1, 1, 6, 5) % 7, 2.0
+    )
+    np.testing.assert_allclose(result[0, 0], np.loadtxt(folder / "denoiser.txt"), atol=1e-4)
