@@ -1,0 +1,28 @@
+"""One loop, and one short file for each algorithm."""
+
+from pnp_sv.physics.noise import PoissonGaussian
+from pnp_sv.solvers.base import DivergenceError, Result, Solver, Step
+from pnp_sv.solvers.dpir import DPIR
+from pnp_sv.solvers.fista import FISTA
+from pnp_sv.solvers.hqs import HQSplitting
+from pnp_sv.solvers.reconstructor import as_reconstructor
+from pnp_sv.solvers.red import RED
+from pnp_sv.solvers.registry import make_solver
+from pnp_sv.solvers.richardson_lucy import RichardsonLucy
+from pnp_sv.solvers.wiener import Wiener
+
+__all__ = [
+    "DPIR",
+    "FISTA",
+    "RED",
+    "DivergenceError",
+    "HQSplitting",
+    "PoissonGaussian",
+    "Result",
+    "RichardsonLucy",
+    "Solver",
+    "Step",
+    "Wiener",
+    "as_reconstructor",
+    "make_solver",
+]

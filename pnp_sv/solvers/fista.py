@@ -1,0 +1,91 @@
+"""Accelerated proximal gradient descent."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from deepinv.physics import LinearPhysics
+from torch import Tensor
+
+from pnp_sv.denoisers.adapter import Denoiser
+from pnp_sv.denoisers.proximal import ProximalPrior
+from pnp_sv.solvers.base import Step, number
+from pnp_sv.solvers.plug_and_play import PlugAndPlay
+from pnp_sv.solvers.problem import Problem, rms
+from pnp_sv.storage import StrPath
+
+
+class FISTA(PlugAndPlay):
+    """Minimises ½ ‖A x − y‖² + λ g(x), by default with g the total variation.
+
+        x ← prox(v − τ Aᵀ(A v − y), τ λ)
+        v ← x + (t − 1) / t′ · (x − x_previous)
+
+    Beck and Teboulle, "A Fast Iterative Shrinkage-Thresholding Algorithm for Linear Inverse
+    Problems". The momentum restarts when it points uphill (O'Donoghue and Candès, "Adaptive
+    Restart for Accelerated Gradient Schemes"). ``tv``, ``wavelet``, ``l1`` and ``nonnegative``
+    are true proximal maps. Any other denoiser takes the map's place, and there is no objective.
+
+    Args:
+        regularisation: λ, for images in [0, 1]. By default it follows the noise.
+        step: τ. By default 1 / ‖A‖², which is safe.
+        tolerance: Stop when a step moves x by less than this share of the noise.
+
+    See `Solver` and `PlugAndPlay` for the other settings.
+    """
+
+    default_denoiser = "tv"
+
+    def __init__(
+        self,
+        physics: LinearPhysics,
+        denoiser: StrPath | Denoiser | None = None,
+        *,
+        regularisation: float | None = None,
+        step: float | None = None,
+        tolerance: float = 0.007,
+        **settings: Any,
+    ) -> None:
+        super().__init__(physics, denoiser, **settings)
+        self.regularisation = (
+            None if regularisation is None else number("regularisation", regularisation, zero=True)
+        )
+        self.step = None if step is None else number("step", step)
+        self.tolerance = number("tolerance", tolerance, zero=True)
+
+    def budget(self, problem: Problem) -> int:
+        return 300 if isinstance(self.prior(problem.start.shape[1]), ProximalPrior) else 60
+
+    def iterate(self, problem: Problem) -> Iterator[Step]:
+        prior = self.prior(problem.start.shape[1])
+        convex = prior if isinstance(prior, ProximalPrior) else None
+        step = self.step or 1 / problem.lipschitz
+        weight = self.regularisation
+        if weight is None:
+            weight = edge_weight(problem) * (convex.weight if convex else 1)
+        problem.chosen |= {"step": step, "regularisation": weight}
+
+        def prox(v: Tensor) -> Tensor:
+            if convex:
+                return convex.prox(v, step * weight)
+            return self.nudge(v, problem, step * weight)
+
+        x = v = problem.start
+        residual = ahead = problem.residual(x)
+        t = 1.0
+        while True:
+            previous, x = x, prox(v - step * problem.gradient(ahead)).maximum(problem.lower)
+            last, residual = residual, problem.residual(x)
+            objective = (
+                problem.data_term(residual) + weight * float(convex.penalty(x)) if convex else None
+            )
+            yield Step(x, rms(x - v) < self.tolerance * problem.sigma, residual, objective)
+
+            t = 1.0 if ((v - x) * (x - previous)).sum() > 0 else t
+            t, before = (1 + (1 + 4 * t**2) ** 0.5) / 2, t
+            # A is linear, so the residual at v needs no further application of it.
+            v, ahead = x.lerp(previous, (1 - before) / t), residual.lerp(last, (1 - before) / t)
+
+
+def edge_weight(problem: Problem) -> float:
+    """The weight of total variation that suits photographs at the problem's noise."""
+    return 5.5e-4 * (problem.sigma / 0.01) ** 1.5

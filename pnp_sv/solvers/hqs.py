@@ -1,0 +1,86 @@
+"""Half-quadratic splitting."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from deepinv.physics import LinearPhysics
+from torch import Tensor
+
+from pnp_sv.denoisers.adapter import Denoiser
+from pnp_sv.solvers.base import Step, number
+from pnp_sv.solvers.plug_and_play import PlugAndPlay
+from pnp_sv.solvers.problem import Problem
+from pnp_sv.storage import StrPath
+
+#: λ in ρ = λ σₙ² / σ², from Zhang et al.
+TRADE_OFF = 0.23
+
+
+class HQSplitting(PlugAndPlay):
+    """Alternates between the data and the prior, tying them ever more tightly.
+
+        x ← argmin ‖A x − y‖² + ρₖ ‖x − z‖²
+        z ← denoise(x, σₖ)
+
+    Args:
+        sigmas: The denoiser's σₖ, as shares of the intensity range. By default they fall
+            geometrically from 0.15 to 1.5 times the noise.
+        rhos: The penalties ρₖ. By default λ σₙ² / σₖ², where σₙ is the noise.
+        accuracy: The rms error allowed in each data step, as a share of σₖ.
+
+    See `Solver` and `PlugAndPlay` for the other settings.
+    """
+
+    def __init__(
+        self,
+        physics: LinearPhysics,
+        denoiser: StrPath | Denoiser | None = None,
+        *,
+        sigmas: Sequence[float] | None = None,
+        rhos: Sequence[float] | None = None,
+        accuracy: float = 0.1,
+        **settings: Any,
+    ) -> None:
+        super().__init__(physics, denoiser, **settings)
+        self.sigmas = None if sigmas is None else [number("sigmas", s) for s in sigmas]
+        self.rhos = None if rhos is None else [number("rhos", rho) for rho in rhos]
+        self.accuracy = number("accuracy", accuracy)
+        lengths = {len(given) for given in (self.sigmas, self.rhos) if given is not None}
+        lengths |= {self.iterations} if self.iterations else set()
+        if len(lengths) > 1 or 0 in lengths:
+            raise ValueError(
+                f"got sigmas, rhos and iterations of lengths {sorted(lengths)}; give one of each "
+                "for every iteration"
+            )
+        self.iterations = max(lengths, default=None)
+
+    def iterate(self, problem: Problem) -> Iterator[Step]:
+        count = self.iterations or self.budget(problem)
+        sigmas = self.sigmas or np.geomspace(*self.sigma_range(problem), count).tolist()
+        rhos = self.rhos or [penalty(problem, sigma, k) for k, sigma in enumerate(sigmas)]
+        problem.chosen |= {"sigmas": sigmas, "rhos": rhos}
+
+        z = problem.start
+        for k, (sigma, rho) in enumerate(zip(sigmas, rhos, strict=True)):
+            x = problem.fit(z, rho, accuracy=self.accuracy * sigma)
+            z = problem.project(self.denoise_at(k, x, sigma))
+            yield Step(z, converged=k == count - 1)
+
+    def sigma_range(self, problem: Problem) -> tuple[float, float]:
+        """The first and the last σ."""
+        return max(0.15, 3 * problem.sigma), 1.5 * problem.sigma
+
+    def budget(self, problem: Problem) -> int:
+        """Eight iterations, and more when the noise is so low that σ would fall too fast."""
+        first, last = self.sigma_range(problem)
+        return max(8, math.ceil(2.5 * math.log(first / last)))
+
+    def denoise_at(self, iteration: int, x: Tensor, sigma: float) -> Tensor:
+        return self.denoise(x, sigma)
+
+
+def penalty(problem: Problem, sigma: float, iteration: int, trade_off: float = TRADE_OFF) -> float:
+    """ρ = λ σₙ² / σ². It is eased in: a tiny ρ from a poor start is slow and gains nothing."""
+    return max(trade_off * (problem.sigma / sigma) ** 2, 3e-4 * 0.5**iteration)

@@ -1,0 +1,39 @@
+"""Solvers by name."""
+
+from typing import Any
+
+from deepinv.physics import LinearPhysics
+
+from pnp_sv.solvers.base import Solver
+from pnp_sv.solvers.dpir import DPIR
+from pnp_sv.solvers.fista import FISTA
+from pnp_sv.solvers.hqs import HQSplitting
+from pnp_sv.solvers.plug_and_play import PlugAndPlay
+from pnp_sv.solvers.red import RED
+from pnp_sv.solvers.richardson_lucy import RichardsonLucy
+from pnp_sv.solvers.wiener import Wiener
+
+SOLVERS: dict[str, type[Solver]] = {
+    "dpir": DPIR,
+    "hqs": HQSplitting,
+    "red": RED,
+    "fista": FISTA,
+    "rl": RichardsonLucy,
+    "wiener": Wiener,
+}
+
+
+def solver_class(name: str) -> type[Solver]:
+    known = {kind.__name__.lower(): kind for kind in SOLVERS.values()} | SOLVERS
+    if name.lower() not in known:
+        raise ValueError(f"got the solver {name!r}; use one of {', '.join(SOLVERS)}")
+    return known[name.lower()]
+
+
+def make_solver(name: str, physics: LinearPhysics, **settings: Any) -> Solver:
+    """Build a solver from its name. Settings that are None keep their defaults."""
+    kind = solver_class(name)
+    settings = {key: value for key, value in settings.items() if value is not None}
+    if not issubclass(kind, PlugAndPlay) and settings.keys() & {"denoiser", "weights"}:
+        raise ValueError(f"the solver {name!r} takes no denoiser")
+    return kind(physics, **settings)

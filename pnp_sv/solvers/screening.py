@@ -1,0 +1,86 @@
+"""The noise of a measurement and the pixels to leave out, each of which helps to find the other."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pnp_sv.physics.defects import hot_pixels, saturated_pixels, spike_width
+from pnp_sv.physics.noise import PoissonGaussian, estimate_noise
+from pnp_sv.solvers.bright import BrightSources, bright_sources
+from pnp_sv.solvers.filters import fill, smooth
+from pnp_sv.solvers.model import Model
+
+# How well the light of an outstanding source can be subtracted, as a share of that light.
+_BRIGHT_ERROR = 0.03
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assumptions:
+    """What the user says about the data. `Solver` documents each field."""
+
+    noise: PoissonGaussian | None = None
+    strength: float = 1.0
+    resolution: float = 0.0
+    nonnegative: bool = True
+    saturation: float | None = None
+    screen: bool = True
+    data_range: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Screened:
+    """A ``(C, H, W)`` measurement without its holes, spikes and outstanding sources.
+
+    ``valid`` pixels enter the fit. ``trusted`` ones are also clear of the sources' glare.
+    """
+
+    y: np.ndarray
+    valid: np.ndarray
+    trusted: np.ndarray
+    noise: PoissonGaussian
+    variance: np.ndarray
+    bright: BrightSources | None
+    left_out: dict[str, int]
+
+
+def screen(model: Model, given: Assumptions, y: np.ndarray, wanted: np.ndarray) -> Screened:
+    wanted = wanted & ~model.blind
+    missing = wanted & ~np.isfinite(y)
+    valid = wanted & ~missing
+    saturated = hot = np.zeros_like(valid)
+    if given.saturation is not None or (given.screen and model.psfs is not None):
+        saturated = saturated_pixels(y, valid, given.saturation)
+    y, valid = fill(y, valid), valid & ~saturated
+    if not valid.any():
+        raise ValueError("y has no usable pixel: every one is NaN, infinite, saturated or masked")
+
+    noise, bright = given.noise or estimate_noise(y, valid, model.psfs), None
+    if given.screen:
+        deviation = np.sqrt(_variance(noise, y))
+        hot = (valid | saturated) & hot_pixels(
+            y, deviation + 1e-3 * np.std(y), spike_width(model.psfs)
+        )
+        # Spikes everywhere are the scene's own detail, seen through too wide a PSF.
+        hot &= hot.mean() < 0.03
+        y, valid, saturated = fill(y, ~hot), valid & ~hot, saturated & ~hot
+        if given.nonnegative:
+            bright = bright_sources(model, y, valid, float(np.median(deviation)))
+
+    rest, trusted, doubt = y, valid, np.zeros(())
+    if bright is not None:
+        rest, doubt = y - bright.light, (_BRIGHT_ERROR * bright.light) ** 2
+        clear = valid & (bright.light < 0.2 * bright.rest)
+        trusted = clear if clear.any() else valid
+    if hot.any() or bright is not None:
+        noise = given.noise or estimate_noise(fill(rest, trusted), trusted, model.psfs)
+    counts = {"NaN": missing.sum(), "saturated": saturated.sum(), "hot": hot.sum()}
+    left_out = {cause: int(count) for cause, count in counts.items() if count}
+    return Screened(rest, valid, trusted, noise, _variance(noise, y) + doubt, bright, left_out)
+
+
+def _variance(noise: PoissonGaussian, y: np.ndarray) -> np.ndarray:
+    if not noise.gain:
+        return np.broadcast_to(noise.read_noise**2, y.shape)
+    # From a smoothed image, or pixels that happen to be low would be trusted more. Even a pixel
+    # that caught no photon may expect a fraction of one.
+    return np.maximum(noise.variance(smooth(y, 1.5)), 0.1 * noise.gain**2)
