@@ -1,0 +1,7 @@
+"""Operators from data: beads, stars and image pairs."""
+
+from pnp_sv.calibration.beads import CoverageWarning, calibrate, fit_beads
+from pnp_sv.calibration.pairs import learn_operator
+from pnp_sv.calibration.simulation import simulate_beads
+
+__all__ = ["CoverageWarning", "calibrate", "fit_beads", "learn_operator", "simulate_beads"]

@@ -1,0 +1,211 @@
+"""Sources and their PSF field, fitted in turn. Neighbours are subtracted, not dropped."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import fft, ndimage, sparse
+from scipy.sparse.linalg import spsolve
+from scipy.spatial import KDTree
+
+from pnp_sv.calibration.smooth_field import SmoothField
+from pnp_sv.calibration.sources import Plane, Source, Verdict, find_sources, smooth_background
+
+_ROUNDS = 7
+# Even the brightest source differs from the smooth field by about this share of its PSF.
+_MODEL_FLOOR = 0.03
+
+
+@dataclass(frozen=True)
+class Stamps:
+    """The used sources, each alone, centred and at unit flux, with their pixels' noise variance."""
+
+    places: np.ndarray
+    images: np.ndarray
+    variance: np.ndarray
+
+    @property
+    def weights(self) -> np.ndarray:
+        power = np.square(self.images).sum((1, 2)) - self.variance * self.images[0].size
+        return 1 / (self.variance * 200 + _MODEL_FLOOR**2 * np.median(abs(power)))
+
+    def support(self) -> np.ndarray:
+        """The square within which the sources together show light above their noise."""
+        mean, size = np.average(self.images, 0, 1 / self.variance), self.images.shape[1]
+        ring = abs(np.indices(mean.shape) - size // 2).max(0)
+        light, pixels = np.bincount(ring.ravel(), mean.ravel()), np.bincount(ring.ravel())
+        # Past the core, and past the middle of a PSF that is hollow.
+        lost = (light < 3 * np.sqrt(pixels / (1 / self.variance).sum())) & (
+            light.cumsum() > 0.5 * light.sum()
+        )
+        return ring <= max(lost.argmax() if lost.any() else size, 2)
+
+
+def shifted(stamps: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """``(n, k, k)`` stamps moved by fractions of a pixel, without the blur of interpolation."""
+    size = stamps.shape[1]
+    down = np.exp(-2j * np.pi * offsets[:, :1] * fft.fftfreq(size))
+    across = np.exp(-2j * np.pi * offsets[:, 1:] * fft.rfftfreq(size))
+    return fft.irfft2(fft.rfft2(stamps) * down[:, :, None] * across[:, None], (size, size))
+
+
+def centroids(psfs: np.ndarray) -> np.ndarray:
+    axis = np.arange(psfs.shape[1]) - psfs.shape[1] // 2
+    return np.stack([psfs.sum(2) @ axis, psfs.sum(1) @ axis], 1) / psfs.sum((1, 2))[:, None]
+
+
+class Scene:
+    """The sources of one plane as a model of its light."""
+
+    def __init__(self, plane: Plane, sources: list[Source], size: int) -> None:
+        self.plane, self.size = plane, size
+        self.sources = [source for source in sources if source.verdict != Verdict.HOT]
+        self.own = np.zeros((len(self.sources), size, size))
+        self.residual = plane.light * plane.valid
+
+    @property
+    def places(self) -> np.ndarray:
+        return np.array([source.place for source in self.sources]).reshape(-1, 2)
+
+    def _pixels(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each stamp's flat indices into the plane, and which of them can be used."""
+        axis, (height, width) = np.arange(self.size) - self.size // 2, self.plane.pixels.shape
+        centres = self.places.round().astype(int)
+        rows, cols = centres[:, :1, None] + axis[:, None], centres[:, 1:, None] + axis
+        index = rows.clip(0, height - 1) * width + cols.clip(0, width - 1)
+        inside = (rows >= 0) & (rows < height) & (cols >= 0) & (cols < width)
+        return index, inside & self.plane.valid.ravel()[index]
+
+    def fit(self, field: SmoothField) -> None:
+        """One Gauss-Newton step on every flux and position together, then draw the sources."""
+        psfs = field(self.places)
+        index, usable = self._pixels()
+        drawn = shifted(psfs, self.places - self.places.round())
+        columns = (
+            np.stack([drawn, *(-np.gradient(drawn, axis=axis) for axis in (1, 2))], 1)
+            * usable[:, None]
+        )
+        count, pixels = 3 * len(drawn), self.size**2
+        rows = np.broadcast_to(index[:, None], columns.shape).ravel()
+        design = sparse.csr_array(
+            (columns.ravel(), rows, np.arange(count + 1) * pixels), (count, self.plane.pixels.size)
+        )
+        normal = design @ design.T
+        normal += sparse.diags_array(1e-4 * normal.diagonal() + 1e-12)
+        solution = spsolve(normal.tocsc(), design @ self.plane.light.ravel()).reshape(-1, 3)
+        for source, (flux, *moment) in zip(self.sources, solution, strict=True):
+            if flux > 0:  # Differences understate a sharp PSF's slope, so take a short step.
+                source.place = source.place + np.clip(0.7 * np.array(moment) / flux, -1, 1)
+            source.flux = max(flux, 0)
+        self.own = shifted(psfs, self.places - self.places.round()) * self._fluxes()
+        index, usable = self._pixels()
+        model = np.bincount(index.ravel(), (self.own * usable).ravel(), self.plane.pixels.size)
+        model = model.reshape(self.plane.pixels.shape)
+        clean = np.where(self.plane.valid, self.plane.pixels - model, self.plane.background)
+        self.plane.background = smooth_background(clean, 0.5, self.plane.block)
+        self.residual = (self.plane.light - model) * self.plane.valid
+
+    def _fluxes(self) -> np.ndarray:
+        return np.array([source.flux for source in self.sources]).reshape(-1, 1, 1)
+
+    def stamps(self) -> np.ndarray:
+        """Each source with its neighbours taken away, centred and at unit flux.
+
+        What the model leaves unexplained is shared among the sources by their light there.
+        """
+        index, usable = self._pixels()
+        if self.own.any():
+            claim = ndimage.gaussian_filter(abs(self.own), 1, axes=(1, 2)) ** 2 + 1e-30
+        else:
+            claim = self._fluxes() * np.exp(
+                -np.hypot(*(np.indices((self.size,) * 2) - self.size // 2))
+            )
+        total = np.bincount(index.ravel(), (claim * usable).ravel())[index]
+        alone = self.own + self.residual.ravel()[index] * usable * claim / np.maximum(total, 1e-300)
+        return shifted(alone, self.places.round() - self.places) / np.maximum(self._fluxes(), 1e-30)
+
+    def revise(self, index: int, add: bool) -> None:
+        """Drop what has no light of its own, and add the sources that the residual reveals."""
+        kept = [s for s in self.sources if s.flux > 0]
+        if add:
+            peak = np.zeros(self.plane.pixels.size)
+            np.maximum.at(
+                peak,
+                self._pixels()[0].ravel(),
+                ndimage.maximum_filter(self.own, 7, axes=(1, 2)).ravel(),
+            )
+            # A misfit under a source is not a source, unless it rivals it.
+            doubt = 0.3 * peak.reshape(self.residual.shape)
+            found = find_sources(
+                self.plane,
+                np.where(self.residual > 0, (self.residual - doubt).clip(0), self.residual),
+                index,
+            )
+            tree = KDTree(self.places)
+            for source in found:
+                if tree.query(source.place)[0] > 3:
+                    source.verdict = (
+                        Verdict.FAINT if source.verdict == Verdict.USED else source.verdict
+                    )
+                    kept.append(source)
+        self.sources = kept
+
+
+def measure(
+    planes: list[Plane], sources: list[Source], size: int
+) -> tuple[SmoothField, Stamps, list[Source]]:
+    """The field, the stamps that it was fitted to, and every source with its final verdict."""
+    scenes = [
+        Scene(plane, [s for s in sources if s.plane == i], size) for i, plane in enumerate(planes)
+    ]
+    scenes = [scene for scene in scenes if scene.sources]
+    for step in range(_ROUNDS):
+        everyone = [source for scene in scenes for source in scene.sources]
+        images = np.concatenate([scene.stamps() for scene in scenes])
+        candidates = np.array(
+            [s.verdict in (Verdict.USED, Verdict.CLUMP) and s.flux > 0 for s in everyone]
+        )
+        chosen = [source for source, keep in zip(everyone, candidates, strict=True) if keep]
+        if not chosen:
+            raise ValueError("found sources, but none of them looks like the image of a point")
+        images = images[candidates]
+        variance = np.array([(planes[s.plane].deviation / s.flux) ** 2 for s in chosen])
+        places = np.array([source.place for source in chosen])
+        used = np.array([source.verdict == Verdict.USED for source in chosen])
+        stamps = Stamps(places[used], images[used], variance[used])
+        field = SmoothField(
+            stamps.places, stamps.images * stamps.support(), stamps.weights, planes[0].pixels.shape
+        )
+        if step == _ROUNDS - 1:
+            break
+
+        expected = field(places)
+        expected[used] = field.held_out
+        for source, odd in zip(chosen, _outliers(places, images, expected, variance), strict=True):
+            source.verdict = Verdict.CLUMP if odd else Verdict.USED
+        for scene in scenes:
+            if step in (2, 4):
+                scene.revise(scene.sources[0].plane, add=step == 2)
+            scene.fit(field)
+            scene.fit(field)
+    hot = [source for source in sources if source.verdict == Verdict.HOT]
+    return field, stamps, everyone + hot
+
+
+def _outliers(
+    places: np.ndarray, images: np.ndarray, expected: np.ndarray, variance: np.ndarray
+) -> np.ndarray:
+    """Sources that fit far worse than their neighbours do: clumps, dust and galaxies."""
+    if len(places) < 8:
+        return np.zeros(len(places), bool)
+    # Smoothed, since a clump differs in its broad shape, and the fine detail is hard to predict.
+    left, shape = (
+        np.square(ndimage.gaussian_filter(a, 1, axes=(1, 2))).sum((1, 2))
+        for a in (images - expected, expected)
+    )
+    noise = variance * images[0].size / (4 * np.pi)
+    misfit = np.maximum(left - noise, 0) / shape
+    distances, near = KDTree(places).query(places, min(len(places), 12))
+    usual = np.maximum(np.median(misfit[near], 1), np.median(misfit))
+    # With neighbours on one side only, a source is predicted less well through no fault of its own.
+    exposed = np.linalg.norm(places[near].mean(1) - places, axis=1) / distances.mean(1)
+    return misfit > 6 * usual * (1 + 20 * exposed**4) + noise / shape + 1e-3

@@ -1,0 +1,142 @@
+"""Seidel coefficients and the optical centre, from a handful of sources."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+from scipy.optimize import least_squares
+
+from pnp_sv.calibration.bead import sphere
+from pnp_sv.calibration.photometry import Stamps, shifted
+from pnp_sv.optics import SeidelLens
+from pnp_sv.physics.boundary import Shape
+
+# Distortion only moves a PSF, and a bead's true place is unknown.
+FITTED = ("defocus", "spherical", "coma", "astigmatism", "field_curvature")
+_MOST_SOURCES, _SCOUTS = 40, 8
+
+
+@dataclass(frozen=True)
+class LensField:
+    """A lens on a sensor. Field height 1 is half the frame's diagonal from ``centre``."""
+
+    lens: SeidelLens
+    centre: np.ndarray
+    shape: Shape
+    size: int
+
+    def __call__(self, places: np.ndarray, offsets: np.ndarray | float = 0) -> np.ndarray:
+        """Unit-sum PSFs, with their centroids at ``offsets`` from the centre."""
+        fields = (places - self.centre) / np.hypot(self.shape[0] - 1, self.shape[1] - 1) * 2
+        # Coma moves the mean ray by −2λN · W131 · h.
+        back = offsets + 2 * self.lens.resolution * self.lens.coma * fields
+        psfs = np.stack(
+            [
+                self.lens.psf(tuple(f), self.size, shift=tuple(b)).numpy()
+                for f, b in zip(fields, back, strict=True)
+            ]
+        )
+        return psfs / psfs.sum((1, 2), keepdims=True)
+
+    def moved(self, values: np.ndarray) -> "LensField":
+        """``values`` are the coefficients, then the centre's offset in tenths of the frame."""
+        waves: dict[str, Any] = dict(zip(FITTED, values.tolist(), strict=False))
+        lens = replace(self.lens, distortion=0.0, **waves)
+        return replace(self, lens=lens, centre=(np.array(self.shape) - 1) * (0.5 + values[5:] / 10))
+
+
+def fit_seidel(
+    stamps: Stamps, lens: SeidelLens, shape: Shape, bead_diameter: float
+) -> tuple[LensField, np.ndarray]:
+    """The fitted field, and its version of each stamp.
+
+    The misfit has many local minima. Several starts of the right size are therefore tried on a few
+    blurred stamps, where it is smoother, and the best goes on to all the detail. Intensity cannot
+    tell a wavefront's even terms from their negatives: spherical aberration is made positive.
+    """
+    size = stamps.images.shape[1]
+    start, bead = LensField(lens, (np.array(shape) - 1) / 2, shape, size), sphere(bead_diameter)
+    best = np.argsort(-stamps.weights, kind="stable")[: 3 * _MOST_SOURCES]
+    order = best[_spread_out(stamps.places[best])]
+
+    def drawn(values: np.ndarray, which: np.ndarray) -> np.ndarray:
+        """The model, moved and scaled onto each stamp, since their centroids are noisy."""
+        # Drawn between pixels and moved back, as the stamps were: a sharp PSF is aliased.
+        places = stamps.places[which]
+        offsets = places - places.round()
+        model = ndimage.convolve(start.moved(values)(places, offsets), bead[None], mode="constant")
+        model = shifted(model, -offsets)
+        design = np.stack(
+            [model, *np.gradient(model, axis=(1, 2)), np.ones_like(model)], -1
+        ).reshape(len(which), -1, 4)
+        shares = np.linalg.solve(
+            design.mT @ design, design.mT @ stamps.images[which].reshape(len(which), -1, 1)
+        )
+        return (design @ shares).reshape(model.shape)
+
+    def descend(
+        values: np.ndarray, count: int, blur: float, steps: int, free: int
+    ) -> tuple[float, np.ndarray]:
+        which = order[:count]
+        scale = np.linalg.norm(
+            ndimage.gaussian_filter(stamps.images[which], blur, axes=(1, 2)), axis=(1, 2)
+        )
+
+        def misfit(moved: np.ndarray) -> np.ndarray:
+            residual = drawn(np.append(moved, values[free:]), which) - stamps.images[which]
+            return (
+                ndimage.gaussian_filter(residual, blur, axes=(1, 2)) / scale[:, None, None]
+            ).ravel()
+
+        def jacobian(moved: np.ndarray) -> np.ndarray:
+            here = misfit(moved)
+            return np.stack(
+                [(misfit(moved + step) - here) / 0.01 for step in 0.01 * np.eye(free)], 1
+            )
+
+        limits = np.array([size / lens.resolution] * 5 + [5, 5])[:free]
+        result = least_squares(
+            misfit, values[:free], jacobian, (-limits, limits), max_nfev=steps, ftol=1e-3
+        )
+        return result.cost, np.append(result.x, values[free:])
+
+    tries = sorted(
+        (descend(guess, _SCOUTS, 1.0, 5, 5) for guess in _guesses(stamps, start)),
+        key=lambda t: t[0],
+    )
+    _, values = min((descend(v, 2 * _SCOUTS, 0.7, 8, 7) for _, v in tries[:3]), key=lambda t: t[0])
+    _, values = descend(values, _MOST_SOURCES, 0.5, 12, 7)
+    values[[0, 1, 3, 4]] *= np.sign(values[1]) or 1
+    return start.moved(values), drawn(values, np.arange(len(stamps.places)))
+
+
+def _spread_out(places: np.ndarray) -> np.ndarray:
+    """An order in which each next source is the furthest from those before it."""
+    order = [int(np.linalg.norm(places - places.mean(0), axis=1).argmin())]
+    distance = np.full(len(places), np.inf)
+    for _ in places[1:]:
+        distance = np.minimum(distance, np.linalg.norm(places - places[order[-1]], axis=1))
+        distance[order] = -1
+        order.append(int(distance.argmax()))
+    return np.array(order)
+
+
+def _guesses(stamps: Stamps, start: LensField) -> list[np.ndarray]:
+    """Starts whose spots are as large as the inner and outer sources, in each mix of signs."""
+    radius2 = np.square(np.indices(stamps.images.shape[1:]) - start.size // 2).sum(0)
+    cores = stamps.images * (stamps.images > 0.05 * stamps.images.max((1, 2), keepdims=True))
+    # W waves of defocus make a spot with an rms radius of 2√2 λN W.
+    waves = np.sqrt((cores * radius2).sum((1, 2)) / cores.sum((1, 2))) / (
+        8**0.5 * start.lens.resolution
+    )
+    heights = np.linalg.norm(stamps.places - start.centre, axis=1) / np.linalg.norm(start.centre)
+    slope, axial = np.polyfit(heights**2, waves, 1) if len(waves) > 2 else (0, waves.mean())
+    axial, growth = max(axial, 0.2), max(abs(slope), 0.2)
+    on_axis = [(1, 0.1), (0, 0.8), (-1, 1.3)]
+    off_axis = [(0.7, 0.7), (-0.7, -0.7), (1.5, -0.5), (-1.5, 0.5)]
+    return [
+        np.array([d * axial, s * axial, 0, a * growth, f * growth, 0, 0])
+        for (d, s), (a, f) in product(on_axis, off_axis)
+    ]

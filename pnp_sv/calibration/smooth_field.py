@@ -1,0 +1,157 @@
+"""A free-form PSF field: eigen-PSFs whose coefficients vary smoothly.
+
+Each coefficient is a Gaussian process over the field, with the length scale and the noise that
+predict held-out sources best. A coefficient that predicts nothing is dropped, which sets the rank.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from pnp_sv.physics.boundary import Shape
+from pnp_sv.physics.nodes import grid_positions, nodes_at
+
+_LENGTHS = (0.25, 0.5, 1.0, 2.0, 4.0)  # In half-diagonals of the frame.
+_RIDGES = np.append(10.0 ** np.arange(-5, 3.1, 0.5), np.inf)
+_MOST_TERMS, _FOLDS = 64, 6
+_KNOTS = grid_positions(*[np.linspace(-1, 1, 14)] * 2)
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """``mean + Σ features(length) · images``, with images flattened."""
+
+    mean: np.ndarray
+    parts: dict[float, np.ndarray]
+    rank: int
+
+    def __call__(self, fields: np.ndarray) -> np.ndarray:
+        total = np.tile(self.mean, (len(fields), 1))
+        for length, images in self.parts.items():
+            total += _matern(fields, length) @ images
+        return total
+
+
+class SmoothField:
+    """Fits ``(n, k, k)`` unit-flux ``stamps`` at ``places``, each with an inverse variance.
+
+    Most optics are nearly symmetric about their axis, so each source also tells of its seven
+    mirror images. A first stage fits that symmetric part and a second what it leaves, if this
+    predicts held-out sources better than no symmetry does.
+
+    ``held_out`` is each stamp as predicted by a fit that did not see it.
+    """
+
+    def __init__(
+        self, places: np.ndarray, stamps: np.ndarray, weights: np.ndarray, shape: Shape
+    ) -> None:
+        self.centre, self.size = (np.array(shape) - 1) / 2, stamps.shape[1]
+        fields, flat = self._fields(places), stamps.reshape(len(stamps), -1)
+        weights, folds = weights / weights.mean(), np.arange(len(stamps)) % _FOLDS
+
+        plain, plain_guess = _fit(fields, flat, weights, folds)
+        copies = list(_mirror_images(fields, stamps))
+        every = (
+            np.concatenate([f for f, _ in copies]),
+            np.concatenate([s.reshape(flat.shape) for _, s in copies]),
+        )
+        first, first_guess = _fit(*every, np.tile(weights, 8), np.tile(folds, 8), copies=8)
+        first_guess = first_guess[: len(flat)]
+        second, second_guess = _fit(
+            fields, flat - first(fields), weights, folds, unseen=flat - first_guess
+        )
+
+        guesses = plain_guess, first_guess + second_guess
+        errors = [weights @ np.square(flat - guess).sum(1) for guess in guesses]
+        self.symmetric = bool(errors[1] < errors[0])
+        self.stages = [first, second] if self.symmetric else [plain]
+        self.held_out = guesses[self.symmetric].reshape(stamps.shape)
+        known = np.unique((every[0] if self.symmetric else fields).round(3), axis=0)
+        self._hull, self._step = nodes_at(known), 1 / np.sqrt(len(fields))
+        self.rank = 1 + max(stage.rank for stage in self.stages)
+
+    def __call__(self, places: np.ndarray) -> np.ndarray:
+        # Far from the sources the fit would drift to their mean, so it goes half a spacing out.
+        fields = self._fields(places)
+        nodes, shares = self._hull.mix(fields)
+        rim = np.einsum("pk,pkd->pd", shares, self._hull.positions[nodes])
+        beyond = np.linalg.norm(fields - rim, axis=1, keepdims=True)
+        fields = rim + (fields - rim) * self._step / np.maximum(beyond, self._step)
+        flat = np.sum([stage(fields) for stage in self.stages], 0)
+        return flat.reshape(-1, self.size, self.size)
+
+    def _fields(self, places: np.ndarray) -> np.ndarray:
+        return (places - self.centre) / self.centre.max()
+
+
+def _mirror_images(
+    fields: np.ndarray, stamps: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for swap, down, across in product((False, True), (1, -1), (1, -1)):
+        moved, turned = fields * (down, across), stamps[:, ::down, ::across]
+        yield (moved[:, ::-1], turned.swapaxes(1, 2)) if swap else (moved, turned)
+
+
+def _matern(fields: np.ndarray, length: float) -> np.ndarray:
+    distance = 5**0.5 * cdist(fields, _KNOTS) / length
+    return (1 + distance + distance**2 / 3) * np.exp(-distance)
+
+
+def _fit(
+    fields: np.ndarray,
+    flat: np.ndarray,
+    weights: np.ndarray,
+    folds: np.ndarray,
+    *,
+    copies: int = 1,
+    unseen: np.ndarray | None = None,
+) -> tuple[_Stage, np.ndarray]:
+    """The stage, and its held-out predictions. Those are judged against ``unseen``, if given."""
+    mean = np.average(flat, 0, weights)
+    centred, root = flat - mean, np.sqrt(weights)[:, None]
+    basis = _leading_directions(root * centred, _MOST_TERMS)
+    values = centred @ basis.T
+    wanted = values if unseen is None else (unseen - mean) @ basis.T
+
+    # Among so many settings one wins by chance, the more so the fewer the sources.
+    best = weights @ wanted**2 * (1 - 8 * (weights**2).sum() / weights.sum() ** 2 * copies)
+    guess, parts = np.zeros_like(values), np.zeros((len(_LENGTHS), len(_KNOTS), len(basis)))
+    for which, length in enumerate(_LENGTHS if len(set(folds)) == _FOLDS else ()):
+        power, modes = np.linalg.eigh(_matern(_KNOTS, length))
+        kept = power > 1e-7 * power[-1]
+        lift = modes[:, kept] / np.sqrt(power[kept])
+        features = _matern(fields, length) @ lift
+        guesses = np.zeros((len(_RIDGES), *values.shape))
+        for fold in range(_FOLDS):
+            out = folds == fold
+            guesses[:, out] = features[out] @ _ridge((root * features)[~out], (root * values)[~out])
+        errors = weights @ np.square(guesses - wanted)
+        choice, terms = errors.argmin(0), np.arange(len(basis))
+        better = errors[choice, terms] < best
+        best = np.where(better, errors[choice, terms], best)
+        guess[:, better] = guesses[choice, :, terms].T[:, better]
+        parts[..., better] = 0
+        parts[which][:, better] = (
+            lift @ _ridge(root * features, root * values)[choice, :, terms].T
+        )[:, better]
+    used = {
+        length: part @ basis for length, part in zip(_LENGTHS, parts, strict=True) if part.any()
+    }
+    return _Stage(mean, used, int(parts.any((0, 1)).sum())), mean + guess @ basis
+
+
+def _ridge(features: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The ``(ridges, features, terms)`` solutions for every ridge at once."""
+    power, modes = np.linalg.eigh(features.T @ features)
+    return modes @ (modes.T @ features.T @ values / (power[:, None] + _RIDGES[:, None, None]))
+
+
+def _leading_directions(rows: np.ndarray, count: int) -> np.ndarray:
+    """The leading right singular vectors, by two power iterations from a fixed random start."""
+    sketch = np.random.default_rng(0).standard_normal((len(rows), min(count + 10, *rows.shape)))
+    for _ in range(2):
+        sketch = np.linalg.qr(rows @ (rows.T @ sketch))[0]
+    return np.linalg.svd(sketch.T @ rows, full_matrices=False)[2][:count]

@@ -1,0 +1,128 @@
+"""Find beads or stars in one plane: its background, its noise and a first list of sources."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+from scipy import ndimage
+from skimage.measure import block_reduce
+from skimage.morphology import reconstruction
+from skimage.segmentation import watershed
+
+from pnp_sv.physics.defects import hot_pixels, saturated_pixels
+from pnp_sv.physics.noise import estimate_noise
+
+_SIGNIFICANT = 6
+
+
+class Verdict(StrEnum):
+    USED = "used"
+    SATURATED = "saturated"
+    EDGE = "cut by the edge"
+    CLUMP = "clump"
+    FAINT = "too faint"
+    HOT = "hot pixel"
+
+
+@dataclass
+class Source:
+    """``place`` is the centroid's (row, col). ``reach`` is how far its light is seen, in pixels."""
+
+    plane: int
+    place: np.ndarray
+    flux: float
+    reach: float = 0.0
+    verdict: Verdict = Verdict.USED
+
+
+@dataclass
+class Plane:
+    """An image of sources. ``valid`` is False at saturated, hot and missing pixels."""
+
+    pixels: np.ndarray
+    valid: np.ndarray
+    saturated: np.ndarray
+    background: np.ndarray
+    deviation: float
+    #: The side of the blocks in which the background is measured: well above a source's size.
+    block: int = 32
+
+    @property
+    def light(self) -> np.ndarray:
+        return self.pixels - self.background
+
+
+def read_plane(
+    pixels: np.ndarray, index: int, saturation: float | None
+) -> tuple[Plane, list[Source]]:
+    known = np.isfinite(pixels)
+    if not known.any() or not np.ptp(pixels[known]):
+        raise ValueError("found no sources: the image is blank")
+    saturated = saturated_pixels(pixels[None], known[None], saturation)[0]
+    pixels = np.where(known, pixels, np.median(pixels[known]))
+    background = smooth_background(pixels, 0.2, 32)
+    noise = estimate_noise(pixels[None], known[None], None)
+    deviation = max(float(noise.variance(np.median(background))) ** 0.5, 1e-5 * np.ptp(pixels))
+    # The lower fifth of a block is 0.84 σ below its mean.
+    lift = min(0.84 * deviation, np.median(pixels - background))
+
+    spikes = hot_pixels(pixels[None], deviation, 0.12)[0]
+    pixels[spikes] = ndimage.median_filter(pixels, 3)[spikes]
+    saturated &= ~spikes
+    plane = Plane(pixels, known & ~spikes & ~saturated, saturated, background + lift, deviation)
+    sources = find_sources(plane, plane.light, index)
+    if reach := [source.reach for source in sources if source.verdict == Verdict.USED]:
+        plane.block = int(np.clip(6 * np.median(reach), plane.block, 256))
+        plane.background = smooth_background(pixels, 0.2, plane.block) + lift
+        sources = find_sources(plane, plane.light, index)
+    hot = [
+        Source(index, place, 0, verdict=Verdict.HOT) for place in np.argwhere(spikes).astype(float)
+    ]
+    return plane, sources + hot
+
+
+def smooth_background(pixels: np.ndarray, quantile: float, side: int) -> np.ndarray:
+    """A quantile of each block, cleaned of blocks that a source fills, and interpolated."""
+    coarse = block_reduce(pixels, side, np.nanquantile, np.nan, {"q": quantile})
+    # Continued by its slope, so that a gradient is followed up to the edge.
+    coarse = ndimage.median_filter(np.pad(coarse, 2, "reflect", reflect_type="odd"), 3)
+    fine = ndimage.zoom(coarse, side, order=1, mode="nearest", grid_mode=True)
+    return fine[2 * side :, 2 * side :][: pixels.shape[0], : pixels.shape[1]]
+
+
+def find_sources(plane: Plane, light: np.ndarray, index: int) -> list[Source]:
+    """Peaks that are clear of the noise, and parted from any brighter one by a deep valley.
+
+    An aberrated PSF has ripples and several crests; the valleys between those are shallow.
+    """
+    smoothed = ndimage.gaussian_filter(light, 1.2)
+    # Measured after smoothing, since noise may be correlated between pixels.
+    grain = max(
+        plane.deviation / 4.25, float(np.diff(np.quantile(smoothed, [0.05, 0.3]))[0]) / 1.12
+    )
+    height = np.log(np.maximum(smoothed, 0) + 3 * grain)
+    domes = height - reconstruction(height - np.log(1.5), height)
+    peaks = (domes > 0.999 * np.log(1.5)) & (smoothed > _SIGNIFICANT * grain)
+    markers, _ = ndimage.label(peaks, np.ones((3, 3)))
+    basins = watershed(-smoothed, markers, mask=smoothed > 2 * grain)
+
+    sources = []
+    for label, box in enumerate(ndimage.find_objects(basins), 1):
+        own = np.where(basins[box] == label, smoothed[box], 0)
+        rows, cols = np.nonzero(own > 0.05 * own.max())
+        weights = own[rows, cols]
+        centre = np.array([rows @ weights, cols @ weights]) / weights.sum()
+        reach = float(np.quantile(np.hypot(rows - centre[0], cols - centre[1]), 0.95))
+        source = Source(
+            index, centre + np.array([box[0].start, box[1].start]), float(own.sum()), reach
+        )
+        core = own > 0.3 * own.max()
+        where = np.argwhere(core) + np.array([box[0].start, box[1].start])
+        if plane.saturated[box][own > 0].any():
+            source.verdict = Verdict.SATURATED
+        elif where.min() == 0 or (where.max(0) == np.array(light.shape) - 1).any():
+            source.verdict = Verdict.EDGE
+        elif light[box][core].sum() < 15 * 4.25 * grain * core.sum() ** 0.5:
+            source.verdict = Verdict.FAINT
+        sources.append(source)
+    return sources
