@@ -1,0 +1,217 @@
+"""The quality figures in the docs. Usage: python benchmarks/quality.py DATA [SECTION ...]
+
+DATA is a folder with test/set12, test/set3c, weights/ffdnet_*.pth and real/.
+"""
+
+import io
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import torch
+from scipy import ndimage
+
+import pnp_sv as ps
+from pnp_sv.calibration import fit_beads, simulate_beads
+from pnp_sv.calibration.seidel_fit import FITTED
+from pnp_sv.calibration.sources import read_plane
+from pnp_sv.evaluation import problem, psnr
+from pnp_sv.evaluation.metrics import spot_shapes
+from pnp_sv.solvers.registry import SOLVERS
+
+
+def images(folder):
+    return [ps.read_image(path).planes / 255 for path in ps.io.find_images([folder])]
+
+
+def quarter(data, noise=None):
+    case = problem("quarter-f5")
+    scenes = images(data / "test/set12")[7:]
+    return case.physics, [case.measure(s[0], seed=i, noise=noise) for i, s in enumerate(scenes)]
+
+
+def score(restore, pairs):
+    return np.mean([psnr(restore(y), x) for x, y in pairs])
+
+
+def denoiser(data):
+    for folder, channels, file in [("set12", 1, "gray"), ("set3c", 3, "color")]:
+        clean = [torch.tensor(x).float()[None] for x in images(data / "test" / folder)]
+        ffdnet = ps.get_denoiser("ffdnet", channels, weights=data / f"weights/ffdnet_{file}.pth")
+        for name, denoise in [("default", ps.get_denoiser(channels=channels)), ("ffdnet", ffdnet)]:
+            for sigma in np.array([5, 25, 50]) / 255:
+                torch.manual_seed(0)
+                scores = [psnr(denoise(x + sigma * torch.randn_like(x), sigma), x) for x in clean]
+                print(f"{folder} {name} sigma {255 * sigma:.0f}: {np.mean(scores):.2f}")
+
+
+def solvers(data):
+    physics, pairs = quarter(data)
+    print(f"input: {score(lambda y: y, pairs):.2f}")
+    for name, solver in SOLVERS.items():
+        started = time.perf_counter()
+        result = score(solver(physics).reconstruct, pairs)
+        print(f"{name}: {result:.2f}, {(time.perf_counter() - started) / len(pairs):.1f} s")
+
+
+def thesis(data):
+    case = problem("thesis-f5")
+    pairs = [case.measure(s[0], seed=i) for i, s in enumerate(images(data / "test/set12")[:7])]
+    restored = score(ps.DPIR(case.physics, noise=case.noise).reconstruct, pairs)
+    print(f"input {score(lambda y: y, pairs):.2f}, DPIR {restored:.2f}")
+
+
+def corners(data, noise):
+    """To save time, the top left 200×200 of three scenes. It spans most of the field's range."""
+    physics, pairs = quarter(data, noise)
+    return physics.cropped((0, 0), (200, 200)), [
+        (x[:200, :200], y[:200, :200]) for x, y in pairs[::2]
+    ]
+
+
+def strength(data):
+    for noise in (0.002, 0.01, 0.05):
+        physics, pairs = corners(data, noise)
+        for name, solver in SOLVERS.items():
+            sweep = {
+                s: score(solver(physics, strength=s).reconstruct, pairs) for s in (0.7, 1, 1.4)
+            }
+            while (best := max(sweep, key=sweep.get)) in (min(sweep), max(sweep)):
+                further = round(best * (1.4 if best == max(sweep) else 0.7), 2)
+                sweep[further] = score(solver(physics, strength=further).reconstruct, pairs)
+            print(f"{noise} {name}: {sweep[1]:.2f}, {sweep[best] - sweep[1]:.2f} below {best}")
+
+
+def photons(data):
+    physics, clean = corners(data, 0)
+    rng = np.random.default_rng(0)
+    pairs = [(x, rng.poisson(50 * y.clip(0)) / 50) for x, y in clean]
+    print(f"estimated: {score(ps.DPIR(physics).reconstruct, pairs):.2f}")
+    print(
+        f"Poisson: {score(ps.DPIR(physics, noise=ps.PoissonGaussian(1 / 50)).reconstruct, pairs):.2f}"
+    )
+    for k in (0.8, 0.9, 1, 1.1):
+        result = score(
+            lambda y, k=k: ps.DPIR(physics, noise=k * (y.mean() / 50) ** 0.5).reconstruct(y), pairs
+        )
+        print(f"Gaussian at {k} times the rms noise: {result:.2f}")
+    best = []
+    for x, y in pairs:
+        steps = []
+        ps.RichardsonLucy(physics, iterations=80, accelerate=False).solve(y, callback=steps.append)
+        best.append(max(psnr(step.estimate()[0], x) for step in steps))
+    print(f"Richardson-Lucy at its best iteration: {np.mean(best):.2f}")
+
+
+def hard(data):
+    physics, pairs = corners(data, 0.01)
+    rng = np.random.default_rng(0)
+    spots = rng.random((200, 200))
+
+    def jpeg(y):
+        file = io.BytesIO()
+        PIL.Image.fromarray(np.uint8(np.round(255 * y.clip(0, 1)))).save(file, "JPEG", quality=75)
+        return np.asarray(PIL.Image.open(file)) / 255
+
+    def widened(factor):
+        psfs = [
+            ndimage.affine_transform(k, [1 / factor] * 2, 20 - 20 / factor)
+            for k in physics.kernels[:, 0].numpy()
+        ]
+        return ps.ShiftVaryingBlur(
+            np.clip(psfs, 0, None), physics.shape, positions=physics.positions
+        )
+
+    restore, before = ps.DPIR(physics).reconstruct, score(lambda y: y, pairs)
+    cases = {
+        "clean": restore,
+        "JPEG 75": lambda y: restore(jpeg(y)),
+        "1% NaN": lambda y: restore(np.where(spots < 0.01, np.nan, y)),
+        "0.1% hot": lambda y: restore(np.where(spots < 0.001, 5, y)),
+        "offset 20": lambda y: restore(y + 20.0) - 20,
+        "PSF 10% wide": ps.DPIR(widened(1.1)).reconstruct,
+        "PSF 10% narrow": ps.DPIR(widened(0.9)).reconstruct,
+    }
+    for name, function in cases.items():
+        print(f"{name}: gains {score(function, pairs) - before:.2f}")
+
+
+def beads(data):
+    lens, shape = ps.SeidelLens.zemax_f5().scaled(0.25), (472, 472)
+    true = ps.ShiftVaryingBlur.from_lens(lens, shape, grid=(17, 17), psf_size=41, centred=True)
+    case = ps.evaluation.problems.ReferenceProblem(true, 0.01)
+    pairs = [case.measure(s[0], seed=i) for i, s in enumerate(images(data / "test/set12")[7::4])]
+    places = np.random.default_rng(1).uniform(0, 471, (130, 2))
+    slides = {"130 beads": None, "a quadrant empty": places[(places > 236).sum(1) < 2]}
+    print(f"true: {score(ps.DPIR(true).reconstruct, pairs):.2f}")
+    for name, where in slides.items():
+        physics = ps.calibrate(simulate_beads(lens, shape, places=where, seed=1))
+        print(f"{name}: {score(ps.DPIR(physics).reconstruct, pairs):.2f}")
+    found = ps.calibrate(simulate_beads(lens, shape, 30, seed=1), lens=ps.SeidelLens()).report[
+        "channels"
+    ][0]
+    print("Seidel errors:", {name: round(found[name] - getattr(lens, name), 3) for name in FITTED})
+
+
+def cut_out(image, places, half):
+    return np.stack(
+        [image[r - half : r + half + 1, c - half : c + half + 1] for r, c in places]
+    ).astype(float)
+
+
+def fibre(data):
+    foci, authors = (
+        ps.read_image(data / f"real/fibre/Illumination{n}.tif").data
+        for n in ("", "_Mode50_Iter50_Lambda2")
+    )
+    calibration = fit_beads(foci)
+    places = calibration.channels[0].stamps.places.round().astype(int)
+    outer = places[np.hypot(*(places - 180).T) > 140]
+    results = {
+        "before": foci,
+        "authors": authors,
+        "DPIR": ps.DPIR(calibration.physics).reconstruct(foci),
+        "rl": ps.RichardsonLucy(calibration.physics).reconstruct(foci),
+        "rl, resolution 5": ps.RichardsonLucy(calibration.physics, resolution=5).reconstruct(foci),
+    }
+    for name, image in results.items():
+        width, ellipticity = np.median(spot_shapes(cut_out(image, outer, 13)), 1)
+        print(f"{name}, {len(outer)} foci: FWHM {width:.1f}, ellipticity {ellipticity:.2f}")
+
+
+def stars(data):
+    *known, y = (ps.read_image(path).data for path in ps.io.find_images([data / "real/stars"]))
+    x = ps.DPIR(ps.calibrate(known)).reconstruct(y)
+    plane, sources = read_plane(y.astype(float), 0, None)
+    used = sorted((s for s in sources if s.verdict == "used"), key=lambda s: -s.flux)
+    places = [
+        p
+        for p in (s.place.round().astype(int) for s in used)
+        if p.min() > 12 and (p + 13 < y.shape).all()
+    ]
+    radius, fluxes = np.hypot(*(np.indices((23, 23)) - 11)), []
+    for name, image in {"before": y, "after": x}.items():
+        spots = cut_out(image, places[:20], 11)
+        spots -= spots[:, (radius > 8) & (radius < 11.5)].mean(1)[:, None, None]
+        fluxes.append(spots[:, radius <= 6].sum(1))
+        print(
+            f"{name}: FWHM {np.median(spot_shapes(spots)[0]):.2f}, lowest {spots.min() / plane.deviation:.1f} sigma"
+        )
+    ratios = fluxes[1] / fluxes[0]
+    print(
+        f"flux: total {fluxes[1].sum() / fluxes[0].sum():.3f}, median {np.median(ratios):.3f}, spread {ratios.std():.3f}"
+    )
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", ps.physics.PSFWarning)
+    sections = {
+        f.__name__: f
+        for f in (denoiser, solvers, thesis, strength, photons, hard, beads, fibre, stars)
+    }
+    for name in sys.argv[2:] or sections:
+        print(f"== {name}")
+        sections[name](Path(sys.argv[1]))

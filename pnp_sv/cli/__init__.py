@@ -1,0 +1,30 @@
+"""The ``pnp-sv`` command: arguments and messages. Heavy imports wait until a command runs."""
+
+import typer
+
+from pnp_sv.cli import bench, images, operators, pictures, train
+from pnp_sv.cli.messages import OneLineErrors
+
+app = typer.Typer(
+    cls=OneLineErrors,
+    help="Restore images whose blur changes across the field of view.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    pictures.demo,
+    images.deblur,
+    images.simulate,
+    pictures.show,
+    operators.calibrate,
+    operators.learn,
+    bench.bench,
+):
+    app.command()(command)
+app.add_typer(train.app, name="train")
+
+
+def main() -> None:
+    app(prog_name="pnp-sv")

@@ -1,0 +1,48 @@
+"""The command that compares."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pnp_sv.cli import options as o
+from pnp_sv.cli.messages import progress_bar, say
+
+
+def bench(
+    suite: Annotated[
+        str,
+        Argument(help="A TOML file, or solvers, learned, recipes or capacity.", show_default=False),
+    ],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A folder. By default results/SUITE.")
+    ] = None,
+    images: Annotated[
+        list[Path] | None, Option(help="Your own sharp test images, or a folder of them.")
+    ] = None,
+    training_images: Annotated[
+        list[Path] | None, Option(help="Other images, to learn operators from.")
+    ] = None,
+    quick: Annotated[bool, Option("--quick", help="A tiny version, to see that it runs.")] = False,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Compare solvers, and learned operators with true ones. Run it again to resume."""
+    from pnp_sv.evaluation.tables import as_markdown
+    from pnp_sv.pipeline.bench import bench, read_suite
+
+    chosen = read_suite(suite)
+    chosen = replace(
+        chosen,
+        images=images or chosen.images,
+        training_images=training_images or chosen.training_images,
+    )
+    folder = output or Path("results", Path(suite).stem + "-quick" * quick)
+    with progress_bar(chosen.name) as progress:
+        results = bench(
+            chosen.quick() if quick else chosen, folder, overwrite=overwrite, progress=progress
+        )
+    for line in as_markdown(results).splitlines():
+        say(line)
+    say(f"{len(results.cases)} cases, {results.reused} of them from an earlier run")
+    say(f"wrote {folder / 'report.html'}, results.csv and results.md")

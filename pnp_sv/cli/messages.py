@@ -1,0 +1,63 @@
+"""What the command says: one line for each event, and progress bars for long work."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from typer.core import TyperGroup
+
+
+def say(message: object, *, error: bool = False) -> None:
+    """One line of plain text, whatever a file name holds."""
+    text = "".join(c if c.isprintable() else " " for c in str(message))
+    print(text, file=sys.stderr if error else sys.stdout, flush=True)
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(
+            f"{'error' if record.levelno >= logging.ERROR else 'note'}: {record.getMessage()}",
+            error=True,
+        )
+
+
+class OneLineErrors(TyperGroup):
+    """Bad input ends a command with one line and a failing status, not with a traceback."""
+
+    def invoke(self, ctx: Any) -> Any:
+        logger, handler = logging.getLogger("pnp_sv"), _Lines()
+        logger.addHandler(handler)
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: say(
+                    f"warning: {message}", error=True
+                )
+                return super().invoke(ctx)
+        except (ValueError, OSError, MemoryError) as error:
+            say(f"error: {str(error) or 'out of memory'}", error=True)
+            raise typer.Exit(1) from None
+        finally:
+            logger.removeHandler(handler)
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
+    """Yields a function that takes the share of the work that is done. Silent off a terminal."""
+    console = Console(stderr=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+    )
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(title, total=1)
+        yield lambda fraction: bar.update(task, completed=fraction)

@@ -1,0 +1,74 @@
+"""The commands that draw."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pnp_sv.cli import options as o
+from pnp_sv.cli.messages import progress_bar, say
+
+
+def demo(
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="The figure. By default demo.png, or the next free name."),
+    ] = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Blur a photograph through a lens, restore it, and draw the result."""
+    from pnp_sv.evaluation.demo import demo
+    from pnp_sv.evaluation.figures import save_figure
+
+    output = _figure_path(output, "demo", overwrite)
+    with progress_bar("Restoring") as progress:
+        figure, scores = demo(progress)
+    for name, score in scores.items():
+        say(f"{name:<16} PSNR {score:.2f} dB")
+    save_figure(figure, output)
+    say(f"wrote {output}")
+
+
+def show(
+    file: Annotated[
+        Path | None,
+        Argument(help="One PSF, a stack of them, or a saved operator.", show_default=False),
+    ] = None,
+    psf: Annotated[Path | None, Option(help="The same, given as for deblur.")] = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="The figure. By default psfs.png, or the next free name."),
+    ] = None,
+    positions: o.Positions = None,
+    grid: o.Grid = None,
+    shape: Annotated[
+        str | None,
+        Option(
+            metavar="HxW", help="The frame of a PSF stack. By default one that holds its positions."
+        ),
+    ] = None,
+    count: Annotated[int, Option(help="PSFs to draw each way.", min=1, max=32)] = 7,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Draw the PSFs across the field of view."""
+    from pnp_sv.evaluation.figures import field_figure, save_figure
+    from pnp_sv.pipeline import OperatorSource
+
+    if not (path := file or psf):
+        raise ValueError("name a PSF file or a saved operator")
+    output = _figure_path(output, "psfs", overwrite, path)
+    source = OperatorSource(psf=path, positions=positions, grid=o.pair("grid", grid))
+    save_figure(field_figure(source.standalone(o.pair("shape", shape)), count), output)
+    say(f"wrote {output}")
+
+
+def _figure_path(given: Path | None, stem: str, overwrite: bool, *inputs: Path) -> Path:
+    from pnp_sv.pipeline.batch import check_output
+
+    path, number = given or Path(f"{stem}.png"), 1
+    while given is None and path.exists() and not overwrite:
+        path = Path(f"{stem}-{(number := number + 1)}.png")
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg", ".webp"):
+        raise ValueError(f"got the output {path}; name a PNG, JPEG, WebP, PDF or SVG file")
+    check_output(path, overwrite=overwrite, inputs=inputs)
+    return path

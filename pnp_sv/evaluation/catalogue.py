@@ -1,0 +1,136 @@
+"""What a suite can name: images, and kinds of true operator."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import skimage
+from scipy import ndimage
+
+from pnp_sv.optics import SeidelLens, ZernikeLens
+from pnp_sv.physics import (
+    BlurOperator,
+    MaskedMotionBlur,
+    ProductConvolution,
+    RingConvolution,
+    ShiftVaryingBlur,
+    motion_kernel,
+)
+from pnp_sv.physics.nodes import grid_positions
+from pnp_sv.physics.resampling import resample_psfs
+from pnp_sv.training.scenes import dead_leaves
+
+# Photographs that ship inside scikit-image, so none is downloaded.
+TEST_IMAGES = ("camera", "astronaut", "coffee", "chelsea")
+TRAINING_IMAGES = ("rocket", "brick", "grass", "gravel", "coins", "immunohistochemistry", "page")
+
+
+def built_in_images(names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    images = {name: np.atleast_3d(getattr(skimage.data, name)()) for name in names}
+    return {name: np.moveaxis(image, -1, 0) / 255 for name, image in images.items()}
+
+
+def fitted(image: np.ndarray, shape: tuple[int, int], channels: int) -> np.ndarray:
+    """The middle of a ``(1 or 3, H, W)`` image, enlarged first if it is too small."""
+    if len(image) != channels:
+        image = (
+            skimage.color.rgb2gray(image, channel_axis=0)[None]
+            if channels == 1
+            else image.repeat(3, 0)
+        )
+    if (scale := max(np.divide(shape, image.shape[1:]))) > 1:
+        image = skimage.transform.resize(
+            image, (channels, *np.ceil(scale * np.array(image.shape[1:]))), 3
+        )
+    top, left = (np.subtract(image.shape[1:], shape)) // 2
+    return image[:, top : top + shape[0], left : left + shape[1]].astype(np.float32)
+
+
+def training_scenes(
+    images: Mapping[str, np.ndarray] | None,
+    shape: tuple[int, int],
+    channels: int,
+    number: int,
+    seed: int,
+) -> np.ndarray:
+    """Random crops of ``images``. Without any: built-in photographs and dead leaves, in turn."""
+    rng = np.random.default_rng(seed)
+    pool = list((images or built_in_images(TRAINING_IMAGES)).values())
+
+    def crops() -> Iterator[np.ndarray]:
+        order = rng.permutation(len(pool))
+        for i in count():
+            image = np.rot90(pool[order[i % len(pool)]], i // len(pool), (1, 2))
+            top, left = rng.integers(np.maximum(np.subtract(image.shape[1:], shape), 0) + 1)
+            yield image[:, top : top + shape[0], left : left + shape[1]]
+            if images is None:
+                yield dead_leaves(rng, max(shape))
+
+    return np.stack([fitted(crop, shape, channels) for crop in islice(crops(), number)])
+
+
+def _seidel(size: int, *, scale: float = 0.15, psf_size: int = 25, nodes: int = 13) -> BlurOperator:
+    """The f/5 lens, with its aberrations scaled."""
+    lens = SeidelLens.zemax_f5().scaled(scale)
+    return ShiftVaryingBlur.from_lens(lens, (size, size), psf_size=psf_size, grid=(nodes, nodes))
+
+
+def _ring(size: int, *, scale: float = 0.15, psf_size: int = 25) -> BlurOperator:
+    lens = SeidelLens.zemax_f5(pixel_size=2.75).scaled(scale)
+    return RingConvolution.from_lens(lens, (size, size), psf_size=psf_size)
+
+
+def _motion(
+    size: int, *, length: float = 15, angle: float = 30, feather: float = 2
+) -> BlurOperator:
+    """A moving disc and a moving bar, with edges softened by a Gaussian of ``feather`` pixels."""
+    rows, cols = np.indices((size, size)) / size
+    moving = (np.hypot(rows - 0.38, cols - 0.42) < 0.24) | (
+        (abs(rows - 0.78) < 0.12) & (cols > 0.58)
+    )
+    return MaskedMotionBlur(
+        motion_kernel(length, angle), ndimage.gaussian_filter(1.0 * moving, feather).clip(0, 1)
+    )
+
+
+def _wide_field(
+    size: int,
+    *,
+    psfs: np.ndarray | None = None,
+    shrink: float = 1,
+    rank: int = 81,
+    psf_size: int = 25,
+    rms: float = 0.3,
+) -> BlurOperator:
+    """A truncated SVD of a square grid of ``psfs``, by default 81 of an irregular lens.
+
+    Nodes lie at the centres of equal cells, and so not on the grids that learning tries.
+    """
+    side = 9 if psfs is None else round(len(psfs) ** 0.5)
+    positions = grid_positions(*[(np.arange(side) + 0.5) * size / side - 0.5] * 2)
+    if psfs is None:
+        lens, half = ZernikeLens.irregular(rms), (size - 1) / 2
+        psfs = np.stack([lens.psf(tuple((p - half) / half / 2**0.5), psf_size) for p in positions])
+    blur = ShiftVaryingBlur(
+        resample_psfs(psfs, (shrink, shrink)), (size, size), positions=positions
+    )
+    short = ProductConvolution.from_blur(blur, rank=rank)
+    return short.rebuild(
+        short.arguments() | {"error": 0.0}
+    )  # It is the truth here, not a stand-in.
+
+
+KINDS: dict[str, Callable[..., BlurOperator]] = {
+    "seidel": _seidel,
+    "ring": _ring,
+    "motion": _motion,
+    "wide-field": _wide_field,
+}
+
+
+def true_operator(kind: str, size: int, **settings: Any) -> BlurOperator:
+    try:
+        return KINDS[kind](size, **settings)
+    except TypeError as error:
+        raise ValueError(f"the {kind} operator does not take {settings} ({error})") from error

@@ -1,0 +1,96 @@
+"""Pictures of operators and results. They use no global Matplotlib state."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from pnp_sv.physics import BlurOperator, ShiftVaryingNeuralOperator
+from pnp_sv.storage import atomic
+
+
+def mosaic(tiles: np.ndarray, *, each: bool = True) -> np.ndarray:
+    """``(rows, cols, h, w)`` tiles as one image, scaled to a peak of 1, with NaN lines between."""
+    peak = abs(tiles).max((2, 3) if each else None, keepdims=True)
+    framed = np.pad(
+        tiles / np.where(peak > 0, peak, 1),
+        [(0, 0), (0, 0), (0, 1), (0, 1)],
+        constant_values=np.nan,
+    )
+    return np.concatenate(np.concatenate(framed, 1), 1)[:-1, :-1]
+
+
+def draw_psfs(axes: Axes, psfs: np.ndarray, title: str) -> None:
+    """A grid of PSFs, each on a square-root scale up to its own peak."""
+    axes.imshow(np.sqrt(mosaic(psfs).clip(0)), cmap="magma", vmin=0, vmax=1)
+    label(axes, title)
+
+
+def draw_field(
+    axes: Axes, physics: BlurOperator, title: str, count: int = 7, channel: int = 0
+) -> None:
+    draw_psfs(axes, physics.psf_grid((count, count))[:, :, channel].detach().cpu().numpy(), title)
+
+
+def draw_image(
+    axes: Axes, image: np.ndarray, title: str, limits: tuple[float, float] = (0, 1)
+) -> None:
+    """``image`` is ``(H, W)``, ``(1, H, W)`` or ``(3, H, W)``."""
+    scaled = ((image - limits[0]) / (limits[1] - limits[0] or 1)).clip(0, 1)
+    planes = scaled.reshape(-1, *scaled.shape[-2:])
+    axes.imshow(
+        np.moveaxis(planes, 0, -1) if len(planes) == 3 else planes[0], "gray", vmin=0, vmax=1
+    )
+    label(axes, title)
+
+
+def label(axes: Axes, title: str) -> None:
+    axes.set_title(title, parse_math=False, fontsize=11)  # Titles may hold users' file names.
+    axes.set(xticks=[], yticks=[])
+
+
+def panels(rows: int, cols: int, size: float = 4) -> tuple[Figure, np.ndarray]:
+    figure = Figure(figsize=(size * cols, (size + 0.25) * rows), layout="constrained")
+    return figure, figure.subplots(rows, cols, squeeze=False)
+
+
+def field_figure(physics: BlurOperator, count: int = 7) -> Figure:
+    """The PSFs from corner to corner, for each channel; for a neural operator, its terms too."""
+    neural = isinstance(physics, ShiftVaryingNeuralOperator)
+    figure, axes = panels(1, physics.channels + 2 * neural, 6)
+    size = "{}×{} frame, {}×{} PSFs".format(*physics.shape, *physics.psf_shape)
+    for channel in range(physics.channels):
+        title = size if physics.channels == 1 else f"Channel {channel}: {size}"
+        draw_field(axes[0, channel], physics, title, count, channel)
+    if isinstance(physics, ShiftVaryingNeuralOperator):
+        before, after = physics.weight_maps()
+        parts = {"Leading kernels": physics.kernels, "Their maps, before × after": before * after}
+        for panel, (title, part) in zip(axes[0, -2:], parts.items(), strict=True):
+            tiles = part[0, :16, 0].detach().cpu().numpy()
+            side = int(np.ceil(len(tiles) ** 0.5))
+            tiles = np.pad(tiles, [(0, side**2 - len(tiles)), (0, 0), (0, 0)])
+            panel.imshow(
+                mosaic(tiles.reshape(side, side, *tiles.shape[1:])), "RdBu_r", vmin=-1, vmax=1
+            )
+            label(panel, title)
+    return figure
+
+
+def comparison_figure(images: Mapping[str, np.ndarray]) -> Figure:
+    """Images side by side on one intensity scale, over a magnified corner of each."""
+    low, high = np.nanquantile(list(images.values())[-1], [0.001, 0.999])
+    figure, axes = panels(2, len(images), 5)
+    for (whole, corner), (title, image) in zip(axes.T, images.items(), strict=True):
+        height, width = image.shape[-2:]
+        step = max(height, width) // 2000 + 1
+        draw_image(whole, image[..., ::step, ::step], title, (low, high))
+        side = min(max(min(height, width) // 3, 1), 400)
+        draw_image(corner, image[..., :side, :side], "Top left corner", (low, high))
+    return figure
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with atomic(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=100)

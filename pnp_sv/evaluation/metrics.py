@@ -1,0 +1,57 @@
+"""Image quality, for ``(H, W)`` or ``(C, H, W)`` images whose peak is 1."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from skimage.metrics import structural_similarity
+
+
+def psnr(image: Any, reference: Any) -> float:
+    """Over the whole frame, borders included, and without clipping."""
+    error = np.mean(np.square(np.asarray(image, float) - np.asarray(reference, float)))
+    return float(-10 * np.log10(error)) if error else np.inf
+
+
+def ssim(image: Any, reference: Any) -> float:
+    """With the Gaussian window of Wang et al."""
+    a, b = np.asarray(image, float), np.asarray(reference, float)
+    options = {"gaussian_weights": True, "use_sample_covariance": False, "data_range": 1}
+    return float(structural_similarity(a, b, channel_axis=0 if a.ndim == 3 else None, **options))
+
+
+def lpips_metric() -> Callable[[np.ndarray, np.ndarray], float] | None:
+    """LPIPS on AlexNet for ``(C, H, W)`` images, or None unless torchvision has its weights.
+
+    Nothing is downloaded here. ``torchvision.models.alexnet(weights="DEFAULT")`` fetches them.
+    """
+    from torchmetrics.image import LearnedPerceptualImagePatchSimilarity
+    from torchvision.models import AlexNet_Weights
+
+    name = AlexNet_Weights.IMAGENET1K_V1.url.rpartition("/")[2]
+    if not Path(torch.hub.get_dir(), "checkpoints", name).exists():
+        return None
+    network = LearnedPerceptualImagePatchSimilarity("alex", normalize=True)
+
+    def distance(*images: np.ndarray) -> float:
+        pair = (torch.tensor(image).float().clamp(0, 1).expand(1, 3, -1, -1) for image in images)
+        with torch.no_grad():
+            return float(network(*pair))
+
+    return distance
+
+
+def spot_shapes(spots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The FWHM in pixels and the ellipticity, 1 − b/a, of each of ``(n, h, w)`` spots.
+
+    Both come from the second moments of the light above a tenth of the peak, scaled to be right
+    for a Gaussian. The FWHM is the geometric mean of the two axes'.
+    """
+    light = (spots - 0.1 * spots.max((1, 2), keepdims=True)).clip(0).reshape(len(spots), -1)
+    pixels = np.indices(spots.shape[1:]).reshape(2, -1)
+    axes = np.sqrt(
+        [np.linalg.eigvalsh(np.cov(pixels, aweights=w, bias=True)).clip(1e-6) for w in light]
+    )
+    return 3.003 * np.sqrt(axes.prod(1)), 1 - axes[:, 0] / axes[:, 1]

@@ -1,0 +1,69 @@
+"""Reference problems: an operator, a noise level and the way a measurement is made."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from pnp_sv.optics import SeidelLens
+from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.physics.shift_varying import ShiftVaryingBlur
+
+
+@dataclass(frozen=True)
+class ReferenceProblem:
+    physics: BlurOperator
+    noise: float
+
+    @property
+    def scene_shape(self) -> tuple[int, int]:
+        """The size of the sharp images that `measure` takes."""
+        return self.physics.margin.scene if self.physics.boundary == "open" else self.physics.shape
+
+    def measure(
+        self, scene: Any, *, seed: int = 0, noise: float | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The sharp frame and its noisy measurement, from a ``(H, W)`` or ``(C, H, W)`` scene."""
+        scene = np.asarray(scene, np.float32)
+        if scene.shape[-2:] != self.scene_shape:
+            raise ValueError(f"got a scene of shape {scene.shape}; give {self.scene_shape}")
+        x = torch.tensor(scene).view(1, -1, *self.scene_shape)
+        if self.physics.boundary == "open":
+            x, y = self.physics.margin.crop(x), self.physics.observe(x)
+        else:
+            y = self.physics.A(x)
+        y = y + torch.tensor(self.physics.offset).view(-1, 1, 1)
+        shape = *scene.shape[:-2], *self.physics.shape
+        grain = np.random.default_rng(seed).standard_normal(shape, np.float32)
+        sigma = self.noise if noise is None else noise
+        return x.numpy().reshape(shape), y.numpy().reshape(shape) + sigma * grain
+
+
+def _quarter_f5() -> ReferenceProblem:
+    """A mild lens on a 512² scene, of which the sensor sees the central 472²."""
+    lens = SeidelLens.zemax_f5().scaled(0.25)
+    whole = ShiftVaryingBlur.from_lens(lens, (512, 512), psf_size=41)
+    physics = ShiftVaryingBlur(whole.kernels, (472, 472), positions=whole.positions - 20)
+    return ReferenceProblem(physics, noise=0.01)
+
+
+def _thesis_f5() -> ReferenceProblem:
+    """The simulation of the ShiVaNet thesis: severe blur and almost no noise."""
+    lens = SeidelLens.zemax_f5(sampling="thesis")
+    physics = ShiftVaryingBlur.from_lens(lens, (256, 256), psf_size=129, boundary="zero")
+    return ReferenceProblem(physics, noise=1e-4)
+
+
+PROBLEMS: dict[str, Callable[[], ReferenceProblem]] = {
+    "quarter-f5": _quarter_f5,
+    "thesis-f5": _thesis_f5,
+}
+
+
+def problem(name: str) -> ReferenceProblem:
+    """Build a reference problem by name."""
+    if name not in PROBLEMS:
+        raise ValueError(f"got the problem {name!r}; use one of {', '.join(PROBLEMS)}")
+    return PROBLEMS[name]()

@@ -1,0 +1,133 @@
+"""A suite's results as one HTML page that needs no other file."""
+
+import base64
+import io
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+
+from pnp_sv.evaluation.figures import mosaic
+from pnp_sv.evaluation.harness import Case, Results
+from pnp_sv.evaluation.tables import Table, as_csv, as_markdown, grouped, tables
+from pnp_sv.storage import atomic
+
+OUTPUTS = ("results.csv", "results.md", "report.html")
+_SHOWN_IMAGES, _RINGS, _LARGEST_ERROR = 2, 10, 0.15
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; padding: 0 1em; max-width: 90em }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .2em .8em; text-align: left; border-bottom: 1px solid #ddd }
+.row { display: flex; gap: 8px; overflow-x: auto }
+figure { margin: 0 0 1em; flex: 0 0 256px; overflow-wrap: anywhere }
+figure img { display: block; width: 256px; margin-top: 4px }
+.plot { max-width: 100% }
+"""
+
+
+def write_reports(results: Results, folder: Path) -> None:
+    for name, render in zip(OUTPUTS, (as_csv, as_markdown, as_html), strict=True):
+        with atomic(folder / name) as partial:
+            partial.write_text(render(results), encoding="utf-8", newline="")
+
+
+def as_html(results: Results) -> str:
+    title = escape(results.suite.name)
+    body = [f"<h1>{title}</h1><p>{escape(results.suite.notes)}</p>", *map(_table, tables(results))]
+    for (true,), cases in grouped(results.cases, "true").items():
+        body.append(f"<h2>{escape(true)}</h2><h3>PSFs across the field</h3>")
+        fields = {name: grid for (of, name), grid in results.psfs.items() if of == true}
+        body.append(
+            _row(
+                _figure(name, _coloured(np.sqrt(mosaic(grid).clip(0))))
+                for name, grid in fields.items()
+            )
+        )
+        for (noise,), same in grouped(cases, "noise").items():
+            body.append(
+                f"<h3>Noise {noise:g}</h3><p>Errors are shown from 0 to {_LARGEST_ERROR}.</p>"
+            )
+            body += [
+                _row(_side_by_side(shown))
+                for shown in list(grouped(same, "image").values())[:_SHOWN_IMAGES]
+            ]
+            body.append(
+                f'<img class="plot" alt="Error against field radius" src="{_radial_plot(same)}">'
+            )
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width">'
+        f"<title>{title}</title><style>{_STYLE}</style>\n" + "\n".join(body) + "</html>\n"
+    )
+
+
+def _table(table: Table) -> str:
+    def line(tag: str, cells: list[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    rows = "".join(line("td", row) for row in table.rows)
+    return f"<h2>{table.title}</h2><table>{line('th', table.header)}{rows}</table>"
+
+
+def _row(figures: Iterator[str]) -> str:
+    return f'<div class="row">{"".join(figures)}</div>'
+
+
+def _label(case: Case) -> str:
+    return f"{case.method}, {case.assumed}" if case.assumed else case.method
+
+
+def _side_by_side(cases: list[Case]) -> Iterator[str]:
+    yield _figure(cases[0].image, np.moveaxis(cases[0].pictures()[1], 0, -1))
+    for case in cases:
+        result, sharp = case.pictures()
+        error = _coloured(abs(result - sharp).mean(0) / _LARGEST_ERROR)
+        yield _figure(f"{_label(case)}: {case.psnr:.2f} dB", np.moveaxis(result, 0, -1), error)
+
+
+def _coloured(values: np.ndarray) -> np.ndarray:
+    return colormaps["magma"].with_extremes(bad="white")(values)[..., :3]
+
+
+def _figure(caption: str, *images: np.ndarray) -> str:
+    tags = []
+    for image in images:
+        picture, file = (
+            PIL.Image.fromarray(np.uint8(np.round(255 * image.clip(0, 1))).squeeze()),
+            io.BytesIO(),
+        )
+        picture.thumbnail((768, 768))
+        picture.save(file, "WEBP", quality=92)
+        tags.append(f'<img alt="{escape(caption)}" src="{_embedded(file, "webp")}">')
+    return f"<figure><figcaption>{escape(caption)}</figcaption>{''.join(tags)}</figure>"
+
+
+def _radial_plot(cases: list[Case]) -> str:
+    figure, file = Figure(figsize=(9, 3.6), layout="constrained"), io.BytesIO()
+    axes = figure.subplots()
+    groups = list(grouped(cases, "assumed", "method").values())
+    for same in groups:
+        squares = np.mean([np.square(np.subtract(*case.pictures())).mean(0) for case in same], 0)
+        radius = np.hypot(*(np.indices(squares.shape).T - (np.array(squares.shape) - 1) / 2).T)
+        ring = np.minimum(radius / radius.max() * _RINGS, _RINGS - 1).astype(int).ravel()
+        rms = np.sqrt(np.bincount(ring, squares.ravel()) / np.maximum(np.bincount(ring), 1))
+        axes.plot((np.arange(_RINGS) + 0.5) / _RINGS, rms, marker=".")
+    axes.set(xlabel="Field radius, 1 at the corners", ylabel="rms error", ylim=(0, None))
+    legend = figure.legend(
+        axes.lines,
+        [_label(same[0])[:50] for same in groups],
+        loc="outside right upper",
+        frameon=False,
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    figure.savefig(file, format="png", dpi=100)
+    return _embedded(file, "png")
+
+
+def _embedded(file: io.BytesIO, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

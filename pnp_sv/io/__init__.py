@@ -1,0 +1,7 @@
+"""Files to arrays with their metadata, and back."""
+
+from pnp_sv.io.files import find_images, read_image, write_image
+from pnp_sv.io.image import Image, Metadata
+from pnp_sv.io.tables import read_positions
+
+__all__ = ["Image", "Metadata", "find_images", "read_image", "read_positions", "write_image"]

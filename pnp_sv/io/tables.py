@@ -1,0 +1,141 @@
+"""Tables of PSF positions, as people and their spreadsheets save them."""
+
+import csv
+import re
+from pathlib import Path
+
+import charset_normalizer
+import numpy as np
+
+from pnp_sv.storage import StrPath
+
+MAX_TEXT_BYTES = 2**24
+
+# Column names, as (vertical, horizontal), in the order in which they are trusted.
+_COORDINATES = [
+    ("row", "col"),
+    ("row", "column"),
+    ("y", "x"),
+    ("ym", "xm"),
+    ("ycentroid", "xcentroid"),
+]
+_NUMBERING = ("slice", "psf", "index", "frame", "id", "")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_GROUPED = re.compile(r"[1-9]\d?[.,]\d{3}")
+
+Row = tuple[int, list[str]]
+
+
+def read_text(path: StrPath) -> str:
+    if Path(path).stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(f"{path} is larger than 16 MiB, the limit for a text file")
+    match = charset_normalizer.from_path(path).best()
+    if match is None:
+        raise ValueError(f"{path} is not a text file")
+    return str(match).removeprefix("\ufeff")
+
+
+def read_positions(path: StrPath) -> np.ndarray:
+    """The ``(n, 2)`` rows and columns in a table, in the order of the PSFs.
+
+    Without a header, its two columns are x and y. Line i belongs to PSF i, unless a column such as
+    Fiji's ``Slice`` numbers the lines.
+    """
+    lines = read_text(path).splitlines()
+    try:
+        for delimiter in "\t;,| ":
+            rows = _rows(lines, delimiter)
+            for at, (_, cells) in enumerate(rows):
+                if columns := _named_columns(cells):
+                    return _under_header(rows[at], rows[at + 1 :], columns, delimiter)
+                if sum(map(_is_number, cells)) >= 2:
+                    return _without_header(rows, at, delimiter)
+        raise ValueError("found no two columns of numbers; give x and y, in pixels")
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+
+
+def _rows(lines: list[str], delimiter: str) -> list[Row]:
+    rows = []
+    for number, line in enumerate(lines, 1):
+        line = line.replace("\N{MINUS SIGN}", "-").lstrip("#" + " " * (delimiter == " "))
+        cells = [
+            c.strip()
+            for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        ]
+        comment = lines[number - 1].startswith("#") and not _named_columns(cells)
+        if any(cells) and not comment:
+            rows.append((number, cells))
+    return rows
+
+
+def _name(cell: str) -> str:
+    """``X (px)`` and ``x_pos`` are both ``x``."""
+    words = re.findall(r"[^\W_]+", re.sub(r"[(\[].*", "", cell).lower())
+    plain = {"px", "pix", "pixel", "pixels", "pos", "position", "coord", "coordinate"}
+    return "".join(word for word in words if word not in plain)
+
+
+def _named_columns(cells: list[str]) -> list[tuple[int, int]]:
+    names = [_name(cell) for cell in cells]
+    return [(names.index(a), names.index(b)) for a, b in _COORDINATES if a in names and b in names]
+
+
+def _under_header(
+    header: Row, rows: list[Row], columns: list[tuple[int, int]], delimiter: str
+) -> np.ndarray:
+    line, titles = header
+    names = [_name(title) for title in titles]
+    if {"row", "x", "y"} <= set(names) and len(columns) > 1:
+        raise ValueError(
+            f"line {line} names both x, y and row, col; keep the pair that is in pixels"
+        )
+    for column in columns[0]:
+        if names.count(names[column]) > 1:
+            raise ValueError(f"line {line} has two columns named {titles[column]!r}")
+        if unit := re.search(r"[(\[]\s*(?!pix|px)([^)\]]+)", titles[column], re.IGNORECASE):
+            raise ValueError(f"column {titles[column]!r} is in {unit[1]}; give positions in pixels")
+    rows = [row for row in rows if row[1] != titles]
+    for line, cells in rows:
+        if any(cells[len(titles) :]):
+            raise ValueError(f"line {line} has more cells than the header has names")
+    positions = _numbers(rows, columns[0], delimiter)
+    for column in (names.index(name) for name in _NUMBERING if name in names):
+        cells = [cells[column] if column < len(cells) else "" for _, cells in rows]
+        order = np.array([int(cell) if cell.isdecimal() else -9 for cell in cells])
+        if order.min() in (0, 1) and (np.sort(order) - order.min() == np.arange(len(rows))).all():
+            return positions[order.argsort()]
+    return positions
+
+
+def _without_header(rows: list[Row], first: int, delimiter: str) -> np.ndarray:
+    above = [cell for cell in rows[first - 1][1] if cell] if first else []
+    if len(above) == 2 and not any(" " in cell for cell in above):
+        raise ValueError(f"cannot tell which of {above} is horizontal; name the columns x and y")
+    rows = [(line, [cell for cell in cells if cell]) for line, cells in rows[first:]]
+    for line, cells in rows:
+        if len(cells) != 2:
+            raise ValueError(
+                f"line {line} has {len(cells)} cells, not 2; add a header that names x and y"
+            )
+    return _numbers(rows, (1, 0), delimiter)
+
+
+def _numbers(rows: list[Row], columns: tuple[int, int], delimiter: str) -> np.ndarray:
+    cells = [(line, row[c] if c < len(row) else "") for line, row in rows for c in columns]
+    if not cells:
+        raise ValueError("it has a header but no positions")
+    for line, cell in cells:
+        if not _is_number(cell):
+            raise ValueError(f"line {line} has {cell!r} where a number should be")
+    marked = [(line, cell) for line, cell in cells if not cell.lstrip("+-").isdecimal()]
+    # Among whole numbers, 1,024 may be a thousand and twenty-four.
+    if marked and len(marked) < len(cells) and all(_GROUPED.fullmatch(c) for _, c in marked):
+        line, cell = marked[0]
+        if "," in cell or delimiter != ",":
+            raise ValueError(f"line {line} has {cell}, which is ambiguous; remove thousands marks")
+    return np.array([float(cell.replace(",", ".")) for _, cell in cells]).reshape(-1, 2)
+
+
+def _is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None

@@ -1,0 +1,68 @@
+"""A suite's files in, its reports out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from pnp_sv.evaluation.harness import Results, run_suite
+from pnp_sv.evaluation.report import OUTPUTS, write_reports
+from pnp_sv.evaluation.suite import Suite, built_in_suites, parse_suite
+from pnp_sv.io import read_image
+from pnp_sv.io.files import read_planes
+from pnp_sv.io.tables import read_text
+from pnp_sv.pipeline.batch import check_output
+
+
+def read_suite(name: str | Path) -> Suite:
+    """A built-in suite by name, or a TOML file."""
+    known = built_in_suites()
+    path = Path(name) if Path(name).is_file() else known.get(str(name))
+    if path is None:
+        raise ValueError(
+            f"got the suite {str(name)!r}; give a TOML file, or one of {', '.join(known)}"
+        )
+    return parse_suite(read_text(path), path)
+
+
+def bench(
+    suite: Suite,
+    folder: Path,
+    *,
+    overwrite: bool = False,
+    progress: Callable[[float], object] = lambda fraction: None,
+) -> Results:
+    """Run what is not yet done in ``folder``, and write the reports there."""
+    for name in OUTPUTS:  # Reports beside kept cases are an earlier run's, and can be made again.
+        check_output(folder / name, overwrite=overwrite or (folder / "cases").is_dir())
+    true = [
+        replace(
+            entry, settings=entry.settings | {"psfs": read_image(entry.settings["psfs"]).planes}
+        )
+        if "psfs" in entry.settings
+        else entry
+        for entry in suite.true
+    ]
+    images, training = _unit_images(suite.images), _unit_images(suite.training_images)
+    if shared := sorted((images or {}).keys() & (training or {}).keys()):
+        raise ValueError(f"{shared[0]} is both a test and a training image; keep the two apart")
+    if images and len({Path(name).name for name in images}) == len(images):
+        images = {Path(name).name: image for name, image in images.items()}
+    results = run_suite(replace(suite, true=true), folder, images, training, progress=progress)
+    write_reports(results, folder)
+    return results
+
+
+def _unit_images(sources: Sequence[Path]) -> dict[str, np.ndarray] | None:
+    """Bytes are divided by 255, and anything else that exceeds 1 by its peak."""
+    images = {}
+    for name, plane in read_planes(source.resolve() for source in sources).items():
+        if not np.isfinite(plane).all():
+            raise ValueError(
+                f"{name} has NaN or infinite pixels, so it cannot serve as a sharp image"
+            )
+        images[name] = plane.astype(np.float32) / (
+            255 if plane.dtype == np.uint8 else max(float(plane.max()), 1)
+        )
+    return images or None
