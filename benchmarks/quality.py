@@ -88,11 +88,10 @@ def strength(data):
 def photons(data):
     physics, clean = corners(data, 0)
     rng = np.random.default_rng(0)
+    sensor = ps.PoissonGaussian(1 / 50)
     pairs = [(x, rng.poisson(50 * y.clip(0)) / 50) for x, y in clean]
     print(f"estimated: {score(ps.DPIR(physics).reconstruct, pairs):.2f}")
-    print(
-        f"Poisson: {score(ps.DPIR(physics, noise=ps.PoissonGaussian(1 / 50)).reconstruct, pairs):.2f}"
-    )
+    print(f"Poisson: {score(ps.DPIR(physics, noise=sensor).reconstruct, pairs):.2f}")
     for k in (0.8, 0.9, 1, 1.1):
         result = score(
             lambda y, k=k: ps.DPIR(physics, noise=k * (y.mean() / 50) ** 0.5).reconstruct(y), pairs
@@ -198,11 +197,13 @@ def stars(data):
         spots -= spots[:, (radius > 8) & (radius < 11.5)].mean(1)[:, None, None]
         fluxes.append(spots[:, radius <= 6].sum(1))
         print(
-            f"{name}: FWHM {np.median(spot_shapes(spots)[0]):.2f}, lowest {spots.min() / plane.deviation:.1f} sigma"
+            f"{name}: FWHM {np.median(spot_shapes(spots)[0]):.2f}, "
+            f"lowest {spots.min() / plane.deviation:.1f} sigma"
         )
     ratios = fluxes[1] / fluxes[0]
     print(
-        f"flux: total {fluxes[1].sum() / fluxes[0].sum():.3f}, median {np.median(ratios):.3f}, spread {ratios.std():.3f}"
+        f"flux: total {fluxes[1].sum() / fluxes[0].sum():.3f}, median {np.median(ratios):.3f}, "
+        f"spread {ratios.std():.3f}"
     )
 
 

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 FORMAT_VERSION = 1
+MAX_SAVED_BYTES = 2**34
 
 StrPath = str | os.PathLike[str]
 
@@ -49,6 +50,8 @@ def save_tensors(
 
 def load_tensors(path: StrPath, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Read the tensors and settings that `save_tensors` wrote as ``kind``."""
+    if Path(path).stat().st_size > MAX_SAVED_BYTES:
+        raise ValueError(f"{path} is larger than 16 GiB, the limit for a saved {kind}")
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}

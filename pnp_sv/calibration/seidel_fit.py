@@ -61,20 +61,16 @@ def fit_seidel(
     best = np.argsort(-stamps.weights, kind="stable")[: 3 * _MOST_SOURCES]
     order = best[_spread_out(stamps.places[best])]
 
-    def drawn(values: np.ndarray, which: np.ndarray) -> np.ndarray:
-        """The model, moved and scaled onto each stamp, since their centroids are noisy."""
+    nudges = np.zeros_like(stamps.places)
+
+    def drawn(values: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # Drawn between pixels and moved back, as the stamps were: a sharp PSF is aliased.
         places = stamps.places[which]
         offsets = places - places.round()
-        model = ndimage.convolve(start.moved(values)(places, offsets), bead[None], mode="constant")
-        model = shifted(model, -offsets)
-        design = np.stack(
-            [model, *np.gradient(model, axis=(1, 2)), np.ones_like(model)], -1
-        ).reshape(len(which), -1, 4)
-        shares = np.linalg.solve(
-            design.mT @ design, design.mT @ stamps.images[which].reshape(len(which), -1, 1)
+        model = ndimage.convolve(
+            start.moved(values)(places, offsets + nudges[which]), bead[None], mode="constant"
         )
-        return (design @ shares).reshape(model.shape)
+        return _aligned(shifted(model, -offsets), stamps.images[which])
 
     def descend(
         values: np.ndarray, count: int, blur: float, steps: int, free: int
@@ -85,7 +81,7 @@ def fit_seidel(
         )
 
         def misfit(moved: np.ndarray) -> np.ndarray:
-            residual = drawn(np.append(moved, values[free:]), which) - stamps.images[which]
+            residual = drawn(np.append(moved, values[free:]), which)[0] - stamps.images[which]
             return (
                 ndimage.gaussian_filter(residual, blur, axes=(1, 2)) / scale[:, None, None]
             ).ravel()
@@ -107,9 +103,24 @@ def fit_seidel(
         key=lambda t: t[0],
     )
     _, values = min((descend(v, 2 * _SCOUTS, 0.7, 8, 7) for _, v in tries[:3]), key=lambda t: t[0])
-    _, values = descend(values, _MOST_SOURCES, 0.5, 12, 7)
+    for _ in range(2):
+        which = order[:_MOST_SOURCES]
+        nudges[which] += drawn(values, which)[1]
+        _, values = descend(values, _MOST_SOURCES, 0.5, 6, 7)
     values[[0, 1, 3, 4]] *= np.sign(values[1]) or 1
-    return start.moved(values), drawn(values, np.arange(len(stamps.places)))
+    return start.moved(values), drawn(values, np.arange(len(stamps.places)))[0]
+
+
+def _aligned(model: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The model moved, scaled and raised onto each image, and how far it was moved."""
+    moves = np.zeros((len(model), 2))
+    for _ in range(3):
+        here = shifted(model, moves)
+        slopes = [(shifted(model, moves + step) - here) / 0.01 for step in 0.01 * np.eye(2)]
+        design = np.stack([here, *slopes, np.ones_like(here)], -1).reshape(len(model), -1, 4)
+        shares = np.linalg.solve(design.mT @ design, design.mT @ images.reshape(len(model), -1, 1))
+        moves += (shares[:, 1:3, 0] / shares[:, :1, 0]).clip(-0.5, 0.5)
+    return (design @ shares).reshape(model.shape), moves
 
 
 def _spread_out(places: np.ndarray) -> np.ndarray:

@@ -53,6 +53,8 @@ class UNet(nn.Module):
         super().__init__()
         if channels not in (1, 3):
             raise ValueError(f"got {channels} channels; the network takes 1 (gray) or 3 (RGB)")
+        if max(widths) > 2048 or sum(blocks) > 64 or len(widths) > 8:
+            raise ValueError(f"got widths {widths} and blocks {blocks}; the limits are 2048 and 64")
         self.channels = channels
         self.settings = {"channels": channels, "widths": list(widths), "blocks": list(blocks)}
 
@@ -116,9 +118,14 @@ class UNet(nn.Module):
     @classmethod
     def load(cls, path: StrPath) -> Self:
         weights, settings = load_tensors(path, "denoiser")
-        with torch.random.fork_rng([]):
-            network = cls(**settings["network"])
-        network.load_state_dict(weights)
+        try:
+            # Built without memory, so a header cannot claim more than its file holds.
+            with torch.device("meta"):
+                network = cls(**settings["network"])
+            network.load_state_dict({name: w.float() for name, w in weights.items()}, assign=True)
+        except (LookupError, TypeError, RuntimeError) as error:
+            raise ValueError(f"the weights in {path} do not fit its header") from error
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return network.eval().requires_grad_(False)
 
 

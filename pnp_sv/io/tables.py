@@ -22,6 +22,7 @@ _COORDINATES = [
 _NUMBERING = ("slice", "psf", "index", "frame", "id", "")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[1-9]\d?[.,]\d{3}")
+_COMMENT = re.compile(r"#(?!N/[AV]|[A-Z/0]+[!?])")  # But not a spreadsheet's #VALUE!.
 
 Row = tuple[int, list[str]]
 
@@ -63,7 +64,7 @@ def _rows(lines: list[str], delimiter: str) -> list[Row]:
             c.strip()
             for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         ]
-        comment = lines[number - 1].startswith("#") and not _named_columns(cells)
+        comment = _COMMENT.match(lines[number - 1]) and not _named_columns(cells)
         if any(cells) and not comment:
             rows.append((number, cells))
     return rows
@@ -110,6 +111,8 @@ def _under_header(
 
 def _without_header(rows: list[Row], first: int, delimiter: str) -> np.ndarray:
     above = [cell for cell in rows[first - 1][1] if cell] if first else []
+    if len(above) <= 2 and any(map(_is_number, above)):
+        raise ValueError(f"line {rows[first - 1][0]} has one number, not two")
     if len(above) == 2 and not any(" " in cell for cell in above):
         raise ValueError(f"cannot tell which of {above} is horizontal; name the columns x and y")
     rows = [(line, [cell for cell in cells if cell]) for line, cells in rows[first:]]

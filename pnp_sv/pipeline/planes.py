@@ -1,6 +1,7 @@
 """Blur or restore every plane of an image, one at a time."""
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cache
@@ -19,6 +20,7 @@ from pnp_sv.solvers.base import Progress
 from pnp_sv.solvers.filters import fill
 
 Index = tuple[int, ...]
+_BYTES_A_PIXEL = 300
 
 
 class Planes:
@@ -65,6 +67,19 @@ def _channel_of(physics: BlurOperator, image: Image) -> Callable[[int], BlurOper
     return cache(lambda channel: physics if image.colours == 3 else physics.channel(channel))
 
 
+def _check_memory(image: Image) -> None:
+    """Refuse a plane that this machine cannot hold while solving it, rather than be killed."""
+    if not hasattr(os, "sysconf"):
+        return
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    needed = _BYTES_A_PIXEL * image.colours * image.shape[0] * image.shape[1]
+    if needed > total:
+        raise ValueError(
+            f"a {image.shape[0]}×{image.shape[1]} plane needs about {needed / 2**30:.0f} GiB, and "
+            f"this machine has {total / 2**30:.0f}; restore crops of it with --offset"
+        )
+
+
 def deblur_image(
     image: Image,
     solver: Solver,
@@ -79,6 +94,7 @@ def deblur_image(
     ``linearize`` says whether the values are sRGB; by default the file does. The settings, with
     ``record``, join the result's history.
     """
+    _check_memory(image)
     planes, operator = Planes(image, linearize), _channel_of(solver.physics, image)
 
     @cache

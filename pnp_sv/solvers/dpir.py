@@ -10,7 +10,8 @@ class DPIR(HQSplitting):
     """Zhang et al., "Plug-and-Play Image Restoration with Deep Denoiser Prior".
 
     σ falls geometrically from 49/255 to the noise level, and each iteration shows the denoiser
-    another of the image's eight flips and rotations. The settings are those of `HQSplitting`.
+    another of the image's eight flips and rotations. The settings are those of `HQSplitting`;
+    ``trade_off=0.23`` gives the paper's λ at every noise level.
     """
 
     def sigma_range(self, problem: Problem) -> tuple[float, float]:

@@ -14,9 +14,6 @@ from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.storage import StrPath
 
-#: λ in ρ = λ σₙ² / σ², from Zhang et al.
-TRADE_OFF = 0.23
-
 
 class HQSplitting(PlugAndPlay):
     """Alternates between the data and the prior, tying them ever more tightly.
@@ -26,8 +23,9 @@ class HQSplitting(PlugAndPlay):
 
     Args:
         sigmas: The denoiser's σₖ, as shares of the intensity range. By default they fall
-            geometrically from 0.15 to 1.5 times the noise.
+            geometrically from 0.25 to 1.5 times the noise.
         rhos: The penalties ρₖ. By default λ σₙ² / σₖ², where σₙ is the noise.
+        trade_off: λ. By default the 0.23 of Zhang et al. at high noise, falling to 0.185 at low.
         accuracy: The rms error allowed in each data step, as a share of σₖ.
 
     See `Solver` and `PlugAndPlay` for the other settings.
@@ -40,12 +38,14 @@ class HQSplitting(PlugAndPlay):
         *,
         sigmas: Sequence[float] | None = None,
         rhos: Sequence[float] | None = None,
+        trade_off: float | None = None,
         accuracy: float = 0.1,
         **settings: Any,
     ) -> None:
         super().__init__(physics, denoiser, **settings)
         self.sigmas = None if sigmas is None else [number("sigmas", s) for s in sigmas]
         self.rhos = None if rhos is None else [number("rhos", rho) for rho in rhos]
+        self.trade_off = None if trade_off is None else number("trade_off", trade_off)
         self.accuracy = number("accuracy", accuracy)
         lengths = {len(given) for given in (self.sigmas, self.rhos) if given is not None}
         lengths |= {self.iterations} if self.iterations else set()
@@ -59,7 +59,9 @@ class HQSplitting(PlugAndPlay):
     def iterate(self, problem: Problem) -> Iterator[Step]:
         count = self.iterations or self.budget(problem)
         sigmas = self.sigmas or np.geomspace(*self.sigma_range(problem), count).tolist()
-        rhos = self.rhos or [penalty(problem, sigma, k) for k, sigma in enumerate(sigmas)]
+        rhos = self.rhos or [
+            penalty(problem, sigma, k, self.trade_off) for k, sigma in enumerate(sigmas)
+        ]
         problem.chosen |= {"sigmas": sigmas, "rhos": rhos}
 
         z = problem.start
@@ -70,7 +72,7 @@ class HQSplitting(PlugAndPlay):
 
     def sigma_range(self, problem: Problem) -> tuple[float, float]:
         """The first and the last σ."""
-        return max(0.15, 3 * problem.sigma), 1.5 * problem.sigma
+        return max(0.25, 3 * problem.sigma), 1.5 * problem.sigma
 
     def budget(self, problem: Problem) -> int:
         """Eight iterations, and more when the noise is so low that σ would fall too fast."""
@@ -81,6 +83,7 @@ class HQSplitting(PlugAndPlay):
         return self.denoise(x, sigma)
 
 
-def penalty(problem: Problem, sigma: float, iteration: int, trade_off: float = TRADE_OFF) -> float:
+def penalty(problem: Problem, sigma: float, iteration: int, trade_off: float | None) -> float:
     """ρ = λ σₙ² / σ². It is eased in: a tiny ρ from a poor start is slow and gains nothing."""
+    trade_off = trade_off or float(np.interp(problem.sigma, [0.012, 0.05], [0.185, 0.23]))
     return max(trade_off * (problem.sigma / sigma) ** 2, 3e-4 * 0.5**iteration)

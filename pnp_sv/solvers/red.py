@@ -56,15 +56,21 @@ class RED(PlugAndPlay):
         return 200 if self.method == "steepest-descent" else 30
 
     def iterate(self, problem: Problem) -> Iterator[Step]:
-        sigma = self.sigma or steady_sigma(problem)
-        rho = self.rho or penalty(problem, sigma, 4, 0.3)
+        sigma = self.sigma or 0.75 * steady_sigma(problem)
+        rho = self.rho or penalty(problem, sigma, 4, 0.24)
         problem.chosen |= {"sigma": sigma, "rho": rho, "method": self.method}
         scheme = getattr(self, "_" + self.method.replace("-", "_"))
         # Steepest descent moves ρ times as far as the others for the same distance from the end.
         enough = self.tolerance * sigma * (min(rho, 1) if self.method == "steepest-descent" else 1)
 
+        # A learned prior is not convex, and a few splitting steps from a larger σ find a better
+        # basin. Whoever fixes σ gets the plain algorithm.
         previous = problem.start
-        for k, (x, seen, denoised) in enumerate(scheme(problem, sigma, rho)):
+        for k, wider in enumerate(() if self.sigma else (6, 3.5, 2)):
+            level = min(wider * sigma, 0.3)
+            x = problem.fit(previous, penalty(problem, level, k, None), accuracy=0.1 * level)
+            previous = problem.project(self.denoise(x, level))
+        for k, (x, seen, denoised) in enumerate(scheme(problem, previous, sigma, rho)):
             prior = rho / 2 * float((seen * (seen - denoised)).sum())
             objective = problem.data_term(problem.residual(x)) + prior
             yield Step(
@@ -75,9 +81,9 @@ class RED(PlugAndPlay):
             )
             previous = x
 
-    def _fixed_point(self, problem: Problem, sigma: float, rho: float) -> Iterates:
+    def _fixed_point(self, problem: Problem, x: Tensor, sigma: float, rho: float) -> Iterates:
         """x ← argmin ‖A x − y‖² + ρ ‖x − D(x)‖², with Nesterov's momentum."""
-        x = ahead = problem.start
+        ahead = x
         for k in count():
             denoised = self.denoise(ahead, sigma) if k else ahead
             previous, x = (
@@ -87,9 +93,9 @@ class RED(PlugAndPlay):
             yield x, ahead, denoised
             ahead = x + min(k / (k + 3), 0.6) * (x - previous)
 
-    def _admm(self, problem: Problem, sigma: float, rho: float) -> Iterates:
+    def _admm(self, problem: Problem, x: Tensor, sigma: float, rho: float) -> Iterates:
         """Splits x = v with a penalty of β, and takes one fixed-point step for v."""
-        v, u, beta = problem.start, 0 * problem.start, rho / 2
+        v, u, beta = x, 0 * x, rho / 2
         while True:
             x = problem.fit(v - u, beta, accuracy=self.tolerance * sigma / 2)
             seen, denoised = v, self.denoise(v, sigma)
@@ -97,8 +103,8 @@ class RED(PlugAndPlay):
             u = u + x - v
             yield v, seen, denoised
 
-    def _steepest_descent(self, problem: Problem, sigma: float, rho: float) -> Iterates:
-        x, step = problem.start, 1.8 / (problem.lipschitz + rho)
+    def _steepest_descent(self, problem: Problem, x: Tensor, sigma: float, rho: float) -> Iterates:
+        step = 1.8 / (problem.lipschitz + rho)
         while True:
             seen, denoised = x, self.denoise(x, sigma)
             x = x - step * (

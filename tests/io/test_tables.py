@@ -38,6 +38,8 @@ def test_tables_as_people_save_them(tmp_path, text, encoding):
         ("1,10,20\n2,30,40\n", "3 cells"),
         ("u,v\n1,2\n", "which of"),
         ("x,y\n1,2\n3,n/a\n", "line 3 has 'n/a'"),
+        ("x,y\n#VALUE!,2\n3,4\n", "line 2"),
+        (",2\n3,4\n", "line 1 has one number"),
         ("x,y\n1,5,2,5\n", "more cells"),
         ("x;y\n796;12\n1,024;12\n", "ambiguous"),
         ("X (µm),Y (µm)\n1,2\n", "in pixels"),

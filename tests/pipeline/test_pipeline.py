@@ -90,6 +90,12 @@ def test_a_time_series_does_not_flicker(solver):
     assert flicker[0] < 0.3 * flicker[1]
 
 
+def test_a_plane_beyond_the_machines_memory_is_refused(monkeypatch):
+    monkeypatch.setattr("os.sysconf", lambda name: 100, raising=False)
+    with pytest.raises(ValueError, match="16×16 plane needs"):
+        deblur_image(ps.Image(photo(16), "YX"), ps.Wiener(lens_blur(16)))
+
+
 @pytest.fixture
 def folder(run):
     """Three blurred images, and their PSF."""

@@ -61,7 +61,7 @@ def test_dpir_follows_the_published_schedule_through_all_eight_orientations():
 
     y = np.zeros((16, 16))
     y[2, 5] = 1
-    result = ps.DPIR(ps.ShiftVaryingBlur([[1]], (16, 16)), watch, **BARE).solve(y)
+    result = ps.DPIR(ps.ShiftVaryingBlur([[1]], (16, 16)), watch, trade_off=0.23, **BARE).solve(y)
     sigmas, steps, _ = deepinv.optim.dpir.get_DPIR_params(0.01)
     np.testing.assert_allclose([sigma for _, sigma in seen], sigmas, rtol=1e-4)
     np.testing.assert_allclose(result.settings["rhos"], 1 / steps, rtol=1e-4)
