@@ -91,4 +91,4 @@ def intensity_range(image: np.ndarray, deviation: float, magnitude: float) -> tu
     room = 0.05 * (brightest - darkest)
     low = darkest - min(max(darkest, 0), room)
     span = max(brightest + room - low, 5 * deviation, 1e-4 * magnitude)
-    return low, low + (float(span) or 1.0)
+    return low, low + (float(span) or 1e-20)

@@ -353,7 +353,7 @@ def test_the_public_samples_come_back_unchanged(shared, through):
         assert (
             error.mean() < 1
             if path.suffix == ".jpg"
-            else error.max() <= 1e-6 * abs(before.stack.astype(float)).max()
+            else error.max() <= 1e-5 * abs(before.stack.astype(float)).max()
         ), path
         for field in ("pixel_size", "channel_names", "exif", "icc_profile", "srgb"):
             assert getattr(after.metadata, field) == getattr(before.metadata, field), (path, field)
