@@ -12,23 +12,30 @@ def pedestal(y: np.ndarray, flat: np.ndarray) -> float:
 
     Light bears the pattern of the flat field A·1, and a camera offset does not. The pedestal p
     is therefore the one for which (y − p) / A·1 is smoothest, between zero and the darkest level.
+    Unless the image clearly shows the pattern, all of that level is taken for pedestal.
     """
     darkest = float(smooth(y, 1.5).min())
-    if np.ptp(flat) < 1e-4 or min(y.shape[1:]) < 2:
+    if np.ptp(flat) < 1e-4 or min(y.shape[1:]) < 3:
         return 0.0
     step = max(min(y.shape[1:]) // 64, 1)
     lit = np.maximum(flat, 0.05)
-    image, pattern = (_slopes(smooth(a, step / 2)[:, ::step, ::step]) for a in (y / lit, 1 / lit))
+    image, pattern = (
+        _curvatures(smooth(a, step / 2)[:, ::step, ::step]) for a in (y / lit, 1 / lit)
+    )
     if not pattern.any():
         return 0.0
     # Least absolute deviations, so that the scene's own edges do not count: a weighted median.
     ratios = image[pattern != 0] / pattern[pattern != 0]
     best = np.quantile(ratios, 0.5, weights=abs(pattern[pattern != 0]), method="inverted_cdf")
+    # Neighbouring samples are far from independent, hence so many standard errors.
+    doubt = 15 * np.median(abs(image - best * pattern)) / np.linalg.norm(pattern)
+    if abs(best - darkest) <= doubt:
+        return darkest
     return float(np.clip(best, min(darkest, 0), max(darkest, 0)))
 
 
-def _slopes(image: np.ndarray) -> np.ndarray:
-    return np.concatenate([np.diff(image, axis=axis).ravel() for axis in (1, 2)])
+def _curvatures(image: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.diff(image, 2, axis).ravel() for axis in (1, 2)])
 
 
 def dark_ground(y: np.ndarray, deviation: float, reach: int) -> np.ndarray | None:

@@ -42,7 +42,9 @@ class Model:
         #: Whether A only moves light about, as blurs, masks and binning do.
         self.carries_light = bool(flat.min() >= -0.1 * flat.max() and flat.max() > 0)
         if self.carries_light:
-            self.gain = float(flat[flat > 0.1 * flat.max()].median())
+            typical = float(flat[flat > 0.1 * flat.max()].median())
+            # Unit-sum PSFs that vary give a flat field near one, but must not rescale an offset.
+            self.gain = 1.0 if abs(typical - 1) < 0.05 else typical
         else:
             self.gain = self.squared_norm() ** 0.5
         if not 0 < self.gain < np.inf:

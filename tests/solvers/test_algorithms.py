@@ -125,9 +125,8 @@ def test_acceleration_gets_further():
 def test_red_with_a_linear_denoiser_reaches_its_closed_form(method):
     physics = lens_blur(16, boundary="reflect")
     dense, denoiser = matrix(physics.A, (16, 16)), matrix(lambda x: smoothing(x, 0.06), (16, 16))
-    gain = np.median(dense.sum(1))
     expected = np.linalg.solve(
-        dense.T @ dense + 0.3 * gain**2 * (np.eye(256) - denoiser), dense.T @ Y.ravel()
+        dense.T @ dense + 0.3 * (np.eye(256) - denoiser), dense.T @ Y.ravel()
     )
     solver = ps.RED(
         physics,

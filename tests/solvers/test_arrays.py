@@ -132,6 +132,13 @@ def test_an_offset_or_a_gradient_does_no_harm(solver, baseline, ground):
     assert psnr(restored, SHARP) > psnr(baseline, SHARP) - 0.5
 
 
+def test_an_offset_survives_a_flat_field_that_is_not_quite_one():
+    physics = ps.ShiftVaryingBlur.from_lens(ps.SeidelLens(coma=0.4), (64, 64), psf_size=15)
+    _, y = observe(physics, photo(78), noise=0.01)
+    plain, raised = (ps.DPIR(physics).reconstruct(y + offset) - offset for offset in (0, 100))
+    assert psnr(raised, plain) > 45
+
+
 def jpeg(y, quality):
     file = io.BytesIO()
     PIL.Image.fromarray(np.round(255 * y.clip(0, 1)).astype(np.uint8)).save(
