@@ -74,7 +74,8 @@ def corners(data, noise):
 
 def strength(data):
     for noise in (0.002, 0.01, 0.05):
-        physics, pairs = corners(data, noise)
+        physics, (_, pair, _) = corners(data, noise)
+        pairs = [pair]
         for name, solver in SOLVERS.items():
             sweep = {
                 s: score(solver(physics, strength=s).reconstruct, pairs) for s in (0.7, 1, 1.4)

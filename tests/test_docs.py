@@ -1,0 +1,32 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from pnp_sv.evaluation.suite import parse_suite
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["extending.md", "operators.md", "solvers.md", "calibration.md"])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = blocks(page, "python")
+    assert examples
+    exec(compile("\n".join(examples), page, "exec"), {})
+
+
+def test_the_example_suite_is_valid():
+    assert len(parse_suite(blocks("harness.md", "toml")[0], Path("a.toml")).methods) == 3
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
