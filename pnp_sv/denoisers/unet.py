@@ -125,7 +125,7 @@ class UNet(nn.Module):
             network.load_state_dict({name: w.float() for name, w in weights.items()}, assign=True)
         except (LookupError, TypeError, RuntimeError) as error:
             raise ValueError(f"the weights in {path} do not fit its header") from error
-        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.to(memory_format=torch.channels_last)
         return network.eval().requires_grad_(False)
 
 
