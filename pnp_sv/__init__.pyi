@@ -33,6 +33,7 @@ from .solvers import RED as RED
 from .solvers import HQSplitting as HQSplitting
 from .solvers import Result as Result
 from .solvers import RichardsonLucy as RichardsonLucy
+from .solvers import ShiVaNet as ShiVaNet
 from .solvers import Solver as Solver
 from .solvers import Wiener as Wiener
 from .solvers import as_reconstructor as as_reconstructor

@@ -1,12 +1,19 @@
 """Where to compute."""
 
+import os
+
 import torch
 
 
 def pick_device(name: torch.device | str) -> torch.device:
-    """``"auto"`` is CUDA if there is one, and otherwise the CPU."""
+    """``"auto"`` is CUDA if there is one, and otherwise the CPU.
+
+    Under ``torchrun``, each process on a machine takes a GPU of its own.
+    """
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

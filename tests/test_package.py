@@ -10,6 +10,7 @@ import pnp_sv as ps
 PACKAGE = Path(ps.__file__).parent
 LAYERS = [
     "devices",
+    "digest",
     "storage",
     "optics",
     "physics",

@@ -13,7 +13,10 @@ from pnp_sv.cli.messages import progress_bar, say
 def bench(
     suite: Annotated[
         str,
-        Argument(help="A TOML file, or solvers, learned, recipes or capacity.", show_default=False),
+        Argument(
+            help="A TOML file, or solvers, learned, recipes, capacity, thesis or priors.",
+            show_default=False,
+        ),
     ],
     output: Annotated[
         Path | None, Option("--output", "-o", help="A folder. By default results/SUITE.")
@@ -22,7 +25,7 @@ def bench(
         list[Path] | None, Option(help="Your own sharp test images, or a folder of them.")
     ] = None,
     training_images: Annotated[
-        list[Path] | None, Option(help="Other images, to learn operators from.")
+        list[Path] | None, Option(help="Other images, to learn operators and networks from.")
     ] = None,
     quick: Annotated[bool, Option("--quick", help="A tiny version, to see that it runs.")] = False,
     overwrite: o.Overwrite = False,

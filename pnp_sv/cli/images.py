@@ -31,7 +31,7 @@ def deblur(
     binning: o.Binning = 1,
     psf_background: o.PsfBackground = 0,
     solver: Annotated[
-        str, Option(help="dpir, hqs, red, fista, rl or wiener.", rich_help_panel=SOLVER)
+        str, Option(help="dpir, hqs, red, fista, rl, wiener or shivanet.", rich_help_panel=SOLVER)
     ] = "dpir",
     denoiser: Annotated[
         str | None,
@@ -42,6 +42,14 @@ def deblur(
     weights: Annotated[
         Path | None, Option(help="A local file of a network's weights.", rich_help_panel=SOLVER)
     ] = None,
+    any_operator: Annotated[
+        bool,
+        Option(
+            "--any-operator",
+            help="Let shivanet use weights that were trained for another operator.",
+            rich_help_panel=SOLVER,
+        ),
+    ] = False,
     strength: Annotated[
         float, Option(help="Above 1 is smoother, below 1 sharper.", rich_help_panel=SOLVER)
     ] = 1.0,
@@ -95,6 +103,7 @@ def deblur(
     settings: dict[str, Any] = {
         "denoiser": denoiser,
         "weights": weights,
+        "any_operator": any_operator or None,
         "strength": strength,
         "iterations": iterations,
     }
@@ -107,6 +116,7 @@ def deblur(
     record = {
         "psf": psf.name,
         "denoiser": denoiser and Path(denoiser).name,
+        "weights": weights and weights.name,
         "background": background,
         "resolution": resolution,
     }

@@ -35,6 +35,14 @@ Grid = Annotated[
         metavar="RxC", help="The stack's rows and columns, if not square.", rich_help_panel=BLUR
     ),
 ]
+Shape = Annotated[
+    str | None,
+    Option(
+        metavar="HxW",
+        help="The frame of a PSF stack. By default one that holds its positions.",
+        rich_help_panel=BLUR,
+    ),
+]
 Boundary = Annotated[
     str | None,
     Option(

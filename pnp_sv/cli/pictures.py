@@ -41,12 +41,7 @@ def show(
     ] = None,
     positions: o.Positions = None,
     grid: o.Grid = None,
-    shape: Annotated[
-        str | None,
-        Option(
-            metavar="HxW", help="The frame of a PSF stack. By default one that holds its positions."
-        ),
-    ] = None,
+    shape: o.Shape = None,
     count: Annotated[int, Option(help="PSFs to draw each way.", min=1, max=32)] = 7,
     overwrite: o.Overwrite = False,
 ) -> None:

@@ -1,6 +1,6 @@
 """The commands that train networks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +12,7 @@ from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
 
 if TYPE_CHECKING:
-    from pnp_sv.training.trainer import Report
+    from pnp_sv.training.trainer import Report, Schedule
 
 app = typer.Typer(
     help="Train a network. Run the same command again to resume.", no_args_is_help=True
@@ -27,6 +27,7 @@ Sources = Annotated[
 ]
 Steps = Annotated[int | None, Option(help="The budget in steps.")]
 Minutes = Annotated[float | None, Option(help="The budget in minutes. Without either budget, 10.")]
+Scenes = Annotated[int, Option(help="Synthetic scenes of each kind.", min=0)]
 Checkpoint = Annotated[
     Path | None, Option(help="Where progress is kept. By default beside the output.")
 ]
@@ -43,7 +44,7 @@ def denoiser(
     learning_rate: float = 1.2e-3,
     batch: Annotated[int, Option(help="Patches a step.", min=1)] = 4,
     patch: Annotated[int, Option(help="Their side, in pixels.", min=16)] = 80,
-    scenes: Annotated[int, Option(help="Synthetic scenes of each kind.", min=1)] = 160,
+    scenes: Scenes = 160,
     checkpoint: Checkpoint = None,
     seed: o.Seed = 0,
     device: o.Device = "auto",
@@ -51,11 +52,10 @@ def denoiser(
 ) -> None:
     """Train a denoiser like the bundled one, for use with --denoiser FILE."""
     from pnp_sv.io.files import read_planes
-    from pnp_sv.training import Schedule, train_denoiser
+    from pnp_sv.training import train_denoiser
 
-    budget = 10 if steps is None and minutes is None else minutes
-    schedule = Schedule(steps=steps, minutes=budget, learning_rate=learning_rate, seed=seed)
-    with _training(output, overwrite) as report:
+    schedule = _schedule(steps, minutes, learning_rate, seed)
+    with _training(output, overwrite, images or []) as report:
         train_denoiser(
             read_planes(images or []),
             output,
@@ -71,11 +71,114 @@ def denoiser(
         )
 
 
-@contextmanager
-def _training(output: Path, overwrite: bool) -> Iterator[Callable[["Report"], None]]:
-    from pnp_sv.pipeline.batch import check_output
+@app.command()
+def shivanet(
+    output: o.OutputFile,
+    images: Sources = None,
+    psf: Annotated[
+        Path | None, Option(help="One PSF, a stack, or a saved operator.", rich_help_panel=o.BLUR)
+    ] = None,
+    problem: Annotated[
+        str | None,
+        Option(help="In place of --psf: quarter-f5 or thesis-f5.", rich_help_panel=o.BLUR),
+    ] = None,
+    positions: o.Positions = None,
+    grid: o.Grid = None,
+    shape: o.Shape = None,
+    boundary: o.Boundary = None,
+    blurred: Annotated[
+        Path | None,
+        Option(help="The images as measured, under the same names. By default they are simulated."),
+    ] = None,
+    noise: Annotated[
+        float | None,
+        Option(help="To simulate, as a share of the range. By default 0.01, or the problem's."),
+    ] = None,
+    seidel_spread: Annotated[
+        float, Option(help="Simulate lenses whose coefficients are off by up to this share.")
+    ] = 0,
+    network: Annotated[str, Option(help="shivanet, multiwienernet or nafnet.")] = "shivanet",
+    preset: Annotated[str, Option(help="small, or thesis for a GPU.")] = "small",
+    steps: Steps = None,
+    minutes: Minutes = None,
+    channels: Annotated[
+        int | None, Option(help="1 for gray, 3 for RGB. By default the operator's.")
+    ] = None,
+    learning_rate: Annotated[float | None, Option(help="By default the preset's.")] = None,
+    batch: Annotated[int, Option(help="Frames a step, in each process.", min=1)] = 1,
+    scenes: Scenes = 40,
+    checkpoint: Checkpoint = None,
+    seed: o.Seed = 0,
+    device: o.Device = "auto",
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Train a network for one operator, for use with --solver shivanet --weights FILE."""
+    from pnp_sv import evaluation, training
+    from pnp_sv.devices import pick_device
+    from pnp_sv.io.files import read_planes
+    from pnp_sv.pipeline import OperatorSource
+    from pnp_sv.pipeline.datasets import read_pairs
+    from pnp_sv.solvers.networks.restorer import check_design
+    from pnp_sv.training.shivanet import LEARNING_RATES
 
-    check_output(output, overwrite=overwrite)
+    if (psf is None) == (problem is None):
+        raise ValueError("give either --psf or --problem, for the operator to train for")
+    if blurred and (len(images or []) != 1 or noise is not None or seidel_spread):
+        raise ValueError("--blurred takes one folder of sharp images, and nothing to simulate")
+    check_design(network, preset)
+    schedule = _schedule(steps, minutes, learning_rate or LEARNING_RATES[preset], seed)
+    with _training(output, overwrite, [psf, positions, blurred, *(images or [])]) as report:
+        measured = read_pairs(images[0], blurred) if images and blurred else None
+        if psf is not None:
+            source = OperatorSource(
+                psf=psf, positions=positions, grid=o.pair("grid", grid), boundary=boundary
+            )
+            frame = measured[0].shape[2:] if measured else o.pair("shape", shape)
+            physics, usual = source.standalone(frame, guess=False), 0.01
+        else:
+            reference = evaluation.problem(str(problem))
+            physics, usual = reference.physics, reference.noise
+        pairs: training.pairs.Pairs
+        if measured:
+            pairs = training.MeasuredPairs(physics, *measured)
+        else:
+            pairs = training.SimulatedPairs(
+                training.random_lenses(physics, seidel_spread) if seidel_spread else [physics],
+                read_planes(images or []),
+                noise=usual if noise is None else noise,
+                channels=channels or physics.channels,
+                scenes=scenes,
+                device=pick_device(device),
+            )
+        training.train_shivanet(
+            physics,
+            pairs,
+            output,
+            schedule,
+            network=network,
+            preset=preset,
+            batch=batch,
+            device=device,
+            checkpoint=checkpoint or output.with_name(output.name + ".checkpoint"),
+            callback=report,
+        )
+
+
+def _schedule(steps: int | None, minutes: float | None, rate: float, seed: int) -> "Schedule":
+    from pnp_sv.training import Schedule
+
+    budget = 10 if steps is None and minutes is None else minutes
+    return Schedule(steps=steps, minutes=budget, learning_rate=rate, seed=seed)
+
+
+@contextmanager
+def _training(
+    output: Path, overwrite: bool, inputs: Sequence[Path | None]
+) -> Iterator[Callable[["Report"], None]]:
+    from pnp_sv.pipeline.batch import check_output
+    from pnp_sv.training.team import Team
+
+    check_output(output, overwrite=overwrite, inputs=inputs)
     with progress_bar("Training") as progress:
 
         def report(state: "Report") -> None:
@@ -84,4 +187,5 @@ def _training(output: Path, overwrite: bool) -> Iterator[Callable[["Report"], No
                 say(f"step {state.step}, {state.seconds / 60:.1f} min: {state.score:.2f} dB")
 
         yield report
-    say(f"wrote {output}")
+    if Team.of_launcher().leads:
+        say(f"wrote {output}")

@@ -4,14 +4,11 @@ Each finished case and learned operator is kept under a digest of everything tha
 second run does only what is new.
 """
 
-import hashlib
-import json
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
-from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -21,59 +18,18 @@ import torch
 
 from pnp_sv.calibration import learn_operator
 from pnp_sv.calibration.pairs import best_single_psf
+from pnp_sv.digest import digest
 from pnp_sv.evaluation import catalogue
+from pnp_sv.evaluation.methods import Images, Methods, checked
 from pnp_sv.evaluation.metrics import lpips_metric, psnr, ssim
 from pnp_sv.evaluation.problems import PROBLEMS, ReferenceProblem
-from pnp_sv.evaluation.suite import Entry, Suite
+from pnp_sv.evaluation.results import Case, OperatorScore, Results
+from pnp_sv.evaluation.suite import BUILT, Entry, Suite
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_physics
 from pnp_sv.solvers import make_solver
 from pnp_sv.storage import load_tensors, save_tensors
 
-Images = Mapping[str, np.ndarray]
 INPUT = "input"
-
-
-@dataclass(frozen=True)
-class Case:
-    """One image restored by one method through one assumed operator. ``file`` holds the result."""
-
-    true: str
-    assumed: str
-    noise: float
-    method: str
-    image: str
-    psnr: float
-    ssim: float
-    lpips: float | None
-    seconds: float
-    applications: int
-    file: Path
-
-    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
-        """The result, and the sharp frame."""
-        tensors, _ = load_tensors(self.file, "case")
-        return tensors["result"].float().numpy(), tensors["sharp"].float().numpy()
-
-
-@dataclass(frozen=True)
-class OperatorScore:
-    """How well an assumed operator predicts the noise-free measurements of the test images."""
-
-    true: str
-    assumed: str
-    mse: float
-    parameters: int | None = None
-    seconds: float | None = None
-
-
-@dataclass
-class Results:
-    suite: Suite
-    cases: list[Case] = field(default_factory=list)
-    scores: list[OperatorScore] = field(default_factory=list)
-    #: A 5×5 grid of each operator's PSFs, by the names of the true and the assumed one.
-    psfs: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
-    reused: int = 0
 
 
 def run_suite(
@@ -89,14 +45,9 @@ def run_suite(
         list((images or catalogue.built_in_images(catalogue.TEST_IMAGES)).items())[: suite.limit]
     )
     results, perceptual = Results(suite), lpips_metric()
-    total = (
-        len(suite.true)
-        * len(suite.noise)
-        * len(images)
-        * (1 + len(suite.assumed) * len(suite.methods))
-    )
+    methods, total = Methods(results, folder / "cases", training), suite.size_in_cases * len(images)
     for truth in suite.true:
-        run = _Run(suite, truth, folder / "cases", training, results, perceptual)
+        run = _Run(truth, training, methods, perceptual)
         for case in run.cases(images):
             results.cases.append(case)
             progress(len(results.cases) / total)
@@ -107,33 +58,20 @@ class _Run:
     """The part of a suite that has one true operator."""
 
     def __init__(
-        self,
-        suite: Suite,
-        truth: Entry,
-        folder: Path,
-        training: Images | None,
-        results: Results,
-        perceptual: Any,
+        self, truth: Entry, training: Images | None, methods: Methods, perceptual: Any
     ) -> None:
-        self.suite, self.name, self.folder, self.results = suite, truth.name, folder, results
-        self.perceptual, self.channels = perceptual, 3 if suite.colour else 1
-        if truth.kind in PROBLEMS:
-            physics = PROBLEMS[truth.kind]().physics
-        elif truth.kind == "file":
-            physics = load_physics(truth.settings["file"])
-        else:
-            physics = catalogue.true_operator(truth.kind, suite.size, **truth.settings)
-        self.problem, self.key = (
-            ReferenceProblem(physics, 0),
-            _digest(truth.kind, truth.settings, suite.size, suite.seed),
-        )
+        self.suite = suite = methods.suite
+        self.methods, self.folder, self.results = methods, methods.folder, methods.results
+        self.name, self.noise = truth.name, truth.noise or suite.noise
+        self.perceptual, self.channels = perceptual, methods.channels
+        self.problem = ReferenceProblem(_built(truth, suite.size), 0)
+        self.key = digest(truth.kind, truth.settings, suite.size, suite.seed)
         self.scenes = cache(
             lambda: catalogue.training_scenes(
                 training, self.problem.scene_shape, self.channels, suite.pairs, suite.seed
             )
         )
-        for method in suite.methods:  # A misspelt setting should not wait for the learning.
-            _checked(method, make_solver, method.kind, physics)
+        methods.check(self.problem.physics)
 
     def cases(self, images: Images) -> Iterator[Case]:
         suite, physics = self.suite, self.problem.physics
@@ -144,7 +82,7 @@ class _Run:
         sharp, clean = zip(*(self.problem.measure(scene) for scene in scenes.values()), strict=True)
         self.results.psfs[self.name, "true"] = _psf_grid(physics)
         self.results.scores.append(OperatorScore(self.name, "doing nothing", _mse(sharp, clean)))
-        for noise, name in product(suite.noise, scenes):
+        for noise, name in product(self.noise, scenes):
             yield self._case(None, "", "", Entry(INPUT, INPUT), noise, name, scenes[name])
 
         for entry in suite.assumed:
@@ -156,22 +94,27 @@ class _Run:
                     OperatorScore(self.name, entry.name, _mse(predicted, clean), **known)
                 )
                 self.results.psfs[self.name, entry.name] = _psf_grid(assumed)
-            for noise, method, name in product(suite.noise, suite.methods, scenes):
-                yield self._case(assumed, entry.name, key, method, noise, name, scenes[name])
+            for method, repeat in self.methods.ready(entry.name, assumed, key):
+                self.methods.score_prior(method, repeat, assumed, scenes)
+                for noise, name in product(self.noise, scenes):
+                    case = self._case(assumed, entry.name, key, method, noise, name, scenes[name])
+                    yield replace(case, repeat=repeat)
 
     def _assumed(self, entry: Entry) -> tuple[BlurOperator, str]:
-        physics, key = self.problem.physics, _digest(self.key, entry.kind, entry.settings)
+        physics, key = self.problem.physics, digest(self.key, entry.kind, entry.settings)
         if entry.kind == "true":
             return physics, key
-        if entry.kind == "file":
-            return load_physics(entry.settings["file"]), key
+        if entry.kind in BUILT:  # The same under every true operator, and so trained for once.
+            return _built(entry, self.suite.size), digest(
+                entry.kind, entry.settings, self.suite.size
+            )
         if entry.kind == "centre":
             psf = physics.psfs_at((np.array([physics.shape]) - 1) / 2)
             return ShiftVaryingBlur.rebuild(
                 {"psfs": psf[None].detach(), "shape": physics.shape, "boundary": physics.boundary}
             ), key
 
-        key = _digest(key, self.scenes())
+        key = digest(key, self.scenes())
         if not (file := self.folder / f"{key}.safetensors").exists():
             settings = {"psf_size": max(physics.psf_shape), **entry.settings}
             noise = settings.pop("pair_noise", 0.0)
@@ -181,7 +124,7 @@ class _Run:
             ]
             started = time.perf_counter()
             fit = best_single_psf if entry.kind == "single" else learn_operator
-            learned = _checked(
+            learned = checked(
                 Entry(entry.name, entry.kind, settings),
                 fit,
                 *map(np.stack, zip(*pairs, strict=True)),
@@ -202,7 +145,7 @@ class _Run:
     ) -> Case:
         file = (
             self.folder
-            / f"{_digest(self.key, key, method.kind, method.settings, noise, scene)}.case"
+            / f"{digest(self.key, key, method.kind, method.settings, noise, scene)}.case"
         )
         if file.exists():
             self.results.reused += 1
@@ -244,11 +187,12 @@ class _Run:
         )
 
 
-def _checked(entry: Entry, function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments, **entry.settings)
-    except TypeError as error:
-        raise ValueError(f"{entry.name!r} does not take {entry.settings} ({error})") from error
+def _built(entry: Entry, size: int) -> BlurOperator:
+    if entry.kind in PROBLEMS:
+        return checked(entry, PROBLEMS[entry.kind]).physics
+    if entry.kind == "file":
+        return load_physics(entry.settings["file"])
+    return catalogue.true_operator(entry.kind, size, **entry.settings)
 
 
 def _observed(assumed: BlurOperator, true: BlurOperator, scene: np.ndarray) -> np.ndarray:
@@ -271,15 +215,3 @@ def _mse(first: Any, second: Any) -> float:
 
 def _psf_grid(physics: BlurOperator) -> np.ndarray:
     return physics.psf_grid((5, 5))[:, :, 0].detach().cpu().numpy()
-
-
-def _digest(*parts: Any) -> str:
-    def content(value: Any) -> str:
-        if isinstance(value, np.ndarray):
-            return f"{value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}"
-        if isinstance(value, Path) and value.is_file():
-            return hashlib.sha256(value.read_bytes()).hexdigest()
-        return str(value)
-
-    text = json.dumps([version("pnp-sv"), *parts], default=content, sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:20]

@@ -41,22 +41,22 @@ class ReferenceProblem:
         return x.numpy().reshape(shape), y.numpy().reshape(shape) + sigma * grain
 
 
-def _quarter_f5() -> ReferenceProblem:
+def _quarter_f5(scale: float = 1) -> ReferenceProblem:
     """A mild lens on a 512² scene, of which the sensor sees the central 472²."""
-    lens = SeidelLens.zemax_f5().scaled(0.25)
+    lens = SeidelLens.zemax_f5().scaled(0.25 * scale)
     whole = ShiftVaryingBlur.from_lens(lens, (512, 512), psf_size=41)
-    physics = ShiftVaryingBlur(whole.kernels, (472, 472), positions=whole.positions - 20)
-    return ReferenceProblem(physics, noise=0.01)
+    return ReferenceProblem(whole.cropped((20, 20), (472, 472)), noise=0.01)
 
 
-def _thesis_f5() -> ReferenceProblem:
+def _thesis_f5(scale: float = 1) -> ReferenceProblem:
     """The simulation of the ShiVaNet thesis: severe blur and almost no noise."""
-    lens = SeidelLens.zemax_f5(sampling="thesis")
+    lens = SeidelLens.zemax_f5(sampling="thesis").scaled(scale)
     physics = ShiftVaryingBlur.from_lens(lens, (256, 256), psf_size=129, boundary="zero")
     return ReferenceProblem(physics, noise=1e-4)
 
 
-PROBLEMS: dict[str, Callable[[], ReferenceProblem]] = {
+#: Each takes a ``scale`` for its lens's aberrations.
+PROBLEMS: dict[str, Callable[..., ReferenceProblem]] = {
     "quarter-f5": _quarter_f5,
     "thesis-f5": _thesis_f5,
 }

@@ -12,8 +12,9 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from pnp_sv.evaluation.figures import mosaic
-from pnp_sv.evaluation.harness import Case, Results
-from pnp_sv.evaluation.tables import Table, as_csv, as_markdown, grouped, tables
+from pnp_sv.evaluation.ranking import ranking, ranking_figure
+from pnp_sv.evaluation.results import Case, Results, grouped
+from pnp_sv.evaluation.tables import Table, as_csv, as_markdown, tables
 from pnp_sv.storage import atomic
 
 OUTPUTS = ("results.csv", "results.md", "report.html")
@@ -38,6 +39,8 @@ def write_reports(results: Results, folder: Path) -> None:
 def as_html(results: Results) -> str:
     title = escape(results.suite.name)
     body = [f"<h1>{title}</h1><p>{escape(results.suite.notes)}</p>", *map(_table, tables(results))]
+    if standings := ranking(results):
+        body.insert(2, _plot(ranking_figure(standings), "Quality against time"))
     for (true,), cases in grouped(results.cases, "true").items():
         body.append(f"<h2>{escape(true)}</h2><h3>PSFs across the field</h3>")
         fields = {name: grid for (of, name), grid in results.psfs.items() if of == true}
@@ -52,12 +55,10 @@ def as_html(results: Results) -> str:
                 f"<h3>Noise {noise:g}</h3><p>Errors are shown from 0 to {_LARGEST_ERROR}.</p>"
             )
             body += [
-                _row(_side_by_side(shown))
+                _row(_side_by_side([case for case in shown if not case.repeat]))
                 for shown in list(grouped(same, "image").values())[:_SHOWN_IMAGES]
             ]
-            body.append(
-                f'<img class="plot" alt="Error against field radius" src="{_radial_plot(same)}">'
-            )
+            body.append(_plot(_radial_plot(same), "Error against field radius"))
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
@@ -106,10 +107,10 @@ def _figure(caption: str, *images: np.ndarray) -> str:
     return f"<figure><figcaption>{escape(caption)}</figcaption>{''.join(tags)}</figure>"
 
 
-def _radial_plot(cases: list[Case]) -> str:
-    figure, file = Figure(figsize=(9, 3.6), layout="constrained"), io.BytesIO()
-    axes = figure.subplots()
+def _radial_plot(cases: list[Case]) -> Figure:
     groups = list(grouped(cases, "assumed", "method").values())
+    figure = Figure(figsize=(9, max(3.6, 0.23 * len(groups))), layout="constrained")
+    axes = figure.subplots()
     for same in groups:
         squares = np.mean([np.square(np.subtract(*case.pictures())).mean(0) for case in same], 0)
         radius = np.hypot(*(np.indices(squares.shape).T - (np.array(squares.shape) - 1) / 2).T)
@@ -125,8 +126,12 @@ def _radial_plot(cases: list[Case]) -> str:
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
-    figure.savefig(file, format="png", dpi=100)
-    return _embedded(file, "png")
+    return figure
+
+
+def _plot(figure: Figure, description: str) -> str:
+    figure.savefig(file := io.BytesIO(), format="png", dpi=100)
+    return f'<img class="plot" alt="{description}" src="{_embedded(file, "png")}">'
 
 
 def _embedded(file: io.BytesIO, kind: str) -> str:

@@ -7,22 +7,48 @@ from typing import Any, Self
 
 from pnp_sv.evaluation.catalogue import KINDS
 from pnp_sv.evaluation.problems import PROBLEMS
+from pnp_sv.solvers import ShiVaNet
+from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.registry import solver_class
 
 _BUILT_IN = Path(__file__).with_name("suites")
-ASSUMED = ("true", "centre", "single", "learned", "file")
-MAX_CASES, MAX_SIZE, MAX_PAIRS = 100_000, 8192, 4096
+#: Operators that are built from their own settings, and those that follow from the true one.
+BUILT, DERIVED = (*KINDS, *PROBLEMS, "file"), ("true", "centre", "single", "learned")
+MAX_CASES, MAX_SIZE, MAX_PAIRS, MAX_SEEDS = 100_000, 8192, 4096, 100
 # Settings whose values are paths, relative to the suite's file.
 _PATHS = ("file", "psfs", "weights")
+_TRAIN: tuple[str, ...] = (
+    "steps",
+    "minutes",
+    "learning_rate",
+    "warmup",
+    "batch",
+    "scenes",
+    "device",
+)
+_TRAIN += ("network", "preset", "noise", "layer", "patch", "search")
+_QUICK_OPERATOR = {"psf_size": 9, "scale": 0.05, "rms": 0.1, "length": 5, "rank": 8}
+_QUICK_LEARNING = {"psf_size": 9, "seconds": 0.5, "rank": 2, "max_parameters": 3000}
 
 
 @dataclass(frozen=True)
 class Entry:
-    """An operator or a method: its label, its kind, and the rest of its table."""
+    """An operator or a method: its label, its kind, and the rest of its table.
+
+    A true operator may have ``noise`` levels of its own. A method may be kept to some ``assumed``
+    operators, and may ``train`` its network, from several ``seeds``.
+    """
 
     name: str
     kind: str
     settings: dict[str, Any] = field(default_factory=dict)
+    noise: list[float] = field(default_factory=list)
+    assumed: list[str] = field(default_factory=list)
+    train: dict[str, Any] = field(default_factory=dict)
+    seeds: int = 1
+
+    def uses(self, assumed: str) -> bool:
+        return not self.assumed or assumed in self.assumed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,29 +69,47 @@ class Suite:
     notes: str = ""
     #: Use only this many test images.
     limit: int = MAX_CASES
+    #: Also score each prior as a denoiser at this σ, and rank the priors.
+    denoising: float = 0.0
+    #: Figures from elsewhere, to show beside the results. The first row is the header.
+    quoted: list[list[str]] = field(default_factory=list)
+
+    @property
+    def size_in_cases(self) -> int:
+        """For each image."""
+        runs = sum(m.seeds * m.uses(entry.name) for entry in self.assumed for m in self.methods)
+        return (1 + runs) * sum(len(truth.noise or self.noise) for truth in self.true)
 
     def quick(self) -> Self:
         """A version that runs in seconds and shows only that everything works."""
 
-        def small(entries: list[Entry], **caps: float) -> list[Entry]:
-            return [
-                replace(
-                    e,
-                    settings={
-                        k: min(v, caps[k]) if k in caps else v for k, v in e.settings.items()
-                    },
-                )
-                for e in entries
-            ]
+        def mild(entry: Entry) -> Entry:
+            if entry.kind in PROBLEMS:
+                scale = 0.05 * entry.settings.get("scale", 1)
+                return replace(entry, kind="seidel", settings={"scale": scale, "psf_size": 9})
+            caps = _QUICK_OPERATOR if entry.kind in BUILT else _QUICK_LEARNING
+            return replace(entry, settings=_capped(entry.settings, caps))
 
-        true = [
-            Entry(e.name, "seidel", {"scale": 0.05, "psf_size": 9}) if e.kind in PROBLEMS else e
-            for e in small(self.true[:3], psf_size=9, scale=0.05, rms=0.1, length=5, rank=8)
-        ]
-        assumed = small(self.assumed, seconds=0.5, rank=2, max_parameters=3000)
+        def brief(method: Entry) -> Entry:
+            train = _capped(method.train, {"patch": 24, "batch": 1, "search": 1})
+            return replace(method, train=train and train | {"steps": 2, "scenes": 0}, seeds=1)
+
         return replace(
-            self, true=true, assumed=assumed, noise=self.noise[:1], size=40, pairs=6, limit=1
+            self,
+            true=[mild(entry) for entry in self.true[:3]],
+            assumed=[mild(entry) for entry in self.assumed],
+            methods=[brief(method) for method in self.methods],
+            noise=self.noise[:1],
+            size=40,
+            pairs=6,
+            limit=1,
         )
+
+
+def _capped(table: dict[str, Any], caps: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: min(value, caps[name]) if name in caps else value for name, value in table.items()
+    }
 
 
 def built_in_suites() -> dict[str, Path]:
@@ -101,30 +145,41 @@ def _parse(table: dict[str, Any], path: Path) -> Suite:
         if not least <= _expect(key, table.get(key, least), int) <= most:
             raise ValueError(f"got {key} = {table[key]}; give {least} to {most}")
 
-    def listed(key: str) -> list[Any]:
-        values = table[key] if isinstance(table[key], list) else [table[key]]
-        if not values:
-            raise ValueError(f"{key} is empty")
-        return values
-
     for key in table.keys() & {"images", "training_images"}:
-        table[key] = [_path(_expect(key, value, str), path) for value in listed(key)]
+        table[key] = [_path(_expect(key, value, str), path) for value in _listed(key, table[key])]
     for key in table.keys() & {"true", "assumed", "methods"}:
-        table[key] = [_entry(key, value, path) for value in listed(key)]
+        table[key] = [_entry(key, value, path) for value in _listed(key, table[key])]
         if len({entry.name for entry in table[key]}) < len(table[key]):
             raise ValueError(f"two of [[{key}]] have the same name; give each its own")
     if "noise" in table:
-        table["noise"] = list(
-            dict.fromkeys(float(_expect("noise", v, int | float)) for v in listed("noise"))
-        )
-        if not all(0 <= level < 1 for level in table["noise"]):
-            raise ValueError(
-                f"got noise = {table['noise']}; give values below 1, with a decimal point"
-            )
-    suite = Suite(**{"name": path.stem, **table})
-    if len(suite.true) * len(suite.assumed) * len(suite.methods) * len(suite.noise) > MAX_CASES:
+        table["noise"] = _levels("noise", table["noise"])
+    _levels("denoising", [table.get("denoising", 0)])
+    rows = [
+        _expect("a row of quoted", r, list)
+        for r in _expect("quoted", table.get("quoted", []), list)
+    ]
+    if len({len(row) for row in rows}) > 1:
+        raise ValueError("the rows of quoted differ in length")
+    suite = Suite(**{"name": path.stem, **table, "quoted": [list(map(str, row)) for row in rows]})
+    if len(suite.assumed) * len(suite.methods) > MAX_CASES or suite.size_in_cases > MAX_CASES:
         raise ValueError(f"it has more than {MAX_CASES} cases for each image")
+    names = {entry.name for entry in suite.assumed}
+    if unknown := sorted({name for method in suite.methods for name in method.assumed} - names):
+        raise ValueError(f"a method assumes {unknown[0]!r}; use one of {', '.join(sorted(names))}")
     return suite
+
+
+def _listed(key: str, value: Any) -> list[Any]:
+    if value == []:
+        raise ValueError(f"{key} is empty")
+    return value if isinstance(value, list) else [value]
+
+
+def _levels(key: str, value: Any) -> list[float]:
+    levels = [float(_expect(key, level, int | float)) for level in _listed(key, value)]
+    if not all(0 <= level < 1 for level in levels):
+        raise ValueError(f"got {key} = {levels}; give values below 1, with a decimal point")
+    return list(dict.fromkeys(levels))
 
 
 def _entry(key: str, value: Any, path: Path) -> Entry:
@@ -135,7 +190,7 @@ def _entry(key: str, value: Any, path: Path) -> Entry:
         settings.pop(field_name, "file" if "file" in settings else None),
         str,
     )
-    known = [*KINDS, *PROBLEMS, "file"] if key == "true" else ASSUMED
+    known = BUILT if key == "true" else DERIVED + BUILT
     if key == "methods":
         solver_class(kind)
     elif kind not in known:
@@ -144,7 +199,26 @@ def _entry(key: str, value: Any, path: Path) -> Entry:
         raise ValueError(f"an operator of kind 'file' in [[{key}]] needs file = \"...\"")
     for name in settings.keys() & _PATHS:
         settings[name] = _path(_expect(name, settings[name], str), path)
-    return Entry(_expect("name", settings.pop("name", kind), str), kind, settings)
+    own = _method_keys(kind, settings) if key == "methods" else {}
+    if key == "true" and "noise" in settings:
+        own["noise"] = _levels("noise", settings.pop("noise"))
+    return Entry(_expect("name", settings.pop("name", kind), str), kind, settings, **own)
+
+
+def _method_keys(solver: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Takes from ``settings`` what is for the harness, and not for the solver."""
+    train, seeds = _expect("train", settings.pop("train", {}), dict), settings.pop("seeds", 1)
+    if not 1 <= _expect("seeds", seeds, int) <= (MAX_SEEDS if train else 1):
+        raise ValueError(f"got seeds = {seeds}; give 1 to {MAX_SEEDS}, to a method that trains")
+    if train and (
+        settings.keys() & {"weights", "denoiser"}
+        or not issubclass(solver_class(solver), PlugAndPlay | ShiVaNet)
+    ):
+        raise ValueError(f"{solver!r} has nothing to train: it takes no network, or is given one")
+    if unknown := sorted(train.keys() - _TRAIN):
+        raise ValueError(f"unknown key {unknown[0]!r} in train; the keys are {', '.join(_TRAIN)}")
+    names = _listed("assumed", settings.pop("assumed")) if "assumed" in settings else []
+    return {"train": train, "seeds": seeds, "assumed": [_expect("assumed", n, str) for n in names]}
 
 
 def _path(value: str, suite: Path) -> Path:

@@ -3,13 +3,12 @@
 import csv
 import io
 import re
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 import numpy as np
 
-from pnp_sv.evaluation.harness import Case, Results
+from pnp_sv.evaluation.ranking import places, ranking
+from pnp_sv.evaluation.results import Case, Results, grouped
 
 
 @dataclass(frozen=True)
@@ -17,13 +16,6 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str]]
-
-
-def grouped(cases: Iterable[Case], *keys: str) -> dict[tuple, list[Case]]:
-    groups = defaultdict(list)
-    for case in cases:
-        groups[tuple(getattr(case, key) for key in keys)].append(case)
-    return groups
 
 
 def tables(results: Results) -> list[Table]:
@@ -64,14 +56,54 @@ def tables(results: Results) -> list[Table]:
         ]
         for s in results.scores
     ]
-    return [
+    found = [
+        _ranking(results),
         Table(f"Restoration, mean of {len(grouped(results.cases, 'image'))} images", header, rows),
         Table(
             "Operators on the test images",
             ["True operator", "Assumed", "MSE", "Parameters", "Seconds to learn"],
             scores,
         ),
+        _trainings(results),
     ]
+    if quoted := results.suite.quoted:
+        found.append(Table("Quoted, and not measured here", quoted[0], quoted[1:]))
+    return [table for table in found if table.rows]
+
+
+def _trainings(results: Results) -> Table:
+    rows = [
+        [
+            t.method,
+            *f"{t.parameters} {t.steps} {t.seconds / 60:.1f} {t.score:.2f}".split(),
+            t.file.name,
+        ]
+        for t in results.trainings.values()
+    ]
+    header = ["Method", "Parameters", "Steps", "Minutes", "Validation PSNR", "File in cases/"]
+    return Table("Networks that were trained", header, rows)
+
+
+def _ranking(results: Results) -> Table:
+    standings = ranking(results)
+    rows = [
+        [
+            "–".join(map(str, dict.fromkeys(places(own, standings)))),
+            own.method,
+            _with_spread(own.restoring),
+            _with_spread(own.denoising),
+            f"{own.seconds:.2g}" if own.seconds < 10 else f"{own.seconds:.0f}",
+            f"{own.parameters or ''}",
+        ]
+        for own in standings
+    ]
+    denoising = f"Denoising PSNR at σ = {results.suite.denoising:.3g}"
+    header = ["Place", "Prior", "Restoration PSNR", denoising, "Seconds to denoise", "Parameters"]
+    return Table("Priors, with ± half the range over seeds", header, rows)
+
+
+def _with_spread(values: list[float]) -> str:
+    return f"{np.mean(values):.2f}" + f" ± {np.ptp(values) / 2:.2f}" * (len(values) > 1)
 
 
 def as_csv(results: Results) -> str:

@@ -1,13 +1,15 @@
 """Blur by PSFs that are known at some positions and mixed in between."""
 
+import json
 import warnings
+from dataclasses import asdict
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.optics import Lens
+from pnp_sv.optics import Lens, SeidelLens
 from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Boundary, Shape
 from pnp_sv.physics.nodes import GridNodes, corner_to_corner, nodes_at
@@ -71,7 +73,8 @@ class ShiftVaryingBlur(BlurOperator):
         """Sample a lens whose axis meets the frame's centre, with field height 1 at its corners.
 
         ``psf_size`` defaults to the box that holds 98% of the light of the widest PSF.
-        ``centred`` centres each PSF on its centroid, which leaves distortion out.
+        ``centred`` centres each PSF on its centroid, which leaves distortion out. The ``report``
+        records a Seidel lens, so that training can vary it.
         """
         half = (np.array(checks.frame_shape(shape)) - 1) / 2
         positions = corner_to_corner(grid, shape)
@@ -80,9 +83,11 @@ class ShiftVaryingBlur(BlurOperator):
             widest = max(fields, key=lambda field: lens.spot_radius(tuple(field)))
             psf_size = lens.psf_size(tuple(widest))
         psfs = torch.stack([lens.psf(tuple(field), psf_size, centred=centred) for field in fields])
+        report = {"lens": asdict(lens), "fields": fields.tolist(), "centred": centred}
+        known = json.loads(json.dumps(report, default=float)) if type(lens) is SeidelLens else {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(pedestal|off centre)", checks.PSFWarning)
-            return cls(psfs, shape, positions=positions, boundary=boundary)
+            return cls(psfs, shape, positions=positions, boundary=boundary, report=known)
 
     @property
     def positions(self) -> np.ndarray:
@@ -142,6 +147,7 @@ class ShiftVaryingBlur(BlurOperator):
             "psfs": bin_psfs(self.kernels.detach(), int(factor)),
             "shape": (int(self.shape[0] // factor), int(self.shape[1] // factor)),
             "positions": (self.positions + 0.5) / factor - 0.5,
+            "report": {k: v for k, v in self.report.items() if k != "lens" or factor == 1},
         }
         return self.rebuild(self.arguments() | changes)
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pnp_sv.evaluation.harness import Results, run_suite
+from pnp_sv.evaluation.harness import run_suite
 from pnp_sv.evaluation.report import OUTPUTS, write_reports
-from pnp_sv.evaluation.suite import Suite, built_in_suites, parse_suite
+from pnp_sv.evaluation.results import Results
+from pnp_sv.evaluation.suite import Entry, Suite, built_in_suites, parse_suite
 from pnp_sv.io import read_image
 from pnp_sv.io.files import read_planes
 from pnp_sv.io.tables import read_text
@@ -36,22 +37,24 @@ def bench(
     """Run what is not yet done in ``folder``, and write the reports there."""
     for name in OUTPUTS:  # Reports beside kept cases are an earlier run's, and can be made again.
         check_output(folder / name, overwrite=overwrite or (folder / "cases").is_dir())
-    true = [
-        replace(
-            entry, settings=entry.settings | {"psfs": read_image(entry.settings["psfs"]).planes}
-        )
-        if "psfs" in entry.settings
-        else entry
-        for entry in suite.true
-    ]
+    suite = replace(suite, true=_with_psfs(suite.true), assumed=_with_psfs(suite.assumed))
     images, training = _unit_images(suite.images), _unit_images(suite.training_images)
     if shared := sorted((images or {}).keys() & (training or {}).keys()):
         raise ValueError(f"{shared[0]} is both a test and a training image; keep the two apart")
     if images and len({Path(name).name for name in images}) == len(images):
         images = {Path(name).name: image for name, image in images.items()}
-    results = run_suite(replace(suite, true=true), folder, images, training, progress=progress)
+    results = run_suite(suite, folder, images, training, progress=progress)
     write_reports(results, folder)
     return results
+
+
+def _with_psfs(entries: list[Entry]) -> list[Entry]:
+    return [
+        replace(e, settings=e.settings | {"psfs": read_image(e.settings["psfs"]).planes})
+        if "psfs" in e.settings
+        else e
+        for e in entries
+    ]
 
 
 def _unit_images(sources: Sequence[Path]) -> dict[str, np.ndarray] | None:

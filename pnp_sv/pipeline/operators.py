@@ -68,10 +68,12 @@ class OperatorSource:
             self._latest = key, physics
         return self._latest[1]
 
-    def standalone(self, shape: tuple[int, int] | None = None) -> BlurOperator:
-        """The operator with no image to fit. Positions are taken to lie evenly within the frame."""
+    def standalone(self, shape: Any = None, *, guess: bool = True) -> BlurOperator:
+        """The operator with no image to fit. To ``guess`` a frame, positions lie evenly in it."""
         if self.saved is not None:
-            return self.saved
+            return self._fitted(self.saved, self.saved.shape)
+        if shape is None and not guess:
+            raise ValueError(f"{self.psf} does not say how large the frame is; give --shape HxW")
         if shape is None:
             ends = (
                 (511, 511)

@@ -11,8 +11,10 @@ from pnp_sv.solvers.hqs import HQSplitting
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.red import RED
 from pnp_sv.solvers.richardson_lucy import RichardsonLucy
+from pnp_sv.solvers.shivanet import ShiVaNet
 from pnp_sv.solvers.wiener import Wiener
 
+#: Those that need nothing but an operator.
 SOLVERS: dict[str, type[Solver]] = {
     "dpir": DPIR,
     "hqs": HQSplitting,
@@ -21,12 +23,13 @@ SOLVERS: dict[str, type[Solver]] = {
     "rl": RichardsonLucy,
     "wiener": Wiener,
 }
+_NAMES = SOLVERS | {"shivanet": ShiVaNet}
 
 
 def solver_class(name: str) -> type[Solver]:
-    known = {kind.__name__.lower(): kind for kind in SOLVERS.values()} | SOLVERS
+    known = {kind.__name__.lower(): kind for kind in SOLVERS.values()} | _NAMES
     if name.lower() not in known:
-        raise ValueError(f"got the solver {name!r}; use one of {', '.join(SOLVERS)}")
+        raise ValueError(f"got the solver {name!r}; use one of {', '.join(_NAMES)}")
     return known[name.lower()]
 
 
@@ -34,6 +37,8 @@ def make_solver(name: str, physics: LinearPhysics, **settings: Any) -> Solver:
     """Build a solver from its name. Settings that are None keep their defaults."""
     kind = solver_class(name)
     settings = {key: value for key, value in settings.items() if value is not None}
-    if not issubclass(kind, PlugAndPlay) and settings.keys() & {"denoiser", "weights"}:
-        raise ValueError(f"the solver {name!r} takes no denoiser")
+    takers = {"denoiser": PlugAndPlay, "weights": PlugAndPlay | ShiVaNet, "any_operator": ShiVaNet}
+    for setting in sorted(settings.keys() & takers.keys()):
+        if not issubclass(kind, takers[setting]):
+            raise ValueError(f"the solver {name!r} takes no {setting}")
     return kind(physics, **settings)

@@ -12,6 +12,7 @@ from torch import Tensor
 from pnp_sv.denoisers.unet import UNet
 from pnp_sv.devices import pick_device
 from pnp_sv.training.images import Patches
+from pnp_sv.training.team import Team
 from pnp_sv.training.trainer import Report, Schedule, train
 
 
@@ -71,5 +72,6 @@ def train_denoiser(
         recipe=recipe,
         callback=callback,
     )
-    network.save(output, {**recipe, **asdict(schedule), **outcome})
+    if Team.of_launcher().leads:
+        network.save(output, {**recipe, **asdict(schedule), **outcome})
     return network

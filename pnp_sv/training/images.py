@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pnp_sv.training.scenes import DARK_SCENES, dead_leaves
 
-_SCENE_SIZE = 192
+_SCENE_SIZE, _SMALLEST_MIRRORED = 192, 32
 _HOLD_OUT_EVERY = 24
 
 
@@ -18,15 +18,25 @@ class Patches:
     """Random crops, flipped and turned, of files (82%), dead leaves (10%) and dark scenes (8%).
 
     ``images`` are ``(1 or 3, H, W)``, by name. Every 24th, and a few scenes, are kept back as
-    `validation`. Without files, the synthetic scenes serve alone.
+    `validation`. Without files, the synthetic scenes serve alone. Images smaller than ``size`` are
+    refused, or with ``mirror`` continued outward.
     """
 
     def __init__(
-        self, images: Mapping[str, np.ndarray], *, channels: int, size: int, scenes: int = 160
+        self,
+        images: Mapping[str, np.ndarray],
+        *,
+        channels: int,
+        size: int,
+        scenes: int = 160,
+        mirror: bool = False,
     ) -> None:
         self.channels, self.size = channels, size
-        files = [_stretched(name, image, size) for name, image in images.items()]
-        rng, side = np.random.default_rng(0), max(_SCENE_SIZE, size)
+        if not images and not scenes:
+            raise ValueError("got no images and no synthetic scenes to train on")
+        smallest = min(size, _SMALLEST_MIRRORED) if mirror else size
+        files = [_stretched(name, image, smallest) for name, image in images.items()]
+        rng, side = np.random.default_rng(0), max(_SCENE_SIZE, smallest, min(size, 512))
         leaves = [dead_leaves(rng, side) for _ in range(scenes + 1)]
         # Brightened past 1, since a few sources usually outshine the rest of such a scene.
         gains = 30 ** (rng.random(scenes + 1) ** 2)
@@ -34,7 +44,8 @@ class Patches:
 
         held_out = range(5, len(files), _HOLD_OUT_EVERY)
         kept = [files[i] for i in held_out] + [leaves.pop(), dark.pop()]
-        self.validation = [self._convert(_centre(image, 256), np.ones(3))[None] for image in kept]
+        kept = [_centre(_mirrored(image, size), size if mirror else 256) for image in kept]
+        self.validation = [self._convert(image, np.ones(3))[None] for image in kept]
         files = [image for i, image in enumerate(files) if i not in held_out]
         # Reduced copies are sharper and cleaner than any camera's pixels.
         files += [
@@ -53,6 +64,7 @@ class Patches:
         return torch.stack([self._patch(rng, self.images[i]) for i in chosen])
 
     def _patch(self, rng: Generator, image: np.ndarray) -> Tensor:
+        image = _mirrored(image, self.size)
         top, left = rng.integers(np.array(image.shape[1:]) - self.size + 1)
         patch = image[:, top : top + self.size, left : left + self.size]
         patch = np.rot90(patch[..., :: rng.choice([1, -1])], int(rng.integers(4)), axes=(1, 2))
@@ -73,6 +85,11 @@ def _stretched(name: str, image: np.ndarray, size: int) -> np.ndarray:
             f"least {size}×{size}"
         )
     return (image - image.min()) / (np.ptp(image) or 1)
+
+
+def _mirrored(image: np.ndarray, size: int) -> np.ndarray:
+    widths = [(0, max(size - n, 0)) for n in image.shape[1:]]
+    return np.pad(image, [(0, 0), *widths], "symmetric") if np.any(widths) else image
 
 
 def _centre(image: np.ndarray, size: int) -> np.ndarray:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from pnp_sv.storage import load_tensors, save_tensors
 from pnp_sv.training.muon import optimisers
+from pnp_sv.training.team import Team
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,39 +71,50 @@ def train(
     recipe: Mapping[str, Any] | None = None,
     callback: Callable[[Report], None] | None = None,
 ) -> dict[str, float]:
-    """Fit ``model`` in place, and return the steps taken, the seconds spent and the last score.
+    """Fit ``model`` in place, and return its size, the steps, the seconds and the last score.
 
     ``loss`` draws its batch from the generator that it is given. That generator depends only on
-    the seed and the step, so a run resumed from ``checkpoint`` equals an unbroken one. ``recipe``
-    describes the run; a checkpoint of another recipe is refused.
+    the seed, the step and the process, so a run resumed from ``checkpoint`` equals an unbroken
+    one. ``recipe`` describes the run; a checkpoint of another recipe is refused.
+
+    Under ``torchrun`` the processes average their gradients. On a GPU that has bfloat16, the loss
+    is computed in mixed precision.
     """
     steppers = optimisers(model, schedule.weight_decay)
     step, seconds = 0, 0.0
     if checkpoint is not None and checkpoint.exists():
         step, seconds = _resume(checkpoint, model, steppers, recipe)
 
-    while schedule.fraction(step, seconds) < 1:
-        started = time.perf_counter()
-        model.zero_grad()
-        value = loss(np.random.default_rng([schedule.seed, step]))
-        if not value.isfinite():
-            raise ValueError(f"the loss is not finite at step {step}; lower the learning rate")
-        value.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        for optimiser in steppers:
-            optimiser.param_groups[0]["lr"] = schedule.rate(step, seconds)
-            optimiser.step()
-        step, seconds = step + 1, seconds + time.perf_counter() - started
+    team, device = Team.of_launcher(), next(model.parameters()).device
+    mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    with team.joined(device):
+        while schedule.fraction(step, seconds) < 1:
+            started = time.perf_counter()
+            model.zero_grad()
+            with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+                value = loss(np.random.default_rng([schedule.seed, step, team.rank]))
+            value.backward()
+            team.average([p.grad for p in model.parameters() if p.grad is not None])
+            if not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+                raise ValueError(f"the loss is not finite at step {step}; lower the learning rate")
+            for optimiser in steppers:
+                optimiser.param_groups[0]["lr"] = schedule.rate(step, seconds)
+                optimiser.step()
+            # The time is shared too, so that all keep one learning rate and stop together.
+            shared = torch.tensor([value.item(), time.perf_counter() - started], device=device)
+            team.average([shared])
+            step, seconds = step + 1, seconds + float(shared[1])
 
-        fraction, score = schedule.fraction(step, seconds), None
-        if step % schedule.report_every == 0 or fraction >= 1:
-            score = _score(model, validate)
-            if checkpoint is not None:
-                progress = {"step": step, "seconds": seconds, "recipe": recipe}
-                _save(checkpoint, model, steppers, progress)
-        if callback is not None:
-            callback(Report(step, seconds, min(fraction, 1), value.item(), score))
-    return {"steps": step, "seconds": seconds, "score": _score(model, validate)}
+            fraction, score = schedule.fraction(step, seconds), None
+            if team.leads and (step % schedule.report_every == 0 or fraction >= 1):
+                score = _score(model, validate)
+                if checkpoint is not None:
+                    progress = {"step": step, "seconds": seconds, "recipe": recipe}
+                    _save(checkpoint, model, steppers, progress)
+            if team.leads and callback is not None:
+                callback(Report(step, seconds, min(fraction, 1), float(shared[0]), score))
+    outcome = {"steps": step, "seconds": seconds, "score": _score(model, validate)}
+    return outcome | {"parameters": sum(p.numel() for p in model.parameters())}
 
 
 @torch.no_grad()

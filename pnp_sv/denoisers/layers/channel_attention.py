@@ -1,0 +1,68 @@
+"""Attention across channels, whose cost grows only with the number of pixels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class ChannelNorm(nn.LayerNorm):
+    """Layer norm over the channels of each pixel."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class Pointwise(nn.Linear):
+    """A 1×1 convolution. On channels-last images it is one matrix product, which is faster."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class SimplifiedChannelAttention(nn.Module):
+    """x · W pool(x): each channel times a linear mix of all the channels' means.
+
+    Chen et al., "Simple Baselines for Image Restoration". It starts near the identity.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mix = Pointwise(width, width)
+        self.mix.weight.data *= 0.1
+        nn.init.ones_(self.mix.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.mix(x.mean((2, 3), keepdim=True))
+
+
+class TransposedAttention(nn.Module):
+    """Channels attend to channels, by the cosines between their maps.
+
+    Zamir et al., "Restormer: Efficient Transformer for High-Resolution Image Restoration". A head
+    has 32 channels where the width divides so, and otherwise there is one head.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.heads = 1 if width % 32 else width // 32
+        self.temperature = nn.Parameter(torch.ones(self.heads))
+        self.inputs = nn.ModuleList(
+            nn.Sequential(
+                Pointwise(width, width, bias=False),
+                nn.Conv2d(width, width, 3, padding=1, groups=width, bias=False),
+            )
+            for _ in ("query", "key", "value")
+        )
+        self.output = Pointwise(width, width, bias=False)
+        self.output.weight.data *= 0.3
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = (layer(x).permute(0, 2, 3, 1).flatten(1, 2) for layer in self.inputs)
+        down, across = (
+            (p.mT @ p).diagonal(dim1=1, dim2=2).add(1e-12).rsqrt() for p in (query, key)
+        )
+        cosines = query.mT @ key * down[:, :, None] * across[:, None]
+        head = torch.arange(x.shape[1], device=x.device) * self.heads // x.shape[1]
+        scores = (self.temperature[head, None] * cosines).where(head[:, None] == head, -torch.inf)
+        mixed = value @ (self.output.weight @ F.softmax(scores, -1)).mT
+        return mixed.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)

@@ -1,0 +1,133 @@
+"""From a suite's methods to solvers: trains the networks that they ask for, and scores priors."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from pnp_sv.digest import digest
+from pnp_sv.evaluation import catalogue
+from pnp_sv.evaluation.metrics import psnr
+from pnp_sv.evaluation.results import PriorScore, Results, Training
+from pnp_sv.evaluation.suite import Entry
+from pnp_sv.physics import BlurOperator
+from pnp_sv.solvers import ShiVaNet, make_solver
+from pnp_sv.solvers.plug_and_play import PlugAndPlay
+from pnp_sv.solvers.registry import solver_class
+from pnp_sv.storage import load_tensors, save_tensors
+from pnp_sv.training import Schedule, SimulatedPairs, train_denoiser, train_shivanet
+from pnp_sv.training.shivanet import LEARNING_RATES
+
+Images = Mapping[str, np.ndarray]
+_SCHEDULE = ("steps", "minutes", "learning_rate", "warmup")
+
+
+class Methods:
+    """Keeps what it trains under ``folder``, where a later run finds it."""
+
+    def __init__(self, results: Results, folder: Path, training: Images | None) -> None:
+        self.results, self.suite, self.folder = results, results.suite, folder
+        self.images = training or catalogue.built_in_images(catalogue.TRAINING_IMAGES)
+        self.channels = 3 if self.suite.colour else 1
+
+    def check(self, physics: BlurOperator) -> None:
+        """A misspelt setting should not wait for the learning."""
+        for method in self.suite.methods:
+            # Whether weights suit an operator is judged later, against the assumed one.
+            stand_in = {"weights": None, "network": nn.Identity()} if _is_network(method) else {}
+            checked(replace(method, settings=method.settings | stand_in), _solver(method), physics)
+
+    def ready(self, assumed: str, physics: BlurOperator, key: str) -> Iterator[tuple[Entry, int]]:
+        """Each method that runs through this operator, with its weights, once for each seed."""
+        for method in self.suite.methods:
+            for repeat in range(method.seeds if method.uses(assumed) else 0):
+                if not method.train:
+                    yield method, repeat
+                    continue
+                file = self._trained(method, repeat, physics, key)
+                setting = {"weights" if _is_network(method) else "denoiser": file}
+                yield replace(method, settings=method.settings | setting), repeat
+
+    def score_prior(
+        self, method: Entry, repeat: int, physics: BlurOperator, scenes: Images
+    ) -> None:
+        solver, sigma = _solver(method)(physics, **method.settings), self.suite.denoising
+        if not sigma or not isinstance(solver, PlugAndPlay) or solver.denoiser is None:
+            return
+        file = self.folder / f"{digest(solver.denoiser, solver.weights, sigma, dict(scenes))}.prior"
+        if not file.exists():
+            prior, rng = solver.prior(self.channels), np.random.default_rng(self.suite.seed)
+            clean = torch.from_numpy(np.stack(list(scenes.values())))
+            noisy = clean + sigma * torch.from_numpy(rng.standard_normal(clean.shape, np.float32))
+            started = time.perf_counter()
+            with torch.no_grad():
+                restored = [prior(image, sigma)[0] for image in noisy.split(1)]
+            scores = {"seconds": (time.perf_counter() - started) / len(clean)}
+            scores["psnr"] = float(np.mean(list(map(psnr, restored, clean))))
+            weights = prior.parameters() if isinstance(prior, nn.Module) else ()
+            save_tensors(file, "score", {}, scores | {"parameters": sum(map(torch.numel, weights))})
+        kept = load_tensors(file, "score")[1]
+        self.results.priors[method.name, repeat] = PriorScore(method.name, repeat, **kept)
+
+    @cached_property
+    def _images_key(self) -> str:
+        return digest(list(self.images.values()), self.channels)
+
+    def _trained(self, method: Entry, repeat: int, physics: BlurOperator, key: str) -> Path:
+        settings, seed, network = dict(method.train), self.suite.seed + repeat, _is_network(method)
+        if network:
+            rate = LEARNING_RATES.get(str(settings.get("preset", "small")), 0)
+            settings = {"noise": self.suite.noise[0], "learning_rate": rate} | settings
+        name = digest(key * network, settings, seed, self._images_key)
+        file, checkpoint = (self.folder / f"{name}.{end}" for end in ("safetensors", "checkpoint"))
+        if not file.exists():
+            budget = {name: settings.pop(name) for name in _SCHEDULE if name in settings}
+            entry = replace(method, settings=settings | {"checkpoint": checkpoint})
+            schedule = checked(replace(method, settings=budget | {"seed": seed}), Schedule)
+            if network:
+                checked(entry, self._train_network, physics, file, schedule)
+            else:
+                checked(entry, train_denoiser, self.images, file, schedule, channels=self.channels)
+            checkpoint.unlink()
+        if file not in self.results.trainings:
+            record = load_tensors(file, "restoration network" if network else "denoiser")[1]
+            known = {k: record["training"][k] for k in ("parameters", "steps", "seconds", "score")}
+            self.results.trainings[file] = Training(method.name, repeat, file=file, **known)
+        return file
+
+    def _train_network(
+        self,
+        physics: BlurOperator,
+        file: Path,
+        schedule: Schedule,
+        *,
+        noise: float,
+        scenes: int = 40,
+        **settings: Any,
+    ) -> None:
+        pairs = SimulatedPairs(
+            [physics], self.images, noise=noise, channels=self.channels, scenes=scenes
+        )
+        train_shivanet(physics, pairs, file, schedule, **settings)
+
+
+def _is_network(method: Entry) -> bool:
+    return solver_class(method.kind) is ShiVaNet
+
+
+def _solver(method: Entry) -> Callable[..., Any]:
+    return lambda physics, **settings: make_solver(method.kind, physics, **settings)
+
+
+def checked(entry: Entry, function: Callable[..., Any], *arguments: Any, **more: Any) -> Any:
+    """``function`` with the entry's settings, of which a wrong one is the user's error."""
+    try:
+        return function(*arguments, **more, **entry.settings)
+    except TypeError as error:
+        raise ValueError(f"{entry.name!r} does not take {entry.settings} ({error})") from error

@@ -1,0 +1,123 @@
+"""The whole networks, from their two stages."""
+
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from pnp_sv.physics.boundary import Shape
+from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.solvers.networks.blocks import FusionBlock, NAFBlock, PlainBlock
+from pnp_sv.solvers.networks.multi_wiener import FILTERS, Merge, WienerAttention, WienerBank
+from pnp_sv.solvers.networks.refiner import Refiner
+
+#: A network sees the whole frame at once, at about 2.5 kB a pixel in training.
+MAX_PIXELS = 2048**2
+# Images that the merge hands to the U-Net, for each channel. The thesis has one.
+_MERGED = 4
+
+
+class Design(NamedTuple):
+    wiener: bool
+    attention: bool
+    block: type[nn.Module]
+
+
+NETWORKS = {
+    "shivanet": Design(wiener=True, attention=True, block=FusionBlock),
+    "multiwienernet": Design(wiener=True, attention=False, block=PlainBlock),
+    "nafnet": Design(wiener=False, attention=False, block=NAFBlock),
+}
+
+# The thesis gives the numbers of blocks, and refers to NAFNet for the width.
+PRESETS: dict[str, dict[str, Any]] = {
+    "thesis": {"width": 32, "encoder": [4, 4, 4, 8], "middle": 1, "decoder": [8, 4, 4, 4]}
+    | {"stride": 1, "expansion": 4},
+    "small": {"width": 24, "encoder": [1, 1, 1], "middle": 1, "decoder": [1, 1, 1]}
+    | {"stride": 2, "expansion": 2},
+}
+
+
+def check_design(name: str, preset: str) -> None:
+    for what, given, known in ("network", name, NETWORKS), ("preset", preset, PRESETS):
+        if given not in known:
+            raise ValueError(f"got the {what} {given!r}; use one of {', '.join(known)}")
+
+
+def check_frame(physics: BlurOperator) -> None:
+    if physics.shape[0] * physics.shape[1] > MAX_PIXELS:
+        raise ValueError(
+            "got an operator for {}×{} frames; a network takes at most 2048×2048 pixels, so "
+            "train it for a crop, or use DPIR".format(*physics.shape)
+        )
+
+
+class Restorer(nn.Module):
+    """ShiVaNet, MultiWienerNet or NAFNet. `for_operator` builds one that is ready to train.
+
+    ShiVaNet is chapter 4 of the ShiVaNet thesis. MultiWienerNet is from Yanny et al., "Deep
+    Learning for Fast Spatially Varying Deconvolution", and NAFNet from Chen et al., "Simple
+    Baselines for Image Restoration". The three share every part that they can.
+
+    The thesis leaves these open, and all three networks follow the same choices:
+
+    - The first layer norm is over each channel's pixels, as one over a gray pixel would leave
+      nothing. It is undone at the end, so any gain and any level of the scene give the same result.
+    - The U-Net sees the measurement beside the merged images, and corrects the first of those.
+    """
+
+    def __init__(
+        self, *, name: str, preset: str, channels: int, psf_shape: Shape, circular: bool
+    ) -> None:
+        super().__init__()
+        check_design(name, preset)
+        if channels not in (1, 3):
+            raise ValueError(f"got {channels} channels; the network takes 1 (gray) or 3 (RGB)")
+        self.channels, design, sizes = channels, NETWORKS[name], dict(PRESETS[preset])
+        self.settings = {"name": name, "preset": preset, "channels": channels}
+        self.settings |= {"psf_shape": list(psf_shape), "circular": circular}
+
+        self.wiener = WienerBank(channels, psf_shape, circular=circular) if design.wiener else None
+        self.attention = WienerAttention(FILTERS * channels) if design.attention else None
+        self.merge = Merge(channels, _MERGED * channels) if design.wiener else nn.Identity()
+        block = partial(design.block, expansion=sizes.pop("expansion"))
+        self.refiner = Refiner(block, channels * (1 + _MERGED * design.wiener), channels, **sizes)
+
+    @classmethod
+    def for_operator(
+        cls,
+        physics: BlurOperator,
+        *,
+        name: str = "shivanet",
+        preset: str = "small",
+        channels: int | None = None,
+    ) -> Self:
+        """An untrained network whose Wiener filters hold the PSFs of ``physics``."""
+        channels = channels or physics.channels
+        if physics.channels not in (1, channels):
+            raise ValueError(f"got {channels} channels; the operator has {physics.channels}")
+        check_frame(physics)
+        network = cls(
+            name=name,
+            preset=preset,
+            channels=channels,
+            psf_shape=physics.psf_shape,
+            circular=physics.boundary == "circular",
+        )
+        if network.wiener is not None:
+            network.wiener.start_from(physics)
+        return network
+
+    def forward(self, y: Tensor, flat: Tensor) -> Tensor:
+        """The scene behind ``(B, C, H, W)`` measurements. ``flat`` is the operator's A·1."""
+        level = y.sum((2, 3), keepdim=True) / flat.sum((2, 3), keepdim=True)
+        contrast = (y - level * flat) / flat.mean()
+        spread = contrast.square().mean((1, 2, 3), keepdim=True).sqrt().clamp_min(1e-15)
+        x = contrast / spread
+        if self.wiener is not None:
+            filtered = self.wiener(x).contiguous(memory_format=torch.channels_last)
+            if self.attention is not None:
+                filtered = self.attention(filtered, x)
+            x = torch.cat([self.merge(filtered), x], 1)
+        return level + spread * (x[:, : self.channels] + self.refiner(x))

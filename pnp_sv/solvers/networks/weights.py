@@ -1,0 +1,70 @@
+"""A trained network's file, which records the operator and the noise that it was trained for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.solvers.networks.restorer import Restorer
+from pnp_sv.storage import StrPath, load_tensors, save_tensors
+
+# Operators whose PSFs differ by less than this share count as the same.
+_SAME = 0.01
+_SAMPLES = 48
+
+
+@torch.no_grad()
+def fingerprint(physics: BlurOperator) -> Tensor:
+    """Samples of the operator's response to a fixed white pattern, as ``(C, 48, 48)``.
+
+    It depends on what the operator does, and not on its class, its file or its precision.
+    """
+    # Saved weights depend on this pattern, and NumPy promises never to change RandomState.
+    pattern = np.random.RandomState(0).standard_normal((1, physics.channels, *physics.shape))
+    response = physics.A(torch.from_numpy(pattern))[0].float()
+    rows, cols = (np.linspace(0, n - 1, _SAMPLES).round().astype(int) for n in physics.shape)
+    return response[:, rows][:, :, cols]
+
+
+@dataclass(frozen=True)
+class Trained:
+    """``noise`` is a share of the intensity range. ``training`` is a record for people to read."""
+
+    network: Restorer
+    shape: tuple[int, ...]
+    response: Tensor
+    noise: float
+    training: Mapping[str, Any]
+
+    def mismatch(self, physics: BlurOperator) -> str | None:
+        """How ``physics`` differs from the operator of the training, if it does."""
+        if physics.shape != self.shape:
+            return "it is for {}×{} frames, not {}×{}".format(*physics.shape, *self.shape)
+        response = fingerprint(physics)
+        if len(response) != len(self.response):
+            return f"it has {len(response)} channel(s), not {len(self.response)}"
+        error = float((response - self.response).norm() / self.response.norm())
+        return None if error < _SAME else f"its PSFs or its boundary differ, by {error:.0%}"
+
+    def save(self, path: StrPath) -> None:
+        tensors = {**self.network.state_dict(), "response": self.response}
+        settings = {"network": self.network.settings, "shape": self.shape, "noise": self.noise}
+        save_tensors(path, "restoration network", tensors, settings | {"training": self.training})
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        tensors, settings = load_tensors(path, "restoration network")
+        try:
+            response = tensors.pop("response")
+            # Built without memory, so a header cannot claim more than its file holds.
+            with torch.device("meta"):
+                network = Restorer(**settings["network"])
+            network.load_state_dict(tensors, assign=True)
+            shape, noise = tuple(settings["shape"]), float(settings["noise"])
+            return cls(network.eval(), shape, response, noise, settings["training"])
+        except (LookupError, TypeError, RuntimeError) as error:
+            raise ValueError(f"the weights in {path} do not fit its header") from error

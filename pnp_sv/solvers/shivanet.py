@@ -1,0 +1,96 @@
+"""A trained network as a solver."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from typing import Any, Self
+
+from deepinv.physics import LinearPhysics
+from torch import Tensor, nn
+
+from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.solvers.base import Solver, Step
+from pnp_sv.solvers.networks import Restorer, Trained
+from pnp_sv.solvers.problem import Problem
+from pnp_sv.storage import StrPath
+
+logger = logging.getLogger("pnp_sv")
+
+
+class ShiVaNet(Solver):
+    """One pass of a network that was trained for this operator.
+
+    Args:
+        weights: A file from ``pnp-sv train shivanet``, of any of its three networks.
+        network: In place of ``weights``, a trained module of your own, from a ``(1, C, H, W)``
+            measurement in about [0, 1] to the scene. ``data_range=(0, 1)`` leaves the values as
+            they are.
+        any_operator: Use weights that were trained for another operator.
+
+    See `Solver` for the other settings. Training has fixed the ``strength``.
+    """
+
+    def __init__(
+        self,
+        physics: LinearPhysics,
+        weights: StrPath | None = None,
+        *,
+        network: nn.Module | None = None,
+        any_operator: bool = False,
+        **settings: Any,
+    ) -> None:
+        super().__init__(physics, **settings)
+        if self.assumptions.strength != 1:
+            raise ValueError("a network has no strength to set; train it at another noise level")
+        if weights is not None and network is None:
+            self.trained: Trained | None = Trained.load(weights)
+            network = self.trained.network
+        elif weights is None and isinstance(network, nn.Module):
+            self.trained = None
+        else:
+            raise ValueError(
+                "ShiVaNet does not run untrained; give either weights from 'pnp-sv train "
+                "shivanet' or a trained torch module as the network"
+            )
+        # A copy, so that the user's module keeps its mode, device and precision.
+        self.network, self.any_operator = copy.deepcopy(network).eval(), any_operator
+        self._check(physics)
+
+    def through(self, physics: LinearPhysics) -> Self:
+        self._check(physics)
+        return super().through(physics)
+
+    def iterate(self, problem: Problem) -> Iterator[Step]:
+        if self.trained is not None and problem.sigma > 3 * self.trained.noise + 1e-3:
+            logger.warning(
+                "the noise is %.2g of the image's range, and the network was trained for %.2g; "
+                "train it for this level, or use DPIR",
+                problem.sigma,
+                self.trained.noise,
+            )
+        x = self._restore(problem.y, problem.model.flat)
+        if not isinstance(x, Tensor) or x.shape != problem.y.shape:
+            raise ValueError(
+                f"the network returned {type(x).__name__} of shape "
+                f"{tuple(getattr(x, 'shape', ()))}; it must be a tensor of {tuple(problem.y.shape)}"
+            )
+        yield Step(problem.project(problem.model.lift(x)), converged=True)
+
+    def _restore(self, y: Tensor, flat: Tensor) -> Tensor:
+        network = self.network.to(y)
+        if not isinstance(network, Restorer):
+            return network(y.clone())
+        if network.channels == y.shape[1]:
+            return network(y, flat)
+        # A gray network sees channels one by one, and a colour one sees gray three times.
+        planes = (p.transpose(0, 1).expand(-1, network.channels, -1, -1) for p in (y, flat))
+        return network(*planes).mean(1)[None]
+
+    def _check(self, physics: LinearPhysics) -> None:
+        if not isinstance(physics, BlurOperator):
+            raise ValueError(f"got {type(physics).__name__}; a network needs one of our operators")
+        if self.trained and not self.any_operator and (cause := self.trained.mismatch(physics)):
+            raise ValueError(
+                f"the weights were trained for another operator than this one: {cause}; train "
+                "for this one, or insist with any_operator=True (--any-operator)"
+            )

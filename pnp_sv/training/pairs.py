@@ -1,0 +1,132 @@
+"""Whole frames to learn from, sharp and blurred: simulated through operators, or measured."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from pnp_sv.optics.seidel import COEFFICIENTS, SeidelLens
+from pnp_sv.physics.checks import real_tensor
+from pnp_sv.physics.noise import estimate_noise
+from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.physics.shift_varying import ShiftVaryingBlur
+from pnp_sv.solvers.networks.restorer import check_frame
+from pnp_sv.training.images import Patches
+
+_HOLD_OUT_EVERY, _VALIDATION_FRAMES = 10, 8
+
+
+class Frames(NamedTuple):
+    """Both are ``(B, C, H, W)``, with the scene in [0, 1] and no sensor offset."""
+
+    sharp: Tensor
+    blurred: Tensor
+
+
+class Pairs(Protocol):
+    #: The standard deviation, as a share of the intensity range.
+    noise: float
+    channels: int
+    validation: Frames
+
+    def draw(self, rng: Generator, count: int) -> Frames: ...
+
+
+class SimulatedPairs:
+    """Crops of sharp ``images`` and synthetic scenes, flipped and turned, and only then blurred.
+
+    Each batch goes through one of ``operators``, which share a frame, and validation through the
+    first. Images smaller than the scene are mirrored outward.
+    """
+
+    def __init__(
+        self,
+        operators: Sequence[BlurOperator],
+        images: Mapping[str, np.ndarray],
+        *,
+        noise: float,
+        channels: int = 1,
+        scenes: int = 40,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        if not 0 <= noise < 1:
+            raise ValueError(f"got noise={noise}; give a share of the intensity range, below 1")
+        check_frame(operators[0])
+        self.operators, self.noise, self.channels, self.device = operators, noise, channels, device
+        side = max(max(_scene_shape(physics)) for physics in operators)
+        self.patches = Patches(images, channels=channels, size=side, scenes=scenes, mirror=True)
+        held_out = torch.cat(self.patches.validation[:_VALIDATION_FRAMES])
+        self.validation = self._measure(np.random.default_rng(0), operators[0], held_out)
+
+    def draw(self, rng: Generator, count: int) -> Frames:
+        physics = self.operators[int(rng.integers(len(self.operators)))]
+        return self._measure(rng, physics, self.patches.draw(rng, count))
+
+    @torch.no_grad()
+    def _measure(self, rng: Generator, physics: BlurOperator, scenes: Tensor) -> Frames:
+        height, width = _scene_shape(physics)
+        x = scenes[..., :height, :width].to(self.device)
+        with torch.autocast(x.device.type, enabled=False):
+            if physics.boundary == "open":
+                x, y = physics.margin.crop(x), physics.observe(x)
+            else:
+                y = physics.A(x)
+        grain = torch.from_numpy(rng.standard_normal(y.shape, dtype=np.float32))
+        return Frames(x, y + self.noise * grain.to(y))
+
+
+def _scene_shape(physics: BlurOperator) -> tuple[int, int]:
+    return physics.margin.scene if physics.boundary == "open" else physics.shape
+
+
+class MeasuredPairs:
+    """``(N, H, W)`` or ``(N, C, H, W)`` frames taken through ``physics``. Every tenth is held out.
+
+    They are not flipped or turned, since that would move each part of the image to another PSF.
+    """
+
+    def __init__(self, physics: BlurOperator, sharp: Any, blurred: Any) -> None:
+        x, y = real_tensor(sharp, "sharp images"), real_tensor(blurred, "blurred images")
+        if x.shape != y.shape or x.ndim not in (3, 4) or x.shape[-2:] != physics.shape:
+            raise ValueError(
+                f"got sharp images of shape {tuple(x.shape)} and blurred ones of "
+                f"{tuple(y.shape)}; give the same number of each, of the operator's {physics.shape}"
+            )
+        if len(x) < 2 or x.min() == x.max():
+            raise ValueError(f"got {len(x)} pair(s); give at least two, which are not blank")
+        x, y = (part.reshape(len(x), -1, *physics.shape) for part in (x, y))
+        y = y - y.new_tensor(physics.offset).view(-1, 1, 1)
+        x, y = ((part / (x.max() - x.min())).float() for part in (x, y))
+        held = torch.arange(len(x)) % _HOLD_OUT_EVERY == 1
+        self.frames, self.channels = Frames(x[~held], y[~held]), x.shape[1]
+        self.validation = Frames(x[held][:_VALIDATION_FRAMES], y[held][:_VALIDATION_FRAMES])
+        first = y[0].double().numpy()
+        noise = estimate_noise(first, np.ones(first.shape, bool), None)
+        self.noise = float(np.mean(noise.variance(first)) ** 0.5)
+
+    def draw(self, rng: Generator, count: int) -> Frames:
+        chosen = rng.integers(len(self.frames.sharp), size=count)
+        return Frames(self.frames.sharp[chosen], self.frames.blurred[chosen])
+
+
+def random_lenses(
+    physics: BlurOperator, spread: float, count: int = 32, seed: int = 0
+) -> list[BlurOperator]:
+    """``physics``, and others whose every Seidel coefficient is off by a share up to ``spread``."""
+    if not 0 < spread <= 1:
+        raise ValueError(f"got a spread of {spread}; give a share of each coefficient, such as 0.1")
+    if not isinstance(physics, ShiftVaryingBlur) or "lens" not in physics.report:
+        raise ValueError(
+            "the operator has no Seidel coefficients to vary; build it with "
+            "ShiftVaryingBlur.from_lens(SeidelLens(...), shape)"
+        )
+    rng, report, operators = np.random.default_rng(seed), physics.report, [physics]
+    for _ in range(count - 1):
+        changes = {k: report["lens"][k] * rng.uniform(1 - spread, 1 + spread) for k in COEFFICIENTS}
+        lens, size = SeidelLens(**report["lens"] | changes), physics.psf_shape[0]
+        psfs = [lens.psf(tuple(at), size, centred=report["centred"]) for at in report["fields"]]
+        operators.append(physics.rebuild(physics.arguments() | {"psfs": torch.stack(psfs)}))
+    return list(operators)
