@@ -40,6 +40,13 @@ def denoiser(
     steps: Steps = None,
     minutes: Minutes = None,
     channels: Annotated[int, Option(help="1 for gray, 3 for RGB.")] = 1,
+    layer: Annotated[
+        str | None,
+        Option(help="Train a small network around this layer, such as conv, window or svt."),
+    ] = None,
+    search: Annotated[
+        int, Option(help="For --layer density: trial runs to find the density.", min=0)
+    ] = 7,
     start: Annotated[Path | None, Option(help="Weights to begin from.")] = None,
     learning_rate: float = 1.2e-3,
     batch: Annotated[int, Option(help="Patches a step.", min=1)] = 4,
@@ -50,7 +57,7 @@ def denoiser(
     device: o.Device = "auto",
     overwrite: o.Overwrite = False,
 ) -> None:
-    """Train a denoiser like the bundled one, for use with --denoiser FILE."""
+    """Train a denoiser like the bundled one or around a layer, for use with --denoiser FILE."""
     from pnp_sv.io.files import read_planes
     from pnp_sv.training import train_denoiser
 
@@ -61,6 +68,8 @@ def denoiser(
             output,
             schedule,
             channels=channels,
+            layer=layer,
+            search=search,
             start=start,
             batch=batch,
             patch=patch,

@@ -59,19 +59,27 @@ class NetworkDenoiser(nn.Module):
         return result.to(x.dtype)
 
     def _tiled(self, x: Tensor, levels: Tensor) -> Tensor:
-        axis = 2 if x.shape[2] > x.shape[3] else 3
-        size = x.shape[axis]
-        if size <= _TILE:
-            height, width = x.shape[2:]
+        def denoise(tile: Tensor) -> Tensor:
+            height, width = tile.shape[2:]
             padding = 0, -width % self.multiple, 0, -height % self.multiple
-            padded = F.pad(x, padding, mode="replicate")
+            padded = F.pad(tile, padding, mode="replicate")
             return self.network(padded, levels.flatten())[..., :height, :width]
-        middle = size // 2 // _HALO * _HALO
-        first = self._tiled(x.narrow(axis, 0, middle + _HALO), levels)
-        second = self._tiled(x.narrow(axis, middle - _HALO, size - middle + _HALO), levels)
-        return torch.cat(
-            [first.narrow(axis, 0, middle), second.narrow(axis, _HALO, size - middle)], axis
-        )
+
+        return in_tiles(denoise, x)
+
+
+def in_tiles(denoise: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Halve the last two axes of ``x``, with an overlap, until the parts are small."""
+    axis = -2 if x.shape[-2] > x.shape[-1] else -1
+    size = x.shape[axis]
+    if size <= _TILE:
+        return denoise(x)
+    middle = size // 2 // _HALO * _HALO
+    first = in_tiles(denoise, x.narrow(axis, 0, middle + _HALO))
+    second = in_tiles(denoise, x.narrow(axis, middle - _HALO, size - middle + _HALO))
+    return torch.cat(
+        [first.narrow(axis, 0, middle), second.narrow(axis, _HALO, size - middle)], axis
+    )
 
 
 def noise_levels(x: Tensor, sigma: Tensor | float) -> Tensor:

@@ -23,7 +23,10 @@ class WeightsUnavailableError(ValueError):
 
 @dataclass(frozen=True)
 class Pretrained:
-    """Where a network's weights are, by number of channels, and how to call it."""
+    """Where a network's weights are, by number of channels, and how to call it.
+
+    ``repository`` is a name on the Hugging Face hub, or the address of a folder.
+    """
 
     build: Callable[[int], nn.Module]
     repository: str
@@ -53,13 +56,19 @@ class Pretrained:
         local = Path(torch.hub.get_dir()) / "checkpoints" / name  # Where deepinv keeps them too.
         if local.exists():
             return local
+        on_hub = not self.repository.startswith("https://")
+        folder = f"https://huggingface.co/{self.repository}/resolve/main"
+        address = f"{folder if on_hub else self.repository}/{name}"
         try:
-            return Path(huggingface_hub.hf_hub_download(self.repository, name))
+            if on_hub:
+                return Path(huggingface_hub.hf_hub_download(self.repository, name))
+            local.parent.mkdir(parents=True, exist_ok=True)
+            torch.hub.download_url_to_file(address, str(local))
+            return local
         except Exception as error:  # The client's errors depend on its HTTP library.
             raise WeightsUnavailableError(
-                f"could not fetch {name} ({type(error).__name__}); download "
-                f"https://huggingface.co/{self.repository}/resolve/main/{name} and put it at "
-                f"{local}, or name it with weights="
+                f"could not fetch {name} ({type(error).__name__}); download {address} and put it "
+                f"at {local}, or name it with weights="
             ) from error
 
 
@@ -116,5 +125,15 @@ PRETRAINED = {
         {1: "gaussian_gray_denoising_blind.pth", 3: "gaussian_color_denoising_blind.pth"},
         multiple=8,
         sigma="blind",
+    ),
+    "swinir": Pretrained(
+        lambda c: models.SwinIR(in_chans=c, pretrained=None),
+        "https://github.com/JingyunLiang/SwinIR/releases/download/v0.0",
+        {
+            1: "004_grayDN_DFWB_s128w8_SwinIR-M_noise15.pth",
+            3: "005_colorDN_DFWB_s128w8_SwinIR-M_noise15.pth",
+        },
+        multiple=8,
+        sigma=15 / 255,
     ),
 }

@@ -7,10 +7,16 @@ from pathlib import Path
 
 from pnp_sv.denoisers import borrowed
 from pnp_sv.denoisers.adapter import Denoiser, NetworkDenoiser
+from pnp_sv.denoisers.ftransform import ftransform
+from pnp_sv.denoisers.hosvd import hosvd
+from pnp_sv.denoisers.ksvd import ksvd
+from pnp_sv.denoisers.planes import PlaneDenoiser
 from pnp_sv.denoisers.pretrained import PRETRAINED
 from pnp_sv.denoisers.proximal import L1, NonNegative, TotalVariation
-from pnp_sv.denoisers.unet import UNet
+from pnp_sv.denoisers.shearlet import shearlet
+from pnp_sv.denoisers.trainable import load_network
 from pnp_sv.denoisers.wavelet import Wavelet
+from pnp_sv.denoisers.wnnm import wnnm
 from pnp_sv.storage import StrPath
 
 ENTRY_POINTS = "pnp_sv.denoisers"
@@ -19,7 +25,7 @@ _BUNDLED = Path(__file__).with_name("weights")
 
 def _default(channels: int, weights: StrPath | None = None) -> Denoiser:
     bundled = _BUNDLED / ("colour.safetensors" if channels == 3 else "gray.safetensors")
-    network = UNet.load(bundled if weights is None else weights)
+    network = load_network(bundled if weights is None else weights)
     return NetworkDenoiser(network, channels=network.channels)
 
 
@@ -32,6 +38,11 @@ TRAINING_FREE: dict[str, Denoiser] = {
     "wavelet": Wavelet(),
     "nlm": borrowed.nlm,
     "bm3d": borrowed.bm3d,
+    "wnnm": PlaneDenoiser(wnnm),
+    "hosvd": PlaneDenoiser(hosvd),
+    "shearlet": PlaneDenoiser(shearlet),
+    "ksvd": PlaneDenoiser(ksvd),
+    "ftransform": PlaneDenoiser(ftransform),
     "l1": L1(),
     "nonnegative": NonNegative(),
 }

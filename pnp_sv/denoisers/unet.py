@@ -1,31 +1,30 @@
-"""The small U-Net behind the ``default`` denoiser, and its file format."""
+"""The small U-Net behind the ``default`` denoiser, and the backbone for every layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pnp_sv.storage import StrPath, load_tensors, save_tensors
+from pnp_sv.denoisers.layers import LAYERS
+from pnp_sv.denoisers.network import Trainable
+from pnp_sv.denoisers.planes import OPPONENT, mix_colours
 
-# Luminance and two colour differences. Orthonormal, so white noise stays white.
-_OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
 _LOCAL_MEAN = 7
 _LARGEST_NOISE = 8
 
 
 class Block(nn.Module):
-    """Two convolutions on a residual branch.
+    """A layer and a convolution on a residual branch.
 
     The ReLU leaks: plain ones in the deep levels, which are of little use early in training,
     switch off for good.
     """
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, layer: str) -> None:
         super().__init__()
-        self.first = nn.Conv2d(width, width, 3, padding=1)
+        self.first = LAYERS[layer](width)
         self.second = nn.Conv2d(width, width, 3, padding=1, bias=False)
         self.second.weight.data *= 0.3
 
@@ -33,7 +32,7 @@ class Block(nn.Module):
         return torch.add(x, self.second(F.leaky_relu_(self.first(x), 0.15)), alpha=0.3)
 
 
-class UNet(nn.Module):
+class UNet(Trainable):
     """A Gaussian denoiser for which ``f(a·x + b, a·σ) = a·f(x, σ) + b`` holds by construction.
 
     The network sees only local contrast in units of σ, and predicts the noise in those units. It
@@ -49,17 +48,17 @@ class UNet(nn.Module):
         channels: int = 1,
         widths: Sequence[int] = (48, 64, 96),
         blocks: Sequence[int] = (2, 2, 2),
+        layer: str | None = None,
     ) -> None:
-        super().__init__()
-        if channels not in (1, 3):
-            raise ValueError(f"got {channels} channels; the network takes 1 (gray) or 3 (RGB)")
+        named = {"layer": layer} if layer else {}
+        super().__init__(channels, widths=list(widths), blocks=list(blocks), **named)
         if max(widths) > 2048 or sum(blocks) > 64 or len(widths) > 8:
             raise ValueError(f"got widths {widths} and blocks {blocks}; the limits are 2048 and 64")
-        self.channels = channels
-        self.settings = {"channels": channels, "widths": list(widths), "blocks": list(blocks)}
 
         def stage(level: int) -> nn.Module:
-            return nn.Sequential(*(Block(widths[level]) for _ in range(blocks[level])))
+            return nn.Sequential(
+                *(Block(widths[level], layer or "conv") for _ in range(blocks[level]))
+            )
 
         outer = range(len(widths) - 1)
         self.head = nn.Conv2d(4 * channels, widths[0], 3, padding=1)
@@ -74,16 +73,14 @@ class UNet(nn.Module):
         self.gate = nn.Conv2d(widths[0], widths[0], 1)
         self.tail = nn.Conv2d(widths[0], 4 * channels, 3, padding=1, bias=False)
         self.tail.weight.data *= 0.1
-        for weight in self.parameters():
-            if weight.ndim == 4:
-                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+        self.channels_last()
 
     def forward(self, x: Tensor, sigma: Tensor | float) -> Tensor:
         """Denoise ``(B, C, H, W)`` of any size, given one σ or one for each image."""
         sigma = torch.as_tensor(sigma).to(x).reshape(-1, 1, 1, 1)
         height, width = x.shape[-2:]
         multiple = 2 ** (len(self.downs) + 1)
-        contrast = _mix(x - _local_mean(x), _OPPONENT) / sigma.clamp_min(1e-12)
+        contrast = mix_colours(x - _local_mean(x), OPPONENT) / sigma.clamp_min(1e-12)
         contrast = F.pad(contrast, (0, -width % multiple, 0, -height % multiple))
         cells = F.pixel_unshuffle(contrast, 2).contiguous(memory_format=torch.channels_last)
 
@@ -98,41 +95,9 @@ class UNet(nn.Module):
 
         noise = F.pixel_shuffle(self.tail(features), 2)[..., :height, :width]
         noise = _LARGEST_NOISE * torch.tanh(noise / _LARGEST_NOISE)
-        return x - sigma * _mix(noise, _OPPONENT.T)
-
-    def start_from(self, other: "UNet") -> None:
-        """Take another network's weights. A gray one fills the luminance path of a colour one."""
-        if other.settings | {"channels": self.channels} != self.settings or (
-            other.channels > self.channels
-        ):
-            raise ValueError(f"cannot start a network of {self.settings} from {other.settings}")
-        for own, given in zip(self.parameters(), other.parameters(), strict=True):
-            own.data *= 0.3
-            own.data[tuple(map(slice, given.shape))] = given.data
-
-    def save(self, path: StrPath, training: Mapping[str, Any] | None = None) -> None:
-        """Write the weights at half precision, with a record of how they were trained."""
-        weights = {name: value.half() for name, value in self.state_dict().items()}
-        save_tensors(path, "denoiser", weights, {"network": self.settings, "training": training})
-
-    @classmethod
-    def load(cls, path: StrPath) -> Self:
-        weights, settings = load_tensors(path, "denoiser")
-        try:
-            # Built without memory, so a header cannot claim more than its file holds.
-            with torch.device("meta"):
-                network = cls(**settings["network"])
-            network.load_state_dict({name: w.float() for name, w in weights.items()}, assign=True)
-        except (LookupError, TypeError, RuntimeError) as error:
-            raise ValueError(f"the weights in {path} do not fit its header") from error
-        network.to(memory_format=torch.channels_last)
-        return network.eval().requires_grad_(False)
+        return x - sigma * mix_colours(noise, OPPONENT.T)
 
 
 def _local_mean(x: Tensor) -> Tensor:
     x = F.pad(x, (_LOCAL_MEAN // 2,) * 4, mode="replicate")
     return F.avg_pool2d(F.avg_pool2d(x, (_LOCAL_MEAN, 1), 1), (1, _LOCAL_MEAN), 1)
-
-
-def _mix(x: Tensor, matrix: Tensor) -> Tensor:
-    return x if x.shape[1] == 1 else torch.einsum("oc,bchw->bohw", matrix.to(x), x)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.registry import solver_class
 from pnp_sv.storage import load_tensors, save_tensors
 from pnp_sv.training import Schedule, SimulatedPairs, train_denoiser, train_shivanet
+from pnp_sv.training.images import Patches
 from pnp_sv.training.shivanet import LEARNING_RATES
 
 Images = Mapping[str, np.ndarray]
@@ -35,6 +36,7 @@ class Methods:
         self.results, self.suite, self.folder = results, results.suite, folder
         self.images = training or catalogue.built_in_images(catalogue.TRAINING_IMAGES)
         self.channels = 3 if self.suite.colour else 1
+        self._patches = lru_cache(1)(partial(Patches, self.images, channels=self.channels))
 
     def check(self, physics: BlurOperator) -> None:
         """A misspelt setting should not wait for the learning."""
@@ -93,13 +95,19 @@ class Methods:
             if network:
                 checked(entry, self._train_network, physics, file, schedule)
             else:
-                checked(entry, train_denoiser, self.images, file, schedule, channels=self.channels)
+                checked(entry, self._train_denoiser, file, schedule)
             checkpoint.unlink()
         if file not in self.results.trainings:
             record = load_tensors(file, "restoration network" if network else "denoiser")[1]
             known = {k: record["training"][k] for k in ("parameters", "steps", "seconds", "score")}
             self.results.trainings[file] = Training(method.name, repeat, file=file, **known)
         return file
+
+    def _train_denoiser(
+        self, file: Path, schedule: Schedule, *, patch: int = 80, scenes: int = 160, **settings: Any
+    ) -> None:
+        patches = self._patches(size=patch, scenes=scenes)
+        train_denoiser(patches, file, schedule, channels=self.channels, **settings)
 
     def _train_network(
         self,

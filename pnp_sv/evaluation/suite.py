@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from pnp_sv.denoisers.trainable import check_layer, list_layers
 from pnp_sv.evaluation.catalogue import KINDS
 from pnp_sv.evaluation.problems import PROBLEMS
 from pnp_sv.solvers import ShiVaNet
@@ -149,6 +150,7 @@ def _parse(table: dict[str, Any], path: Path) -> Suite:
         table[key] = [_path(_expect(key, value, str), path) for value in _listed(key, table[key])]
     for key in table.keys() & {"true", "assumed", "methods"}:
         table[key] = [_entry(key, value, path) for value in _listed(key, table[key])]
+        table[key] = [one for entry in table[key] for one in _by_layer(entry)]
         if len({entry.name for entry in table[key]}) < len(table[key]):
             raise ValueError(f"two of [[{key}]] have the same name; give each its own")
     if "noise" in table:
@@ -203,6 +205,20 @@ def _entry(key: str, value: Any, path: Path) -> Entry:
     if key == "true" and "noise" in settings:
         own["noise"] = _levels("noise", settings.pop("noise"))
     return Entry(_expect("name", settings.pop("name", kind), str), kind, settings, **own)
+
+
+def _by_layer(entry: Entry) -> list[Entry]:
+    """A method that lists several layers, or "all", is one method for each."""
+    layers = entry.train.get("layer", [])
+    layers = list_layers() if layers == "all" else layers
+    for layer in layers if isinstance(layers, list) else [layers]:
+        check_layer(layer)
+    if not layers or not isinstance(layers, list):
+        return [entry]
+    return [
+        replace(entry, name=f"{entry.name} {layer}", train=entry.train | {"layer": layer})
+        for layer in layers
+    ]
 
 
 def _method_keys(solver: str, settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,9 @@
-"""The recipe for the ``default`` denoiser."""
+"""The recipe for trainable denoisers."""
 
+import copy
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,19 +11,23 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from pnp_sv.denoisers.unet import UNet
+from pnp_sv.denoisers.network import Trainable
+from pnp_sv.denoisers.trainable import load_network, new_network
 from pnp_sv.devices import pick_device
+from pnp_sv.training.density import best_density, set_density
 from pnp_sv.training.images import Patches
 from pnp_sv.training.team import Team
 from pnp_sv.training.trainer import Report, Schedule, train
 
 
 def train_denoiser(
-    images: Mapping[str, np.ndarray],
+    images: Mapping[str, np.ndarray] | Patches,
     output: Path,
     schedule: Schedule,
     *,
     channels: int = 1,
+    layer: str | None = None,
+    search: int = 7,
     start: Path | None = None,
     batch: int = 4,
     patch: int = 80,
@@ -29,45 +35,61 @@ def train_denoiser(
     device: str = "cpu",
     checkpoint: Path | None = None,
     callback: Callable[[Report], None] | None = None,
-) -> UNet:
+) -> Trainable:
     """Train on ``(1 or 3, H, W)`` ``images`` and on synthetic scenes, and save the weights.
 
     The score is the PSNR at σ = 25/255 on held-out images. ``start`` names weights to begin from.
+    With a ``layer``, the network is a small one around that. For ``"density"``, about ``search``
+    trial runs come first, each on a fifth of the budget. Several runs can share one `Patches`.
     """
     with torch.random.fork_rng([]):
         torch.manual_seed(schedule.seed)
-        network = UNet(channels=channels)
+        network = new_network(channels, layer)
     if start is not None:
-        network.start_from(UNet.load(start))
+        network.start_from(load_network(start))
     where = pick_device(device)
     network.to(where)
-    patches = Patches(images, channels=channels, size=patch, scenes=scenes)
+    patches = (
+        images
+        if isinstance(images, Patches)
+        else Patches(images, channels=channels, size=patch, scenes=scenes)
+    )
 
-    def error(rng: Generator, clean: Tensor, sigma: Tensor) -> Tensor:
+    def error(network: Trainable, rng: Generator, clean: Tensor, sigma: Tensor) -> Tensor:
         noise = torch.from_numpy(rng.standard_normal(clean.shape, dtype=np.float32))
         restored = network((clean + sigma.view(-1, 1, 1, 1) * noise).to(where), sigma)
         return (restored.cpu() - clean).square().mean((1, 2, 3))
 
-    def loss(rng: Generator) -> Tensor:
+    def loss(network: Trainable, rng: Generator) -> Tensor:
         # One draw from each slice of the range, uniform in √σ, for σ from 0.004 to 0.26.
         slices = torch.tensor((np.arange(batch) + rng.random(batch)) / batch).float()
         sigma = (0.06 + 0.45 * slices) ** 2
         # The logarithm makes this a PSNR; the floor keeps blank patches from ruling it.
-        decibels = (error(rng, patches.draw(rng, batch), sigma) / sigma**2 + 0.05).log()
+        decibels = (error(network, rng, patches.draw(rng, batch), sigma) / sigma**2 + 0.05).log()
         # Nearly clean patches have a far larger contrast in units of σ, and gradients to match.
         return (decibels * (sigma / 0.1).clamp_max(1).sqrt()).mean()
 
-    def validate() -> float:
+    def validate(network: Trainable) -> float:
         rng, sigma = np.random.default_rng(0), torch.tensor(25 / 255)
-        errors = torch.cat([error(rng, image, sigma) for image in patches.validation])
+        errors = torch.cat([error(network, rng, image, sigma) for image in patches.validation])
         return float(-10 * errors.log10().mean())
 
-    recipe = {**network.settings, "batch": batch, "patch": patch, "images": len(patches.images)}
+    def trial(rim: float) -> float:
+        set_density(other := copy.deepcopy(network), rim)
+        steps, minutes = schedule.steps, schedule.minutes
+        short = replace(schedule, steps=steps and -(-steps // 5), minutes=minutes and minutes / 5)
+        return train(other, partial(loss, other), short, validate=partial(validate, other))["score"]
+
+    # A checkpoint, and weights to start from, hold their density.
+    if layer == "density" and search and not start and not (checkpoint and checkpoint.exists()):
+        set_density(network, best_density(trial, search))
+    recipe = {**network.settings, "batch": batch, "patch": patches.size}
+    recipe["images"] = len(patches.images)
     outcome = train(
         network,
-        loss,
+        partial(loss, network),
         schedule,
-        validate=validate,
+        validate=partial(validate, network),
         checkpoint=checkpoint,
         recipe=recipe,
         callback=callback,

@@ -87,6 +87,7 @@ def train(
 
     team, device = Team.of_launcher(), next(model.parameters()).device
     mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    score = None
     with team.joined(device):
         while schedule.fraction(step, seconds) < 1:
             started = time.perf_counter()
@@ -113,7 +114,8 @@ def train(
                     _save(checkpoint, model, steppers, progress)
             if team.leads and callback is not None:
                 callback(Report(step, seconds, min(fraction, 1), float(shared[0]), score))
-    outcome = {"steps": step, "seconds": seconds, "score": _score(model, validate)}
+    score = _score(model, validate) if score is None else score
+    outcome = {"steps": step, "seconds": seconds, "score": score}
     return outcome | {"parameters": sum(p.numel() for p in model.parameters())}
 
 

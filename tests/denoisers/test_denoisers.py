@@ -1,3 +1,4 @@
+import shutil
 from importlib.metadata import EntryPoint, EntryPoints
 from importlib.util import find_spec
 from pathlib import Path
@@ -47,8 +48,8 @@ def test_each_serves_each_solver(name, solver):
         pytest.skip("slow, and the same code path")
     physics = lens_blur(33)
     sharp, y = observe(physics, photo(49), noise=0.01)
-    restored = solver(physics, name, iterations=2 if name == "bm3d" else 8).reconstruct(y)
-    assert psnr(restored, sharp) > psnr(y, sharp) + 1
+    steps = 2 if name == "bm3d" else 4 if name in ("wnnm", "hosvd", "ksvd") else 8
+    assert psnr(solver(physics, name, iterations=steps).reconstruct(y), sharp) > psnr(y, sharp) + 1
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -128,10 +129,17 @@ def test_each_pretrained_network_loads_from_a_stand_in_for_the_hub(
     entry = PRETRAINED[network]
     channels = min(entry.files)
     model, asked = entry.build(channels).eval(), []
-    wrapper = {"restormer": "params", "gsdrunet": "state_dict"}.get(network)
+    wrapper = {"restormer": "params", "swinir": "params", "gsdrunet": "state_dict"}.get(network)
     torch.save({wrapper: model.state_dict()} if wrapper else model.state_dict(), tmp_path / "w.pth")
     monkeypatch.setattr(
         huggingface_hub, "hf_hub_download", lambda *a: asked.append(a) or tmp_path / "w.pth"
+    )
+    monkeypatch.setattr(
+        torch.hub,
+        "download_url_to_file",
+        lambda url, to: (
+            asked.append(tuple(url.rsplit("/", 1))) or shutil.copy(tmp_path / "w.pth", to)
+        ),
     )
     denoise = ps.get_denoiser(network)
     (tmp_path / "w.pth").unlink()

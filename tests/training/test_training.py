@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pnp_sv as ps
-from pnp_sv.denoisers.unet import UNet
+from pnp_sv.denoisers.trainable import load_network
 from pnp_sv.evaluation import psnr
 from pnp_sv.training import Schedule, train_denoiser
 from pnp_sv.training.muon import Muon
@@ -83,7 +83,7 @@ def test_muon_steps_along_the_polar_factor_of_the_gradient():
 
 @pytest.mark.parametrize("folder", sorted((Path(__file__).parents[1] / "data").glob("format-*")))
 def test_weights_of_every_format_version_give_their_recorded_result(folder):
-    result = UNet.load(folder / "denoiser.safetensors")(
+    result = load_network(folder / "denoiser.safetensors")(
         torch.arange(30.0).view(1, 1, 6, 5) % 7, 2.0
     )
     np.testing.assert_allclose(result[0, 0], np.loadtxt(folder / "denoiser.txt"), atol=1e-4)

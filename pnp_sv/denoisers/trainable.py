@@ -1,0 +1,44 @@
+"""The denoisers that can be trained, by the name of their layer or from their file."""
+
+import torch
+
+from pnp_sv.denoisers.layers import LAYERS
+from pnp_sv.denoisers.learned_thresholds import LearnedThresholds
+from pnp_sv.denoisers.network import Trainable
+from pnp_sv.denoisers.unet import UNet
+from pnp_sv.storage import StrPath, load_tensors
+
+#: Layers that work on the image, and so need no backbone.
+WHOLE = {"svt": LearnedThresholds}
+
+
+def list_layers() -> list[str]:
+    return [*LAYERS, *WHOLE]
+
+
+def check_layer(layer: str) -> None:
+    if layer not in list_layers():
+        raise ValueError(f"got the layer {layer!r}; use one of {', '.join(list_layers())}")
+
+
+def new_network(channels: int = 1, layer: str | None = None) -> Trainable:
+    """The bundled denoiser's network or, given a ``layer``, a small one around that."""
+    if layer is None:
+        return UNet(channels=channels)
+    check_layer(layer)
+    if layer in WHOLE:
+        return WHOLE[layer](channels=channels, layer=layer)
+    return UNet(channels=channels, widths=(32, 48), blocks=(1, 2), layer=layer)
+
+
+def load_network(path: StrPath) -> Trainable:
+    weights, settings = load_tensors(path, "denoiser")
+    try:
+        # Built without memory, so a header cannot claim more than its file holds.
+        with torch.device("meta"):
+            network = WHOLE.get(settings["network"].get("layer"), UNet)(**settings["network"])
+        network.load_state_dict({name: w.float() for name, w in weights.items()}, assign=True)
+    except (LookupError, TypeError, RuntimeError, AttributeError) as error:
+        raise ValueError(f"the weights in {path} do not fit its header") from error
+    network.channels_last()
+    return network.eval().requires_grad_(False)
