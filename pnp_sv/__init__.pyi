@@ -27,6 +27,7 @@ from .physics import ShiftVaryingNeuralOperator as ShiftVaryingNeuralOperator
 from .physics import check_operator as check_operator
 from .physics import load_physics as load_physics
 from .physics import motion_kernel as motion_kernel
+from .pipeline import reconstruct_blocks as reconstruct_blocks
 from .solvers import DPIR as DPIR
 from .solvers import FISTA as FISTA
 from .solvers import RED as RED

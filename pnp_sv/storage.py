@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import secrets
+import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,20 +23,34 @@ StrPath = str | os.PathLike[str]
 
 @contextmanager
 def atomic(path: StrPath) -> Iterator[Path]:
-    """Yield a temporary name beside ``path``, which becomes ``path`` if the block succeeds."""
+    """Yield a temporary name beside ``path``, which becomes ``path`` if the block succeeds.
+
+    The block makes a file there, or a folder.
+    """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     stem = f".{path.name[:100]}.{zlib.crc32(os.fsencode(path.name)):08x}"
     for stale in path.parent.glob(f"{glob.escape(stem)}.*.partial"):  # Left by a killed run.
-        stale.unlink(missing_ok=True)
-    partial = path.with_name(f"{stem}.{secrets.token_hex(4)}.partial")
+        _remove(stale)
+    partial, old = (path.with_name(f"{stem}.{secrets.token_hex(4)}.partial") for _ in range(2))
     try:
         yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
+        if partial.is_file():
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+        elif path.exists():  # A folder cannot be renamed over another.
+            path.rename(old)
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        _remove(partial)
+        _remove(old)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def save_tensors(

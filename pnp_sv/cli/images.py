@@ -1,5 +1,7 @@
 """The commands that turn images into images."""
 
+import shutil
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -82,6 +84,12 @@ def deblur(
         Option(help="An image that is 0 where pixels are to be left out.", rich_help_panel=SOLVER),
     ] = None,
     device: o.Device = "auto",
+    memory: Annotated[
+        str, Option(help="A plane that would need more than this is solved in blocks.")
+    ] = "1.5GiB",
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="A dask.distributed cluster to solve on.")
+    ] = None,
     axes: o.Axes = None,
     dtype: o.Dtype = None,
     suffix: o.Suffix = None,
@@ -97,9 +105,12 @@ def deblur(
     from pnp_sv.io import read_image
     from pnp_sv.pipeline import deblur_image
     from pnp_sv.pipeline.batch import check_output
+    from pnp_sv.pipeline.blocks import in_bytes
+    from pnp_sv.pipeline.workers import blocks_folder, workers_at
     from pnp_sv.solvers.registry import Solver, make_solver, solver_class
 
     solver_class(solver)
+    in_bytes(memory)
     settings: dict[str, Any] = {
         "denoiser": denoiser,
         "weights": weights,
@@ -120,7 +131,7 @@ def deblur(
         "background": background,
         "resolution": resolution,
     }
-    used = None if mask is None else read_image(mask).planes[0] != 0
+    used = None if mask is None else read_image(mask, large=True).planes[0] != 0
     built: list[Solver] = []
 
     def restore(job: "Job", image: "Image", physics: "BlurOperator") -> "Image":
@@ -129,23 +140,29 @@ def deblur(
             check_output(picture, overwrite=overwrite, inputs=[job.source, psf])
         if not built:
             built.append(make_solver(solver, physics, device=device, **settings))
-        with progress_bar(job.source.name) as progress:
+        with progress_bar(
+            job.source.name, shown=threading.current_thread() is threading.main_thread()
+        ) as progress:
             result = deblur_image(
                 image,
                 built[0].through(physics),
                 weights=used,
                 linearize=linearize,
+                memory=memory,
+                workers=workers,
+                checkpoint=blocks_folder(job.target),
                 record=record,
                 progress=progress,
             )
         if preview:
             middle = tuple(n // 2 for n in image.stack.shape[:-3])
             both = {"Before": image, "After": result}
-            planes = {name: i.stack[middle][: i.colours].astype(float) for name, i in both.items()}
+            planes = {name: i.stack[middle][: i.colours] for name, i in both.items()}
             save_figure(comparison_figure(planes), picture)
         return result
 
-    _process(ctx.params, restore, [mask, weights])
+    with workers_at(scheduler) as workers:
+        _process(ctx.params, restore, [mask, weights], large=True, at_once=workers.files_at_once)
 
 
 def simulate(
@@ -188,12 +205,16 @@ def _process(
     given: dict[str, Any],
     transform: Callable[["Job", "Image", "BlurOperator"], "Image"],
     inputs: list[Path | None],
+    *,
+    large: bool = False,
+    at_once: int = 1,
 ) -> None:
     """Read, transform and write each image, with the options that both commands have."""
     from pnp_sv.io import read_image, write_image
     from pnp_sv.io.files import check_writable
     from pnp_sv.pipeline import OperatorSource
     from pnp_sv.pipeline.batch import plan, run_batch
+    from pnp_sv.pipeline.workers import blocks_folder
 
     psf, positions = Path(given["psf"]), given["positions"] and Path(given["positions"])
     overwrite, dtype = given["overwrite"], given["dtype"]
@@ -212,17 +233,23 @@ def _process(
         **{name: given[name] for name in ("boundary", "normalize", "binning", "psf_background")},
     )
 
+    files = threading.Lock()  # Only the solving is shared out.
+
     def work(job: "Job") -> None:
-        image = read_image(job.source, axes=given["axes"])
-        check_writable(job.target, image, dtype)
-        result = transform(job, image, source.operator(image))
-        write_image(job.target, result, dtype=dtype, overwrite=overwrite)
-        say(f"wrote {job.target}")
+        with files:
+            image = read_image(job.source, axes=given["axes"], large=large)
+            check_writable(job.target, image, dtype)
+            physics = source.operator(image)
+        result = transform(job, image, physics)
+        with files:
+            write_image(job.target, result, dtype=dtype, overwrite=overwrite)
+            shutil.rmtree(blocks_folder(job.target), ignore_errors=True)
+            say(f"wrote {job.target}")
 
     if not batch:
         work(jobs[0])
         return
-    outcome = run_batch(jobs, work, overwrite=overwrite)
+    outcome = run_batch(jobs, work, overwrite=overwrite, at_once=at_once)
     say(
         f"{len(outcome.done)} written, {len(outcome.skipped)} skipped as already done, "
         f"{len(outcome.failed)} failed"

@@ -47,7 +47,7 @@ class OneLineErrors(TyperGroup):
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
+def progress_bar(title: str, *, shown: bool = True) -> Iterator[Callable[[float], None]]:
     """Yields a function that takes the share of the work that is done. Silent off a terminal."""
     console = Console(stderr=True)
     columns = (
@@ -57,7 +57,7 @@ def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
         TimeRemainingColumn(),
     )
     with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
+        *columns, console=console, transient=True, disable=not (shown and console.is_terminal)
     ) as bar:
         task = bar.add_task(title, total=1)
         yield lambda fraction: bar.update(task, completed=fraction)

@@ -47,6 +47,9 @@ def denoiser(
     search: Annotated[
         int, Option(help="For --layer density: trial runs to find the density.", min=0)
     ] = 7,
+    unrolled: Annotated[
+        bool, Option("--unrolled", help="Train inside DPIR, on random blurs. Best with --start.")
+    ] = False,
     start: Annotated[Path | None, Option(help="Weights to begin from.")] = None,
     learning_rate: float = 1.2e-3,
     batch: Annotated[int, Option(help="Patches a step.", min=1)] = 4,
@@ -70,6 +73,7 @@ def denoiser(
             channels=channels,
             layer=layer,
             search=search,
+            unrolled=unrolled,
             start=start,
             batch=batch,
             patch=patch,

@@ -12,6 +12,9 @@ from pnp_sv.storage import StrPath, save_tensors
 class Trainable(nn.Module):
     """Called as ``network(x, sigma)``. ``settings`` are the arguments that build it again."""
 
+    #: Whether it was trained inside DPIR, and not on white noise.
+    unrolled = False
+
     def __init__(self, channels: int, **settings: Any) -> None:
         super().__init__()
         if channels not in (1, 3):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -23,14 +24,19 @@ ENTRY_POINTS = "pnp_sv.denoisers"
 _BUNDLED = Path(__file__).with_name("weights")
 
 
-def _default(channels: int, weights: StrPath | None = None) -> Denoiser:
-    bundled = _BUNDLED / ("colour.safetensors" if channels == 3 else "gray.safetensors")
+def _ours(channels: int, weights: StrPath | None = None, *, prefix: str = "") -> Denoiser:
+    bundled = _BUNDLED / f"{prefix}{'colour' if channels == 3 else 'gray'}.safetensors"
     network = load_network(bundled if weights is None else weights)
     return NetworkDenoiser(network, channels=network.channels)
 
 
 #: Each is called as ``factory(channels, weights)``.
-NETWORKS: dict[str, Callable[[int, StrPath | None], Denoiser]] = {"default": _default, **PRETRAINED}
+NETWORKS: dict[str, Callable[[int, StrPath | None], Denoiser]] = {
+    "default": _ours,
+    "unet": _ours,
+    "unrolled": partial(_ours, prefix="unrolled-"),
+    **PRETRAINED,
+}
 
 TRAINING_FREE: dict[str, Denoiser] = {
     "tv": TotalVariation(),
@@ -81,4 +87,4 @@ def get_denoiser(
         return entry_points(group=ENTRY_POINTS)[str(name)].load()(channels, weights)
     if weights is not None:
         raise ValueError(f"got weights for the denoiser {name!r}, which takes none")
-    return TRAINING_FREE[str(name)] if name in TRAINING_FREE else _default(channels, name)
+    return TRAINING_FREE[str(name)] if name in TRAINING_FREE else _ours(channels, name)

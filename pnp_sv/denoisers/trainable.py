@@ -38,6 +38,7 @@ def load_network(path: StrPath) -> Trainable:
         with torch.device("meta"):
             network = WHOLE.get(settings["network"].get("layer"), UNet)(**settings["network"])
         network.load_state_dict({name: w.float() for name, w in weights.items()}, assign=True)
+        network.unrolled = bool((settings["training"] or {}).get("unrolled"))
     except (LookupError, TypeError, RuntimeError, AttributeError) as error:
         raise ValueError(f"the weights in {path} do not fit its header") from error
     network.channels_last()

@@ -80,11 +80,11 @@ def field_figure(physics: BlurOperator, count: int = 7) -> Figure:
 
 def comparison_figure(images: Mapping[str, np.ndarray]) -> Figure:
     """Images side by side on one intensity scale, over a magnified corner of each."""
-    low, high = np.nanquantile(list(images.values())[-1], [0.001, 0.999])
+    height, width = (last := list(images.values())[-1]).shape[-2:]
+    step = max(height, width) // 2000 + 1
+    low, high = np.nanquantile(last[..., ::step, ::step].astype(float), [0.001, 0.999])
     figure, axes = panels(2, len(images), 5)
     for (whole, corner), (title, image) in zip(axes.T, images.items(), strict=True):
-        height, width = image.shape[-2:]
-        step = max(height, width) // 2000 + 1
         draw_image(whole, image[..., ::step, ::step], title, (low, high))
         side = min(max(min(height, width) // 3, 1), 400)
         draw_image(corner, image[..., :side, :side], "Top left corner", (low, high))

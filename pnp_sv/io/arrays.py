@@ -21,10 +21,10 @@ _MOST_VALUES_AT_ONCE = 2**31
 _MOST_CELLS = 4096
 
 
-def read_npy(path: Path, array: str | None) -> Image:
+def read_npy(path: Path, array: str | None, large: bool = False) -> Image:
     with path.open("rb") as file:
         shape, dtype = _npy_header(file)
-    check_declared(shape, dtype, guess_axes(shape))
+    check_declared(shape, dtype, guess_axes(shape), large=large)
     return Image(np.load(path, mmap_mode="r", allow_pickle=False), guess_axes(shape))
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pnp_sv.io import arrays, fits, pictures, tiff
-from pnp_sv.io.image import Image, guess_axes, scratch
+from pnp_sv.io import arrays, fits, ome_zarr, pictures, tiff
+from pnp_sv.io.image import MAX_SIDE, Image, guess_axes, pieces, scratch
 from pnp_sv.storage import StrPath, atomic
 
 logger = logging.getLogger("pnp_sv")
@@ -21,11 +21,13 @@ _NUMBERS = ("float32", "float64", "uint8", "uint16", "int16", "uint32", "int32")
 class Format:
     """What a format can hold: ``dtypes``, the default first, and the metadata that it ``keeps``."""
 
-    read: Callable[[Path, str | None], Image]
+    read: Callable[..., Image]
     write: Callable[[Path, Image, str], None]
     dtypes: tuple[str, ...] = _NUMBERS
     keeps: tuple[str, ...] = ()
     alpha: bool = True
+    #: Whether a plane is read and written piece by piece.
+    streams: bool = False
 
     @property
     def picture(self) -> bool:
@@ -33,7 +35,7 @@ class Format:
         return "float32" not in self.dtypes
 
 
-_TIFF = Format(tiff.read, tiff.write, keeps=("pixel size", "channel names", "EXIF"))
+_TIFF = Format(tiff.read, tiff.write, keeps=("pixel size", "channel names", "EXIF"), streams=True)
 _FITS = Format(fits.read, fits.write, keeps=("pixel size", "FITS header"))
 _JPEG = Format(pictures.read, pictures.write, ("uint8",), ("EXIF",), alpha=False)
 FORMATS = {
@@ -43,7 +45,10 @@ FORMATS = {
     ".webp": replace(_JPEG, alpha=True),
     ".bmp": replace(_JPEG, keeps=()),
     **dict.fromkeys([".fits", ".fit", ".fts"], _FITS),
-    ".npy": Format(arrays.read_npy, arrays.write_npy),
+    ".npy": Format(arrays.read_npy, arrays.write_npy, streams=True),
+    ".zarr": Format(
+        ome_zarr.read, ome_zarr.write, keeps=("pixel size", "channel names"), streams=True
+    ),
     ".npz": Format(arrays.read_npz, arrays.write_npz),
     ".mat": Format(arrays.read_mat, arrays.write_mat),
 }
@@ -61,11 +66,16 @@ def format_of(path: Path) -> Format:
     return FORMATS[path.suffix.lower()]
 
 
+def is_folder(path: Path) -> bool:
+    """A Zarr store is a folder to the system, and one image to us."""
+    return path.is_dir() and not ome_zarr.is_store(path)
+
+
 def find_images(sources: Iterable[StrPath], *, recursive: bool = False) -> list[Path]:
     """The files named, and the images in the folders named, less hidden ones."""
     found = []
     for source in map(Path, sources):
-        if not source.is_dir():
+        if not is_folder(source):
             found.append(source)
             continue
         inside = sorted(source.rglob("*") if recursive else source.iterdir())
@@ -76,16 +86,19 @@ def find_images(sources: Iterable[StrPath], *, recursive: bool = False) -> list[
     return found
 
 
-def read_image(path: StrPath, *, axes: str | None = None) -> Image:
-    """Read any known format. ``axes``, such as ``"TYX"``, overrides what the file says."""
+def read_image(path: StrPath, *, axes: str | None = None, large: bool = False) -> Image:
+    """Read any known format. ``axes``, such as ``"TYX"``, overrides what the file says.
+
+    ``large`` admits planes that can only be worked on in blocks, from formats that allow that.
+    """
     file, array = split_path(path)
-    if not file.is_file():
+    if not (file.is_file() or ome_zarr.is_store(file)):
         raise ValueError(f"{file} is not a file" if file.exists() else f"{file} does not exist")
-    reader = format_of(file).read
-    if file.stat().st_size == 0:
+    kind = FORMATS[".zarr"] if file.is_dir() else format_of(file)
+    if file.is_file() and file.stat().st_size == 0:
         raise ValueError(f"cannot read {file}: it is empty")
     try:
-        image = reader(file, array)
+        image = kind.read(file, array, large) if kind.streams else kind.read(file, array)
         return image if axes is None else replace(image, axes=axes.upper())
     except Exception as error:  # Decoders meet damage with errors of every kind.
         raise ValueError(f"cannot read {file}: {error or type(error).__name__}") from error
@@ -108,6 +121,10 @@ def check_writable(path: Path, image: Image, dtype: str | None = None) -> None:
         raise ValueError(f"got dtype={dtype} for {path}; use one of {', '.join(kind.dtypes)}")
     if kind.picture and image.stack[..., 0, 0, 0].size > 1:
         raise ValueError(f"{path} cannot hold a stack of shape {image.data.shape}; write TIFF")
+    if kind.write is ome_zarr.write:
+        ome_zarr.stored_axes(image)
+    if not kind.streams and image.shape[0] * image.shape[1] > MAX_SIDE**2:
+        raise ValueError(f"{path} cannot be written piece by piece; write TIFF, OME-Zarr or NPY")
     if not kind.alpha and image.size("S") in (2, 4):
         raise ValueError(f"{path} cannot hold an alpha channel; write PNG or TIFF")
 
@@ -126,6 +143,8 @@ def write_image(
     check_writable(path, image, dtype)
     if path.exists() and not overwrite:
         raise FileExistsError(f"{path} exists, and overwriting was not asked for")
+    if is_folder(path):
+        raise ValueError(f"{path} is a folder; name a file")
     kind, meta = format_of(path), image.metadata
     held = {
         "pixel size": meta.pixel_size,
@@ -153,13 +172,13 @@ def _converted(image: Image, kind: Format, dtype: str | None, path: Path) -> Ima
         return replace(image, metadata=metadata)
 
     result, clipped = Image(scratch(image.data.shape, target), image.axes, metadata), 0
-    for index in image.indices():
-        plane = image.stack[index].astype(np.float64) * scale
+    for box in pieces(image.data.shape):
+        plane = image.data[box].astype(np.float64) * scale
         if target.kind in "iu":
             plane, limits = plane.round(), np.iinfo(target)
             inside = np.nan_to_num(plane).clip(limits.min, limits.max)
             plane, clipped = inside, clipped + int((inside != plane).sum())
-        result.stack[index] = plane
+        result.data[box] = plane
     if clipped:
         logger.warning("%s: %d values were clipped to the range of %s", path, clipped, target)
     return result

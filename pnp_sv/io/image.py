@@ -5,14 +5,27 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-MAX_PLANE_PIXELS = 16384**2
+#: The side of the largest square plane, and of the largest that is restored block by block.
+MAX_SIDE, MAX_SIDE_IN_BLOCKS = 16384, 131072
 MAX_SAMPLES = 2**35
 # Arrays beyond this many bytes are kept in a temporary file rather than in memory.
 IN_MEMORY_BYTES = 2**27
+_PIECE_VALUES = 2**22
+
+MICROMETRES = {"pm": 1e-6, "Å": 1e-4, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6, "inch": 25400}
+MICROMETRES |= dict.fromkeys(["µm", "μm", "um", "micron", "microns", "\\u00B5m", "micrometer"], 1)
+MICROMETRES |= {
+    "angstrom": 1e-4,
+    "nanometer": 1e-3,
+    "millimeter": 1e3,
+    "centimeter": 1e4,
+    "meter": 1e6,
+}
 
 AXES = {
     "T": "time",
@@ -118,7 +131,7 @@ class Image:
         return Image(self.data.transpose(permutation), axes, self.metadata)
 
 
-def check_declared(shape: Sequence[int], dtype: Any, axes: str) -> None:
+def check_declared(shape: Sequence[int], dtype: Any, axes: str, *, large: bool = False) -> None:
     """Refuse what a header declares, before any memory is taken for it."""
     shape = tuple(int(n) for n in shape)
     if np.dtype(dtype).kind not in "biuf":
@@ -126,9 +139,10 @@ def check_declared(shape: Sequence[int], dtype: Any, axes: str) -> None:
     if len(shape) < 2 or min(shape) < 1:
         raise ValueError(f"it holds an array of shape {shape}, which is not an image")
     plane = math.prod(n for n, axis in zip(shape, axes, strict=True) if axis in "YX")
-    if plane > MAX_PLANE_PIXELS or math.prod(shape) > MAX_SAMPLES:
+    side = MAX_SIDE_IN_BLOCKS if large else MAX_SIDE
+    if plane > side**2 or math.prod(shape) > MAX_SAMPLES:
         raise ValueError(
-            f"it declares a shape of {shape}; the limits are 16384×16384 pixels a plane and "
+            f"it declares a shape of {shape}; the limits are {side}×{side} pixels a plane and "
             "2³⁵ values in all"
         )
 
@@ -141,6 +155,20 @@ def scratch(shape: Sequence[int], dtype: Any) -> np.ndarray:
         if hasattr(os, "posix_fallocate"):  # A full disk is then an error, not a crash.
             os.posix_fallocate(file.fileno(), 0, math.prod(shape) * np.dtype(dtype).itemsize)
         return np.memmap(file, dtype, "w+", shape=tuple(shape))
+
+
+def pieces(
+    shape: Sequence[int], chunks: Sequence[int] | None = None
+) -> Iterator[tuple[slice, ...]]:
+    """Boxes of whole ``chunks`` and a few million values, which together cover ``shape``."""
+    steps = list(chunks or [1] * len(shape))
+    for axis in reversed(range(len(shape))):
+        steps[axis] = min(steps[axis] * max(_PIECE_VALUES // math.prod(steps), 1), shape[axis])
+    spans = (
+        [slice(i, i + step) for i in range(0, n, step)]
+        for n, step in zip(shape, steps, strict=True)
+    )
+    return product(*spans)
 
 
 def guess_axes(shape: Sequence[int]) -> str:

@@ -16,10 +16,17 @@ import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from pnp_sv.io.colour import declares_srgb
-from pnp_sv.io.image import AXES, IN_MEMORY_BYTES, Image, Metadata, check_declared, choose, scratch
+from pnp_sv.io.image import (
+    AXES,
+    IN_MEMORY_BYTES,
+    MICROMETRES,
+    Image,
+    Metadata,
+    check_declared,
+    choose,
+    scratch,
+)
 
-_MICROMETRES = {"pm": 1e-6, "Å": 1e-4, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6, "inch": 25400}
-_MICROMETRES |= dict.fromkeys(["µm", "μm", "um", "micron", "microns", "\\u00B5m"], 1)
 # A resolution tag that makes pixels larger than this, in µm, is meant for a printer.
 _LARGEST_SENSOR_PIXEL = 30
 # Make, model, orientation, date, artist and copyright: the tags that EXIF shares with TIFF.
@@ -30,13 +37,13 @@ _OME_CHANNEL = ("Color", "Fluor", "EmissionWavelength", "ExcitationWavelength")
 _OWN_TAG = 65123  # In the range that TIFF leaves for private use. It holds JSON.
 
 
-def read(path: Path, array: str | None) -> Image:
+def read(path: Path, array: str | None, large: bool = False) -> Image:
     with _errors_raised(), tifffile.TiffFile(path) as file:
         full = {str(i): s for i, s in enumerate(file.series) if not (i and s.keyframe.is_reduced)}
         index = choose(list(full), array)
         series = full[index]
         page, axes = series.keyframe, "".join(a if a in AXES else "Q" for a in series.axes)
-        check_declared(series.shape, series.dtype, axes)
+        check_declared(series.shape, series.dtype, axes, large=large)
         _check_complete(series, file)
         data = series.asarray(out="memmap" if series.nbytes > IN_MEMORY_BYTES else None)
         metadata = _metadata(file, page, int(index))
@@ -95,7 +102,7 @@ def _metadata(file: Any, page: Any, index: int) -> Metadata:
             k: v for k, v in file.imagej_metadata.items() if k not in _IMAGEJ_LAYOUT
         }
         native["resolution"] = across, down
-        per_unit = _MICROMETRES.get(native["imagej"].get("unit"))
+        per_unit = MICROMETRES.get(native["imagej"].get("unit"))
     if per_unit and across > 0 and down > 0:
         if file.is_imagej or per_unit / across < _LARGEST_SENSOR_PIXEL:
             pixel_size = per_unit / down, per_unit / across
@@ -141,7 +148,7 @@ def _ome(xml: str, index: int) -> tuple[dict[str, Any], Any, list[str] | None]:
         if channels and all(name in channel for channel in channels)
     }
     size = [
-        float(given[name]) * _MICROMETRES.get(given.get(name + "Unit", "µm"), 0)
+        float(given[name]) * MICROMETRES.get(given.get(name + "Unit", "µm"), 0)
         for name in ("PhysicalSizeY", "PhysicalSizeX")
         if name in given
     ]

@@ -84,3 +84,11 @@ def warn_if_suspicious(psfs: Tensor) -> None:
         if found.any():
             which = "the PSF is" if len(found) == 1 else f"{found.sum()} of {len(found)} PSFs are"
             warnings.warn(f"{which} {finding}", PSFWarning, stacklevel=3)
+
+
+def check_crop(offset: tuple[int, int], shape: Shape, frame: Shape) -> None:
+    if min(offset) < 0 or (np.add(offset, shape) > frame).any():
+        raise ValueError(
+            f"a {shape[0]}×{shape[1]} crop at {tuple(offset)} does not fit the "
+            f"{frame[0]}×{frame[1]} frame of the operator"
+        )

@@ -10,13 +10,14 @@ the error in x, so the iteration can stop at a stated accuracy of the image.
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pnp_sv.physics.tiles import Batch, TiledFilter
+from pnp_sv.physics.strips import Band, Segment, StripFilter
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -81,31 +82,40 @@ def _ratio(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(b > 0, a / b, 0)
 
 
-def preconditioner(power: TiledFilter, damping: Tensor, shape: Linear = lambda s: s) -> Linear:
+def preconditioner(power: StripFilter, damping: Tensor, spectrum: Linear | None = None) -> Linear:
     """An approximate inverse of A Aᵀ + ``damping``, from the operator's local ``power``.
 
     ``damping`` is one number or a map, infinite at pixels that are left out. Each tile is inverted
-    at its own median, and a diagonal scaling accounts for the pixels that lie above that.
-    ``shape`` multiplies a spectrum by that of a covariance C, for A C Aᵀ.
+    at its own median, and a diagonal scaling accounts for the pixels that lie above that. For
+    A C Aᵀ, ``spectrum`` gives that of the covariance C from the squared frequency.
     """
-    floor = _TRUSTED_POWER * max(float(batch.spectra.max()) for batch in power.batches)
+    floor = _TRUSTED_POWER * max(float(part.max()) for band in power.bands for part in band.spectra)
 
-    def invert(spectra: Tensor, level: Tensor) -> Tensor:
-        return 1 / (shape(spectra) + level.maximum(shape(torch.full_like(spectra[0], floor))))
+    def shape(row: Segment, band: Band) -> Tensor:
+        if spectrum is None:
+            return damping.new_ones(())
+        return spectrum(band.squared_frequencies(row).to(damping))
+
+    def invert(spectra: Tensor, row: Segment, band: Band, level: Tensor) -> Tensor:
+        covariance = shape(row, band)
+        return level.maximum(floor * covariance).addcmul(spectra, covariance).reciprocal_()
 
     if damping.numel() == 1:
-        return power.mapped(lambda spectra: invert(spectra, damping))
+        return power.mapped(partial(invert, level=damping.reshape(())))
 
-    known = torch.where(damping.isfinite(), damping, torch.nan)
-    batches, typical = [], torch.zeros_like(damping)
-    for batch in power.batches:
-        medians = [known[:, :, *t.source.image][..., ::3, ::3].nanmedian() for t in batch.tiles]
-        levels = torch.stack(medians).nan_to_num(floor)
-        batches.append(Batch(batch.tiles, invert(batch.spectra, levels.view(-1, 1, 1, 1))))
-        for (image, _, weights), level in zip((t.source for t in batch.tiles), levels, strict=True):
-            typical[:, :, *image] += level if weights is None else level * weights**2
-    inverse = replace(power, batches=batches)
-    detail = _DETAIL_POWER / _TRUSTED_POWER * shape(torch.full_like(batch.spectra[0], floor)).mean()
+    known, typical = torch.where(damping.isfinite(), damping, torch.nan), torch.zeros_like(damping)
+
+    def invert_at_medians(spectra: Tensor, row: Segment, band: Band) -> Tensor:
+        levels = []
+        for col in band.cols:
+            box = ..., row.source.pixels, col.source.pixels
+            level = known[box][..., ::3, ::3].nanmedian().nan_to_num(floor)
+            typical[box] += level * torch.outer(row.source.window, col.source.window) ** 2
+            levels.append(level.expand(col.size // 2 + 1, 1))
+        return invert(spectra, row, band, torch.cat(levels))
+
+    inverse = power.mapped(invert_at_medians)
+    detail = _DETAIL_POWER / _TRUSTED_POWER * floor * shape(power.rows[0], power.bands[0]).mean()
     scale = ((typical + detail) / (damping + detail)).clamp_max(1).sqrt()
     return lambda residual: scale * inverse(scale * residual)
 
@@ -115,7 +125,7 @@ def proximal(
     z: Tensor,
     y: Tensor,
     rho: Tensor,
-    power: TiledFilter,
+    power: StripFilter,
     *,
     steps: int | None = None,
     tolerance: float | None = None,

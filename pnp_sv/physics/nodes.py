@@ -31,16 +31,18 @@ class Nodes(ABC):
             return self.windows(*margin.coordinates)
         # Only the frame emits light. On a torus, so do its copies, each pixel with its own PSF.
         (height, width), ((top, _), (left, _)) = margin.frame, margin.widths
-        laps = [
-            range(-(k // n) - 1, k // n + 2) if boundary == "circular" else [0]
-            for k, n in zip(margin.psf_shape, margin.frame, strict=True)
-        ]
+        laps = [_laps(margin, boundary, axis) for axis in (0, 1)]
         copies = (
             window.moved(top + i * height, left + j * width, margin.scene)
             for window in self.windows(np.arange(height), np.arange(width))
             for i, j in product(*laps)
         )
         return [window for window in copies if window.weights.size]
+
+
+def _laps(margin: Margin, boundary: Boundary, axis: int) -> range:
+    most = margin.psf_shape[axis] // margin.frame[axis] + 1 if boundary == "circular" else 0
+    return range(-most, most + 1)
 
 
 def nodes_at(positions: np.ndarray) -> Nodes:
@@ -92,12 +94,26 @@ class GridNodes(Nodes):
         return nodes.reshape(-1, 4), (down[:, :, None] * across[:, None]).reshape(-1, 4)
 
     def windows(self, rows: np.ndarray, cols: np.ndarray) -> list[Window]:
-        down, across = _trimmed(hats(self.rows, rows)), _trimmed(hats(self.cols, cols))
+        down, across = trimmed(hats(self.rows, rows)), trimmed(hats(self.cols, cols))
         return [
             Window(int(self.index[i, j]), top, left, np.outer(vertical, horizontal))
             for i, top, vertical in down
             for j, left, horizontal in across
         ]
+
+    def axis_windows(
+        self, margin: Margin, boundary: Boundary, axis: int
+    ) -> list[tuple[int, int, np.ndarray]]:
+        """`scene_windows` along one axis, as `trimmed` gives them."""
+        knots, pixels, n = (
+            (self.rows, self.cols)[axis],
+            margin.coordinates[axis],
+            margin.frame[axis],
+        )
+        if boundary in ("open", "reflect"):
+            return trimmed(hats(knots, pixels))
+        weights, laps = hats(knots, pixels % n), _laps(margin, boundary, axis)
+        return [window for lap in laps for window in trimmed(weights * (pixels // n == lap))]
 
 
 def _neighbours(knots: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -106,7 +122,8 @@ def _neighbours(knots: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.n
     return pair, np.stack([1 - share, share], 1)
 
 
-def _trimmed(weights: np.ndarray) -> list[tuple[int, int, np.ndarray]]:
+def trimmed(weights: np.ndarray) -> list[tuple[int, int, np.ndarray]]:
+    """Each row that is not all zero: its index, where it begins, and its weights from there."""
     spans = [np.flatnonzero(row) for row in weights]
     return [(i, int(s[0]), weights[i, s[0] : s[-1] + 1]) for i, s in enumerate(spans) if len(s)]
 

@@ -15,7 +15,7 @@ from pnp_sv.physics.checks import PSFWarning, frame_shape
 from pnp_sv.physics.data_step import proximal
 from pnp_sv.physics.local_spectra import local_power
 from pnp_sv.physics.nodes import corner_to_corner
-from pnp_sv.physics.tiles import TiledFilter
+from pnp_sv.physics.strips import StripFilter
 from pnp_sv.storage import StrPath, save_tensors
 
 T = TypeVar("T")
@@ -129,7 +129,7 @@ class BlurOperator(LinearPhysics, ABC):
         """The distance in rows and in columns over which the PSF changes noticeably."""
         return self.shape[0] / 8, self.shape[1] / 8
 
-    def local_power(self, like: Tensor) -> TiledFilter:
+    def local_power(self, like: Tensor) -> StripFilter:
         """|H|² of each part of the field: the local model of A Aᵀ."""
         with torch.no_grad():
             return self.cached("power", like, lambda: local_power(self, like))

@@ -138,6 +138,19 @@ class ProductConvolution(BlurOperator):
         kernels, weights = _with_channels(self.kernels), _with_channels(self.weights)
         return super().arguments() | {"kernels": kernels, "weights": weights, "mode": self.mode}
 
+    def cropped(self, offset: tuple[int, int], shape: Shape) -> "ProductConvolution":
+        """The operator of the part of the sensor whose first pixel is ``offset``, as (row, col)."""
+        checks.check_crop(offset, shape, self.shape)
+        weights, spans = _with_channels(self.weights), []
+        pads = self.margin.widths if self.mode == "scattering" else ((0, 0), (0, 0))
+        for start, n, (before, after), covered, whole in zip(
+            offset, shape, pads, weights.shape[2:], self.shape, strict=True
+        ):
+            first = start - before * (covered == whole)
+            spans.append(np.arange(first, first + before + n + after).clip(0, covered - 1))
+        changes = {"weights": weights[:, :, spans[0][:, None], spans[1]], "shape": shape}
+        return ProductConvolution.rebuild(self.arguments() | changes | {"boundary": "open"})
+
     def _terms(self, like: Tensor) -> Terms:
         def build() -> Terms:
             kernels, maps = (

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fft import rfft2
 
 from pnp_sv.optics import Lens, SeidelLens
 from pnp_sv.physics import checks
@@ -15,6 +16,7 @@ from pnp_sv.physics.boundary import Boundary, Shape
 from pnp_sv.physics.nodes import GridNodes, corner_to_corner, nodes_at
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.resampling import bin_psfs
+from pnp_sv.physics.strips import StripFilter, convolution_segment
 from pnp_sv.physics.tiles import TiledFilter, Window, convolution_tile
 
 
@@ -131,11 +133,7 @@ class ShiftVaryingBlur(BlurOperator):
 
     def cropped(self, offset: tuple[int, int], shape: Shape) -> Self:
         """The operator of the part of the sensor whose first pixel is ``offset``, as (row, col)."""
-        if min(offset) < 0 or (np.add(offset, shape) > self.shape).any():
-            raise ValueError(
-                f"a {shape[0]}×{shape[1]} crop at {tuple(offset)} does not fit the "
-                f"{self.shape[0]}×{self.shape[1]} frame of the operator"
-            )
+        checks.check_crop(offset, shape, self.shape)
         moved = {"shape": shape, "positions": self.positions - offset}
         return self.rebuild(self.arguments() | moved | {"boundary": "open"})
 
@@ -155,17 +153,27 @@ class ShiftVaryingBlur(BlurOperator):
         """Each node's weights over the scene."""
         return self.nodes.scene_windows(self.margin, self.boundary)
 
-    def _filter(self, like: Tensor) -> TiledFilter:
-        def build() -> TiledFilter:
-            kernels = self.kernels.to(like.dtype).to(like.device)
-            return TiledFilter.build(
-                (convolution_tile(w, self.psf_shape, self.shape, like) for w in self.windows()),
-                lambda nodes, size: torch.fft.rfft2(kernels[nodes], size),
-                (self.margin.scene, self.shape),
-                like.device,
-            )
+    def _filter(self, like: Tensor) -> StripFilter | TiledFilter:
+        return self.cached("filter", like, lambda: self._build_filter(like))
 
-        return self.cached("filter", like, build)
+    def _build_filter(self, like: Tensor) -> StripFilter | TiledFilter:
+        kernels, nodes = self.kernels.to(like.dtype).to(like.device), self.nodes
+        shapes = self.margin.scene, self.shape
+        if not isinstance(nodes, GridNodes):
+            tiles = (convolution_tile(w, self.psf_shape, self.shape, like) for w in self.windows())
+            return TiledFilter.build(
+                tiles, lambda used, size: rfft2(kernels[used], size), shapes, like.device
+            )
+        rows, cols = (
+            [
+                convolution_segment(*window, self.psf_shape[axis], self.shape[axis], like)
+                for window in nodes.axis_windows(self.margin, self.boundary, axis)
+            ]
+            for axis in (0, 1)
+        )
+        return StripFilter.build(
+            rows, cols, lambda i, j, size: rfft2(kernels[nodes.index[i, j]], size), shapes, like
+        )
 
 
 def _arrange(

@@ -1,11 +1,12 @@
 """Overlap-add: cut windowed tiles from an image, filter each in a small FFT, add them back.
 
-Hirsch et al., "Efficient Filter Flow for Space-Variant Multiframe Blind Deconvolution".
+Hirsch et al., "Efficient Filter Flow for Space-Variant Multiframe Blind Deconvolution". The
+windows may have any shape; those of a grid go faster through `pnp_sv.physics.strips`.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,6 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 
 from pnp_sv.physics.boundary import Shape
-
-# Pixels transformed in one call: enough to hide its overhead, few enough to stay in a CPU's cache.
-_BATCH_PIXELS = {"cpu": 2**18}
-_ACCELERATOR_BATCH_PIXELS = 2**25
 
 Box = tuple[slice, slice]
 
@@ -90,16 +87,11 @@ class TiledFilter:
             groups[tile.size].append(tile)
         batches = []
         for size, group in groups.items():
-            pixels = _BATCH_PIXELS.get(device.type, _ACCELERATOR_BATCH_PIXELS)
-            count = max(pixels // (size[0] * size[1]), 1)
+            count = max(batch_pixels(device) // (size[0] * size[1]), 1)
             for first in range(0, len(group), count):
                 part = group[first : first + count]
                 batches.append(Batch(part, spectra([tile.node for tile in part], size)))
         return cls(batches, *shapes)
-
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> "TiledFilter":
-        """The same tiles with other filters, computed from the present ones."""
-        return replace(self, batches=[Batch(b.tiles, change(b.spectra)) for b in self.batches])
 
     def __call__(self, x: Tensor, *, transpose: bool = False) -> Tensor:
         channels = max([x.shape[1], *(batch.spectra.shape[1] for batch in self.batches[:1])])
@@ -140,21 +132,30 @@ def fast_length(n: int) -> int:
     return 4 * next_fast_len(-(-n // 4), real=True)
 
 
-def windowed_patch(window: Window, like: Tensor) -> Patch:
-    height, width = window.weights.shape
-    weights = torch.from_numpy(window.weights).to(like.dtype).to(like.device)
-    return Patch(window.box, (slice(0, height), slice(0, width)), weights)
+def batch_pixels(device: torch.device) -> int:
+    """How many to transform in one call: enough to hide its overhead, few enough for a cache."""
+    return 2**18 if device.type == "cpu" else 2**25
+
+
+def convolution_span(start: int, n: int, k: int, frame: int) -> tuple[int, slice, int]:
+    """Where ``n`` pixels of the scene land along one axis, through a PSF of ``k`` taps.
+
+    Returns the shortest FFT, the pixels of the frame, and the one at which the buffer begins.
+    """
+    origin = start - (k - 1)
+    first, last = max(-origin, 0), min(n + k - 1, frame - origin)
+    # What lands outside the frame may wrap round onto itself, which shortens the FFT.
+    return max(last, n + k - 1 - first, n, k), slice(origin + first, origin + last), origin
 
 
 def convolution_tile(window: Window, psf_shape: Shape, frame: Shape, like: Tensor) -> Tile:
     """The tile that carries a window of the scene to the part of the frame that it lights."""
-    size, image, buffer = [], [], []
-    for span, k, length in zip(window.box, psf_shape, frame, strict=True):
-        n, origin = span.stop - span.start, span.start - (k - 1)
-        first, last = max(-origin, 0), min(n + k - 1, length - origin)
-        # What lands outside the frame may wrap round onto itself, which shortens the FFT.
-        size.append(fast_length(max(last, n + k - 1 - first, n, k)))
-        image.append(slice(origin + first, origin + last))
-        buffer.append(slice(first, last))
-    target = Patch((image[0], image[1]), (buffer[0], buffer[1]), None)
-    return Tile(window.node, (size[0], size[1]), windowed_patch(window, like), target)
+    height, width = window.weights.shape
+    (tall, rows, top), (wide, cols, left) = map(
+        convolution_span, (window.top, window.left), (height, width), psf_shape, frame
+    )
+    weights = torch.from_numpy(window.weights).to(like.dtype).to(like.device)
+    source = Patch(window.box, (slice(0, height), slice(0, width)), weights)
+    buffer = slice(rows.start - top, rows.stop - top), slice(cols.start - left, cols.stop - left)
+    size = fast_length(tall), fast_length(wide)
+    return Tile(window.node, size, source, Patch((rows, cols), buffer, None))

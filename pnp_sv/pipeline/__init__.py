@@ -1,6 +1,6 @@
-"""Files in, files out."""
+"""Files in, files out: planes, blocks, batches and clusters."""
 
-from pnp_sv.pipeline.operators import OperatorSource
-from pnp_sv.pipeline.planes import blur_image, deblur_image
+import lazy_loader
 
-__all__ = ["OperatorSource", "blur_image", "deblur_image"]
+# Names resolve on first use, from __init__.pyi, so that only those who use Dask wait for it.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -3,11 +3,12 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pnp_sv.io import find_images
-from pnp_sv.io.files import FORMATS, format_of, split_path
+from pnp_sv.io.files import FORMATS, format_of, is_folder, split_path
 
 logger = logging.getLogger("pnp_sv")
 
@@ -29,15 +30,19 @@ def check_output(path: Path, *, overwrite: bool, inputs: Iterable[Path | None] =
     """Refuse, before any work, an output that would destroy something or cannot be made."""
     if path.exists():
         files = (split_path(given)[0] for given in inputs if given is not None)
-        if any(file.exists() and path.samefile(file) for file in files):
+        if any(file.exists() and _holds(path, file) for file in files):
             raise ValueError(f"{path} is an input; choose another output")
-        if path.is_dir():
+        if is_folder(path):
             raise ValueError(f"{path} is a folder; name a file")
         if not overwrite:
             raise ValueError(f"{path} exists; choose another output, or give --overwrite")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise ValueError(f"cannot write {path}: {folder} is not a folder that may be written to")
+
+
+def _holds(path: Path, file: Path) -> bool:
+    return path.samefile(file) or (not is_folder(path) and path.resolve() in file.resolve().parents)
 
 
 def plan(
@@ -59,12 +64,12 @@ def plan(
         for f in dict.fromkeys(find_images(sources))
         if f in sources or f.resolve() not in reserved
     ]
-    if len(sources) == 1 and not sources[0].is_dir() and output.suffix and not output.is_dir():
+    if len(sources) == 1 and not is_folder(sources[0]) and output.suffix and not is_folder(output):
         format_of(output)
         check_output(output, overwrite=overwrite, inputs=[*files, *others])
         return [Job(files[0], output)], False
 
-    if output.is_file() or (output.suffix.lower() in FORMATS and not output.is_dir()):
+    if output.is_file() or (output.suffix.lower() in FORMATS and not is_folder(output)):
         raise ValueError(f"got {len(files)} images and the output {output}; name a folder for them")
     reserved |= {split_path(file)[0].resolve() for file in files}
     jobs: dict[str, Job] = {}
@@ -81,13 +86,16 @@ def plan(
     return list(jobs.values()), True
 
 
-def run_batch(jobs: Sequence[Job], work: Callable[[Job], object], *, overwrite: bool) -> Outcome:
+def run_batch(
+    jobs: Sequence[Job], work: Callable[[Job], object], *, overwrite: bool, at_once: int = 1
+) -> Outcome:
     """Do each job that is not done yet. Writes are atomic, so an output that exists is whole."""
     outcome = Outcome()
-    for job in jobs:
+
+    def attempt(job: Job) -> None:
         if job.target.exists() and not overwrite:
             outcome.skipped.append(job)
-            continue
+            return
         try:
             work(job)
             outcome.done.append(job)
@@ -95,4 +103,10 @@ def run_batch(jobs: Sequence[Job], work: Callable[[Job], object], *, overwrite: 
             named = str(job.source) in str(error)
             logger.error("%s", error if named else f"{job.source}: {error}")
             outcome.failed.append(job)
+
+    pool = ThreadPoolExecutor(at_once)
+    try:
+        list(pool.map(attempt, jobs) if at_once > 1 else map(attempt, jobs))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # An interruption must not wait for all.
     return outcome

@@ -1,11 +1,11 @@
-"""Blur or restore every plane of an image, one at a time."""
+"""Blur or restore every plane of an image."""
 
-import json
-import os
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,17 @@ from pnp_sv.io import Image
 from pnp_sv.io.colour import decode_srgb, encode_srgb
 from pnp_sv.io.image import scratch
 from pnp_sv.physics import BlurOperator, PoissonGaussian
+from pnp_sv.pipeline import survey
+from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, Block, Box, cut_frame
+from pnp_sv.pipeline.tasks import Task, as_json
+from pnp_sv.pipeline.workers import Workers
 from pnp_sv.solvers import Solver
-from pnp_sv.solvers.base import Progress
+from pnp_sv.solvers.arrays import Layout
 from pnp_sv.solvers.filters import fill
+from pnp_sv.solvers.screening import Assumptions, NoDataError
 
 Index = tuple[int, ...]
-_BYTES_A_PIXEL = 300
+_ALL = slice(None), slice(None)
 
 
 class Planes:
@@ -37,18 +42,19 @@ class Planes:
         axes = self.image.stack_axes
         return index[axes.index("C")] if "C" in axes else 0
 
-    def read(self, index: Index) -> np.ndarray:
-        return linear_light(self.image.stack[index][: self.image.colours], self.image, self.srgb)
+    def read(self, index: Index, box: Box = _ALL) -> np.ndarray:
+        pixels = np.asarray(self.image.stack[index][: self.image.colours, *box])
+        return linear_light(pixels, self.image, self.srgb)
 
-    def write(self, index: Index, plane: np.ndarray) -> None:
-        white, colours = self.image.white, self.image.colours
-        self.output.stack[index][:colours] = (
+    def add(self, index: Index, plane: np.ndarray, box: Box = _ALL, share: Any = 1) -> None:
+        white, colours, output = self.image.white, self.image.colours, self.output.stack[index]
+        output[:colours, *box] += share * (
             white * encode_srgb(plane / white) if self.srgb else plane
         )
-        self.output.stack[index][colours:] = self.image.stack[index][colours:]  # Alpha.
+        output[colours:, *box] = self.image.stack[index][colours:, *box]  # Alpha.
 
     def result(self, action: str, settings: dict[str, Any]) -> Image:
-        record = json.dumps(settings | {"linearized": self.srgb}, default=_plain)
+        record = as_json(settings | {"linearized": self.srgb})
         history = *self.image.metadata.history, f"pnp-sv {version('pnp-sv')} {action} {record}"
         return replace(self.output, metadata=replace(self.output.metadata, history=history))
 
@@ -59,79 +65,102 @@ def linear_light(pixels: np.ndarray, image: Image, linearize: bool | None) -> np
     return image.white * decode_srgb(pixels / image.white) if srgb else pixels.astype(np.float64)
 
 
-def _plain(value: Any) -> Any:
-    return asdict(value) if isinstance(value, PoissonGaussian) else str(value)
-
-
-def _channel_of(physics: BlurOperator, image: Image) -> Callable[[int], BlurOperator]:
-    return cache(lambda channel: physics if image.colours == 3 else physics.channel(channel))
-
-
-def _check_memory(image: Image) -> None:
-    """Refuse a plane that this machine cannot hold while solving it, rather than be killed."""
-    if not hasattr(os, "sysconf"):
-        return
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    needed = _BYTES_A_PIXEL * image.colours * image.shape[0] * image.shape[1]
-    if needed > total:
-        raise ValueError(
-            f"a {image.shape[0]}×{image.shape[1]} plane needs about {needed / 2**30:.0f} GiB, and "
-            f"this machine has {total / 2**30:.0f}; restore crops of it with --offset"
-        )
-
-
 def deblur_image(
     image: Image,
     solver: Solver,
     *,
     weights: Any = None,
     linearize: bool | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+    workers: Workers | None = None,
+    checkpoint: Path | None = None,
     record: dict[str, Any] | None = None,
     progress: Callable[[float], object] = lambda fraction: None,
 ) -> Image:
     """Restore each plane in 2-D. The planes of a channel's time or depth series share settings.
 
-    ``linearize`` says whether the values are sRGB; by default the file does. The settings, with
-    ``record``, join the result's history.
+    ``linearize`` says whether the values are sRGB; by default the file does. A plane that would
+    take more than ``memory`` is solved in blocks. Finished planes and blocks are kept in the folder
+    ``checkpoint``. The settings, with ``record``, join the result's history.
     """
-    _check_memory(image)
-    planes, operator = Planes(image, linearize), _channel_of(solver.physics, image)
+    if isinstance(solver.physics, BlurOperator):
+        Layout.of(image.stack[(0,) * len(image.stack_axes)][None], solver.physics.shape)
+    planes, blocks = Planes(image, linearize), cut_frame(solver, image.shape, image.colours, memory)
+    total, done = len(planes.indices) * len(blocks), 0
+    tasks = _Tasks(planes, solver, blocks, 1.0 if weights is None else weights)
+    chosen: dict[int, dict[str, Any]] = {}
+    for (index, block), result in (workers or Workers()).run(
+        solver,
+        (
+            ((index, block), tasks.settled(index, block))
+            for index in planes.indices
+            for block in blocks
+        ),
+        colours=image.colours,
+        folder=checkpoint if total > 1 else None,
+        callback=lambda step: progress((done + step.fraction) / total),
+    ):
+        planes.add(index, result.image, block.kept, block.fade())
+        if result.settings is not None:
+            channel = planes.channel(index)
+            chosen[channel] = _merged(chosen.get(channel, result.settings), result.settings)
+        progress((done := done + 1) / total)
+    if not chosen:
+        raise NoDataError
+    record = {"solver": type(solver).__name__, **(record or {}), "blocks": len(blocks)}
+    return planes.result("deblur", record | {"channels": [chosen[c] for c in sorted(chosen)]})
 
-    @cache
-    def solver_for(channel: int) -> Solver:
-        own = solver.through(operator(channel))
-        if image.size("T") * image.size("Z") == 1:
-            return own
-        series = [index for index in planes.indices if planes.channel(index) == channel]
-        spread = np.unique(np.linspace(0, len(series) - 1, 5).astype(int))
-        samples = [plane for i in spread if np.nanstd(plane := planes.read(series[i])) > 0]
-        return own.settled(samples) if samples else own
 
-    chosen, done = {}, 0
+def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """The record of the worse of two planes or blocks."""
+    return max(first, second, key=lambda s: (not s["converged"], sum(s["left_out"].values())))
 
-    def report(step: Progress) -> None:
-        progress((done + step.fraction) / len(planes.indices))
 
-    for index in planes.indices:
-        channel, plane = planes.channel(index), planes.read(index)
-        if np.isfinite(plane).any() or len(planes.indices) == 1:  # A dropped frame stays blank.
-            result = solver_for(channel).solve(plane, weights=weights, callback=report)
-            plane, chosen[channel] = result.image, result.settings
-        planes.write(index, plane)
-        done += 1
-    kept = (
-        "noise",
-        "operator_error",
-        "strength",
-        "data_range",
-        "iterations",
-        "converged",
-        "left_out",
-    )
-    channels = [{name: settings[name] for name in kept} for settings in chosen.values()]
-    return planes.result(
-        "deblur", {"solver": type(solver).__name__, **(record or {}), "channels": channels}
-    )
+class _Tasks:
+    """Reads blocks, and gives all those of a plane or a series the same assumptions."""
+
+    def __init__(self, planes: Planes, solver: Solver, blocks: list[Block], weights: Any) -> None:
+        self.planes, self.solver, self.blocks = planes, solver, blocks
+        self.series = planes.image.size("T") * planes.image.size("Z") > 1
+        self.maps = [
+            self._fitted("weights", weights),
+            self._fitted("background", solver.background),
+        ]
+        self._agreed: dict[Any, Assumptions] = {}
+
+    def settled(self, index: Index, block: Block) -> Task:
+        channel = self.planes.channel(index)
+        if (key := channel if self.series else index) not in self._agreed:
+            same = (i for i in self.planes.indices if self.planes.channel(i) == channel)
+            series = list(same) if self.series else [index]
+            spread = np.unique(np.linspace(0, len(series) - 1, 5).astype(int))
+            self._agreed[key] = self._agree([series[i] for i in spread])
+        return replace(self._read(index, block), assumptions=self._agreed[key])
+
+    def _agree(self, samples: list[Index]) -> Assumptions:
+        solver, blocks = self.solver, self.blocks
+        if len(blocks) > 1:
+            windows = survey.spread_windows(solver, blocks[0].frame)
+            ends = (survey.extremes(solver, self._read(*at)) for at in product(samples, blocks))
+            spread = [self._read(*at) for at in product(samples, windows)]
+            return survey.agree(solver, spread, survey.most_extreme(ends))
+        tasks = (self._read(index, blocks[0]) for index in samples if self.series)
+        found = survey.assessed(
+            solver, (t for t in tasks if np.nanstd(t.y) > 0), solver.assumptions
+        )
+        return solver.assumptions.agreeing(found) if found else solver.assumptions
+
+    def _read(self, index: Index, block: Block) -> Task:
+        weights, background = (m[..., *block.solved] if np.ndim(m) else m for m in self.maps)
+        y, channel = self.planes.read(index, block.solved), self.planes.channel(index)
+        return Task(block, channel, y, weights, background, self.solver.assumptions)
+
+    def _fitted(self, name: str, values: Any) -> Any:
+        shape = self.planes.image.colours, *self.planes.image.shape
+        try:
+            return np.broadcast_to(values, shape) if np.ndim(values) else values
+        except ValueError:
+            raise ValueError(f"got {name} of shape {np.shape(values)} for y of {shape}") from None
 
 
 def blur_image(
@@ -144,12 +173,13 @@ def blur_image(
     record: dict[str, Any] | None = None,
 ) -> Image:
     """Simulate a measurement of each plane. NaN pixels stay NaN, and do not spread."""
-    planes, operator = Planes(image, linearize), _channel_of(physics, image)
+    planes = Planes(image, linearize)
+    operator = cache(lambda channel: physics if image.colours == 3 else physics.channel(channel))
     rng = np.random.default_rng(seed)
     for index in planes.indices:
         plane, own = planes.read(index), operator(planes.channel(index))
         known = np.isfinite(plane)
         light = own.A(torch.from_numpy(fill(plane, known))[None])[0].numpy()
         light = light + np.reshape(own.offset, (-1, 1, 1))
-        planes.write(index, np.where(known, noise.sample(light, rng) if noise else light, plane))
+        planes.add(index, np.where(known, noise.sample(light, rng) if noise else light, plane))
     return planes.result("simulate", {**(record or {}), "noise": noise, "seed": seed})

@@ -36,7 +36,9 @@ class Layout:
                 )
         if isinstance(y, Tensor):
             return cls(shape, last, y.dtype == torch.float64, y.device)
-        return cls(shape, last, np.asarray(y).dtype.name == "float64", None)
+        # An array that knows its type, such as one of Dask or Zarr, is not read for it.
+        dtype = y.dtype if hasattr(y, "dtype") else np.asarray(y).dtype
+        return cls(shape, last, dtype.name == "float64", None)
 
     def pack(self, values: Any, name: str = "y") -> np.ndarray:
         """A float64 ``(B, C, H, W)`` copy. Masked entries of a masked array become NaN."""

@@ -6,7 +6,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple, Self
@@ -138,7 +138,8 @@ class Solver(ABC):
         if data_range is not None:
             number("the span of data_range", data_range[1] - data_range[0])
         self.physics, self.colour, self.dtype = physics, colour, dtype
-        self.device = None if device is None else pick_device(device)
+        # "auto" is decided where the work is done, which may be another machine.
+        self.device = device if device in (None, "auto") else pick_device(device)
         self.background = background
         self.iterations = None if iterations is None else int(iterations)
         self.assumptions = Assumptions(
@@ -193,21 +194,14 @@ class Solver(ABC):
         return other
 
     @torch.no_grad()
+    def assess(self, y: Any, *, weights: Any = None) -> list[dict[str, Any]]:
+        """The noise and the levels that `solve` would choose for each part, without solving."""
+        return [part.problem.chosen for part, _ in self._parts(self._layout(y), y, weights)]
+
     def settled(self, samples: Sequence[Any]) -> Self:
         """A copy that treats every image as it would these, so that a series does not flicker."""
-        found = [
-            measurement.problem.chosen
-            for y in samples
-            for measurement, _ in self._parts(self._layout(y), y, None)
-        ]
-        found.sort(key=lambda chosen: chosen["typical_noise"])
-        noise, ranges = found[len(found) // 2]["noise"], [chosen["data_range"] for chosen in found]
         other = copy.copy(self)
-        other.assumptions = replace(
-            self.assumptions,
-            noise=noise if isinstance(noise, PoissonGaussian) else PoissonGaussian(0, noise),
-            data_range=(min(low for low, _ in ranges), max(high for _, high in ranges)),
-        )
+        other.assumptions = self.assumptions.agreeing([c for y in samples for c in self.assess(y)])
         return other
 
     def _layout(self, y: Any) -> Layout:
@@ -228,10 +222,11 @@ class Solver(ABC):
             size = 3 if self.colour and channels == 3 else 1
             if any(self.physics.offset):
                 background = background + np.reshape(self.physics.offset, (-1, 1, 1))
-        device = self.device or layout.device
+        device = layout.device if self.device is None else pick_device(self.device)
         like = torch.ones(1, size, *data.shape[2:], dtype=self.dtype, device=device)
         for image, first in product(range(len(data)), range(0, channels, size)):
-            model = model_of(self.physics.channel(first) if size < channels else self.physics, like)
+            physics = self.physics.channel(first) if size < channels else self.physics
+            model = model_of(physics, like, self.assumptions.gain)
             maps = (part[image, first : first + size] for part in (data, trust, background))
             yield prepare(model, self.assumptions, *maps), len(data) * channels // size
 

@@ -60,7 +60,7 @@ class HQSplitting(PlugAndPlay):
         count = self.iterations or self.budget(problem)
         sigmas = self.sigmas or np.geomspace(*self.sigma_range(problem), count).tolist()
         rhos = self.rhos or [
-            penalty(problem, sigma, k, self.trade_off) for k, sigma in enumerate(sigmas)
+            penalty(problem.sigma, sigma, k, self.trade_off) for k, sigma in enumerate(sigmas)
         ]
         problem.chosen |= {"sigmas": sigmas, "rhos": rhos}
 
@@ -83,7 +83,7 @@ class HQSplitting(PlugAndPlay):
         return self.denoise(x, sigma)
 
 
-def penalty(problem: Problem, sigma: float, iteration: int, trade_off: float | None) -> float:
+def penalty(noise: float, sigma: float, iteration: int, trade_off: float | None) -> float:
     """ρ = λ σₙ² / σ². It is eased in: a tiny ρ from a poor start is slow and gains nothing."""
-    trade_off = trade_off or float(np.interp(problem.sigma, [0.012, 0.05], [0.185, 0.23]))
-    return max(trade_off * (problem.sigma / sigma) ** 2, 3e-4 * 0.5**iteration)
+    trade_off = trade_off or float(np.interp(noise, [0.012, 0.05], [0.185, 0.23]))
+    return max(trade_off * (noise / sigma) ** 2, 3e-4 * 0.5**iteration)

@@ -7,23 +7,24 @@ from skimage.measure import block_reduce
 from pnp_sv.solvers.filters import smooth
 
 
-def pedestal(y: np.ndarray, flat: np.ndarray) -> float:
+def pedestal(y: np.ndarray, flat: np.ndarray) -> float | None:
     """The part of the darkest level that the sensor added, rather than the optics passed.
 
     Light bears the pattern of the flat field A·1, and a camera offset does not. The pedestal p
     is therefore the one for which (y − p) / A·1 is smoothest, between zero and the darkest level.
-    Unless the image clearly shows the pattern, all of that level is taken for pedestal.
+    Unless the image clearly shows the pattern, all of that level is taken for pedestal. Where
+    the flat field has no pattern, the pedestal makes no difference, and is None.
     """
     darkest = float(smooth(y, 1.5).min())
     if np.ptp(flat) < 1e-4 or min(y.shape[1:]) < 3:
-        return 0.0
+        return None
     step = max(min(y.shape[1:]) // 64, 1)
     lit = np.maximum(flat, 0.05)
     image, pattern = (
         _curvatures(smooth(a, step / 2)[:, ::step, ::step]) for a in (y / lit, 1 / lit)
     )
     if not pattern.any():
-        return 0.0
+        return None
     # Least absolute deviations, so that the scene's own edges do not count: a weighted median.
     ratios = image[pattern != 0] / pattern[pattern != 0]
     best = np.quantile(ratios, 0.5, weights=abs(pattern[pattern != 0]), method="inverted_cdf")
@@ -38,11 +39,14 @@ def _curvatures(image: np.ndarray) -> np.ndarray:
     return np.concatenate([np.diff(image, 2, axis).ravel() for axis in (1, 2)])
 
 
-def dark_ground(y: np.ndarray, deviation: float, reach: int) -> np.ndarray | None:
+def dark_ground(
+    y: np.ndarray, deviation: float, reach: int, *, known: bool = False
+) -> np.ndarray | None:
     """A map just below the background, if ``y`` shows bright things on even ground.
 
     Beads, cells and stars add light to a background and take none away, so the scene cannot dip
     below it, whatever the camera's offset. That bound is what keeps dark rings from forming.
+    ``known`` says that it does, as ``y`` is a block of an image that does.
     """
     side, smoothed = max(reach, 24), smooth(y, 1.5)
     grain = deviation / 5.3  # What that smoothing leaves of the noise.
@@ -57,7 +61,7 @@ def dark_ground(y: np.ndarray, deviation: float, reach: int) -> np.ndarray | Non
     dips = block_reduce(ground - smoothed, (1, side, side), np.nanmax, np.nan)
     dips = np.maximum(dips - 3.5 * grain, 0)
     contrast = y.max() - np.median(ground)
-    if (
+    if not known and (
         not np.quantile(dips, 0.9) < 0.04 * contrast
         or np.median(y - ground) > 0.1 * contrast
         or np.ptp(ground) > 0.3 * contrast

@@ -8,7 +8,7 @@ from deepinv.physics import LinearPhysics
 from torch import Tensor
 
 from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.physics.tiles import TiledFilter
+from pnp_sv.physics.strips import StripFilter
 from pnp_sv.solvers.filters import fill
 
 
@@ -20,12 +20,12 @@ class Model:
 
     #: Samples of the operator's PSFs, ``(n, h, w)`` with unit sum, if it has any.
     psfs: np.ndarray | None = None
-    power: TiledFilter | None = None
+    power: StripFilter | None = None
     error = 0.0
     #: About how far the operator carries light, in pixels.
     reach = 8
 
-    def __init__(self, physics: LinearPhysics, like: Tensor) -> None:
+    def __init__(self, physics: LinearPhysics, like: Tensor, gain: float | None = None) -> None:
         self.physics, self.like, self.gain = physics, like, 1.0
         self.applications = 0
         try:
@@ -41,7 +41,9 @@ class Model:
             )
         #: Whether A only moves light about, as blurs, masks and binning do.
         self.carries_light = bool(flat.min() >= -0.1 * flat.max() and flat.max() > 0)
-        if self.carries_light:
+        if gain is not None:
+            self.gain = gain
+        elif self.carries_light:
             typical = float(flat[flat > 0.1 * flat.max()].median())
             # Unit-sum PSFs that vary give a flat field near one, but must not rescale an offset.
             self.gain = 1.0 if abs(typical - 1) < 0.05 else typical
@@ -110,15 +112,17 @@ class Model:
 class BlurModel(Model):
     """One of our operators. With an open boundary, the unknown includes the margin."""
 
-    def __init__(self, physics: BlurOperator, like: Tensor) -> None:
+    def __init__(self, physics: BlurOperator, like: Tensor, gain: float | None = None) -> None:
         self.open, self.error = physics.boundary == "open", physics.error
         self.reach = max(max(physics.psf_shape) // 2, 4)
-        super().__init__(physics, like)
+        super().__init__(physics, like, gain)
         psfs = physics.psf_grid((5, 5)).flatten(0, 2).cpu().double().numpy()
         sums = psfs.sum((1, 2))
         if self.carries_light and (sums > 0).any():
             self.psfs = psfs[sums > 0] / sums[sums > 0, None, None]
-        self.power = physics.local_power(like).mapped(lambda power: power / self.gain**2)
+        self.power = physics.local_power(like)
+        if self.gain != 1:
+            self.power = self.power.mapped(lambda power, *_: power / self.gain**2)
 
     def crop(self, x: Tensor) -> Tensor:
         return self.physics.margin.crop(x) if self.open else x
@@ -137,5 +141,5 @@ class BlurModel(Model):
         return self.physics.backproject(y) if self.open else self.physics.A_adjoint(y)
 
 
-def model_of(physics: LinearPhysics, like: Tensor) -> Model:
-    return (BlurModel if isinstance(physics, BlurOperator) else Model)(physics, like)
+def model_of(physics: LinearPhysics, like: Tensor, gain: float | None = None) -> Model:
+    return (BlurModel if isinstance(physics, BlurOperator) else Model)(physics, like, gain)

@@ -31,7 +31,10 @@ def prepare(
 
     # `level` is the measurement as a picture of the scene: flat-fielded, and without the pedestal.
     plain = y if seen.bright is None else fill(y, seen.trusted)
-    pedestal = levels.pedestal(plain, flat) if given.screen and model.carries_light else 0.0
+    found = given.pedestal
+    if found is None and given.screen and model.carries_light:
+        found = levels.pedestal(plain, flat)
+    pedestal = found or 0.0
     if model.carries_light:
         level = fill((plain - pedestal) / np.maximum(flat, 0.05), ~model.blind)
     else:
@@ -55,7 +58,9 @@ def prepare(
     if tilt is not None:
         known, bound = in_scene(tilt), bound - tilt
         data = data - model.A(known)
-    ground = levels.dark_ground(level, deviation, 2 * model.reach) if bounded and blur else None
+    ground = None
+    if bounded and blur and given.dark is not False:
+        ground = levels.dark_ground(level, deviation, 2 * model.reach, known=bool(given.dark))
     bound = bound if ground is None else np.maximum(ground, bound)
 
     unit = scale * model.gain
@@ -88,6 +93,9 @@ def prepare(
         "data_range": (pedestal + low, pedestal + high),
         "left_out": seen.left_out,
         "bright_sources": seen.bright is not None,
+        "dark_ground": ground is not None,
+        "pedestal": found,
+        "gain": model.gain,
     }
     return Measurement(
         problem,

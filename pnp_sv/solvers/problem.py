@@ -89,9 +89,9 @@ class Problem:
         *,
         accuracy: float,
         covariance: Linear = lambda x: x,
-        spectrum: Linear = lambda power: power,
+        spectrum: Linear | None = None,
     ) -> Tensor:
-        """C Aᵀ (A C Aᵀ + ρ / weights)⁻¹ residual. ``spectrum`` applies C to local spectra."""
+        """C Aᵀ (A C Aᵀ + ρ / weights)⁻¹ residual. ``spectrum`` is that of C, given f²."""
         model, used = self.model, self.weights > 0
         damping = rho / self.weights
         finite = torch.where(used, damping, 0)

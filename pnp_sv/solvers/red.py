@@ -57,7 +57,7 @@ class RED(PlugAndPlay):
 
     def iterate(self, problem: Problem) -> Iterator[Step]:
         sigma = self.sigma or 0.75 * steady_sigma(problem)
-        rho = self.rho or penalty(problem, sigma, 4, 0.24)
+        rho = self.rho or penalty(problem.sigma, sigma, 4, 0.24)
         problem.chosen |= {"sigma": sigma, "rho": rho, "method": self.method}
         scheme = getattr(self, "_" + self.method.replace("-", "_"))
         # Steepest descent moves ρ times as far as the others for the same distance from the end.
@@ -68,7 +68,7 @@ class RED(PlugAndPlay):
         previous = problem.start
         for k, wider in enumerate(() if self.sigma else (6, 3.5, 2)):
             level = min(wider * sigma, 0.3)
-            x = problem.fit(previous, penalty(problem, level, k, None), accuracy=0.1 * level)
+            x = problem.fit(previous, penalty(problem.sigma, level, k, None), accuracy=0.1 * level)
             previous = problem.project(self.denoise(x, level))
         for k, (x, seen, denoised) in enumerate(scheme(problem, previous, sigma, rho)):
             prior = rho / 2 * float((seen * (seen - denoised)).sum())

@@ -1,6 +1,8 @@
 """The noise of a measurement and the pixels to leave out, each of which helps to find the other."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,9 +16,16 @@ from pnp_sv.solvers.model import Model
 _BRIGHT_ERROR = 0.03
 
 
+class NoDataError(ValueError):
+    """Every pixel of a measurement is missing or left out."""
+
+    def __str__(self) -> str:
+        return "y has no usable pixel: every one is NaN, infinite, saturated or masked"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Assumptions:
-    """What the user says about the data. `Solver` documents each field."""
+    """What the user says about the data, which `Solver` documents, and what blocks must share."""
 
     noise: PoissonGaussian | None = None
     strength: float = 1.0
@@ -25,6 +34,22 @@ class Assumptions:
     saturation: float | None = None
     screen: bool = True
     data_range: tuple[float, float] | None = None
+    #: The operator's gain, the sensor's pedestal, and whether there is a dark ground. None finds
+    #: each from the image. ``bright`` looks for outstanding sources.
+    gain: float | None = None
+    pedestal: float | None = None
+    dark: bool | None = None
+    bright: bool = True
+
+    def agreeing(self, found: Sequence[Mapping[str, Any]]) -> Self:
+        """With the middle noise of the settings that were ``found``, and a range that spans all."""
+        noise = sorted(found, key=lambda chosen: chosen["typical_noise"])[len(found) // 2]["noise"]
+        lows, highs = zip(*(chosen["data_range"] for chosen in found), strict=True)
+        return replace(
+            self,
+            noise=noise if isinstance(noise, PoissonGaussian) else PoissonGaussian(0, noise),
+            data_range=(min(lows), max(highs)),
+        )
 
 
 @dataclass(frozen=True)
@@ -52,7 +77,7 @@ def screen(model: Model, given: Assumptions, y: np.ndarray, wanted: np.ndarray) 
         saturated = saturated_pixels(y, valid, given.saturation)
     y, valid = fill(y, valid), valid & ~saturated
     if not valid.any():
-        raise ValueError("y has no usable pixel: every one is NaN, infinite, saturated or masked")
+        raise NoDataError
 
     noise, bright = given.noise or estimate_noise(y, valid, model.psfs), None
     if given.screen:
@@ -63,7 +88,7 @@ def screen(model: Model, given: Assumptions, y: np.ndarray, wanted: np.ndarray) 
         # Spikes everywhere are the scene's own detail, seen through too wide a PSF.
         hot &= hot.mean() < 0.03
         y, valid, saturated = fill(y, ~hot), valid & ~hot, saturated & ~hot
-        if given.nonnegative:
+        if given.nonnegative and given.bright:
             bright = bright_sources(model, y, valid, float(np.median(deviation)))
 
     rest, trusted, doubt = y, valid, np.zeros(())

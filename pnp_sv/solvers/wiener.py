@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from deepinv.physics import LinearPhysics
 from torch import Tensor
-from torch.fft import fftfreq, irfft2, rfft2
+from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
 from pnp_sv.solvers.base import Solver, Step, number
 from pnp_sv.solvers.problem import Problem
@@ -44,18 +44,18 @@ class Wiener(Solver):
         rho = self.rho or 0.14 * (problem.sigma / 0.01) ** 1.65
         problem.chosen["rho"] = rho
 
-        def shaped(spectrum: Tensor, width: int) -> Tensor:
-            """Times C, which is scaled to a peak of 1."""
-            height, half = spectrum.shape[-2:]
-            squared = fftfreq(height)[:, None] ** 2 + (torch.arange(half) / width) ** 2
-            return spectrum / (1 + squared.to(problem.y) / self.corner**2)
+        def spectrum(squared_frequency: Tensor) -> Tensor:
+            """That of C, scaled to a peak of 1."""
+            return 1 / (1 + squared_frequency / self.corner**2)
 
+        height, width = problem.start.shape[2:]
+        prior = spectrum(fftfreq(height)[:, None] ** 2 + rfftfreq(width) ** 2).to(problem.y)
         mean = torch.ones_like(problem.start) * problem.start.mean((2, 3), keepdim=True)
         x = mean + problem.correction(
             problem.residual(mean),
             rho * self.corner**2,
             accuracy=self.accuracy,
-            covariance=lambda x: irfft2(shaped(rfft2(x), x.shape[3]), x.shape[2:]),
-            spectrum=lambda power: shaped(power, 2 * power.shape[-1] - 2),
+            covariance=lambda x: irfft2(rfft2(x) * prior, x.shape[2:]),
+            spectrum=spectrum,
         )
         yield Step(problem.project(x), converged=True)

@@ -18,6 +18,7 @@ from pnp_sv.training.density import best_density, set_density
 from pnp_sv.training.images import Patches
 from pnp_sv.training.team import Team
 from pnp_sv.training.trainer import Report, Schedule, train
+from pnp_sv.training.unrolled import Unrolled
 
 
 def train_denoiser(
@@ -28,6 +29,7 @@ def train_denoiser(
     channels: int = 1,
     layer: str | None = None,
     search: int = 7,
+    unrolled: bool = False,
     start: Path | None = None,
     batch: int = 4,
     patch: int = 80,
@@ -41,6 +43,8 @@ def train_denoiser(
     The score is the PSNR at σ = 25/255 on held-out images. ``start`` names weights to begin from.
     With a ``layer``, the network is a small one around that. For ``"density"``, about ``search``
     trial runs come first, each on a fifth of the budget. Several runs can share one `Patches`.
+
+    ``unrolled`` trains a denoiser further as DPIR's prior. The score is then DPIR's PSNR.
     """
     with torch.random.fork_rng([]):
         torch.manual_seed(schedule.seed)
@@ -55,12 +59,16 @@ def train_denoiser(
         else Patches(images, channels=channels, size=patch, scenes=scenes)
     )
 
+    loop = Unrolled(patches.size, min(400, batch * (schedule.steps or 400))) if unrolled else None
+
     def error(network: Trainable, rng: Generator, clean: Tensor, sigma: Tensor) -> Tensor:
         noise = torch.from_numpy(rng.standard_normal(clean.shape, dtype=np.float32))
         restored = network((clean + sigma.view(-1, 1, 1, 1) * noise).to(where), sigma)
         return (restored.cpu() - clean).square().mean((1, 2, 3))
 
     def loss(network: Trainable, rng: Generator) -> Tensor:
+        if loop is not None:
+            return loop.loss(network, rng, patches.draw(rng, batch))
         # One draw from each slice of the range, uniform in √σ, for σ from 0.004 to 0.26.
         slices = torch.tensor((np.arange(batch) + rng.random(batch)) / batch).float()
         sigma = (0.06 + 0.45 * slices) ** 2
@@ -71,6 +79,9 @@ def train_denoiser(
 
     def validate(network: Trainable) -> float:
         rng, sigma = np.random.default_rng(0), torch.tensor(25 / 255)
+        if loop is not None:
+            crops = (image[..., : patches.size, : patches.size] for image in patches.validation)
+            return -10 / np.log(10) * float(np.mean([loop.loss(network, rng, c) for c in crops]))
         errors = torch.cat([error(network, rng, image, sigma) for image in patches.validation])
         return float(-10 * errors.log10().mean())
 
@@ -84,7 +95,7 @@ def train_denoiser(
     if layer == "density" and search and not start and not (checkpoint and checkpoint.exists()):
         set_density(network, best_density(trial, search))
     recipe = {**network.settings, "batch": batch, "patch": patches.size}
-    recipe["images"] = len(patches.images)
+    recipe |= {"images": len(patches.images)} | ({"unrolled": True} if unrolled else {})
     outcome = train(
         network,
         partial(loss, network),

@@ -1,0 +1,147 @@
+"""Where to cut a frame so that each part fits in memory, and how the parts join without a seam."""
+
+import logging
+import os
+import re
+from dataclasses import dataclass
+from itertools import pairwise, product
+
+import numpy as np
+from deepinv.physics import LinearPhysics
+
+from pnp_sv.physics import BlurOperator, ProductConvolution, ShiftVaryingBlur
+from pnp_sv.solvers import ShiVaNet, Solver
+
+logger = logging.getLogger("pnp_sv")
+
+Box = tuple[slice, slice]
+
+DEFAULT_MEMORY = "1.5GiB"
+_BYTES_A_PIXEL = 300
+# Blocks begin at multiples of this, where a network's strides and JPEG's blocks begin too.
+GRAIN = 16
+_BLEND = 16
+_UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
+
+
+@dataclass(frozen=True)
+class Block:
+    """The pixels that are ``solved`` together, and those of them that are ``kept``.
+
+    The rest is a halo, spoiled by the cut. Each block fades into the next over its last pixels.
+    """
+
+    frame: tuple[int, int]
+    solved: Box
+    kept: Box
+
+    @property
+    def whole(self) -> bool:
+        return shape_of(self.kept) == self.frame
+
+    def trim(self, image: np.ndarray) -> np.ndarray:
+        """From the solved pixels to the kept ones."""
+        return image[..., *within(self.kept, self.solved)]
+
+    def fade(self) -> np.ndarray:
+        """The weights of the kept pixels. Those of all blocks add up to one."""
+        rise, ramps = (np.arange(_BLEND, dtype=np.float32) + 0.5) / _BLEND, []
+        for span, n in zip(self.kept, self.frame, strict=True):
+            ramps.append(ramp := np.ones(span.stop - span.start, np.float32))
+            if span.start > 0:
+                ramp[:_BLEND] *= rise
+            if span.stop < n:
+                ramp[-_BLEND:] *= 1 - rise
+        return np.outer(*ramps)
+
+    def operator(self, physics: LinearPhysics) -> tuple[LinearPhysics, np.ndarray | bool]:
+        """This block's part of the PSF field, and the pixels that it explains.
+
+        A zero or mirrored boundary still holds at the frame's own edges. Along a cut it is wrong,
+        so the pixels within a PSF's reach of a cut are left out.
+        """
+        if shape_of(self.solved) == self.frame:
+            return physics, True
+        part = physics.cropped(tuple(span.start for span in self.solved), shape_of(self.solved))
+        if physics.boundary in ("open", "circular"):
+            return part, True
+        inside = tuple(
+            slice(k // 2 * (span.start > 0), span.stop - span.start - k // 2 * (span.stop < n))
+            for span, k, n in zip(self.solved, physics.psf_shape, self.frame, strict=True)
+        )
+        explained = np.zeros(part.shape, bool)
+        explained[inside] = True
+        return part.rebuild(part.arguments() | {"boundary": physics.boundary}), explained
+
+
+def shape_of(box: Box) -> tuple[int, int]:
+    return box[0].stop - box[0].start, box[1].stop - box[1].start
+
+
+def within(box: Box, outer: Box) -> Box:
+    """``box``, counted from the first pixel of ``outer``."""
+    rows, cols = (
+        slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True)
+    )
+    return rows, cols
+
+
+def cut_frame(
+    solver: Solver, frame: tuple[int, int], colours: int, memory: int | str = DEFAULT_MEMORY
+) -> list[Block]:
+    """The fewest blocks, row by row, of which each can be solved in ``memory``."""
+    physics, budget = solver.physics, in_bytes(memory)
+    psf = physics.psf_shape if isinstance(physics, BlurOperator) else (1, 1)
+    halos = [GRAIN * (-(-k // GRAIN) + 1) for k in psf]
+    cuttable = isinstance(physics, ShiftVaryingBlur | ProductConvolution)
+    most = [max(n // (halo + _BLEND), 1) for n, halo in zip(frame, halos, strict=True)]
+    most, counts = most if cuttable and not isinstance(solver, ShiVaNet) else [1, 1], [1, 1]
+    while True:
+        axes = list(map(_spans, frame, counts, halos))
+        sides = [max(solved.stop - solved.start for solved, _ in spans) for spans in axes]
+        needed = _BYTES_A_PIXEL * colours * (sides[0] + psf[0]) * (sides[1] + psf[1])
+        if needed <= budget or counts == most:
+            break
+        counts[max((0, 1), key=lambda axis: sides[axis] * (counts[axis] < most[axis]))] += 1
+
+    if needed > budget:
+        cause = "a {}×{} {} needs about {:.2g} GiB, and ".format(
+            *sides, "plane" if counts == [1, 1] else "block", needed / 2**30
+        )
+        if hasattr(os, "sysconf") and needed > (total := _machine_memory()):
+            raise ValueError(
+                f"{cause}this machine has {total / 2**30:.0f}; it cannot be cut smaller"
+            )
+        logger.warning("%sthis operator and solver cannot be cut smaller", cause)
+    return [Block(frame, (a[0], b[0]), (a[1], b[1])) for a, b in product(*axes)]
+
+
+def _machine_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _spans(n: int, count: int, halo: int) -> list[tuple[slice, slice]]:
+    """The solved and the kept pixels of each block along one axis.
+
+    A block also ends a whole number of grains from the frame's end, since DPIR flips the image.
+    """
+    cuts = [GRAIN * round(i * (n - _BLEND) / count / GRAIN) for i in range(count)] + [n]
+    return [
+        (
+            slice(max(first - halo, 0), min(last + _BLEND + halo + n % GRAIN, n)),
+            slice(first, min(last + _BLEND, n)),
+        )
+        for first, last in pairwise(cuts)
+    ]
+
+
+def in_bytes(memory: int | str) -> float:
+    """A number of bytes, or a size such as ``"500MB"``, ``"4 GiB"`` or ``"8G"``."""
+    size = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", str(memory).lower())
+    base = 1000 if size and size[3] == "b" else 1024
+    value = float(size[1]) * base ** _UNITS.get(size[2], 0) if size else 0
+    if value < 1e5:
+        raise ValueError(
+            f"got a memory of {memory}; give a size with its unit, such as 4GB or 500MB"
+        )
+    return value

@@ -1,0 +1,125 @@
+"""Who solves the tasks: this process, or a Dask cluster."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pnp_sv.digest import digest
+from pnp_sv.pipeline.tasks import Done, Task, name_of, portable, solve_task
+from pnp_sv.solvers import Solver
+from pnp_sv.solvers.base import Progress
+
+Tag = TypeVar("Tag")
+Callback = Callable[[Progress], object]
+
+_MOST_FILES_AT_ONCE, _KEPT_SOLVERS = 32, 4
+
+
+class Workers:
+    """Solves one task at a time in this process, on all its cores."""
+
+    #: How many files are worth having in hand together.
+    files_at_once = 1
+
+    def run(
+        self,
+        solver: Solver,
+        tasks: Iterable[tuple[Tag, Task]],
+        *,
+        colours: int,
+        folder: Path | None = None,
+        callback: Callback | None = None,
+    ) -> Iterator[tuple[Tag, Done]]:
+        """Each task's result, in any order. Those kept in ``folder`` are not solved again."""
+        solver = portable(solver, colours)
+        key = name_of(solver) if folder else ""
+        kept: list[tuple[Tag, Path]] = []
+
+        def unsolved() -> Iterator[tuple[tuple[Tag, Path | None], Task]]:
+            for tag, task in tasks:
+                file = folder and task.file(folder, key)
+                if file and file.exists():
+                    kept.append((tag, file))
+                else:
+                    yield (tag, file), task
+
+        for (tag, file), done in self._solve(solver, unsolved(), callback):
+            if file:
+                done.save(file)
+            yield tag, done
+        for tag, file in kept:
+            yield tag, Done.load(file)
+
+    def _solve(
+        self, solver: Solver, tasks: Iterator[tuple[Tag, Task]], callback: Callback | None
+    ) -> Iterator[tuple[Tag, Done]]:
+        for tag, task in tasks:
+            yield tag, solve_task(solver, task, callback)
+
+
+class Cluster(Workers):
+    """Feeds a ``dask.distributed`` client a few tasks for each thread of its workers.
+
+    Pixels travel through the scheduler, so workers need no access to the files.
+    """
+
+    def __init__(self, client: Any) -> None:
+        self.client, self.files_at_once = client, _MOST_FILES_AT_ONCE
+        self._solvers: dict[str, Any] = {}
+        self._lock, self._running = threading.Lock(), 0
+
+    def _solve(
+        self, solver: Solver, tasks: Iterator[tuple[Tag, Task]], callback: Callback | None
+    ) -> Iterator[tuple[Tag, Done]]:
+        from distributed import KilledWorker, wait
+
+        shared = self._shared(solver)
+        pending: dict[Any, Tag] = {}
+        self._count(1)
+        try:
+            while True:
+                # Asked each time, since workers come and go.
+                room = 2 * sum(self.client.nthreads().values()) // self._running
+                while len(pending) < max(room, 1) and (item := next(tasks, None)):
+                    pending[self.client.submit(solve_task, shared, item[1], pure=False)] = item[0]
+                if not pending:
+                    return
+                for future in wait(list(pending), return_when="FIRST_COMPLETED").done:
+                    yield pending.pop(future), future.result()
+        except KilledWorker as error:
+            raise MemoryError("workers keep dying on one block; give a smaller --memory") from error
+        finally:
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self._running += change
+
+    def _shared(self, solver: Solver) -> Any:
+        """The solver as a task's result, which each worker fetches once and which outlives any."""
+        from dask import delayed
+
+        with self._lock:
+            if (key := name_of(solver)) not in self._solvers:
+                self._solvers = dict(list(self._solvers.items())[1 - _KEPT_SOLVERS :])
+                self._solvers[key] = self.client.compute(delayed(solver, traverse=False))
+            return self._solvers[key]
+
+
+@contextmanager
+def workers_at(scheduler: str | None) -> Iterator[Workers]:
+    """The cluster at that address or, without one, this process."""
+    if scheduler is None:
+        yield Workers()
+        return
+    from distributed import Client
+
+    with Client(scheduler, set_as_default=False) as client:
+        yield Cluster(client)
+
+
+def blocks_folder(output: Path) -> Path:
+    """Where finished blocks wait until ``output`` is written."""
+    return output.with_name(f".{digest(output.name)}.blocks")

@@ -1,0 +1,78 @@
+"""Training a prior on what DPIR really shows it, by running DPIR.
+
+DPIR's iterates carry blur and coloured noise, not the white noise that a denoiser has learned.
+On a patch with one PSF and a circular boundary, the data step is a division of spectra, so the
+whole loop is cheap to differentiate. Zhang, Van Gool and Timofte, "Deep Unfolding Network for Image
+Super-Resolution", train through such a loop too.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.random import Generator
+from torch import Tensor, nn
+from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
+
+from pnp_sv.solvers import dpir
+from pnp_sv.solvers.hqs import penalty
+from pnp_sv.training.blurs import SIZE, random_psf
+
+# Gradients flow through only so many of the last iterations, which bounds the memory.
+_REMEMBERED = 6
+_BORDER = 4
+
+
+class Unrolled:
+    """Blurs patches of ``size`` by one of so many ``psfs``, and scores DPIR on them."""
+
+    def __init__(self, size: int, psfs: int) -> None:
+        if size < SIZE:
+            raise ValueError(f"got patches of {size} pixels; the PSFs need at least {SIZE}")
+        rng, self.shape = np.random.default_rng(0), (size, size)
+        kernels = torch.tensor(np.stack([random_psf(rng) for _ in range(psfs)])).float()[:, None]
+        kernels = F.pad(kernels, (0, size - SIZE) * 2).roll((-(SIZE // 2),) * 2, (2, 3))
+        self.transfers = rfft2(kernels)
+        self.squared_frequency = fftfreq(size)[:, None] ** 2 + rfftfreq(size) ** 2
+
+    def loss(self, network: nn.Module, rng: Generator, clean: Tensor) -> Tensor:
+        """The mean log error. Most noise levels lie between 0.002 and 0.06, and some far below."""
+        level = np.exp(rng.uniform(*np.log((2e-4, 2e-3) if rng.random() < 0.12 else (2e-3, 0.06))))
+        transfer = self.transfers[rng.integers(len(self.transfers), size=len(clean))]
+        y = torch.cat(
+            [self._measure(rng, *pair, level) for pair in zip(clean, transfer, strict=True)]
+        )
+        # Users also set the number of iterations, and the noise is only ever estimated.
+        count = round(dpir.few_iterations(level) * rng.choice([0.8, 1, 1, 1, 1.2, 1.6, 3]))
+        noise = level * np.exp(rng.normal(0.03, 0.08))
+        device, lower = next(network.parameters()).device, rng.choice([0, -np.inf])
+        restored = self.restore(network, y.to(device), transfer.to(device), noise, count, lower)
+        error = (restored.cpu() - clean)[..., _BORDER:-_BORDER, _BORDER:-_BORDER]
+        # The floor keeps blank patches from ruling the loss.
+        return (error.square().mean((1, 2, 3)) + 0.003 * level + 0.1 * level**2).log().mean()
+
+    def restore(
+        self,
+        network: nn.Module,
+        y: Tensor,
+        transfer: Tensor,
+        noise: float,
+        count: int,
+        lower: float,
+    ) -> Tensor:
+        z, data, power = y, transfer.conj() * rfft2(y), transfer.abs().square()
+        for k, sigma in enumerate(np.geomspace(*dpir.sigma_range(noise), count).tolist()):
+            with torch.set_grad_enabled(torch.is_grad_enabled() and k >= count - _REMEMBERED):
+                rho = penalty(noise, sigma, k, None)
+                x = irfft2((data + rho * rfft2(z)) / (power + rho), self.shape)
+                z = dpir.turned(network, k, x, sigma)
+                z = z.clamp_min(lower) if k < count - 1 else z
+        return z
+
+    def _measure(self, rng: Generator, clean: Tensor, transfer: Tensor, noise: float) -> Tensor:
+        """Now and then the PSF is a little wrong, or the noise is smoothed, as in real data."""
+        grain = rfft2(torch.from_numpy(rng.standard_normal(clean.shape, dtype=np.float32)))
+        if rng.random() < 0.25:
+            transfer = transfer * transfer.abs().clamp_min(0.02) ** rng.normal(0, 0.1)
+        if rng.random() < 0.2:
+            grain = grain * torch.exp(-rng.uniform(1, 16) * self.squared_frequency) * 1.1
+        return irfft2(rfft2(clean) * transfer + noise * grain, self.shape)[None]

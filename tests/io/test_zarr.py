@@ -1,0 +1,111 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+import zarr
+
+import pnp_sv as ps
+from pnp_sv.io import image as image_module
+
+STACK = np.random.default_rng(0).integers(0, 4000, (2, 3, 20, 17)).astype(np.uint16)
+AXES = [
+    {"name": "c", "type": "channel"},
+    {"name": "z", "type": "space", "unit": "micrometer"},
+    {"name": "y", "type": "space", "unit": "nanometer"},
+    {"name": "x", "type": "space", "unit": "nanometer"},
+]
+
+
+def store(path, version="0.4"):
+    """Laid out by the specification, with a second level that must be ignored."""
+    datasets = [
+        {"path": name, "coordinateTransformations": [{"type": "scale", "scale": [1, 2, s, s]}]}
+        for name, s in [("s0", 250), ("s1", 500)]
+    ]
+    datasets[0]["coordinateTransformations"] += [
+        {"type": "translation", "translation": [0, 0, 7, 9]}
+    ]
+    ome = {"multiscales": [{"axes": AXES, "datasets": datasets}]}
+    ome["omero"] = {"channels": [{"label": "DAPI"}, {"label": "GFP"}]}
+    attributes = ome if version == "0.4" else {"ome": ome | {"version": version}}
+    group = zarr.create_group(path, zarr_format=2 if version == "0.4" else 3, attributes=attributes)
+    group.create_array("s0", data=STACK, chunks=(1, 1, 8, 8))
+    group.create_array("s1", data=STACK[..., ::2, ::2])
+
+
+@pytest.fixture
+def simulate(run):
+    np.save("point.npy", np.ones((1, 1)))
+    return lambda *arguments, **how: run("simulate", "--psf", "point.npy", *arguments, **how)
+
+
+@pytest.mark.parametrize("version", ["0.4", "0.5"])
+def test_pixels_and_geometry_survive_in_the_inputs_version(simulate, version, monkeypatch):
+    monkeypatch.setattr(image_module, "_PIECE_VALUES", 100)
+    store("in/a.ome.zarr", version)
+    image = ps.read_image("in/a.ome.zarr")
+    assert (image.axes, image.metadata.pixel_size) == ("CZYX", (0.25, 0.25))
+    assert image.metadata.channel_names == ("DAPI", "GFP")
+    simulate("in", "-o", "out", "--dtype", "uint16")
+    group = zarr.open_group("out/a.ome.zarr", mode="r")
+    scales = (group.attrs["ome"] if version == "0.5" else group.attrs)["multiscales"][0]
+    assert scales["axes"] == AXES
+    scale, shift = scales["datasets"][0]["coordinateTransformations"]
+    assert (scale["scale"], shift["translation"]) == ([1, 2, 250, 250], [0, 0, 7, 9])
+    np.testing.assert_array_equal(group[scales["datasets"][0]["path"]], STACK)
+    simulate("in/a.ome.zarr", "-o", "a.ome.tif")
+    assert ps.read_image("a.ome.tif").metadata.channel_names == ("DAPI", "GFP")
+
+
+def test_colour_and_bare_arrays_come_back(tmp_path):
+    rgb = np.moveaxis(STACK[0], 0, -1)
+    ps.write_image(tmp_path / "a.zarr", rgb)
+    np.testing.assert_array_equal(ps.read_image(tmp_path / "a.zarr").arranged("YXS").data, rgb)
+    zarr.create_group(tmp_path / "b.zarr").create_array("raw", data=STACK)
+    np.testing.assert_array_equal(ps.read_image(tmp_path / "b.zarr").data, STACK)
+
+
+def test_only_a_store_is_ever_replaced_and_only_when_asked(simulate):
+    store("a.zarr"), store("b.zarr")
+    simulate("a.zarr", "-o", "b.zarr", refused="--overwrite")
+    simulate("a.zarr", "-o", "a.zarr", "--overwrite", refused="is an input")
+    ps.write_image("a.zarr/inside.tif", STACK[0, 0])
+    simulate("a.zarr/inside.tif", "-o", "a.zarr", "--overwrite", refused="is an input")
+    simulate("a.zarr", "-o", "b.zarr", "--overwrite")
+    assert list(zarr.open_group("b.zarr")) == ["0"]
+    Path("notes.zarr").mkdir()
+    with pytest.raises(ValueError, match="is a folder"):
+        ps.write_image("notes.zarr", STACK, overwrite=True)
+    assert sorted(p.name for p in Path().iterdir()) == [
+        "a.zarr",
+        "b.zarr",
+        "notes.zarr",
+        "point.npy",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"filters": [{"id": "pickle"}]}, "pickle"),
+        ({"filters": [{"id": "zlib"}, {"id": "pickle"}]}, "pickle"),
+        ({"shape": [2, 3, 10**6, 10**6]}, "the limits are"),
+        ({"chunks": [1, 1, 10**6, 10**6]}, "2 GiB each"),
+    ],
+)
+def test_a_store_that_declares_harm_is_refused(tmp_path, change, cause):
+    store(tmp_path / "a.zarr")
+    header = tmp_path / "a.zarr/s0/.zarray"
+    header.write_text(json.dumps(json.loads(header.read_text()) | change))
+    with pytest.raises(ValueError, match=cause):
+        ps.read_image(tmp_path / "a.zarr", large=True)
+
+
+def test_only_those_who_work_in_blocks_get_planes_past_the_usual_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(image_module, "MAX_SIDE", 10)
+    tifffile.imwrite(tmp_path / "a.tif", STACK[0, 0], tile=(16, 16))
+    with pytest.raises(ValueError, match="10×10"):
+        ps.read_image(tmp_path / "a.tif")
+    np.testing.assert_array_equal(ps.read_image(tmp_path / "a.tif", large=True).data, STACK[0, 0])
