@@ -14,7 +14,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["extending.md", "operators.md", "solvers.md", "calibration.md"])
+@pytest.mark.parametrize("page", ["extending.md", "operators.md", "solvers.md", "calibration.md", "large-frames.md", "shivanet.md"])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = blocks(page, "python")
@@ -22,8 +22,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     exec(compile("\n".join(examples), page, "exec"), {})
 
 
-def test_the_example_suite_is_valid():
-    assert len(parse_suite(blocks("harness.md", "toml")[0], Path("a.toml")).methods) == 3
+def test_the_example_suites_are_valid():
+    first, training = blocks("harness.md", "toml")
+    assert len(parse_suite(first, Path("a.toml")).methods) == 3
+    assert len(parse_suite(f"true = 'ring'\n{training}", Path("a.toml")).methods) == 3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

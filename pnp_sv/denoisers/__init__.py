@@ -1,6 +1,7 @@
 """Priors: each is a callable ``denoise(x, sigma)``."""
 
+from pnp_sv.denoisers.planes import PlaneDenoiser
 from pnp_sv.denoisers.proximal import ProximalPrior
 from pnp_sv.denoisers.registry import get_denoiser, list_denoisers
 
-__all__ = ["ProximalPrior", "get_denoiser", "list_denoisers"]
+__all__ = ["PlaneDenoiser", "ProximalPrior", "get_denoiser", "list_denoisers"]

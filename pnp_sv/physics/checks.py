@@ -10,7 +10,7 @@ from torch import Tensor
 from pnp_sv.physics.boundary import Shape
 
 # 2³⁰ pixels. Operators allocate in proportion, so a larger claim is refused before they do.
-MAX_FRAME_PIXELS = 32768**2
+MAX_FRAME_PIXELS = 131072**2
 
 
 class PSFWarning(UserWarning):
@@ -39,7 +39,7 @@ def frame_shape(shape: Any) -> Shape:
         raise ValueError(f"got shape={shape!r}; give the frame's (height, width) in pixels")
     height, width = sides.tolist()
     if height * width > MAX_FRAME_PIXELS:
-        raise ValueError(f"got a frame of {height}×{width}; the limit is 32768×32768 pixels")
+        raise ValueError(f"got a frame of {height}×{width}; the limit is 131072×131072 pixels")
     return height, width
 
 

@@ -56,7 +56,7 @@ def dark_ground(
         return zoomed[:, : y.shape[1], : y.shape[2]]
 
     # An opening removes the blocks that an object fills, and keeps a slope.
-    quartiles = block_reduce(smoothed, (1, side, side), np.nanquantile, np.nan, {"q": 0.25})
+    quartiles = block_reduce(smoothed, (1, side, side), _quartile, np.nan)
     ground = spread(ndimage.grey_opening(quartiles, (1, 3, 3), mode="nearest"))
     dips = block_reduce(ground - smoothed, (1, side, side), np.nanmax, np.nan)
     dips = np.maximum(dips - 3.5 * grain, 0)
@@ -69,6 +69,12 @@ def dark_ground(
         return None
     # Blur makes a real dip shallower than it is, so leave it room.
     return ground - spread(ndimage.maximum_filter(4 * dips, (1, 3, 3))) - grain / 2
+
+
+def _quartile(blocks: np.ndarray, axis: tuple[int, ...]) -> np.ndarray:
+    """The lower one of each block, without its NaN padding. NumPy's own loops over the blocks."""
+    values = np.sort(blocks.reshape(*blocks.shape[: axis[0]], -1))
+    return np.take_along_axis(values, np.isfinite(values).sum(-1, keepdims=True) // 4, -1)[..., 0]
 
 
 def no_light(y: np.ndarray, deviation: float) -> float:

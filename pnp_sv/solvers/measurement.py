@@ -42,8 +42,7 @@ class Measurement:
             return x
         problem, model = self.problem, self.problem.model
         if self.dark and model.psfs is not None:
-            # An aperture several times as wide as the PSF, whose area is 1 / Σk².
-            width = 1.5 + float(np.median(np.square(model.psfs).sum((1, 2))) * np.pi) ** -0.5
+            width = 1.5 + model.spot_radius  # For an aperture several times as wide as the PSF.
             light = (x + self.bright - problem.lower).clamp_min(0)
             missing, held = (
                 smooth(model.array((problem.weights > 0) * part), width)

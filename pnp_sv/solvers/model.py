@@ -82,6 +82,13 @@ class Model:
             x = self.At(weights * self.A(x / x.norm().clamp_min(1e-30)))
         return 1.08 * float(x.norm())
 
+    @cached_property
+    def spot_radius(self) -> float:
+        """That of a disc with the area of a typical PSF, which is 1 / Σk²."""
+        if self.psfs is None:
+            return 0.0
+        return float(np.median(np.square(self.psfs).sum((1, 2))) * np.pi) ** -0.5
+
     def undershoot(self) -> float:
         """How far the image of a point dips below zero, as a share of its peak."""
         image = self.A((self._noise() > 2).to(self.like))

@@ -65,7 +65,7 @@ def prepare(
 
     unit = scale * model.gain
     variance = seen.variance / unit**2 / np.where(seen.valid, trust, 1)
-    least = _operator_variance(model.error, level / scale, variance) + _SMALLEST_SIGMA**2
+    least = _operator_variance(model, level / scale, variance) + _SMALLEST_SIGMA**2
     variance = variance + least
     problem = Problem(
         model,
@@ -108,12 +108,13 @@ def prepare(
     )
 
 
-def _operator_variance(error: float, image: np.ndarray, noise: np.ndarray) -> np.ndarray | float:
+def _operator_variance(model: Model, image: np.ndarray, noise: np.ndarray) -> np.ndarray | float:
     """An operator's stated error, placed where the image has detail for a wrong PSF to act on."""
-    if not error:
+    if not model.error:
         return 0.0
-    detail = np.maximum(smooth((image - smooth(image, 3)) ** 2, 3) - noise, 0)
-    return error**2 * detail / max(detail.mean(), _PHOTOGRAPHIC_DETAIL**2)
+    width = max(model.spot_radius, 3)  # A wide blur leaves no finer detail to see.
+    detail = np.maximum(smooth((image - smooth(image, width)) ** 2, width) - noise, 0)
+    return model.error**2 * detail / max(detail.mean(), _PHOTOGRAPHIC_DETAIL**2)
 
 
 def _weigh(model: Model, seen: Screened, variance: np.ndarray, strength: float) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 class DensityConv(nn.Conv2d):
     """Convolves with Φ ⊙ w, where Φ = α αᵀ and α = (rim, 1, rim).
 
-    Cammarasana and Patanè, "Optimal Density Functions for Weighted Convolution in Learning
-    Models". Gradient descent does not move ``rim``: `pnp_sv.training.density` searches for it.
+    Cammarasana and Patanè, "Optimal Weighted Convolution for Classification and Denoising".
+    Gradient descent does not move ``rim``: `pnp_sv.training.density` searches for it.
     """
 
     rim: Tensor

@@ -12,7 +12,7 @@ from pnp_sv.solvers.networks.blocks import FusionBlock, NAFBlock, PlainBlock
 from pnp_sv.solvers.networks.multi_wiener import FILTERS, Merge, WienerAttention, WienerBank
 from pnp_sv.solvers.networks.refiner import Refiner
 
-#: A network sees the whole frame at once, at about 2.5 kB a pixel in training.
+#: A network sees the whole frame at once.
 MAX_PIXELS = 2048**2
 # Images that the merge hands to the U-Net, for each channel. The thesis has one.
 _MERGED = 4
@@ -56,9 +56,10 @@ def check_frame(physics: BlurOperator) -> None:
 class Restorer(nn.Module):
     """ShiVaNet, MultiWienerNet or NAFNet. `for_operator` builds one that is ready to train.
 
-    ShiVaNet is chapter 4 of the ShiVaNet thesis. MultiWienerNet is from Yanny et al., "Deep
-    Learning for Fast Spatially Varying Deconvolution", and NAFNet from Chen et al., "Simple
-    Baselines for Image Restoration". The three share every part that they can.
+    ShiVaNet is chapter 4 of Ghosh's thesis, "Shift Variant Image Deconvolution using Deep
+    Learning". MultiWienerNet is from Yanny et al., "Deep Learning for Fast Spatially Varying
+    Deconvolution", and NAFNet from Chen et al., "Simple Baselines for Image Restoration". The
+    three share every part that they can.
 
     The thesis leaves these open, and all three networks follow the same choices:
 
