@@ -7,6 +7,7 @@ import io
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ import pnp_sv as ps
 from pnp_sv.calibration import fit_beads, simulate_beads
 from pnp_sv.calibration.seidel_fit import FITTED
 from pnp_sv.calibration.sources import read_plane
+from pnp_sv.denoisers.registry import TRAINING_FREE
 from pnp_sv.evaluation import problem, psnr
 from pnp_sv.evaluation.metrics import spot_shapes
 from pnp_sv.solvers.registry import SOLVERS
@@ -48,6 +50,20 @@ def denoiser(data):
                 print(f"{folder} {name} sigma {255 * sigma:.0f}: {np.mean(scores):.2f}")
 
 
+def priors(data):
+    """The priors that need no training, beside the best Gaussian filter for each image."""
+    torch.manual_seed(0)
+    clean = [torch.tensor(x).float()[None] for x in images(data / "test/set12")]
+    pairs = [(x, x + 25 / 255 * torch.randn_like(x)) for x in clean]
+    widths = np.arange(0.6, 1.6, 0.05)
+    best = [
+        max(psnr(ndimage.gaussian_filter(y, w, axes=(2, 3)), x) for w in widths) for x, y in pairs
+    ]
+    print(f"Gaussian filter: {np.mean(best):.2f}")
+    for name in sorted(TRAINING_FREE.keys() - {"bm3d"}):
+        print(f"{name}: {score(partial(ps.get_denoiser(name), sigma=25 / 255), pairs):.2f}")
+
+
 def solvers(data):
     physics, pairs = quarter(data)
     print(f"input: {score(lambda y: y, pairs):.2f}")
@@ -55,13 +71,6 @@ def solvers(data):
         started = time.perf_counter()
         result = score(solver(physics).reconstruct, pairs)
         print(f"{name}: {result:.2f}, {(time.perf_counter() - started) / len(pairs):.1f} s")
-
-
-def thesis(data):
-    case = problem("thesis-f5")
-    pairs = [case.measure(s[0], seed=i) for i, s in enumerate(images(data / "test/set12")[:7])]
-    restored = score(ps.DPIR(case.physics, noise=case.noise).reconstruct, pairs)
-    print(f"input {score(lambda y: y, pairs):.2f}, DPIR {restored:.2f}")
 
 
 def corners(data, noise):
@@ -212,7 +221,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", ps.physics.PSFWarning)
     sections = {
         f.__name__: f
-        for f in (denoiser, solvers, thesis, strength, photons, hard, beads, fibre, stars)
+        for f in (denoiser, priors, solvers, strength, photons, hard, beads, fibre, stars)
     }
     for name in sys.argv[2:] or sections:
         print(f"== {name}")

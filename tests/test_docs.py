@@ -14,7 +14,17 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["extending.md", "operators.md", "solvers.md", "calibration.md", "large-frames.md", "shivanet.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "extending.md",
+        "operators.md",
+        "solvers.md",
+        "calibration.md",
+        "large-frames.md",
+        "shivanet.md",
+    ],
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = blocks(page, "python")

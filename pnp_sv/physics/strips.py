@@ -139,12 +139,13 @@ class StripFilter:
         left, right = _overhang([col for band in self.bands for col in band.cols], x.shape[3])
         channels = max(x.shape[1], len(self.bands[0].spectra[0]))
         padded = F.pad(x, (left, right, top, bottom)).expand(-1, channels, -1, -1)
-        result = x.new_zeros(len(x), channels, *self.target_shape)
+        height, width = self.target_shape
+        result = x.new_zeros(len(x), channels, height, width)
         for band in self.bands:
             # In between, the last two axes are the frequency along the rows, and the row.
             strips = [rfft(col.source.read(padded, left, col.size)).mT for col in band.cols]
             mixed = torch.cat(strips, 2)
-            filtered = mixed.new_zeros(*mixed.shape[:3], self.target_shape[0])
+            filtered = mixed.new_zeros(*mixed.shape[:3], _skewed(height))[..., :height]
             for row, spectra in zip(self.rows, band.spectra, strict=True):
                 row.target.add(
                     filtered, ifft(fft(row.source.read(mixed, top, row.size)).mul_(spectra))
@@ -152,6 +153,11 @@ class StripFilter:
             for col, strip in zip(band.cols, filtered.split(band.counts, 2), strict=True):
                 col.target.add(result, irfft(strip.mT.contiguous(), col.size))
         return result
+
+
+def _skewed(n: int) -> int:
+    """An odd number of cache lines. Rows a power of two apart evict each other when transposed."""
+    return n + (8 - n) % 16
 
 
 def _overhang(segments: Sequence[Segment], length: int) -> tuple[int, int]:

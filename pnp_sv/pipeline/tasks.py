@@ -87,7 +87,7 @@ def solve_task(
             solver, weights = task.solver(shared)
             result = solver.solve(task.y[None], weights=weights, callback=callback)
     except NoDataError:
-        return Done(task.block.trim(task.y), None)
+        return Done(task.block.trim(task.y).copy(), None)
     settings = {name: result.settings[name] for name in _RECORDED}
     return Done(task.block.trim(result.image[0]).copy(), json.loads(as_json(settings)))
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -90,6 +91,10 @@ class Cluster(Workers):
                     yield pending.pop(future), future.result()
         except KilledWorker as error:
             raise MemoryError("workers keep dying on one block; give a smaller --memory") from error
+        except CancelledError as error:
+            raise ConnectionError(
+                "lost the cluster; run the same command again to go on"
+            ) from error
         finally:
             self._count(-1)
 

@@ -12,6 +12,9 @@ from pnp_sv.solvers.hqs import HQSplitting
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.storage import StrPath
 
+# Asked for many more iterations than it was trained with, the unrolled prior oversharpens.
+_MOST_UNROLLED = 12
+
 
 class DPIR(HQSplitting):
     """Zhang et al., "Plug-and-Play Image Restoration with Deep Denoiser Prior".
@@ -21,14 +24,16 @@ class DPIR(HQSplitting):
     ``trade_off=0.23`` gives the paper's λ at every noise level.
 
     The default prior is ``"unrolled"``, which was trained in this very loop and needs fewer
-    iterations. With a schedule of your own it is ``"unet"``, the plain denoiser.
+    iterations. With a schedule of your own, or more than 12 iterations, it is ``"unet"``, the plain
+    denoiser.
     """
 
     def __init__(
         self, physics: LinearPhysics, denoiser: StrPath | Denoiser | None = None, **settings: Any
     ) -> None:
         super().__init__(physics, denoiser, **settings)
-        if self.denoiser == "default" and not (self.sigmas or self.rhos or self.trade_off):
+        own = self.sigmas or self.rhos or self.trade_off or (self.iterations or 0) > _MOST_UNROLLED
+        if self.denoiser == "default" and not own:
             self.denoiser = "unrolled"
 
     def budget(self, problem: Problem) -> int:
@@ -49,9 +54,12 @@ def sigma_range(noise: float) -> tuple[float, float]:
 
 
 def few_iterations(noise: float) -> int:
-    """How many a prior needs that was trained in this loop."""
+    """How many a prior needs that was trained in this loop.
+
+    Low noise needs far more: there the data steps, and not the prior, set the pace.
+    """
     first, last = sigma_range(noise)
-    return max(4, math.ceil(1.45 * math.log(first / last)))
+    return max(4, math.ceil(1 + 0.36 * math.log(first / last) ** 2))
 
 
 def turned(denoise: Denoiser, iteration: int, x: Tensor, sigma: float) -> Tensor:

@@ -42,7 +42,8 @@ class Unrolled:
             [self._measure(rng, *pair, level) for pair in zip(clean, transfer, strict=True)]
         )
         # Users also set the number of iterations, and the noise is only ever estimated.
-        count = round(dpir.few_iterations(level) * rng.choice([0.8, 1, 1, 1, 1.2, 1.6, 3]))
+        usual = max(4, np.ceil(1.45 * np.log(dpir.sigma_range(level)[0] / level)))
+        count = round(usual * rng.choice([0.8, 1, 1, 1, 1.2, 1.6, 3]))
         noise = level * np.exp(rng.normal(0.03, 0.08))
         device, lower = next(network.parameters()).device, rng.choice([0, -np.inf])
         restored = self.restore(network, y.to(device), transfer.to(device), noise, count, lower)
