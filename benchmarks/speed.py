@@ -132,9 +132,7 @@ def scale(data):
         )
         result, seconds = timed(lazy.compute)
         rate, blocks = 1e6 * seconds / side**2, lazy.npartitions
-        print(
-            f"{side}², {blocks} blocks: {psnr(result, x):.3f} dB, {seconds:.1f} s, {rate:.2f} µs a pixel"
-        )
+        print(f"{side}², {blocks} blocks: {psnr(result, x):.3f} dB, {rate:.2f} µs a pixel")
 
 
 def large(data):

@@ -126,13 +126,14 @@ def shivanet(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train a network for one operator, for use with --solver shivanet --weights FILE."""
-    from pnp_sv import evaluation, training
     from pnp_sv.devices import pick_device
+    from pnp_sv.evaluation.problems import problem as reference_problem
     from pnp_sv.io.files import read_planes
     from pnp_sv.pipeline import OperatorSource
     from pnp_sv.pipeline.datasets import read_pairs
     from pnp_sv.solvers.networks.restorer import check_design
-    from pnp_sv.training.shivanet import LEARNING_RATES
+    from pnp_sv.training.pairs import MeasuredPairs, Pairs, SimulatedPairs, random_lenses
+    from pnp_sv.training.shivanet import LEARNING_RATES, train_shivanet
 
     if (psf is None) == (problem is None):
         raise ValueError("give either --psf or --problem, for the operator to train for")
@@ -149,21 +150,21 @@ def shivanet(
             frame = measured[0].shape[2:] if measured else o.pair("shape", shape)
             physics, usual = source.standalone(frame, guess=False), 0.01
         else:
-            reference = evaluation.problem(str(problem))
+            reference = reference_problem(str(problem))
             physics, usual = reference.physics, reference.noise
-        pairs: training.pairs.Pairs
+        pairs: Pairs
         if measured:
-            pairs = training.MeasuredPairs(physics, *measured)
+            pairs = MeasuredPairs(physics, *measured)
         else:
-            pairs = training.SimulatedPairs(
-                training.random_lenses(physics, seidel_spread) if seidel_spread else [physics],
+            pairs = SimulatedPairs(
+                random_lenses(physics, seidel_spread) if seidel_spread else [physics],
                 read_planes(images or []),
                 noise=usual if noise is None else noise,
                 channels=channels or physics.channels,
                 scenes=scenes,
                 device=pick_device(device),
             )
-        training.train_shivanet(
+        train_shivanet(
             physics,
             pairs,
             output,

@@ -90,7 +90,8 @@ def cut_frame(
     solver: Solver, frame: tuple[int, int], colours: int, memory: int | str = DEFAULT_MEMORY
 ) -> list[Block]:
     """The fewest blocks, row by row, of which each can be solved in ``memory``."""
-    physics, budget = solver.physics, in_bytes(memory)
+    physics, machine = solver.physics, _machine_memory()
+    budget = min(in_bytes(memory), machine / 2)
     psf = physics.psf_shape if isinstance(physics, BlurOperator) else (1, 1)
     halos = [GRAIN * (-(-k // GRAIN) + 1) for k in psf]
     cuttable = isinstance(physics, ShiftVaryingBlur | ProductConvolution)
@@ -104,19 +105,18 @@ def cut_frame(
             break
         counts[max((0, 1), key=lambda axis: sides[axis] * (counts[axis] < most[axis]))] += 1
 
+    what = "plane" if counts == [1, 1] else "block"
+    cause = f"a {sides[0]}×{sides[1]} {what} needs about {needed / 2**30:.2g} GiB"
+    if needed > machine:
+        raise ValueError(f"{cause}, and this machine has {machine / 2**30:.0f}; crop it")
     if needed > budget:
-        cause = "a {}×{} {} needs about {:.2g} GiB, and ".format(
-            *sides, "plane" if counts == [1, 1] else "block", needed / 2**30
-        )
-        if hasattr(os, "sysconf") and needed > (total := _machine_memory()):
-            raise ValueError(
-                f"{cause}this machine has {total / 2**30:.0f}; it cannot be cut smaller"
-            )
-        logger.warning("%sthis operator and solver cannot be cut smaller", cause)
+        logger.warning("%s, and this operator and solver cannot be cut smaller", cause)
     return [Block(frame, (a[0], b[0]), (a[1], b[1])) for a, b in product(*axes)]
 
 
-def _machine_memory() -> int:
+def _machine_memory() -> float:
+    if not hasattr(os, "sysconf"):
+        return np.inf
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 

@@ -144,11 +144,9 @@ class _Tasks:
             ends = (survey.extremes(solver, self._read(*at)) for at in product(samples, blocks))
             spread = [self._read(*at) for at in product(samples, windows)]
             return survey.agree(solver, spread, survey.most_extreme(ends))
-        tasks = (self._read(index, blocks[0]) for index in samples if self.series)
-        found = survey.assessed(
-            solver, (t for t in tasks if np.nanstd(t.y) > 0), solver.assumptions
-        )
-        return solver.assumptions.agreeing(found) if found else solver.assumptions
+        if self.series:
+            return survey.agree_on_series(solver, [self._read(i, blocks[0]) for i in samples])
+        return solver.assumptions
 
     def _read(self, index: Index, block: Block) -> Task:
         weights, background = (m[..., *block.solved] if np.ndim(m) else m for m in self.maps)

@@ -13,7 +13,7 @@ import numpy as np
 
 from pnp_sv.physics import ShiftVaryingBlur
 from pnp_sv.pipeline.blocks import GRAIN, Block, Box, shape_of, within
-from pnp_sv.pipeline.tasks import Task
+from pnp_sv.pipeline.tasks import Task, solve_task
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.screening import Assumptions, NoDataError
 
@@ -70,22 +70,39 @@ def agree(solver: Solver, spread: Sequence[Task], ends: Sequence[Extreme]) -> As
     if given.noise is None and not small:
         with suppress(NoDataError):
             given = replace(given, noise=_noise_of_all(solver, windows))
-    if not (found := assessed(solver, windows, given)):
+    if not (found := _assessed(solver, windows, given)):
         return given
     if len({chosen["gain"] for chosen in found}) > 1:  # Vignetting. Levels depend on the gain.
         given = replace(given, gain=float(np.median([chosen["gain"] for chosen in found])))
-        found = assessed(solver, windows, given)
+        found = _assessed(solver, windows, given)
     pedestals = [chosen["pedestal"] for chosen in found if chosen["pedestal"] is not None]
-    return replace(
+    given = replace(
         given.agreeing(found),
         gain=found[0]["gain"],
         pedestal=min(pedestals, default=None),
         dark=bool(np.mean([chosen["dark_ground"] for chosen in found]) >= _MOSTLY),
         bright=found[0]["bright_sources"],
     )
+    return _stopping_together(solver, spread, given)
 
 
-def assessed(solver: Solver, windows: Iterable[Task], given: Assumptions) -> list[dict[str, Any]]:
+def agree_on_series(solver: Solver, samples: Sequence[Task]) -> Assumptions:
+    """What every plane of a series is to assume, so that it does not flicker."""
+    given, samples = samples[0].assumptions, [task for task in samples if np.nanstd(task.y) > 0]
+    if not (found := _assessed(solver, samples, given)):
+        return given
+    return _stopping_together(solver, [samples[len(samples) // 2]], given.agreeing(found))
+
+
+def _stopping_together(solver: Solver, windows: Sequence[Task], given: Assumptions) -> Assumptions:
+    if not solver.stops_early or solver.iterations:
+        return given
+    solved = (solve_task(solver, replace(window, assumptions=given)).settings for window in windows)
+    counts = [settings["iterations"] for settings in solved if settings]
+    return replace(given, iterations=int(np.median(counts))) if counts else given
+
+
+def _assessed(solver: Solver, windows: Sequence[Task], given: Assumptions) -> list[dict[str, Any]]:
     found = []
     for window in windows:
         own, weights = replace(window, assumptions=given).solver(solver)

@@ -56,6 +56,7 @@ class Task:
         physics, explained = self.block.operator(physics)
         own = copy.copy(shared) if physics is shared.physics else shared.through(physics)
         own.assumptions, own.background = self.assumptions, self.background
+        own.iterations = self.assumptions.iterations or shared.iterations
         return own, self.weights * explained
 
     def file(self, folder: Path, solver_key: str) -> Path:

@@ -5,11 +5,11 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -109,6 +109,9 @@ class Solver(ABC):
         dtype: The working precision.
     """
 
+    #: Whether stopping early is what regularises it. Planes and blocks must then stop together.
+    stops_early: ClassVar[bool] = False
+
     def __init__(
         self,
         physics: LinearPhysics,
@@ -197,12 +200,6 @@ class Solver(ABC):
     def assess(self, y: Any, *, weights: Any = None) -> list[dict[str, Any]]:
         """The noise and the levels that `solve` would choose for each part, without solving."""
         return [part.problem.chosen for part, _ in self._parts(self._layout(y), y, weights)]
-
-    def settled(self, samples: Sequence[Any]) -> Self:
-        """A copy that treats every image as it would these, so that a series does not flicker."""
-        other = copy.copy(self)
-        other.assumptions = self.assumptions.agreeing([c for y in samples for c in self.assess(y)])
-        return other
 
     def _layout(self, y: Any) -> Layout:
         return Layout.of(y, self.physics.shape if isinstance(self.physics, BlurOperator) else None)

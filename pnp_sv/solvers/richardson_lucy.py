@@ -1,7 +1,7 @@
 """Richardson-Lucy deconvolution."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
 from deepinv.physics import LinearPhysics
 from torch import Tensor
@@ -32,7 +32,7 @@ class RichardsonLucy(PlugAndPlay):
     See `Solver` and `PlugAndPlay` for the other settings.
     """
 
-    default_denoiser = None
+    default_denoiser, stops_early = None, True
 
     def __init__(
         self,
@@ -47,11 +47,6 @@ class RichardsonLucy(PlugAndPlay):
 
     def budget(self, problem: Problem) -> int:
         return 60 if self.denoiser else 300 if self.accelerate else 2000
-
-    def settled(self, samples: Sequence[Any]) -> Self:
-        other = super().settled(samples)
-        other.iterations = other.solve(samples[len(samples) // 2]).settings["iterations"]
-        return other
 
     def iterate(self, problem: Problem) -> Iterator[Step]:
         if not problem.model.carries_light:

@@ -40,6 +40,8 @@ class Assumptions:
     pedestal: float | None = None
     dark: bool | None = None
     bright: bool = True
+    #: The common count of a solver that `stops_early`.
+    iterations: int | None = None
 
     def agreeing(self, found: Sequence[Mapping[str, Any]]) -> Self:
         """With the middle noise of the settings that were ``found``, and a range that spans all."""

@@ -48,7 +48,7 @@ def test_each_serves_each_solver(name, solver):
         pytest.skip("slow, and the same code path")
     physics = lens_blur(33)
     sharp, y = observe(physics, photo(49), noise=0.01)
-    steps = 2 if name == "bm3d" else 4 if name in ("wnnm", "hosvd", "ksvd") else 8
+    steps = 2 if name == "bm3d" else 8
     assert psnr(solver(physics, name, iterations=steps).reconstruct(y), sharp) > psnr(y, sharp) + 1
 
 

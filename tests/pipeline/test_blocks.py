@@ -55,6 +55,12 @@ def test_blocks_equal_one_piece_and_show_no_grid(boundary):
         assert steps[cut - 2 : cut + 18].max() < 2 * np.median(steps) + 1e-4
 
 
+@pytest.mark.parametrize("kind", [ps.RichardsonLucy, ps.FISTA, ps.Wiener])
+def test_other_solvers_in_blocks_equal_one_piece(kind):
+    blocks = ps.reconstruct_blocks(kind(MILD), STRIP, memory=THREE).compute()
+    assert psnr(blocks, kind(MILD).reconstruct(STRIP)) > 46  # Wiener itself is accurate to 40.
+
+
 def test_windows_of_a_large_frame_find_its_noise_and_its_one_bright_place(monkeypatch):
     monkeypatch.setattr(survey, "_SIDE", 64), monkeypatch.setattr(survey, "_SMALL", 0)
     scene = 200 * photo(251)
