@@ -27,7 +27,7 @@ def deepinv_tiles(physics):
     Of the strides that give as many windows, this takes one whose FFT is fast.
     """
     side = round(len(physics.positions) ** 0.5)
-    n, k = physics.shape[0], physics.psf_shape[0]
+    n, k = physics.margin.scene[0], physics.psf_shape[0]
     strides = range(-(-n // (side + 1)), -(-n // side))
     stride = next((s for s in strides if next_fast_len(2 * s + k - 1) == 2 * s + k - 1), strides[0])
     filters = physics.kernels.float().transpose(0, 1)[None]

@@ -134,7 +134,7 @@ def fast_length(n: int) -> int:
 
 def batch_pixels(device: torch.device) -> int:
     """How many to transform in one call: enough to hide its overhead, few enough for a cache."""
-    return 2**18 if device.type == "cpu" else 2**25
+    return 2**18 * min(torch.get_num_threads(), 8) if device.type == "cpu" else 2**25
 
 
 def convolution_span(start: int, n: int, k: int, frame: int) -> tuple[int, slice, int]:
