@@ -137,6 +137,8 @@ def shivanet(
 
     if (psf is None) == (problem is None):
         raise ValueError("give either --psf or --problem, for the operator to train for")
+    if problem and (positions or grid or shape or boundary):
+        raise ValueError("a --problem is fixed; options for a PSF file do not apply")
     if blurred and (len(images or []) != 1 or noise is not None or seidel_spread):
         raise ValueError("--blurred takes one folder of sharp images, and nothing to simulate")
     check_design(network, preset)

@@ -156,6 +156,7 @@ def test_the_command_trains_weights_that_deblur_takes(run, source):
         ("--psf psf.tif --shape 9000x9000", "at most 2048"),
         ("--psf psf.tif --shape 32x32 --noise 5", "share of the intensity range"),
         ("--psf psf.tif --shape 32x32 --scenes 0", "no images"),
+        ("--problem thesis-f5 --boundary open", "is fixed"),
         ("--problem thesis-f5 --network unet", "nafnet"),
     ],
 )
