@@ -43,7 +43,8 @@ class Methods:
         for method in self.suite.methods:
             # Whether weights suit an operator is judged later, against the assumed one.
             stand_in = {"weights": None, "network": nn.Identity()} if _is_network(method) else {}
-            checked(replace(method, settings=method.settings | stand_in), _solver(method), physics)
+            entry = replace(method, settings=method.settings | stand_in)
+            checked(entry, make_solver, method.kind, physics)
 
     def ready(self, assumed: str, physics: BlurOperator, key: str) -> Iterator[tuple[Entry, int]]:
         """Each method that runs through this operator, with its weights, once for each seed."""
@@ -59,8 +60,10 @@ class Methods:
     def score_prior(
         self, method: Entry, repeat: int, physics: BlurOperator, scenes: Images
     ) -> None:
-        solver, sigma = _solver(method)(physics, **method.settings), self.suite.denoising
-        if not sigma or not isinstance(solver, PlugAndPlay) or solver.denoiser is None:
+        if not (sigma := self.suite.denoising):
+            return
+        solver = make_solver(method.kind, physics, **method.settings)
+        if not isinstance(solver, PlugAndPlay) or solver.denoiser is None:
             return
         file = self.folder / f"{digest(solver.denoiser, solver.weights, sigma, dict(scenes))}.prior"
         if not file.exists():
@@ -129,13 +132,9 @@ def _is_network(method: Entry) -> bool:
     return solver_class(method.kind) is ShiVaNet
 
 
-def _solver(method: Entry) -> Callable[..., Any]:
-    return lambda physics, **settings: make_solver(method.kind, physics, **settings)
-
-
-def checked(entry: Entry, function: Callable[..., Any], *arguments: Any, **more: Any) -> Any:
+def checked(entry: Entry, function: Callable[..., Any], *arguments: Any) -> Any:
     """``function`` with the entry's settings, of which a wrong one is the user's error."""
     try:
-        return function(*arguments, **more, **entry.settings)
+        return function(*arguments, **entry.settings)
     except TypeError as error:
         raise ValueError(f"{entry.name!r} does not take {entry.settings} ({error})") from error

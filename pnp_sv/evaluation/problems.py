@@ -20,7 +20,7 @@ class ReferenceProblem:
     @property
     def scene_shape(self) -> tuple[int, int]:
         """The size of the sharp images that `measure` takes."""
-        return self.physics.margin.scene if self.physics.boundary == "open" else self.physics.shape
+        return self.physics.sharp_shape
 
     def measure(
         self, scene: Any, *, seed: int = 0, noise: float | None = None

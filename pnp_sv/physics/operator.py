@@ -64,6 +64,11 @@ class BlurOperator(LinearPhysics, ABC):
         self.margin = Margin(self.shape, psf_shape)
         self._cache: dict[Any, tuple[Any, Any]] = {}
 
+    @property
+    def sharp_shape(self) -> Shape:
+        """That of the images which decide a measurement: with the margin only if it is open."""
+        return self.margin.scene if self.boundary == "open" else self.shape
+
     @abstractmethod
     def observe(self, scene: Tensor) -> Tensor:
         """The frame that the sensor records of a ``(B, C, *margin.scene)`` scene."""

@@ -56,7 +56,7 @@ class SimulatedPairs:
             raise ValueError(f"got noise={noise}; give a share of the intensity range, below 1")
         check_frame(operators[0])
         self.operators, self.noise, self.channels, self.device = operators, noise, channels, device
-        side = max(max(_scene_shape(physics)) for physics in operators)
+        side = max(max(physics.sharp_shape) for physics in operators)
         self.patches = Patches(images, channels=channels, size=side, scenes=scenes, mirror=True)
         held_out = torch.cat(self.patches.validation[:_VALIDATION_FRAMES])
         self.validation = self._measure(np.random.default_rng(0), operators[0], held_out)
@@ -67,7 +67,7 @@ class SimulatedPairs:
 
     @torch.no_grad()
     def _measure(self, rng: Generator, physics: BlurOperator, scenes: Tensor) -> Frames:
-        height, width = _scene_shape(physics)
+        height, width = physics.sharp_shape
         x = scenes[..., :height, :width].to(self.device)
         with torch.autocast(x.device.type, enabled=False):
             if physics.boundary == "open":
@@ -76,10 +76,6 @@ class SimulatedPairs:
                 y = physics.A(x)
         grain = torch.from_numpy(rng.standard_normal(y.shape, dtype=np.float32))
         return Frames(x, y + self.noise * grain.to(y))
-
-
-def _scene_shape(physics: BlurOperator) -> tuple[int, int]:
-    return physics.margin.scene if physics.boundary == "open" else physics.shape
 
 
 class MeasuredPairs:
