@@ -22,7 +22,7 @@ from pnp_sv.calibration.sources import read_plane
 from pnp_sv.denoisers.registry import TRAINING_FREE
 from pnp_sv.evaluation import problem, psnr
 from pnp_sv.evaluation.metrics import spot_shapes
-from pnp_sv.solvers.registry import SOLVERS
+from pnp_sv.registry import SOLVERS
 
 
 def images(folder):

@@ -2,9 +2,11 @@ from . import calibration as calibration
 from . import denoisers as denoisers
 from . import evaluation as evaluation
 from . import io as io
+from . import networks as networks
 from . import optics as optics
 from . import physics as physics
 from . import pipeline as pipeline
+from . import reports as reports
 from . import solvers as solvers
 from . import training as training
 from .calibration import calibrate as calibrate
@@ -15,6 +17,7 @@ from .io import Image as Image
 from .io import read_image as read_image
 from .io import read_positions as read_positions
 from .io import write_image as write_image
+from .networks import ShiVaNet as ShiVaNet
 from .optics import SeidelLens as SeidelLens
 from .optics import ZernikeLens as ZernikeLens
 from .physics import BlurOperator as BlurOperator
@@ -34,7 +37,6 @@ from .solvers import RED as RED
 from .solvers import HQSplitting as HQSplitting
 from .solvers import Result as Result
 from .solvers import RichardsonLucy as RichardsonLucy
-from .solvers import ShiVaNet as ShiVaNet
 from .solvers import Solver as Solver
 from .solvers import Wiener as Wiener
 from .solvers import as_reconstructor as as_reconstructor

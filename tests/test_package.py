@@ -9,20 +9,14 @@ import pnp_sv as ps
 
 PACKAGE = Path(ps.__file__).parent
 LAYERS = [
-    "devices",
-    "digest",
-    "storage",
-    "optics",
-    "physics",
-    "calibration",
-    "denoisers",
-    "solvers",
-    "training",
-    "evaluation",
-    "io",
-    "pipeline",
-    "cli",
+    *("channels", "devices", "digest", "linalg", "storage"),
+    *("optics", "physics", "denoisers", "solvers", "networks", "registry", "calibration"),
+    *("training", "evaluation", "reports", "io", "pipeline", "cli"),
 ]
+
+
+def test_every_module_is_in_a_layer():
+    assert {path.stem for path in PACKAGE.iterdir() if path.stem[0] != "_"} == {*LAYERS, "py"}
 
 
 @pytest.mark.parametrize("layer", LAYERS)

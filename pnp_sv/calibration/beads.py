@@ -15,6 +15,7 @@ from pnp_sv.calibration.bead import without_bead
 from pnp_sv.calibration.photometry import Stamps, centroids, measure, shifted
 from pnp_sv.calibration.seidel_fit import FITTED, fit_seidel
 from pnp_sv.calibration.sources import Plane, Source, Verdict, read_plane
+from pnp_sv.channels import channels_last
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics import PSFWarning, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
@@ -127,13 +128,8 @@ def _images(beads: Any) -> np.ndarray:
             f"got images of shapes {shapes}; give real (H, W) or (C, H, W) images of one size"
         )
     stack = np.array(arrays, float)
-    stack = (
-        stack[:, None]
-        if stack.ndim == 3
-        else np.moveaxis(stack, 3, 1)
-        if stack.shape[3] <= 4
-        else stack
-    )
+    stack = np.moveaxis(stack, 3, 1) if channels_last(shapes[0]) else stack
+    stack = stack.reshape(len(stack), -1, *stack.shape[-2:])
     if min(stack.shape[2:]) < 16:
         raise ValueError(f"got images of shape {shapes[0]}; each side must be at least 16 pixels")
     return stack

@@ -15,6 +15,7 @@ from torch import Tensor
 from pnp_sv.calibration.least_squares import NodeModel, Pairs
 from pnp_sv.calibration.refinement import Factors
 from pnp_sv.calibration.search import Fit, search
+from pnp_sv.channels import channels_last
 from pnp_sv.physics import ShiftVaryingBlur, ShiftVaryingNeuralOperator
 from pnp_sv.physics.boundary import Margin
 from pnp_sv.physics.checks import real_tensor
@@ -142,7 +143,7 @@ def _stack(images: Any, name: str) -> Tensor:
         raise ValueError(
             f"got {name} of shape {tuple(stack.shape)}; give (N, H, W) or (N, C, H, W)"
         )
-    if stack.ndim == 4 and stack.shape[3] <= 4 < stack.shape[1]:
+    if channels_last(stack.shape[1:]):
         stack = stack.movedim(3, 1)
     return stack if stack.ndim == 4 else stack.reshape(-1, 1, *stack.shape[-2:])
 

@@ -101,13 +101,13 @@ def deblur(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Restore images that were blurred by a known PSF field."""
-    from pnp_sv.evaluation.figures import comparison_figure, save_figure
     from pnp_sv.io import read_image
     from pnp_sv.pipeline import deblur_image
     from pnp_sv.pipeline.batch import check_output
     from pnp_sv.pipeline.blocks import in_bytes
     from pnp_sv.pipeline.workers import blocks_folder, workers_at
-    from pnp_sv.solvers.registry import Solver, make_solver, solver_class
+    from pnp_sv.registry import Solver, make_solver, solver_class
+    from pnp_sv.reports.figures import comparison_figure, save_figure
 
     solver_class(solver)
     in_bytes(memory)

@@ -36,11 +36,11 @@ def calibrate(
 ) -> None:
     """Measure the PSF field from beads or stars. Also writes a report picture beside the output."""
     from pnp_sv.calibration import fit_beads
-    from pnp_sv.evaluation import calibration_report
-    from pnp_sv.evaluation.figures import save_figure
     from pnp_sv.io import find_images
     from pnp_sv.optics import SeidelLens
     from pnp_sv.pipeline.datasets import read_frames
+    from pnp_sv.reports import calibration as calibration_report
+    from pnp_sv.reports.figures import save_figure
 
     lens = None
     if wavelength is not None and f_number is not None and pixel_size is not None:

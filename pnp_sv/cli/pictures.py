@@ -17,8 +17,8 @@ def demo(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Blur a photograph through a lens, restore it, and draw the result."""
-    from pnp_sv.evaluation.demo import demo
-    from pnp_sv.evaluation.figures import save_figure
+    from pnp_sv.reports.demo import demo
+    from pnp_sv.reports.figures import save_figure
 
     output = _figure_path(output, "demo", overwrite)
     with progress_bar("Restoring") as progress:
@@ -46,8 +46,8 @@ def show(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Draw the PSFs across the field of view."""
-    from pnp_sv.evaluation.figures import field_figure, save_figure
     from pnp_sv.pipeline import OperatorSource
+    from pnp_sv.reports.figures import field_figure, save_figure
 
     if not (path := file or psf):
         raise ValueError("name a PSF file or a saved operator")

@@ -129,9 +129,9 @@ def shivanet(
     from pnp_sv.devices import pick_device
     from pnp_sv.evaluation.problems import problem as reference_problem
     from pnp_sv.io.files import read_planes
+    from pnp_sv.networks.restorer import check_design
     from pnp_sv.pipeline import OperatorSource
     from pnp_sv.pipeline.datasets import read_pairs
-    from pnp_sv.solvers.networks.restorer import check_design
     from pnp_sv.training.pairs import MeasuredPairs, Pairs, SimulatedPairs, random_lenses
     from pnp_sv.training.shivanet import LEARNING_RATES, train_shivanet
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.denoisers.groups import filter_groups, match, patches_of
+from pnp_sv.linalg import eigh
 
 _SIZE, _SEARCH = 8, {"stride": 4, "radius": 16, "count": 32}
 
@@ -39,7 +40,7 @@ def _bases(stacks: Tensor) -> list[Tensor]:
     """The singular vectors along the stack, the rows and the columns."""
     cubes = stacks.unflatten(2, (_SIZE, _SIZE))
     unfoldings = (cubes.movedim(axis, 1).flatten(2) for axis in (1, 2, 3))
-    return [torch.linalg.eigh(matrix @ matrix.mT).eigenvectors for matrix in unfoldings]
+    return [eigh(matrix @ matrix.mT)[1] for matrix in unfoldings]
 
 
 def _product(stacks: Tensor, bases: list[Tensor]) -> Tensor:

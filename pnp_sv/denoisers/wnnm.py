@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.denoisers.groups import filter_groups, match
+from pnp_sv.linalg import eigh
 
 #: From singular values in units of σ, and the size of their group, to the values to keep.
 Shrink = Callable[[Tensor, int], Tensor]
@@ -50,7 +51,7 @@ def _low_rank(sigmas: Tensor, shrink: Shrink, stacks: Tensor, groups: Tensor) ->
     mean = stacks.mean(1, keepdim=True)
     centred = stacks - mean
     # Detached, since the gradient of a basis is unbounded where two singular values meet.
-    squares, basis = torch.linalg.eigh(centred.detach().mT @ centred.detach())
+    squares, basis = eigh(centred.detach().mT @ centred.detach())
     values = squares.clamp_min(1e-6).sqrt() / sigmas[groups[:, :1]].clamp_min(1e-3)
     gains = shrink(values, stacks.shape[1]) / values
     return mean.baddbmm(centred, basis * gains[:, None] @ basis.mT)

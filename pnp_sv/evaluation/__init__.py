@@ -1,4 +1,4 @@
-"""Metrics, reference problems, the harness and its reports."""
+"""Metrics, reference problems and the harness."""
 
 from pnp_sv.evaluation.metrics import psnr, ssim
 from pnp_sv.evaluation.problems import problem

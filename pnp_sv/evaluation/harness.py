@@ -26,7 +26,7 @@ from pnp_sv.evaluation.problems import PROBLEMS, ReferenceProblem
 from pnp_sv.evaluation.results import Case, OperatorScore, Results
 from pnp_sv.evaluation.suite import BUILT, Entry, Suite
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_physics
-from pnp_sv.solvers import make_solver
+from pnp_sv.registry import make_solver
 from pnp_sv.storage import load_tensors, save_tensors
 
 INPUT = "input"

@@ -16,10 +16,10 @@ from pnp_sv.evaluation import catalogue
 from pnp_sv.evaluation.metrics import psnr
 from pnp_sv.evaluation.results import PriorScore, Results, Training
 from pnp_sv.evaluation.suite import Entry
+from pnp_sv.networks import ShiVaNet
 from pnp_sv.physics import BlurOperator
-from pnp_sv.solvers import ShiVaNet, make_solver
+from pnp_sv.registry import make_solver, solver_class
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
-from pnp_sv.solvers.registry import solver_class
 from pnp_sv.storage import load_tensors, save_tensors
 from pnp_sv.training import Schedule, SimulatedPairs, train_denoiser, train_shivanet
 from pnp_sv.training.images import Patches

@@ -8,9 +8,9 @@ from typing import Any, Self
 from pnp_sv.denoisers.trainable import check_layer, list_layers
 from pnp_sv.evaluation.catalogue import KINDS
 from pnp_sv.evaluation.problems import PROBLEMS
-from pnp_sv.solvers import ShiVaNet
+from pnp_sv.networks import ShiVaNet
+from pnp_sv.registry import solver_class
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
-from pnp_sv.solvers.registry import solver_class
 
 _BUILT_IN = Path(__file__).with_name("suites")
 #: Operators that are built from their own settings, and those that follow from the true one.

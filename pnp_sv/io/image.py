@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from pnp_sv.channels import channels_last
+
 #: The side of the largest square plane, and of the largest that is restored block by block.
 MAX_SIDE, MAX_SIDE_IN_BLOCKS = 16384, 131072
 MAX_SAMPLES = 2**35
@@ -173,7 +175,7 @@ def pieces(
 
 def guess_axes(shape: Sequence[int]) -> str:
     """For arrays that come without: a short last axis is colour, and leading axes are stacks."""
-    if len(shape) > 2 and shape[-1] <= 4 < shape[-3]:
+    if channels_last(shape[-3:]):
         return "Q" * (len(shape) - 3) + ("YXS" if shape[-1] == 3 else "YXC")
     return "Q" * (len(shape) - 2) + "YX"
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fft import irfft2, rfft2
 
+from pnp_sv.linalg import eigh
 from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Boundary, Shape
 from pnp_sv.physics.operator import BlurOperator
@@ -95,7 +96,7 @@ class ProductConvolution(BlurOperator):
         # The first direction carries the sums; the others are the SVD of what it leaves.
         first = F.normalize(sums, dim=1)
         rest = torch.eye(len(psfs)) - first @ first.mT
-        values, vectors = torch.linalg.eigh(rest @ gram @ rest - first @ first.mT)
+        values, vectors = eigh(rest @ gram @ rest - first @ first.mT)
         mixes = torch.cat([first, vectors[..., 1:].flip(-1)], -1)  # (C, nodes, terms)
         left = F.pad(values[:, 1:].clamp_min(0).cumsum(1).flip(1), (0, 1))
         errors = (left.amax(0) / len(psfs)).sqrt()

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from pnp_sv.evaluation.harness import run_suite
-from pnp_sv.evaluation.report import OUTPUTS, write_reports
 from pnp_sv.evaluation.results import Results
 from pnp_sv.evaluation.suite import Entry, Suite, built_in_suites, parse_suite
 from pnp_sv.io import read_image
 from pnp_sv.io.files import read_planes
 from pnp_sv.io.tables import read_text
 from pnp_sv.pipeline.batch import check_output
+from pnp_sv.reports.suite import OUTPUTS, write_reports
 
 
 def read_suite(name: str | Path) -> Suite:

@@ -9,8 +9,9 @@ from itertools import pairwise, product
 import numpy as np
 from deepinv.physics import LinearPhysics
 
+from pnp_sv.networks import ShiVaNet
 from pnp_sv.physics import BlurOperator, ProductConvolution, ShiftVaryingBlur
-from pnp_sv.solvers import ShiVaNet, Solver
+from pnp_sv.solvers import Solver
 
 logger = logging.getLogger("pnp_sv")
 

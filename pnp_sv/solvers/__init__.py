@@ -7,9 +7,7 @@ from pnp_sv.solvers.fista import FISTA
 from pnp_sv.solvers.hqs import HQSplitting
 from pnp_sv.solvers.reconstructor import as_reconstructor
 from pnp_sv.solvers.red import RED
-from pnp_sv.solvers.registry import make_solver
 from pnp_sv.solvers.richardson_lucy import RichardsonLucy
-from pnp_sv.solvers.shivanet import ShiVaNet
 from pnp_sv.solvers.wiener import Wiener
 
 __all__ = [
@@ -21,10 +19,8 @@ __all__ = [
     "PoissonGaussian",
     "Result",
     "RichardsonLucy",
-    "ShiVaNet",
     "Solver",
     "Step",
     "Wiener",
     "as_reconstructor",
-    "make_solver",
 ]

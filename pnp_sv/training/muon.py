@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pnp_sv.linalg import eigh
+
 
 class Muon(torch.optim.Optimizer):
     """Updates are scaled to Adam's usual size, so that both can share a learning rate."""
@@ -36,7 +38,7 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     if len(matrix) > matrix.shape[1]:
         return _orthogonalise(matrix.T).T
     matrix = matrix / matrix.norm().clamp_min(1e-20)
-    values, vectors = torch.linalg.eigh(matrix @ matrix.T)
+    values, vectors = eigh(matrix @ matrix.T)
     inverse_root = (vectors * (values.clamp_min(0) + 1e-5 * values[-1] + 1e-20).rsqrt()) @ vectors.T
     return inverse_root @ matrix * (0.2 * matrix.shape[1] ** 0.5)
 

@@ -8,12 +8,12 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from pnp_sv.networks.restorer import check_frame
 from pnp_sv.optics.seidel import COEFFICIENTS, SeidelLens
 from pnp_sv.physics.checks import real_tensor
 from pnp_sv.physics.noise import estimate_noise
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.shift_varying import ShiftVaryingBlur
-from pnp_sv.solvers.networks.restorer import check_frame
 from pnp_sv.training.images import Patches
 
 _HOLD_OUT_EVERY, _VALIDATION_FRAMES = 10, 8

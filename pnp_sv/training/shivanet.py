@@ -10,9 +10,9 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from pnp_sv.devices import pick_device
+from pnp_sv.networks import Restorer, Trained
+from pnp_sv.networks.weights import fingerprint
 from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.solvers.networks import Restorer, Trained
-from pnp_sv.solvers.networks.weights import fingerprint
 from pnp_sv.training.pairs import Frames, Pairs
 from pnp_sv.training.team import Team
 from pnp_sv.training.trainer import Report, Schedule, train

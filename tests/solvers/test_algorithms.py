@@ -10,8 +10,8 @@ from scipy import ndimage
 
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
+from pnp_sv.registry import SOLVERS
 from pnp_sv.solvers import DivergenceError
-from pnp_sv.solvers.registry import SOLVERS
 from tests.helpers import apply, gaussian, lens_blur, matrix, observe, photo
 
 # The bare algorithm: no scaling, bound or screening.

@@ -11,7 +11,7 @@ from scipy import ndimage
 
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
-from pnp_sv.solvers.registry import SOLVERS
+from pnp_sv.registry import SOLVERS
 from tests.helpers import apply, gaussian, lens_blur, observe, photo
 
 pytestmark = pytest.mark.filterwarnings("ignore::pnp_sv.physics.PSFWarning")

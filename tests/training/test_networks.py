@@ -10,8 +10,8 @@ import torch
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
 from pnp_sv.evaluation.suite import Entry, parse_suite
+from pnp_sv.networks import Restorer, Trained
 from pnp_sv.pipeline.bench import bench
-from pnp_sv.solvers.networks import Restorer, Trained
 from pnp_sv.training import (
     MeasuredPairs,
     Schedule,

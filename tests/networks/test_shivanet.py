@@ -7,8 +7,8 @@ import torch
 
 import pnp_sv as ps
 from pnp_sv.evaluation import problem, psnr
-from pnp_sv.solvers.networks import Restorer, Trained
-from pnp_sv.solvers.networks.restorer import NETWORKS
+from pnp_sv.networks import Restorer, Trained
+from pnp_sv.networks.restorer import NETWORKS
 from pnp_sv.training import Schedule, SimulatedPairs, train_shivanet
 from tests.helpers import apply, lens_blur, observe, photo
 

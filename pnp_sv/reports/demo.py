@@ -7,10 +7,10 @@ import skimage
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from pnp_sv.evaluation.figures import draw_field, draw_image, panels
 from pnp_sv.evaluation.metrics import psnr
 from pnp_sv.evaluation.problems import problem
 from pnp_sv.physics import ShiftVaryingBlur
+from pnp_sv.reports.figures import draw_field, draw_image, panels
 from pnp_sv.solvers import DPIR
 
 _DETAIL = 300, 0, 170  # Top, left and side of the magnified part.

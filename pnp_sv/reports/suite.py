@@ -11,10 +11,10 @@ import PIL.Image
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from pnp_sv.evaluation.figures import mosaic
-from pnp_sv.evaluation.ranking import ranking, ranking_figure
+from pnp_sv.evaluation.ranking import ranking
 from pnp_sv.evaluation.results import Case, Results, grouped
-from pnp_sv.evaluation.tables import Table, as_csv, as_markdown, tables
+from pnp_sv.reports.figures import mosaic, ranking_figure
+from pnp_sv.reports.tables import Table, as_csv, as_markdown, tables
 from pnp_sv.storage import atomic
 
 OUTPUTS = ("results.csv", "results.md", "report.html")

@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 from pnp_sv.calibration.beads import Calibration, ChannelFit
 from pnp_sv.calibration.seidel_fit import FITTED
 from pnp_sv.calibration.sources import Verdict
-from pnp_sv.evaluation.figures import draw_field, draw_psfs, label, panels
 from pnp_sv.evaluation.metrics import spot_shapes
+from pnp_sv.reports.figures import draw_field, draw_psfs, label, panels
 
 _MARKS = dict(
     zip(Verdict, ["lime", "red", "orange", "magenta", "deepskyblue", "yellow"], strict=True)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from pnp_sv.networks.blocks import FusionBlock, NAFBlock, PlainBlock
+from pnp_sv.networks.multi_wiener import FILTERS, Merge, WienerAttention, WienerBank
+from pnp_sv.networks.refiner import Refiner
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.solvers.networks.blocks import FusionBlock, NAFBlock, PlainBlock
-from pnp_sv.solvers.networks.multi_wiener import FILTERS, Merge, WienerAttention, WienerBank
-from pnp_sv.solvers.networks.refiner import Refiner
 
 #: A network sees the whole frame at once.
 MAX_PIXELS = 2048**2

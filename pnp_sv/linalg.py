@@ -1,0 +1,18 @@
+"""Decompositions that hold for degenerate input."""
+
+import torch
+from torch import Tensor
+
+
+def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """The ascending eigenvalues and the eigenvectors of symmetric matrices of any rank and scale.
+
+    LAPACK's iteration can underflow, and then fail to converge, where many eigenvalues are zero.
+    Each matrix is therefore scaled to a largest entry of 1 and shifted by a small multiple of the
+    identity, in double precision. Neither changes the eigenvectors.
+    """
+    exact, shift = matrices.double(), 1e-6
+    size = exact.abs().amax((-2, -1), keepdim=True).clamp_min(1e-300)
+    identity = torch.eye(exact.shape[-1]).to(exact)
+    values, vectors = torch.linalg.eigh(exact / size + shift * identity)
+    return ((values - shift) * size[..., 0]).to(matrices), vectors.to(matrices)
