@@ -7,6 +7,7 @@ from . import optics as optics
 from . import physics as physics
 from . import pipeline as pipeline
 from . import reports as reports
+from . import sensor as sensor
 from . import solvers as solvers
 from . import training as training
 from .calibration import calibrate as calibrate
@@ -22,7 +23,6 @@ from .optics import SeidelLens as SeidelLens
 from .optics import ZernikeLens as ZernikeLens
 from .physics import BlurOperator as BlurOperator
 from .physics import MaskedMotionBlur as MaskedMotionBlur
-from .physics import PoissonGaussian as PoissonGaussian
 from .physics import ProductConvolution as ProductConvolution
 from .physics import RingConvolution as RingConvolution
 from .physics import ShiftVaryingBlur as ShiftVaryingBlur
@@ -31,6 +31,7 @@ from .physics import check_operator as check_operator
 from .physics import load_physics as load_physics
 from .physics import motion_kernel as motion_kernel
 from .pipeline import reconstruct_blocks as reconstruct_blocks
+from .sensor import PoissonGaussian as PoissonGaussian
 from .solvers import DPIR as DPIR
 from .solvers import FISTA as FISTA
 from .solvers import RED as RED

@@ -9,8 +9,8 @@ import pnp_sv as ps
 
 PACKAGE = Path(ps.__file__).parent
 LAYERS = [
-    *("channels", "devices", "digest", "linalg", "storage"),
-    *("optics", "physics", "denoisers", "solvers", "networks", "registry", "calibration"),
+    *("channels", "devices", "digest", "filters", "linalg", "storage"),
+    *("optics", "physics", "sensor", "denoisers", "solvers", "networks", "registry", "calibration"),
     *("training", "evaluation", "reports", "io", "pipeline", "cli"),
 ]
 

@@ -20,7 +20,7 @@ from pnp_sv.physics import ShiftVaryingBlur, ShiftVaryingNeuralOperator
 from pnp_sv.physics.boundary import Margin
 from pnp_sv.physics.checks import real_tensor
 from pnp_sv.physics.neural import upsample
-from pnp_sv.physics.noise import estimate_noise
+from pnp_sv.sensor import noise_of
 
 # The preconditioner is a dense matrix over a PSF's taps: 0.8 GB at this size.
 MAX_PSF_SIZE = 101
@@ -213,5 +213,5 @@ def _joined(fits: list[Fit]) -> dict[str, Any]:
 def _noise_variance(residual: Tensor, weights: Tensor) -> float:
     """The white part of ``(N, H, W)`` residuals. The rest is the operator's."""
     values = residual.double().numpy()
-    noise = estimate_noise(values, np.ones(values.shape, bool), None)
+    noise = noise_of(values)
     return float(noise.variance(values.mean()))

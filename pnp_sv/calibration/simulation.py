@@ -3,7 +3,7 @@
 import numpy as np
 
 from pnp_sv.optics import Lens
-from pnp_sv.physics import PoissonGaussian
+from pnp_sv.sensor import PoissonGaussian
 
 
 def simulate_beads(

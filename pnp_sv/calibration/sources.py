@@ -9,10 +9,12 @@ from skimage.measure import block_reduce
 from skimage.morphology import reconstruction
 from skimage.segmentation import watershed
 
-from pnp_sv.physics.defects import hot_pixels, saturated_pixels
-from pnp_sv.physics.noise import estimate_noise
+from pnp_sv.sensor import noise_of
+from pnp_sv.sensor.defects import clipping_level, faultiness
 
 _SIGNIFICANT = 6
+# The PSF is not known yet. This is the narrowest that is not taken for a hot pixel, with a margin.
+_FINEST = np.outer([1, 4, 1], [1, 4, 1])
 
 
 class Verdict(StrEnum):
@@ -58,15 +60,17 @@ def read_plane(
     known = np.isfinite(pixels)
     if not known.any() or not np.ptp(pixels[known]):
         raise ValueError("found no sources: the image is blank")
-    saturated = saturated_pixels(pixels[None], known[None], saturation)[0]
+    saturated = known & (
+        pixels >= (clipping_level(pixels[known]) if saturation is None else saturation)
+    )
+    noise = noise_of(pixels[None])
     pixels = np.where(known, pixels, np.median(pixels[known]))
     background = smooth_background(pixels, 0.2, 32)
-    noise = estimate_noise(pixels[None], known[None], None)
     deviation = max(float(noise.variance(np.median(background))) ** 0.5, 1e-5 * np.ptp(pixels))
     # The lower fifth of a block is 0.84 σ below its mean.
     lift = min(0.84 * deviation, np.median(pixels - background))
 
-    spikes = hot_pixels(pixels[None], deviation, 0.12)[0]
+    spikes = faultiness(pixels[None], _FINEST[None])[0] > 0
     pixels[spikes] = ndimage.median_filter(pixels, 3)[spikes]
     saturated &= ~spikes
     plane = Plane(pixels, known & ~spikes & ~saturated, saturated, background + lift, deviation)

@@ -76,7 +76,7 @@ def deblur(
     saturation: Annotated[
         float | None,
         Option(
-            help="Leave out pixels at or above this. By default detected.", rich_help_panel=SOLVER
+            help="Pixels at or above this are clipped. By default detected.", rich_help_panel=SOLVER
         ),
     ] = None,
     mask: Annotated[
@@ -126,7 +126,6 @@ def deblur(
     }
     record = {
         "psf": psf.name,
-        "denoiser": denoiser and Path(denoiser).name,
         "weights": weights and weights.name,
         "background": background,
         "resolution": resolution,

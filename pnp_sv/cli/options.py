@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from pnp_sv.physics import PoissonGaussian
+    from pnp_sv.sensor import PoissonGaussian
 
 BLUR, FILES = "The blur", "Files"
 
@@ -108,7 +108,7 @@ def pair(name: str, text: str | None) -> tuple[int, int] | None:
 
 def noise_model(text: str | None) -> "PoissonGaussian | None":
     """``0.5``, or ``gain=2,read_noise=1.5,offset=100``."""
-    from pnp_sv.physics import PoissonGaussian
+    from pnp_sv.sensor import PoissonGaussian
 
     if text is None or text == "auto":
         return None

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Denoiser = Callable[[Tensor, float], Tensor]
+from pnp_sv.denoisers.prior import Prior
 
 # Large images are denoised in overlapping tiles, which bounds memory and keeps work in cache.
 _TILE, _HALO = 768, 32
 
 
-class NetworkDenoiser(nn.Module):
+class NetworkDenoiser(nn.Module, Prior):
     """Pads, casts and regroups channels for ``network``, and gives σ its usual meaning.
 
     Args:
@@ -33,10 +33,12 @@ class NetworkDenoiser(nn.Module):
         channels: int,
         multiple: int = 1,
         sigma: Literal["given", "blind"] | float = "given",
+        unrolled: bool = False,
     ) -> None:
         super().__init__()
         self.network = network.eval().requires_grad_(False)
         self.channels, self.multiple, self.sigma = channels, multiple, sigma
+        self.unrolled = unrolled
 
     def forward(self, x: Tensor, sigma: Tensor | float) -> Tensor:
         levels = noise_levels(x, sigma).float().clamp_min(1e-12)

@@ -7,15 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.denoisers.adapter import noise_levels
+from pnp_sv.denoisers.prior import Prior
 
 
-class ProximalPrior(ABC):
+class ProximalPrior(Prior, ABC):
     """A penalty g, with prox(x, t) = argmin ½ ‖u − x‖² + t · g(u)."""
 
     #: The threshold t that best removes white noise, in units of σ.
     threshold = 1.0
-    #: The weight of g in deblurring, relative to that of total variation.
-    weight = 1.0
+    convex = True
 
     @abstractmethod
     def penalty(self, x: Tensor) -> Tensor: ...

@@ -7,12 +7,13 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from pnp_sv.denoisers import borrowed
-from pnp_sv.denoisers.adapter import Denoiser, NetworkDenoiser
+from pnp_sv.denoisers.adapter import NetworkDenoiser
 from pnp_sv.denoisers.ftransform import ftransform
 from pnp_sv.denoisers.hosvd import hosvd
 from pnp_sv.denoisers.ksvd import ksvd
 from pnp_sv.denoisers.planes import PlaneDenoiser
 from pnp_sv.denoisers.pretrained import PRETRAINED
+from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.denoisers.proximal import L1, NonNegative, TotalVariation
 from pnp_sv.denoisers.shearlet import shearlet
 from pnp_sv.denoisers.trainable import load_network
@@ -27,7 +28,7 @@ _BUNDLED = Path(__file__).with_name("weights")
 def _ours(channels: int, weights: StrPath | None = None, *, prefix: str = "") -> Denoiser:
     bundled = _BUNDLED / f"{prefix}{'colour' if channels == 3 else 'gray'}.safetensors"
     network = load_network(bundled if weights is None else weights)
-    return NetworkDenoiser(network, channels=network.channels)
+    return NetworkDenoiser(network, channels=network.channels, unrolled=network.unrolled)
 
 
 #: Each is called as ``factory(channels, weights)``.

@@ -65,7 +65,10 @@ class Methods:
         solver = make_solver(method.kind, physics, **method.settings)
         if not isinstance(solver, PlugAndPlay) or solver.denoiser is None:
             return
-        file = self.folder / f"{digest(solver.denoiser, solver.weights, sigma, dict(scenes))}.prior"
+        file = (
+            self.folder
+            / f"{digest(solver.denoiser, solver.weights_file, sigma, dict(scenes))}.prior"
+        )
         if not file.exists():
             prior, rng = solver.prior(self.channels), np.random.default_rng(self.suite.seed)
             clean = torch.from_numpy(np.stack(list(scenes.values())))

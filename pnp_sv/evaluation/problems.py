@@ -10,6 +10,7 @@ import torch
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.shift_varying import ShiftVaryingBlur
+from pnp_sv.sensor import PoissonGaussian, simulate
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,10 @@ class ReferenceProblem:
         if scene.shape[-2:] != self.scene_shape:
             raise ValueError(f"got a scene of shape {scene.shape}; give {self.scene_shape}")
         x = torch.tensor(scene).view(1, -1, *self.scene_shape)
-        if self.physics.boundary == "open":
-            x, y = self.physics.margin.crop(x), self.physics.observe(x)
-        else:
-            y = self.physics.A(x)
-        y = y + torch.tensor(self.physics.offset).view(-1, 1, 1)
+        sensor = PoissonGaussian(0, self.noise if noise is None else noise)
+        x, y = simulate(self.physics, x, sensor, np.random.default_rng(seed))
         shape = *scene.shape[:-2], *self.physics.shape
-        grain = np.random.default_rng(seed).standard_normal(shape, np.float32)
-        sigma = self.noise if noise is None else noise
-        return x.numpy().reshape(shape), y.numpy().reshape(shape) + sigma * grain
+        return x.numpy().reshape(shape), y.numpy().reshape(shape)
 
 
 def _quarter_f5(scale: float = 1) -> ReferenceProblem:

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from pnp_sv.networks.restorer import Restorer
 from pnp_sv.networks.weights import Trained
 from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.solvers.base import Solver, Step
+from pnp_sv.solvers.base import Solver
 from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.results import Step
 from pnp_sv.storage import StrPath
 
 logger = logging.getLogger("pnp_sv")
@@ -31,6 +32,8 @@ class ShiVaNet(Solver):
     See `Solver` for the other settings. Training has fixed the ``strength``.
     """
 
+    works_in_blocks = False
+
     def __init__(
         self,
         physics: LinearPhysics,
@@ -41,7 +44,7 @@ class ShiVaNet(Solver):
         **settings: Any,
     ) -> None:
         super().__init__(physics, **settings)
-        if self.assumptions.strength != 1:
+        if self.strength != 1:
             raise ValueError("a network has no strength to set; train it at another noise level")
         if weights is not None and network is None:
             self.trained: Trained | None = Trained.load(weights)
@@ -60,6 +63,10 @@ class ShiVaNet(Solver):
     def through(self, physics: LinearPhysics) -> Self:
         self._check(physics)
         return super().through(physics)
+
+    def describe(self) -> dict[str, Any]:
+        own = type(self.network).__name__
+        return {"network": self.trained.network.settings["name"] if self.trained else own}
 
     def iterate(self, problem: Problem) -> Iterator[Step]:
         if self.trained is not None and problem.sigma > 3 * self.trained.noise + 1e-3:

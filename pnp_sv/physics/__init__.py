@@ -1,10 +1,9 @@
-"""Operators: A, its adjoint, the data step, noise and saving."""
+"""Operators: A, its adjoint, the data step and saving."""
 
 from pnp_sv.physics.checks import PSFWarning
 from pnp_sv.physics.loading import load_physics
 from pnp_sv.physics.motion import MaskedMotionBlur, motion_kernel
 from pnp_sv.physics.neural import ShiftVaryingNeuralOperator
-from pnp_sv.physics.noise import PoissonGaussian
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.product_convolution import ProductConvolution
 from pnp_sv.physics.ring import RingConvolution
@@ -15,7 +14,6 @@ __all__ = [
     "BlurOperator",
     "MaskedMotionBlur",
     "PSFWarning",
-    "PoissonGaussian",
     "ProductConvolution",
     "RingConvolution",
     "ShiftVaryingBlur",

@@ -55,6 +55,25 @@ def check_light(psfs: Tensor) -> None:
         )
 
 
+def check_unwrapped(psfs: Tensor) -> None:
+    """Refuse ``(n, C, *taps)`` PSFs whose light is split between the corners of their box."""
+    light = psfs.detach().abs().sum((0, 1))
+    if min(light.shape) < 7:
+        return  # A small kernel fills its box by design.
+    ends = []
+    for axis, n in enumerate(light.shape):
+        profile, quarter = light.movedim(axis, 0).reshape(n, -1).sum(1) / light.sum(), n // 4
+        rims = profile[:quarter].sum() + profile[-quarter:].sum()
+        ends.append(
+            rims > 0.75 and profile.argmax() in (0, 1, n - 1) and profile[-1] + profile[0] > 0
+        )
+    if all(ends) and light[(0,) * light.ndim] > 0.5 * light.max():
+        raise ValueError(
+            "the PSF has its peak in the corner, as FFT code stores it; its centre must be at "
+            "index size // 2, so apply numpy.fft.fftshift"
+        )
+
+
 def warn_if_suspicious(psfs: Tensor) -> None:
     """Warn of ``(n, C, h, w)`` PSFs that are far off centre, on a pedestal or cut off."""
     kernels = psfs.detach().flatten(0, 1).cpu().numpy()

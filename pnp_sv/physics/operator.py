@@ -38,6 +38,10 @@ class BlurOperator(LinearPhysics, ABC):
 
     #: Each constructor argument that can hold one entry a channel, with that axis.
     channel_axes: ClassVar[dict[str, int]] = {}
+    #: Whether it has ``cropped(offset, shape)``, so that a frame can be solved in blocks.
+    croppable: ClassVar[bool] = False
+    #: Whether light from one channel reaches another.
+    mixes_channels: ClassVar[bool] = False
 
     def __init__(
         self,

@@ -33,6 +33,7 @@ class ProductConvolution(BlurOperator):
     """
 
     channel_axes: ClassVar = {"kernels": 1, "weights": 1}
+    croppable = True
     kernels: Tensor
     weights: Tensor
 

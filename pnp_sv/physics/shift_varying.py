@@ -38,6 +38,7 @@ class ShiftVaryingBlur(BlurOperator):
     """
 
     channel_axes: ClassVar = {"psfs": 1}
+    croppable = True
     psfs: Tensor
 
     def __init__(
@@ -59,6 +60,7 @@ class ShiftVaryingBlur(BlurOperator):
         self.nodes, self.normalize = nodes_at(places), normalize
         stack = psfs.reshape(layout)
         checks.check_light(stack if normalize else stack.abs().sum(0, keepdim=True))
+        checks.check_unwrapped(stack)
         checks.warn_if_suspicious(stack)
 
     @classmethod

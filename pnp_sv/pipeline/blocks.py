@@ -4,22 +4,22 @@ import logging
 import os
 import re
 from dataclasses import dataclass
+from functools import reduce
 from itertools import pairwise, product
 
 import numpy as np
 from deepinv.physics import LinearPhysics
 
-from pnp_sv.networks import ShiVaNet
-from pnp_sv.physics import BlurOperator, ProductConvolution, ShiftVaryingBlur
+from pnp_sv.physics.model import described
 from pnp_sv.solvers import Solver
 
 logger = logging.getLogger("pnp_sv")
 
-Box = tuple[slice, slice]
+Box = tuple[slice, ...]
 
 DEFAULT_MEMORY = "1.5GiB"
 _BYTES_A_PIXEL = 300
-# Blocks begin at multiples of this, where a network's strides and JPEG's blocks begin too.
+# Blocks begin at multiples of this, where a network's strides begin too.
 GRAIN = 16
 _BLEND = 16
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
@@ -32,7 +32,7 @@ class Block:
     The rest is a halo, spoiled by the cut. Each block fades into the next over its last pixels.
     """
 
-    frame: tuple[int, int]
+    frame: tuple[int, ...]
     solved: Box
     kept: Box
 
@@ -42,7 +42,7 @@ class Block:
 
     def trim(self, image: np.ndarray) -> np.ndarray:
         """From the solved pixels to the kept ones."""
-        return image[..., *within(self.kept, self.solved)]
+        return image[(slice(None), *within(self.kept, self.solved))]
 
     def fade(self) -> np.ndarray:
         """The weights of the kept pixels. Those of all blocks add up to one."""
@@ -53,7 +53,7 @@ class Block:
                 ramp[:_BLEND] *= rise
             if span.stop < n:
                 ramp[-_BLEND:] *= 1 - rise
-        return np.outer(*ramps)
+        return reduce(np.multiply.outer, ramps)
 
     def operator(self, physics: LinearPhysics) -> tuple[LinearPhysics, np.ndarray | bool]:
         """This block's part of the PSF field, and the pixels that it explains.
@@ -75,44 +75,41 @@ class Block:
         return part.rebuild(part.arguments() | {"boundary": physics.boundary}), explained
 
 
-def shape_of(box: Box) -> tuple[int, int]:
-    return box[0].stop - box[0].start, box[1].stop - box[1].start
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(span.stop - span.start for span in box)
 
 
 def within(box: Box, outer: Box) -> Box:
     """``box``, counted from the first pixel of ``outer``."""
-    rows, cols = (
+    return tuple(
         slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True)
     )
-    return rows, cols
 
 
 def cut_frame(
-    solver: Solver, frame: tuple[int, int], colours: int, memory: int | str = DEFAULT_MEMORY
+    solver: Solver, frame: tuple[int, ...], colours: int, memory: int | str = DEFAULT_MEMORY
 ) -> list[Block]:
     """The fewest blocks, row by row, of which each can be solved in ``memory``."""
-    physics, machine = solver.physics, _machine_memory()
-    budget = min(in_bytes(memory), machine / 2)
-    psf = physics.psf_shape if isinstance(physics, BlurOperator) else (1, 1)
-    halos = [GRAIN * (-(-k // GRAIN) + 1) for k in psf]
-    cuttable = isinstance(physics, ShiftVaryingBlur | ProductConvolution)
+    physics, machine = described(solver.physics), _machine_memory()
+    budget, counts = min(in_bytes(memory), machine / 2), [1] * len(frame)
+    halos = [GRAIN * (-(-k // GRAIN) + 1) for k in physics.psf_shape]
     most = [max(n // (halo + _BLEND), 1) for n, halo in zip(frame, halos, strict=True)]
-    most, counts = most if cuttable and not isinstance(solver, ShiVaNet) else [1, 1], [1, 1]
+    most = most if physics.croppable and solver.works_in_blocks else list(counts)
     while True:
         axes = list(map(_spans, frame, counts, halos))
         sides = [max(solved.stop - solved.start for solved, _ in spans) for spans in axes]
-        needed = _BYTES_A_PIXEL * colours * (sides[0] + psf[0]) * (sides[1] + psf[1])
+        needed = _BYTES_A_PIXEL * colours * np.add(sides, physics.psf_shape).prod(dtype=float)
         if needed <= budget or counts == most:
             break
-        counts[max((0, 1), key=lambda axis: sides[axis] * (counts[axis] < most[axis]))] += 1
+        counts[int(np.argmax(np.multiply(sides, np.less(counts, most))))] += 1
 
-    what = "plane" if counts == [1, 1] else "block"
-    cause = f"a {sides[0]}×{sides[1]} {what} needs about {needed / 2**30:.2g} GiB"
+    what = "plane" if max(counts) == 1 else "block"
+    cause = f"a {'×'.join(map(str, sides))} {what} needs about {needed / 2**30:.2g} GiB"
     if needed > machine:
         raise ValueError(f"{cause}, and this machine has {machine / 2**30:.0f}; crop it")
     if needed > budget:
         logger.warning("%s, and this operator and solver cannot be cut smaller", cause)
-    return [Block(frame, (a[0], b[0]), (a[1], b[1])) for a, b in product(*axes)]
+    return [Block(frame, *zip(*spans, strict=True)) for spans in product(*axes)]
 
 
 def _machine_memory() -> float:

@@ -1,6 +1,7 @@
 """Restoration as a lazy Dask array."""
 
 import copy
+from collections.abc import Callable
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,13 @@ import torch
 from dask import delayed, is_dask_collection
 from dask.graph_manipulation import bind
 
-from pnp_sv.physics import BlurOperator
-from pnp_sv.pipeline import survey
+from pnp_sv.physics.model import described
 from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, Block, Box, cut_frame, shape_of, within
-from pnp_sv.pipeline.tasks import Done, Task, name_of, portable, solve_task
+from pnp_sv.pipeline.plan import Plan
+from pnp_sv.pipeline.tasks import Done, Task, name_of, solve_task
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.arrays import Layout
-from pnp_sv.solvers.screening import Assumptions
 from pnp_sv.storage import StrPath
-
-_FAN_IN = 8
 
 
 def reconstruct_blocks(
@@ -41,22 +39,23 @@ def reconstruct_blocks(
         checkpoint: A folder that all workers can reach. Finished blocks are kept there, and are not
             computed again.
     """
-    physics = solver.physics
-    if not isinstance(physics, BlurOperator):
-        raise ValueError(f"got {type(physics).__name__}; blocks need one of our operators")
-    layout = Layout.of(y, physics.shape)
+    frame = described(solver.physics).shape
+    if frame is None:
+        raise ValueError(f"got {type(solver.physics).__name__}; blocks need one of our operators")
+    layout = solver.layout(y)
     arrays = [_Source(v, layout) for v in (y, 1 if weights is None else weights, solver.background)]
-    count, channels = arrays[0].shape[:2]
-    if physics.channels not in (1, channels):
-        raise ValueError(f"got {channels} channels; the operator has {physics.channels}")
-    colours = 3 if solver.colour and channels == 3 else 1
+    count, channels = layout.counts
+    colours = solver.together(channels)
+    blocks, common = cut_frame(solver, frame, colours, memory), solver.portable(colours)
     folder = None if checkpoint is None else Path(checkpoint).absolute()
-    graph = _Graph(
-        solver, arrays, cut_frame(solver, physics.shape, colours, memory), colours, folder
-    )
+    reader, key = _Reader(common, arrays, colours), name_of(common) if folder else ""
 
-    planes = [graph.plane(*at) for at in product(range(count), range(0, channels, colours))]
-    result = da.concatenate(planes).reshape(count, channels, *physics.shape)
+    planes = []
+    for plane in product(range(count), range(0, channels, colours)):
+        tasks = Plan(solver, blocks, reader).tasks([plane])
+        solved = [reader.call(_solve_block, reader.solver, task, folder, key) for *_, task in tasks]
+        planes.append(_joined(blocks, solved, colours, arrays[0].dtype))
+    result = da.concatenate(planes).reshape(count, channels, *frame)
     result = result[(0,) * (4 - len(layout.shape))]
     return da.moveaxis(result, 0, -1) if layout.channels_last else result
 
@@ -109,61 +108,45 @@ def _planes(values: Any, axes: str, dtype: Any) -> np.ndarray:
     return np.moveaxis(values, -1, 0) if axes == "HWC" else values[None] if axes == "HW" else values
 
 
-class _Graph:
-    def __init__(
-        self,
-        solver: Solver,
-        arrays: list[_Source],
-        blocks: list[Block],
-        colours: int,
-        folder: Path | None,
-    ) -> None:
-        self.solver, self.arrays, self.blocks, self.colours = solver, arrays, blocks, colours
-        shared, self.folder = portable(solver, colours), folder
-        self.key = name_of(shared) if folder else ""
-        self.shared = delayed(shared, traverse=False)  # One key, which each worker fetches once.
+class _Reader:
+    """Reads blocks and makes calls as tasks of a graph. A plane is its image and first channel."""
 
-    def plane(self, image: int, channel: int) -> da.Array:
-        def task(block: Block, settled: Any = None) -> Any:
-            own = slice(channel, channel + self.colours)
-            parts = (array.part(image, own, block.solved, settled) for array in arrays)
-            given = _opaque(self.solver.assumptions) if settled is None else settled
-            return delayed(Task)(_opaque(block), channel, *parts, given)
+    def __init__(self, solver: Solver, arrays: list[_Source], colours: int) -> None:
+        self.solver = _opaque(solver)  # One key, which each worker fetches once.
+        self.arrays, self.colours = arrays, colours
 
-        arrays, settled, frame = self.arrays, None, self.blocks[0].frame
-        if len(self.blocks) > 1:
-            ends = [delayed(survey.extremes)(self.shared, task(block)) for block in self.blocks]
-            while len(ends) > 1:
-                groups = (ends[i : i + _FAN_IN] for i in range(0, len(ends), _FAN_IN))
-                ends = list(map(delayed(survey.most_extreme), groups))
-            spread = list(map(task, survey.spread_windows(self.solver, frame)))
-            settled = delayed(survey.agree)(self.shared, spread, ends[0])
-            arrays = [array.again(settled) for array in arrays]
-        solved = [
-            delayed(_solve_block)(self.shared, task(block, settled), self.folder, self.key)
-            for block in self.blocks
-        ]
-        return self._joined(solved)
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return delayed(function)(*arguments)
 
-    def _joined(self, solved: list[Any]) -> da.Array:
-        """Each chunk is one block, with the fading ends of those above it and to its left."""
-        rows, cols = (
-            list(pairwise(sorted({block.kept[axis].start for block in self.blocks} | {n})))
-            for axis, n in enumerate(self.blocks[0].frame)
-        )
+    def tasks(self, plane: tuple[int, int], shared: Any) -> Callable[[Block], Any]:
+        (image, first), after = plane, shared if is_dask_collection(shared) else None
+        arrays = self.arrays if after is None else [array.again(after) for array in self.arrays]
 
-        def chunk(i: int, j: int) -> da.Array:
-            box, dtype = (slice(*rows[i]), slice(*cols[j])), self.arrays[0].dtype
-            near = [a * len(cols) + b for a in (i, i - 1) for b in (j, j - 1) if min(a, b) >= 0]
-            pieces = [
-                delayed(_faded)(solved[n], _opaque(self.blocks[n]), _opaque(box)) for n in near
-            ]
-            return da.from_delayed(delayed(_added)(*pieces), (self.colours, *shape_of(box)), dtype)
+        def task(block: Block) -> Any:
+            channels = slice(first, first + self.colours)
+            parts = (array.part(image, channels, block.solved, after) for array in arrays)
+            return delayed(Task)(_opaque(block), first, *parts, _opaque(shared))
 
-        return da.block([[chunk(i, j) for j in range(len(cols))] for i in range(len(rows))])
+        return task
 
 
-def _opaque(value: Block | Box | Assumptions) -> Any:
+def _joined(blocks: list[Block], solved: list[Any], colours: int, dtype: Any) -> da.Array:
+    """Each chunk is one block, with the fading ends of those that come before it on any axis."""
+    spans = [
+        [slice(*ends) for ends in pairwise(sorted({b.kept[axis].start for b in blocks} | {n}))]
+        for axis, n in enumerate(blocks[0].frame)
+    ]
+    numbers = np.arange(len(blocks)).reshape([len(along) for along in spans])
+    chunks = np.empty(numbers.shape, object)
+    for at in np.ndindex(numbers.shape):
+        box = tuple(along[i] for along, i in zip(spans, at, strict=True))
+        near = numbers[*(slice(max(i - 1, 0), i + 1) for i in at)].ravel()[::-1]
+        pieces = [delayed(_faded)(solved[n], _opaque(blocks[n]), _opaque(box)) for n in near]
+        chunks[at] = da.from_delayed(delayed(_added)(*pieces), (colours, *shape_of(box)), dtype)
+    return da.block(chunks.tolist())
+
+
+def _opaque(value: Any) -> Any:
     return delayed(value, traverse=False)
 
 
@@ -179,11 +162,11 @@ def _solve_block(solver: Solver, task: Task, folder: Path | None, key: str) -> n
 
 def _faded(image: np.ndarray, block: Block, box: Box) -> np.ndarray:
     part = within(box, block.kept)
-    return image[..., *part] * block.fade()[part]
+    return image[(slice(None), *part)] * block.fade()[part]
 
 
 def _added(own: np.ndarray, *earlier: np.ndarray) -> np.ndarray:
     total = own.copy()
     for piece in earlier:
-        total[:, : piece.shape[1], : piece.shape[2]] += piece
+        total[*map(slice, piece.shape)] += piece
     return total

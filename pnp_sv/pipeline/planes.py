@@ -1,28 +1,27 @@
 """Blur or restore every plane of an image."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from pnp_sv.filters import fill
 from pnp_sv.io import Image
 from pnp_sv.io.colour import decode_srgb, encode_srgb
 from pnp_sv.io.image import scratch
-from pnp_sv.physics import BlurOperator, PoissonGaussian
-from pnp_sv.pipeline import survey
+from pnp_sv.physics import BlurOperator
 from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, Block, Box, cut_frame
-from pnp_sv.pipeline.tasks import Task, as_json
+from pnp_sv.pipeline.plan import Plan
+from pnp_sv.pipeline.tasks import Shared, Task, as_json
 from pnp_sv.pipeline.workers import Workers
+from pnp_sv.sensor import NoDataError, PoissonGaussian, simulate
 from pnp_sv.solvers import Solver
-from pnp_sv.solvers.arrays import Layout
-from pnp_sv.solvers.filters import fill
-from pnp_sv.solvers.screening import Assumptions, NoDataError
 
 Index = tuple[int, ...]
 _ALL = slice(None), slice(None)
@@ -41,6 +40,14 @@ class Planes:
     def channel(self, index: Index) -> int:
         axes = self.image.stack_axes
         return index[axes.index("C")] if "C" in axes else 0
+
+    def series(self) -> list[list[Index]]:
+        """The planes that one camera took: those that differ only in time and depth."""
+        groups = defaultdict(list)
+        for index in self.indices:
+            places = zip(index, self.image.stack_axes, strict=True)
+            groups[tuple(i for i, axis in places if axis not in "TZ")].append(index)
+        return list(groups.values())
 
     def read(self, index: Index, box: Box = _ALL) -> np.ndarray:
         pixels = np.asarray(self.image.stack[index][: self.image.colours, *box])
@@ -77,24 +84,23 @@ def deblur_image(
     record: dict[str, Any] | None = None,
     progress: Callable[[float], object] = lambda fraction: None,
 ) -> Image:
-    """Restore each plane in 2-D. The planes of a channel's time or depth series share settings.
+    """Restore each plane in 2-D. The planes of a channel's time or depth series share a camera.
 
     ``linearize`` says whether the values are sRGB; by default the file does. A plane that would
     take more than ``memory`` is solved in blocks. Finished planes and blocks are kept in the folder
     ``checkpoint``. The settings, with ``record``, join the result's history.
     """
-    if isinstance(solver.physics, BlurOperator):
-        Layout.of(image.stack[(0,) * len(image.stack_axes)][None], solver.physics.shape)
+    solver.layout(image.stack[(0,) * len(image.stack_axes)][None])
     planes, blocks = Planes(image, linearize), cut_frame(solver, image.shape, image.colours, memory)
     total, done = len(planes.indices) * len(blocks), 0
-    tasks = _Tasks(planes, solver, blocks, 1.0 if weights is None else weights)
+    plan = Plan(solver, blocks, _Reader(planes, solver, 1.0 if weights is None else weights))
     chosen: dict[int, dict[str, Any]] = {}
     for (index, block), result in (workers or Workers()).run(
         solver,
         (
-            ((index, block), tasks.settled(index, block))
-            for index in planes.indices
-            for block in blocks
+            ((index, block), task)
+            for series in planes.series()
+            for index, block, task in plan.tasks(series)
         ),
         colours=image.colours,
         folder=checkpoint if total > 1 else None,
@@ -116,42 +122,23 @@ def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     return max(first, second, key=lambda s: (not s["converged"], sum(s["left_out"].values())))
 
 
-class _Tasks:
-    """Reads blocks, and gives all those of a plane or a series the same assumptions."""
+class _Reader:
+    """Reads blocks and makes calls at once, in this process."""
 
-    def __init__(self, planes: Planes, solver: Solver, blocks: list[Block], weights: Any) -> None:
-        self.planes, self.solver, self.blocks = planes, solver, blocks
-        self.series = planes.image.size("T") * planes.image.size("Z") > 1
-        self.maps = [
-            self._fitted("weights", weights),
-            self._fitted("background", solver.background),
-        ]
-        self._agreed: dict[Any, Assumptions] = {}
+    def __init__(self, planes: Planes, solver: Solver, weights: Any) -> None:
+        self.planes, self.solver = planes, solver
+        self.maps = self._fitted("weights", weights), self._fitted("background", solver.background)
 
-    def settled(self, index: Index, block: Block) -> Task:
-        channel = self.planes.channel(index)
-        if (key := channel if self.series else index) not in self._agreed:
-            same = (i for i in self.planes.indices if self.planes.channel(i) == channel)
-            series = list(same) if self.series else [index]
-            spread = np.unique(np.linspace(0, len(series) - 1, 5).astype(int))
-            self._agreed[key] = self._agree([series[i] for i in spread])
-        return replace(self._read(index, block), assumptions=self._agreed[key])
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
 
-    def _agree(self, samples: list[Index]) -> Assumptions:
-        solver, blocks = self.solver, self.blocks
-        if len(blocks) > 1:
-            windows = survey.spread_windows(solver, blocks[0].frame)
-            ends = (survey.extremes(solver, self._read(*at)) for at in product(samples, blocks))
-            spread = [self._read(*at) for at in product(samples, windows)]
-            return survey.agree(solver, spread, survey.most_extreme(ends))
-        if self.series:
-            return survey.agree_on_series(solver, [self._read(i, blocks[0]) for i in samples])
-        return solver.assumptions
+    def tasks(self, plane: Index, shared: Shared) -> Callable[[Block], Task]:
+        def task(block: Block) -> Task:
+            weights, background = (m[..., *block.solved] if np.ndim(m) else m for m in self.maps)
+            y, channel = self.planes.read(plane, block.solved), self.planes.channel(plane)
+            return Task(block, channel, y, weights, background, shared)
 
-    def _read(self, index: Index, block: Block) -> Task:
-        weights, background = (m[..., *block.solved] if np.ndim(m) else m for m in self.maps)
-        y, channel = self.planes.read(index, block.solved), self.planes.channel(index)
-        return Task(block, channel, y, weights, background, self.solver.assumptions)
+        return task
 
     def _fitted(self, name: str, values: Any) -> Any:
         shape = self.planes.image.colours, *self.planes.image.shape
@@ -177,7 +164,7 @@ def blur_image(
     for index in planes.indices:
         plane, own = planes.read(index), operator(planes.channel(index))
         known = np.isfinite(plane)
-        light = own.A(torch.from_numpy(fill(plane, known))[None])[0].numpy()
-        light = light + np.reshape(own.offset, (-1, 1, 1))
-        planes.add(index, np.where(known, noise.sample(light, rng) if noise else light, plane))
+        scene = torch.from_numpy(fill(plane, known))[None]
+        _, y = simulate(own, scene, noise or PoissonGaussian(0), rng)
+        planes.add(index, np.where(known, y[0].numpy(), plane))
     return planes.result("simulate", {**(record or {}), "noise": noise, "seed": seed})

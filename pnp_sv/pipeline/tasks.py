@@ -1,11 +1,10 @@
 """One block of one plane: the piece of work that a worker gets, and that survives a restart."""
 
-import copy
 import json
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,30 +13,27 @@ import numpy as np
 import torch
 
 from pnp_sv.digest import digest
-from pnp_sv.physics import BlurOperator, PoissonGaussian
+from pnp_sv.physics.model import described
 from pnp_sv.pipeline.blocks import Block
+from pnp_sv.sensor import Given, NoDataError
 from pnp_sv.solvers import Solver
-from pnp_sv.solvers.base import Progress
-from pnp_sv.solvers.plug_and_play import PlugAndPlay
-from pnp_sv.solvers.screening import Assumptions, NoDataError
+from pnp_sv.solvers.results import Progress
 from pnp_sv.storage import load_tensors, save_tensors
 
-_RECORDED = (
-    "noise",
-    "operator_error",
-    "strength",
-    "data_range",
-    "iterations",
-    "converged",
-    "left_out",
-)
+
+@dataclass(frozen=True)
+class Shared:
+    """What tasks have in common. ``iterations`` is the count of a solver that `stops_early`."""
+
+    given: Given
+    iterations: int | None = None
 
 
 @dataclass(frozen=True)
 class Task:
     """``y`` holds the solved pixels of ``block`` as ``(1 or 3, h, w)``, in linear light.
 
-    ``channel`` picks the PSFs of a gray plane. ``assumptions`` take the place of the solver's own.
+    ``channel`` picks the PSFs of a gray plane. ``shared`` takes the place of the solver's own.
     """
 
     block: Block
@@ -45,18 +41,20 @@ class Task:
     y: np.ndarray
     weights: Any
     background: Any
-    assumptions: Assumptions
+    shared: Shared
 
-    def solver(self, shared: Solver) -> tuple[Solver, Any]:
-        """A copy of ``shared`` for this block, and the weights to solve it with."""
-        physics = shared.physics
-        if isinstance(physics, BlurOperator) and physics.channels > 1 and len(self.y) == 1:
-            name, whole = f"channel {self.channel}", physics
+    def solver(self, common: Solver) -> tuple[Solver, Any]:
+        """A copy of the ``common`` solver for this block, and the weights to solve it with."""
+        physics = whole = common.physics
+        if described(whole).channels > 1 and len(self.y) == 1:
+            name = f"channel {self.channel}"
             physics = whole.cached(name, torch.empty(0), lambda: whole.channel(self.channel))
         physics, explained = self.block.operator(physics)
-        own = copy.copy(shared) if physics is shared.physics else shared.through(physics)
-        own.assumptions, own.background = self.assumptions, self.background
-        own.iterations = self.assumptions.iterations or shared.iterations
+        own = (common if physics is whole else common.through(physics)).changed(
+            given=self.shared.given,
+            background=self.background,
+            iterations=self.shared.iterations or common.iterations,
+        )
         return own, self.weights * explained
 
     def file(self, folder: Path, solver_key: str) -> Path:
@@ -80,17 +78,16 @@ class Done(NamedTuple):
 
 @torch.no_grad()
 def solve_task(
-    shared: Solver, task: Task, callback: Callable[[Progress], object] | None = None
+    common: Solver, task: Task, callback: Callable[[Progress], object] | None = None
 ) -> Done:
     """A block without a usable pixel, such as a dropped frame, stays as it is."""
     try:
         with _seats():
-            solver, weights = task.solver(shared)
+            solver, weights = task.solver(common)
             result = solver.solve(task.y[None], weights=weights, callback=callback)
     except NoDataError:
         return Done(task.block.trim(task.y).copy(), None)
-    settings = {name: result.settings[name] for name in _RECORDED}
-    return Done(task.block.trim(result.image[0]).copy(), json.loads(as_json(settings)))
+    return Done(task.block.trim(result.image[0]).copy(), json.loads(as_json(result.settings)))
 
 
 @cache
@@ -99,23 +96,13 @@ def _seats() -> threading.Semaphore:
     return threading.Semaphore(max((os.cpu_count() or 1) // torch.get_num_threads(), 1))
 
 
-def portable(solver: Solver, colours: int) -> Solver:
-    """A copy with its weights read in, for a worker without the files."""
-    solver = copy.copy(solver)
-    solver.background, solver.assumptions = 0.0, Assumptions()  # Each task has its own.
-    if isinstance(solver, PlugAndPlay) and solver.denoiser is not None:
-        solver.denoiser = solver.prior(colours)
-    return solver
-
-
 def name_of(solver: Solver) -> str:
     """The same for `portable` solvers that give the same results, in any process."""
-    state = {name: value for name, value in vars(solver).items() if not name.startswith("_")}
-    state["physics"] = type(solver.physics).__name__, solver.physics.arguments()
-    return digest(type(solver).__qualname__, state)
+    return digest(type(solver).__qualname__, solver.identity())
 
 
 def as_json(settings: dict[str, Any]) -> str:
-    return json.dumps(
-        settings, default=lambda v: asdict(v) if isinstance(v, PoissonGaussian) else str(v)
-    )
+    def plain(value: Any) -> Any:
+        return asdict(value) if is_dataclass(value) and not isinstance(value, type) else str(value)
+
+    return json.dumps(settings, default=plain)

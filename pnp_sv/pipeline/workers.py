@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pnp_sv.digest import digest
-from pnp_sv.pipeline.tasks import Done, Task, name_of, portable, solve_task
+from pnp_sv.pipeline.tasks import Done, Task, name_of, solve_task
 from pnp_sv.solvers import Solver
-from pnp_sv.solvers.base import Progress
+from pnp_sv.solvers.results import Progress
 
 Tag = TypeVar("Tag")
 Callback = Callable[[Progress], object]
@@ -34,7 +34,7 @@ class Workers:
         callback: Callback | None = None,
     ) -> Iterator[tuple[Tag, Done]]:
         """Each task's result, in any order. Those kept in ``folder`` are not solved again."""
-        solver = portable(solver, colours)
+        solver = solver.portable(colours)
         key = name_of(solver) if folder else ""
         kept: list[tuple[Tag, Path]] = []
 

@@ -1,12 +1,12 @@
 """One loop, and one short file for each algorithm."""
 
-from pnp_sv.physics.noise import PoissonGaussian
-from pnp_sv.solvers.base import DivergenceError, Result, Solver, Step
+from pnp_sv.solvers.base import DivergenceError, Solver
 from pnp_sv.solvers.dpir import DPIR
 from pnp_sv.solvers.fista import FISTA
 from pnp_sv.solvers.hqs import HQSplitting
 from pnp_sv.solvers.reconstructor import as_reconstructor
 from pnp_sv.solvers.red import RED
+from pnp_sv.solvers.results import Result, Step
 from pnp_sv.solvers.richardson_lucy import RichardsonLucy
 from pnp_sv.solvers.wiener import Wiener
 
@@ -16,7 +16,6 @@ __all__ = [
     "RED",
     "DivergenceError",
     "HQSplitting",
-    "PoissonGaussian",
     "Result",
     "RichardsonLucy",
     "Solver",

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pnp_sv.channels import channels_last
+
 _LAYOUTS = "(H, W), (C, H, W), (H, W, C) or (B, C, H, W)"
 
 
@@ -25,20 +27,23 @@ class Layout:
         shape = tuple(np.shape(y))
         if len(shape) not in (2, 3, 4) or 0 in shape:
             raise ValueError(f"got y of shape {shape}; give {_LAYOUTS}")
-        if frame is None:
-            last = len(shape) == 3 and shape[2] <= 4 < shape[0]
-        else:
-            last = len(shape) == 3 and shape[:2] == frame and shape[1:] != frame
-            if not last and shape[-2:] != frame:
-                raise ValueError(
-                    f"got y of shape {shape}, but the operator is for {frame[0]}×{frame[1]} "
-                    f"frames; give {_LAYOUTS} of that size, or build the operator for this one"
-                )
+        last = len(shape) == 3 and channels_last(shape, frame)
+        if frame is not None and not last and shape[-2:] != frame:
+            raise ValueError(
+                f"got y of shape {shape}, but the operator is for {frame[0]}×{frame[1]} "
+                f"frames; give {_LAYOUTS} of that size, or build the operator for this one"
+            )
         if isinstance(y, Tensor):
             return cls(shape, last, y.dtype == torch.float64, y.device)
         # An array that knows its type, such as one of Dask or Zarr, is not read for it.
         dtype = y.dtype if hasattr(y, "dtype") else np.asarray(y).dtype
         return cls(shape, last, dtype.name == "float64", None)
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The numbers of images and of channels."""
+        batch, channels = (1, 1, *(self.shape[-1:] if self.channels_last else self.shape[:-2]))[-2:]
+        return batch, channels
 
     def pack(self, values: Any, name: str = "y") -> np.ndarray:
         """A float64 ``(B, C, H, W)`` copy. Masked entries of a masked array become NaN."""
@@ -63,5 +68,6 @@ class Layout:
         for _ in range(4 - len(self.shape)):
             x = x[0] if len(x) == 1 else x
         x = np.moveaxis(x, 0, -1) if self.channels_last else x
-        x = np.ascontiguousarray(x, np.float64 if self.double else np.float32)
+        floats = np.float64 if self.double else np.float32
+        x = np.ascontiguousarray(x, bool if x.dtype == bool else floats)
         return x if self.device is None else torch.from_numpy(x).to(self.device)

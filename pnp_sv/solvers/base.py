@@ -6,10 +6,10 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import partial
 from itertools import product
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -17,14 +17,12 @@ from deepinv.physics import LinearPhysics
 from torch import Tensor
 
 from pnp_sv.devices import pick_device
-from pnp_sv.physics.noise import PoissonGaussian
-from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.physics.model import described, model_of
+from pnp_sv.sensor import Given, PoissonGaussian, Sample, estimate
 from pnp_sv.solvers.arrays import Layout
 from pnp_sv.solvers.measurement import Measurement
-from pnp_sv.solvers.model import model_of
-from pnp_sv.solvers.preparation import prepare
 from pnp_sv.solvers.problem import Problem, rms
-from pnp_sv.solvers.screening import Assumptions
+from pnp_sv.solvers.results import Progress, Record, Result, Step
 
 logger = logging.getLogger("pnp_sv")
 
@@ -34,57 +32,6 @@ _DIVERGED = 1e8
 
 class DivergenceError(ValueError):
     """An iteration ran away from the data."""
-
-
-class Step(NamedTuple):
-    """What an algorithm yields: its estimate, and what it knows of it at no extra cost."""
-
-    x: Tensor
-    converged: bool
-    residual: Tensor | None = None
-    objective: float | None = None
-
-
-@dataclass(frozen=True)
-class Record:
-    """One iteration. ``residual`` is the rms of y − A x, in the units of y."""
-
-    part: int
-    iteration: int
-    residual: float
-    objective: float | None
-    inner_steps: int
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Progress(Record):
-    """What a callback receives. ``fraction`` is the share of the work that is done."""
-
-    fraction: float
-    estimate: Callable[[], np.ndarray]
-
-
-@dataclass(frozen=True)
-class Result:
-    """A restored image, and how it came about.
-
-    Each image of a batch, and each channel that is not part of a colour image, is a part with
-    settings of its own. ``settings`` describes the first part, and ``parts`` all of them.
-    """
-
-    image: Any
-    history: list[Record]
-    converged: bool
-    parts: list[dict[str, Any]]
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.parts[0]
-
-    @property
-    def noise(self) -> float | PoissonGaussian:
-        return self.settings["noise"]
 
 
 class Solver(ABC):
@@ -100,9 +47,10 @@ class Solver(ABC):
             field, rather than as sharp as the data allow in each direction.
         background: Light that is not from the scene, as a number or an image in the units of y.
             It is left out of the result.
-        nonnegative: Keep the scene above zero, or above a dark background, where the data allow.
-        saturation: Pixels at or above this value are left out. By default it is detected.
-        screen: Look for saturated pixels, hot pixels and outstandingly bright sources.
+        nonnegative: Keep the scene above darkness, where the data allow.
+        saturation: Pixels at or above this value are clipped. By default it is detected.
+        screen: Look for faulty and clipped pixels, stripes, an offset, the operator's error and
+            points. Without it, the model is the operator and the noise.
         data_range: The values that a prior sees as 0 and 1. By default they follow the image.
         colour: Whether three channels are RGB, or unrelated images.
         device: Where to compute. By default, where y is; ``"auto"`` takes CUDA if there is one.
@@ -111,6 +59,8 @@ class Solver(ABC):
 
     #: Whether stopping early is what regularises it. Planes and blocks must then stop together.
     stops_early: ClassVar[bool] = False
+    #: Whether it can restore a part of the frame on its own.
+    works_in_blocks: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -145,15 +95,9 @@ class Solver(ABC):
         self.device = device if device in (None, "auto") else pick_device(device)
         self.background = background
         self.iterations = None if iterations is None else int(iterations)
-        self.assumptions = Assumptions(
-            noise=noise,
-            strength=number("strength", strength),
-            resolution=number("resolution", resolution, zero=True),
-            nonnegative=nonnegative,
-            saturation=saturation,
-            screen=screen,
-            data_range=data_range,
-        )
+        self.strength, self.nonnegative = number("strength", strength), nonnegative
+        self.resolution = number("resolution", resolution, zero=True)
+        self.given = Given(noise=noise, saturation=saturation, screen=screen, data_range=data_range)
 
     @abstractmethod
     def iterate(self, problem: Problem) -> Iterator[Step]:
@@ -173,69 +117,111 @@ class Solver(ABC):
     ) -> Result:
         """Restore ``y``, and report how it went.
 
-        ``weights`` is a mask, or each pixel's share of trust: its noise variance is divided by
-        it, and 0 leaves it out. ``callback`` is called after each iteration.
+        ``weights`` is a mask, or each pixel's trust: its noise variance is divided by its weight
+        over the median one, and 0 leaves it out. ``callback`` is called after each iteration.
         """
-        layout, started = self._layout(y), time.perf_counter()
-        history, planes = [], []
-        parts: list[dict[str, Any]] = []
-        for measurement, count in self._parts(layout, y, weights):
-            for progress in self._run(measurement, len(parts), count, started):
+        layout, started = self.layout(y), time.perf_counter()
+        batch, channels = layout.counts
+        count = batch * channels // self.together(channels)
+        history, maps, parts = [], [], []
+        for index, sample in enumerate(self.samples(y, weights)):
+            conditions = estimate([sample], self.given)
+            measurement = Measurement(
+                sample,
+                conditions,
+                self.strength,
+                self.nonnegative,
+                self.resolution,
+                self.given.screen,
+            )
+            settings = measurement.settings() | self.describe()
+            if left_out := settings["left_out"]:
+                counts = ", ".join(f"{n} {cause}" for cause, n in left_out.items())
+                logger.warning("pixels left out of the fit: %s", counts)
+            for progress in self._run(measurement, index, count, started):
                 history.append(Record(*(getattr(progress, field.name) for field in fields(Record))))
                 if callback is not None:
                     callback(progress)
-            planes.append(progress.estimate())
-            parts.append(measurement.problem.chosen)
-        batch = layout.shape[0] if len(layout.shape) == 4 else 1
-        image = np.concatenate(planes).reshape(batch, -1, *planes[0].shape[1:])
-        return Result(layout.unpack(image), history, all(p["converged"] for p in parts), parts)
+            step = progress.step
+            x = measurement.conserved(step.x)
+            maps.append((measurement.scene(x), measurement.residual(x), ~sample.measured))
+            outcome = {
+                "iterations": progress.iteration,
+                "converged": step.converged and step.accurate,
+            }
+            outcome["applications"] = sample.model.tally["applications"]
+            parts.append({**settings, **step.settings, **outcome})
+        image, residual, unused = (
+            layout.unpack(np.concatenate(planes).reshape(batch, -1, *planes[0].shape[1:]))
+            for planes in zip(*maps, strict=True)
+        )
+        return Result(image, residual, unused, history, all(p["converged"] for p in parts), parts)
 
     def through(self, physics: LinearPhysics) -> Self:
         """A copy for another operator, which shares any weights that are loaded."""
+        return self.changed(physics=physics)
+
+    def changed(self, **attributes: Any) -> Self:
+        """A copy with other values of its attributes."""
         other = copy.copy(self)
-        other.physics = physics
+        vars(other).update(attributes)
         return other
 
-    @torch.no_grad()
-    def assess(self, y: Any, *, weights: Any = None) -> list[dict[str, Any]]:
-        """The noise and the levels that `solve` would choose for each part, without solving."""
-        return [part.problem.chosen for part, _ in self._parts(self._layout(y), y, weights)]
+    def portable(self, channels: int) -> Self:
+        """A copy for a worker: with any weights read in, and without what each task brings."""
+        return self.changed(background=0.0, given=Given())
 
-    def _layout(self, y: Any) -> Layout:
-        return Layout.of(y, self.physics.shape if isinstance(self.physics, BlurOperator) else None)
+    def identity(self) -> dict[str, Any]:
+        """All that decides the results of a `portable` solver."""
+        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return state | {"physics": (type(self.physics).__name__, self.physics.arguments())}
 
-    def _parts(self, layout: Layout, y: Any, weights: Any) -> Iterator[tuple[Measurement, int]]:
-        """Each part of ``y`` that is solved on its own, with the number of parts."""
+    def describe(self) -> dict[str, Any]:
+        """What the recorded settings should say of the solver itself."""
+        return {}
+
+    def layout(self, y: Any) -> Layout:
+        return Layout.of(y, described(self.physics).shape)
+
+    def together(self, channels: int) -> int:
+        """How many of an image's channels are solved as one part."""
+        physics = described(self.physics)
+        if physics.channels not in (1, channels):
+            raise ValueError(f"got {channels} channels; the operator has {physics.channels}")
+        return channels if physics.mixes_channels or (self.colour and channels == 3) else 1
+
+    def samples(self, y: Any, weights: Any = None) -> Iterator[Sample]:
+        """Each part of ``y`` that is solved on its own, beside its operator."""
+        layout, physics, given = self.layout(y), described(self.physics), self.given
         data, background = layout.pack(y), layout.pack(self.background, "background")
         trust = layout.pack(1 if weights is None else weights, "weights")
         if not (np.isfinite(trust) & (trust >= 0)).all() or not np.isfinite(background).all():
             raise ValueError("weights must be finite and not negative, and the background finite")
-        channels = size = data.shape[1]
-        if isinstance(self.physics, BlurOperator):
-            if self.physics.channels not in (1, channels):
-                raise ValueError(
-                    f"got {channels} channels; the operator has {self.physics.channels}"
-                )
-            size = 3 if self.colour and channels == 3 else 1
-            if any(self.physics.offset):
-                background = background + np.reshape(self.physics.offset, (-1, 1, 1))
+        (batch, channels), frame = data.shape[:2], data.shape[2:]
+        size = self.together(channels)
+        if any(physics.offset):
+            background = background + np.reshape(physics.offset, (-1, *(1 for _ in frame)))
         device = layout.device if self.device is None else pick_device(self.device)
-        like = torch.ones(1, size, *data.shape[2:], dtype=self.dtype, device=device)
-        for image, first in product(range(len(data)), range(0, channels, size)):
-            physics = self.physics.channel(first) if size < channels else self.physics
-            model = model_of(physics, like, self.assumptions.gain)
-            maps = (part[image, first : first + size] for part in (data, trust, background))
-            yield prepare(model, self.assumptions, *maps), len(data) * channels // size
+        like = torch.ones(1, size, *frame, dtype=self.dtype, device=device)
+        for image, first in product(range(batch), range(0, channels, size)):
+            with torch.no_grad():
+                sample = Sample.of(
+                    model_of(physics.channel(first) if size < channels else self.physics, like),
+                    *(part[image, first : first + size] for part in (data, trust, background)),
+                    saturation=given.saturation,
+                    suspected=given.camera.saturation if given.camera else np.inf,
+                    screen=given.screen,
+                )
+            yield sample
 
     def _run(
         self, measurement: Measurement, part: int, parts: int, started: float
     ) -> Iterator[Progress]:
+        def scene(x: Tensor) -> np.ndarray:
+            return measurement.scene(measurement.conserved(x))
+
         problem = measurement.problem
-        if left_out := problem.chosen["left_out"]:
-            counts = ", ".join(f"{n} {cause}" for cause, n in left_out.items())
-            logger.warning("pixels left out of the fit: %s", counts)
         budget = self.iterations or self.budget(problem)
-        unit = problem.scale * problem.model.gain
         for iteration, step in enumerate(self.iterate(problem), 1):
             if not step.x.abs().max() < _DIVERGED:
                 raise DivergenceError(
@@ -245,20 +231,16 @@ class Solver(ABC):
                 )
             residual = problem.residual(step.x) if step.residual is None else step.residual
             last = step.converged or iteration >= budget
-            problem.chosen |= {
-                "iterations": iteration,
-                "applications": problem.model.applications,
-                "converged": step.converged and problem.converged,
-            }
             yield Progress(
                 part=part,
                 iteration=iteration,
-                residual=unit * rms(residual * (problem.weights > 0)),
+                residual=measurement.unit * rms(residual * (problem.weights > 0)),
                 objective=step.objective,
-                inner_steps=problem.inner_steps,
+                inner_steps=problem.model.tally["inner_steps"],
                 seconds=time.perf_counter() - started,
                 fraction=(part + (1 if last else iteration / budget)) / parts,
-                estimate=partial(measurement.scene, step.x),
+                step=step,
+                estimate=partial(scene, step.x),
             )
             if last:
                 return

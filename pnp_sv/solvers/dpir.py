@@ -1,19 +1,17 @@
 """DPIR: half-quadratic splitting with its published schedule."""
 
 import math
+from functools import partial
 from typing import Any
 
 from deepinv.physics import LinearPhysics
 from torch import Tensor
 
-from pnp_sv.denoisers.adapter import Denoiser
-from pnp_sv.denoisers.network import Trainable
+from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.solvers.hqs import HQSplitting
+from pnp_sv.solvers.plug_and_play import denoise
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.storage import StrPath
-
-# Asked for many more iterations than it was trained with, the unrolled prior oversharpens.
-_MOST_UNROLLED = 12
 
 
 class DPIR(HQSplitting):
@@ -24,33 +22,31 @@ class DPIR(HQSplitting):
     ``trade_off=0.23`` gives the paper's λ at every noise level.
 
     The default prior is ``"unrolled"``, which was trained in this very loop and needs fewer
-    iterations. With a schedule of your own, or more than 12 iterations, it is ``"unet"``, the plain
-    denoiser.
+    iterations than a plain denoiser.
     """
 
     def __init__(
         self, physics: LinearPhysics, denoiser: StrPath | Denoiser | None = None, **settings: Any
     ) -> None:
-        super().__init__(physics, denoiser, **settings)
-        own = self.sigmas or self.rhos or self.trade_off or (self.iterations or 0) > _MOST_UNROLLED
-        if self.denoiser == "default" and not own:
-            self.denoiser = "unrolled"
+        super().__init__(
+            physics, "unrolled" if denoiser in (None, "default") else denoiser, **settings
+        )
 
     def budget(self, problem: Problem) -> int:
-        network = getattr(self.prior(problem.y.shape[1]), "network", None)
-        if isinstance(network, Trainable) and network.unrolled:
+        if self.prior(problem.y.shape[1]).unrolled:
             return few_iterations(problem.sigma)
         return super().budget(problem)
 
     def sigma_range(self, problem: Problem) -> tuple[float, float]:
         return sigma_range(problem.sigma)
 
-    def denoise_at(self, iteration: int, x: Tensor, sigma: float) -> Tensor:
-        return turned(self.denoise, iteration, x, sigma)
+    def denoise_at(self, iteration: int, x: Tensor, sigma: float, spread: Tensor | None) -> Tensor:
+        prior = partial(turned, self.prior(x.shape[1]), iteration)
+        return denoise(prior, x, sigma, spread)
 
 
 def sigma_range(noise: float) -> tuple[float, float]:
-    return max(49 / 255, 3 * noise), noise
+    return max(49 / 255, 4 * noise), noise
 
 
 def few_iterations(noise: float) -> int:
@@ -62,6 +58,6 @@ def few_iterations(noise: float) -> int:
     return max(4, math.ceil(1 + 0.36 * math.log(first / last) ** 2))
 
 
-def turned(denoise: Denoiser, iteration: int, x: Tensor, sigma: float) -> Tensor:
-    turns, flips = iteration % 4, [3] * (iteration // 4 % 2)
-    return denoise(x.rot90(turns, (2, 3)).flip(flips), sigma).flip(flips).rot90(-turns, (2, 3))
+def turned(prior: Denoiser, iteration: int, x: Tensor, sigma: float) -> Tensor:
+    turns, flips, plane = iteration % 4, [-1] * (iteration // 4 % 2), (-2, -1)
+    return prior(x.rot90(turns, plane).flip(flips), sigma).flip(flips).rot90(-turns, plane)

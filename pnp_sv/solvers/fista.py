@@ -6,11 +6,11 @@ from typing import Any
 from deepinv.physics import LinearPhysics
 from torch import Tensor
 
-from pnp_sv.denoisers.adapter import Denoiser
-from pnp_sv.denoisers.proximal import ProximalPrior
-from pnp_sv.solvers.base import Step, number
+from pnp_sv.denoisers.prior import Denoiser
+from pnp_sv.solvers.base import number
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem, rms
+from pnp_sv.solvers.results import Step
 from pnp_sv.storage import StrPath
 
 
@@ -53,32 +53,36 @@ class FISTA(PlugAndPlay):
         self.tolerance = number("tolerance", tolerance, zero=True)
 
     def budget(self, problem: Problem) -> int:
-        return 300 if isinstance(self.prior(problem.start.shape[1]), ProximalPrior) else 60
+        return 300 if self.prior(problem.start.shape[1]).convex else 60
 
     def iterate(self, problem: Problem) -> Iterator[Step]:
         prior = self.prior(problem.start.shape[1])
-        convex = prior if isinstance(prior, ProximalPrior) else None
         step = self.step or 1 / problem.lipschitz
         weight = self.regularisation
         if weight is None:
-            weight = edge_weight(problem) * (convex.weight if convex else 1)
-        problem.chosen |= {"step": step, "regularisation": weight}
+            weight = edge_weight(problem) * prior.weight
+        settings = {"step": step, "regularisation": weight}
 
         def prox(v: Tensor) -> Tensor:
-            if convex:
-                return convex.prox(v, step * weight)
+            if prior.convex:
+                return prior.prox(v, step * weight)
             return self.nudge(v, problem, step * weight)
 
         x = v = problem.start
-        residual = ahead = problem.residual(x)
+        residual = ahead = problem.y - problem.model.A(x)
         t = 1.0
         while True:
-            previous, x = x, prox(v - step * problem.gradient(ahead)).maximum(problem.lower)
-            last, residual = residual, problem.residual(x)
+            downhill = v - step * problem.gradient(problem.censored(ahead))
+            previous, x = x, prox(downhill).maximum(problem.lower)
+            last, residual = residual, problem.y - problem.model.A(x)
+            misfit = problem.censored(residual)
             objective = (
-                problem.data_term(residual) + weight * float(convex.penalty(x)) if convex else None
+                problem.data_term(misfit) + weight * float(prior.penalty(x))
+                if prior.convex
+                else None
             )
-            yield Step(x, rms(x - v) < self.tolerance * problem.sigma, residual, objective)
+            converged = rms(x - v) < self.tolerance * problem.sigma
+            yield Step(x, converged, misfit, objective, settings=settings)
 
             t = 1.0 if ((v - x) * (x - previous)).sum() > 0 else t
             t, before = (1 + (1 + 4 * t**2) ** 0.5) / 2, t
@@ -88,4 +92,4 @@ class FISTA(PlugAndPlay):
 
 def edge_weight(problem: Problem) -> float:
     """The weight of total variation that suits photographs at the problem's noise."""
-    return 5.5e-4 * (problem.sigma / 0.01) ** 1.5
+    return 5.5e-4 * (problem.sigma / 0.01) ** 1.5 / problem.contrast**0.5

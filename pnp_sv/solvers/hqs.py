@@ -8,10 +8,11 @@ import numpy as np
 from deepinv.physics import LinearPhysics
 from torch import Tensor
 
-from pnp_sv.denoisers.adapter import Denoiser
-from pnp_sv.solvers.base import Step, number
+from pnp_sv.denoisers.prior import Denoiser
+from pnp_sv.solvers.base import number
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.results import Step
 from pnp_sv.storage import StrPath
 
 
@@ -25,7 +26,8 @@ class HQSplitting(PlugAndPlay):
         sigmas: The denoiser's σₖ, as shares of the intensity range. By default they fall
             geometrically from 0.25 to 1.5 times the noise.
         rhos: The penalties ρₖ. By default λ σₙ² / σₖ², where σₙ is the noise.
-        trade_off: λ. By default the 0.23 of Zhang et al. at high noise, falling to 0.185 at low.
+        trade_off: λ. By default the 0.23 of Zhang et al. at a noise of 0.05. It falls to 0.185 at
+            low noise, and rises to 0.33 where there is hardly anything else.
         accuracy: The rms error allowed in each data step, as a share of σₖ.
 
     See `Solver` and `PlugAndPlay` for the other settings.
@@ -62,13 +64,17 @@ class HQSplitting(PlugAndPlay):
         rhos = self.rhos or [
             penalty(problem.sigma, sigma, k, self.trade_off) for k, sigma in enumerate(sigmas)
         ]
-        problem.chosen |= {"sigmas": sigmas, "rhos": rhos}
+        settings = {"sigmas": sigmas, "rhos": rhos}
 
-        z = problem.start
+        z, fit, residual = problem.start, None, None
         for k, (sigma, rho) in enumerate(zip(sigmas, rhos, strict=True)):
-            x = problem.fit(z, rho, accuracy=self.accuracy * sigma)
-            z = problem.project(self.denoise_at(k, x, sigma))
-            yield Step(z, converged=k == count - 1)
+            # σ starts nearly the same everywhere, and ends in proportion to the local noise.
+            power = (k + 1) / count
+            accuracy = self.accuracy * sigma
+            fit = problem.fit(z, rho, accuracy=accuracy, power=power, residual=residual, after=fit)
+            z = problem.project(self.denoise_at(k, fit.x, sigma, problem.spread(power)))
+            residual = problem.residual(z)
+            yield Step(z, k == count - 1, residual, accurate=fit.accurate, settings=settings)
 
     def sigma_range(self, problem: Problem) -> tuple[float, float]:
         """The first and the last σ."""
@@ -79,11 +85,11 @@ class HQSplitting(PlugAndPlay):
         first, last = self.sigma_range(problem)
         return max(8, math.ceil(2.5 * math.log(first / last)))
 
-    def denoise_at(self, iteration: int, x: Tensor, sigma: float) -> Tensor:
-        return self.denoise(x, sigma)
+    def denoise_at(self, iteration: int, x: Tensor, sigma: float, spread: Tensor | None) -> Tensor:
+        return self.denoise(x, sigma, spread)
 
 
 def penalty(noise: float, sigma: float, iteration: int, trade_off: float | None) -> float:
     """ρ = λ σₙ² / σ². It is eased in: a tiny ρ from a poor start is slow and gains nothing."""
-    trade_off = trade_off or float(np.interp(noise, [0.012, 0.05], [0.185, 0.23]))
+    trade_off = trade_off or float(np.interp(noise, [0.012, 0.05, 0.2], [0.185, 0.23, 0.33]))
     return max(trade_off * (noise / sigma) ** 2, 3e-4 * 0.5**iteration)

@@ -1,59 +1,130 @@
-"""From a problem's solution back to the user's units, with all the light that was measured."""
+"""From a sample and its conditions to a `Problem` in standard units, and from a solution back."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from scipy import ndimage
 from torch import Tensor
 
-from pnp_sv.solvers.filters import smooth
+from pnp_sv.filters import smooth
+from pnp_sv.sensor import Conditions, Sample
+from pnp_sv.sensor.reading import Reading, read
+from pnp_sv.solvers.light import lost_light
 from pnp_sv.solvers.problem import Problem
 
+# As shares of the intensity range: the noise of single precision, and a bound that binds nothing.
+_SMALLEST_SIGMA, _FAR_BELOW = 1e-5, -100.0
+# No pixel counts for more than this many typical ones.
+_HEAVIEST = 50
+_FWHM = 2.355  # That of a Gaussian, in standard deviations.
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Measurement:
-    """The user's scene is ``zero + problem.scale · (x + gradient + bright)``.
+    """The user's scene is ``low + (high − low) · x`` plus the points. `Solver` has the settings."""
 
-    Attributes:
-        gradient: A slope of the background, set aside before solving.
-        bright: Outstanding sources, likewise.
-        counted: The pixels whose light the scene must account for, if it is light.
-        dark: Whether the scene is separate things on dark ground.
-        resolution: The FWHM of the spot to restore to, or 0.
-    """
+    sample: Sample
+    conditions: Conditions
+    strength: float = 1.0
+    nonnegative: bool = True
+    resolution: float = 0.0
+    conserve: bool = True
 
-    problem: Problem
-    zero: float
-    gradient: Tensor | float
-    bright: Tensor | float
-    counted: Tensor | None
-    dark: bool
-    resolution: float
+    @property
+    def span(self) -> float:
+        """One unit of x, in the units of the result."""
+        return self.conditions.scale.high - self.conditions.scale.low
+
+    @property
+    def unit(self) -> float:
+        """One unit of the problem's y, in the units of the user's."""
+        return self.span * self.sample.model.gain
+
+    @cached_property
+    def reading(self) -> Reading:
+        return read(self.sample, self.conditions.camera)
+
+    @cached_property
+    def problem(self) -> Problem:
+        sample, reading, model = self.sample, self.reading, self.sample.model
+        camera, scale = self.conditions.camera, self.conditions.scale
+        low, least = scale.low - camera.offset, (_SMALLEST_SIGMA * self.unit) ** 2
+        typical = scale.deviation**2 + least
+
+        def relative(variance: np.ndarray) -> np.ndarray:
+            return np.maximum((variance + least) / typical, 1 / _HEAVIEST)
+
+        trust = sample.weights / camera.full_weight
+        weights = trust / relative(reading.variance)
+        grain = np.sqrt(relative(reading.grain))
+        varies = model.carries_light and np.ptp(grain) > 1e-6
+        start = model.tensor((reading.picture - low) / self.span)
+        bounded = self.nonnegative and model.carries_light
+        lower = max((scale.floor - scale.low) / self.span if bounded else -np.inf, _FAR_BELOW)
+        return Problem(
+            model,
+            model.tensor((reading.light - low * model.gain * sample.flat) / self.unit),
+            sigma=self.strength * typical**0.5 / self.unit,
+            weights=model.tensor(weights) if np.ptp(weights) > 1e-6 else model.like.new_ones(()),
+            grain=model.tensor(grain) if varies else None,
+            clipped=model.tensor(sample.clipped) > 0 if sample.clipped.any() else None,
+            start=model.lift(start) if model.carries_light else start,
+            lower=model.like.new_tensor(lower),
+            background=model.tensor(sample.background / self.unit),
+            contrast=scale.contrast,
+        )
+
+    def conserved(self, x: Tensor) -> Tensor:
+        """``x``, with the light that its residual still holds."""
+        if not (self.conserve and self.sample.model.carries_light):
+            return x
+        misfit, light = (
+            self.sample.model.array(self.problem.residual(x)),
+            (x - self.problem.lower).clamp_min(0),
+        )
+        return (
+            x
+            + lost_light(self.sample, self.reading, self.unit * misfit, self.unit * light)
+            / self.unit
+        )
 
     def scene(self, x: Tensor) -> np.ndarray:
-        model = self.problem.model
-        x = self._conserving(x) + self.gradient + self.bright
+        """The user's image of a solution ``x``."""
+        sample, model = self.sample, self.sample.model
+        if sample.points is not None:
+            x = x + sample.points / self.unit
         if self.resolution:
-            x = model.tensor(smooth(model.array(x), self.resolution / 2.355))
-        return self.zero + self.problem.scale * model.array(model.crop(x))
+            x = model.tensor(smooth(model.array(x), self.resolution / _FWHM))
+        image = self.conditions.scale.low + self.span * model.array(model.crop(x))
+        if "blank" in sample.left_out and image.shape == sample.raw.shape:
+            # A line can be bridged. Anything wider keeps its value, so that nothing is invented.
+            wide = ndimage.grey_opening(sample.left_out["blank"], (1,) + (4,) * (image.ndim - 1))
+            wide = ndimage.binary_propagation(wide, mask=sample.left_out["blank"])
+            image = np.where(wide, sample.raw, image)
+        return image
 
-    def _conserving(self, x: Tensor) -> Tensor:
-        """Priors and weights lose light. Put it back: for each source, then for the whole frame."""
-        if self.counted is None:
-            return x
-        problem, model = self.problem, self.problem.model
-        if self.dark and model.psfs is not None:
-            width = 1.5 + model.spot_radius  # For an aperture several times as wide as the PSF.
-            light = (x + self.bright - problem.lower).clamp_min(0)
-            missing, held = (
-                smooth(model.array((problem.weights > 0) * part), width)
-                for part in (problem.residual(x), model.A(light))
-            )
-            # Ground that holds little more than the aperture's noise is left alone.
-            share = missing * held / (held**2 + (2 * problem.sigma / width) ** 2)
-            x = x + light * model.lift(model.tensor(share.clip(-0.5, 1.5)))
-            if isinstance(self.bright, Tensor):
-                return x
-        light = x - problem.lower
-        missing_light = (self.counted * problem.residual(x)).sum()
-        total = (self.counted * model.A(light)).sum().clamp_min(1e-30)
-        return x + light * (missing_light / total).clamp(-0.25, 0.25)
+    def residual(self, x: Tensor) -> np.ndarray:
+        """y − A x over the standard deviation of the noise, and NaN where a pixel was left out."""
+        misfit = self.unit * self.sample.model.array(self.problem.residual(x))
+        deviation = np.sqrt(self.reading.noise).clip(_SMALLEST_SIGMA * self.unit)
+        return np.where(self.sample.measured, misfit / deviation, np.nan)
+
+    def settings(self) -> dict[str, Any]:
+        """What was given or found, for the user to read."""
+        sample, camera, scale = self.sample, self.conditions.camera, self.conditions.scale
+        error = (self.reading.variance - self.reading.noise)[sample.measured]
+        return {
+            "noise": camera.noise if camera.noise.gain else camera.noise.read_noise,
+            "typical_noise": scale.deviation,
+            "noise_smoothing": camera.smoothing,
+            "stripes": camera.stripes,
+            "offset": camera.offset,
+            "saturation": sample.saturation if sample.clipped.any() else None,
+            "operator_error": float(error.mean() ** 0.5),
+            "light_in_points": float(sample.starlight.sum()),
+            "strength": self.strength,
+            "data_range": (scale.low, scale.high),
+            "left_out": {cause: int(pixels.sum()) for cause, pixels in sample.left_out.items()},
+        }

@@ -1,15 +1,19 @@
 """Solvers whose prior is a denoiser."""
 
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 from deepinv.physics import LinearPhysics
 from torch import Tensor
 
-from pnp_sv.denoisers.adapter import Denoiser
+from pnp_sv.denoisers.prior import Denoiser, Prior, as_prior
 from pnp_sv.denoisers.registry import check_denoiser, get_denoiser
 from pnp_sv.solvers.base import Solver
-from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.problem import Problem, local_mean
 from pnp_sv.storage import StrPath
+
+# Detail is what differs from the mean over about this many pixels each way.
+_DETAIL = 16
 
 
 class PlugAndPlay(Solver):
@@ -37,27 +41,35 @@ class PlugAndPlay(Solver):
             check_denoiser(self.denoiser)
         elif weights is not None:
             raise ValueError("got weights without the name of a pretrained denoiser")
-        self.weights = weights
-        self._loaded: dict[int, Denoiser] = {}
+        self.weights_file = weights
+        self._loaded: dict[int, Prior] = {}
 
-    def prior(self, channels: int) -> Denoiser:
+    def prior(self, channels: int) -> Prior:
         """The denoiser for images of this many channels. Weights are read once."""
         if callable(self.denoiser):
-            return self.denoiser
+            return as_prior(self.denoiser)
         assert self.denoiser is not None
         if channels not in self._loaded:
-            self._loaded[channels] = get_denoiser(self.denoiser, channels, weights=self.weights)
+            loaded = get_denoiser(self.denoiser, channels, weights=self.weights_file)
+            self._loaded[channels] = as_prior(loaded)
         return self._loaded[channels]
 
-    def denoise(self, x: Tensor, sigma: float) -> Tensor:
-        # A copy, since a user's denoiser may work in place.
-        result = self.prior(x.shape[1])(x.clone(), float(sigma))
-        if not isinstance(result, Tensor) or result.shape != x.shape:
-            raise ValueError(
-                f"the denoiser returned {type(result).__name__} of shape "
-                f"{tuple(getattr(result, 'shape', ()))}; it must be a tensor of {tuple(x.shape)}"
-            )
-        return result.to(x)
+    def portable(self, channels: int) -> Self:
+        other = super().portable(channels)
+        other._loaded = {} if self.denoiser is None else {channels: self.prior(channels)}
+        return other
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"denoiser": self._loaded, "weights_file": None}
+
+    def describe(self) -> dict[str, Any]:
+        if callable(self.denoiser):
+            return {"denoiser": getattr(self.denoiser, "__name__", type(self.denoiser).__name__)}
+        name = "unet" if self.denoiser == "default" else self.denoiser
+        return {"denoiser": name and Path(name).name}
+
+    def denoise(self, x: Tensor, sigma: float, spread: Tensor | None = None) -> Tensor:
+        return denoise(self.prior(x.shape[1]), x, sigma, spread)
 
     def nudge(self, x: Tensor, problem: Problem, distance: float) -> Tensor:
         """A short step towards the denoised image, in place of a proximal map at a small threshold.
@@ -69,6 +81,18 @@ class PlugAndPlay(Solver):
         return x.lerp(self.denoise(x, sigma), min(2 * distance / sigma, 1))
 
 
+def denoise(prior: Denoiser, x: Tensor, sigma: float, spread: Tensor | None) -> Tensor:
+    """Remove noise of ``sigma`` times the map ``spread``, with a denoiser that takes one σ.
+
+    The denoiser sees the detail of x divided by the map, in which the noise is even.
+    """
+    if spread is None:
+        return prior(x, float(sigma))
+    base = local_mean(x, _DETAIL)
+    even = base + (x - base) / spread
+    return x + spread * (prior(even, float(sigma)) - even)
+
+
 def steady_sigma(problem: Problem) -> float:
     """The σ for methods that keep one throughout: about the error that deblurring leaves."""
-    return 0.4 * problem.sigma**0.5
+    return 0.4 * (problem.sigma * problem.contrast) ** 0.5

@@ -1,64 +1,67 @@
 """One image's inverse problem in standard units, which is all that an algorithm sees."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.physics.data_step import Linear, conjugate_gradients, preconditioner
-from pnp_sv.solvers.model import Model
+from pnp_sv.physics.model import Model
 
 _MOST_STEPS = 60
 _MOST_PLAIN_STEPS = 200
 
 
-@dataclass
+class Fit(NamedTuple):
+    """A data step's result. ``dual`` speeds up the next step."""
+
+    x: Tensor
+    dual: Tensor | None = None
+    accurate: bool = True
+
+
+@dataclass(frozen=True, eq=False)
 class Problem:
-    """y = A x + noise, with A at unit gain and x within about [0, 1]. Tensors are (1, C, H, W).
+    """y = A x + noise, with A at unit gain and x within about [0, 1]. Tensors are (1, C, *space).
 
     Attributes:
         sigma: The typical standard deviation of the noise.
         weights: σ² over each pixel's variance: about 1, and 0 where a pixel is left out. A single
             1 if all pixels are alike.
+        grain: The standard deviation of the noise over σ, where that follows the brightness.
+        clipped: Pixels at which y is only a lower bound, if there are any.
         start: The measurement carried to the scene, as a first guess.
         lower: The scene is nowhere below this.
-        scale: One unit of x, in the user's units.
         background: Light that is already taken off y, but still brings its photon noise.
-        chosen: Settings that the algorithm worked out, for the user to read.
+        contrast: About the range of x without any even slope across the frame.
     """
 
     model: Model
     y: Tensor
     sigma: float
     weights: Tensor
+    grain: Tensor | None
+    clipped: Tensor | None
     start: Tensor
     lower: Tensor
-    scale: float
     background: Tensor | float = 0.0
-    chosen: dict[str, Any] = field(default_factory=dict)
-    #: Conjugate-gradient steps so far, and whether the last data step reached its accuracy.
-    inner_steps: int = 0
-    converged: bool = True
-    _dual: Tensor | None = None
-    _last: tuple[Tensor, Tensor] | None = None
+    contrast: float = 1.0
 
     def residual(self, x: Tensor) -> Tensor:
-        """y − A x. The latest is remembered, since the loop and the algorithm both ask for it."""
-        if self._last is None or self._last[0] is not x:
-            self._last = x, self.y - self.model.A(x)
-        return self._last[1]
+        """y − A x, `censored`."""
+        return self.censored(self.y - self.model.A(x))
+
+    def censored(self, residual: Tensor) -> Tensor:
+        """A clipped pixel that gets at least its value has no residual."""
+        return residual if self.clipped is None else residual * ~(self.clipped & (residual < 0))
 
     def data_term(self, residual: Tensor) -> float:
         """½ ‖A x − y‖², weighted."""
-        return (
-            float(
-                (self.weights * residual**2).sum(dtype=torch.float64 if residual.is_cpu else None)
-            )
-            / 2
-        )
+        precision = torch.float64 if residual.is_cpu else None
+        return float((self.weights * residual**2).sum(dtype=precision)) / 2
 
     def gradient(self, residual: Tensor) -> Tensor:
         """The gradient of `data_term`."""
@@ -69,6 +72,15 @@ class Problem:
         """An upper bound on the curvature of `data_term`."""
         return self.model.squared_norm(self.weights)
 
+    def spread(self, power: float = 1.0) -> Tensor | None:
+        """`grain` over the scene, to a ``power``: how a prior's σ should vary."""
+        return None if self.grain is None else self._spread**power
+
+    @cached_property
+    def _spread(self) -> Tensor:
+        assert self.grain is not None
+        return self.model.lift(self.grain)
+
     def project(self, x: Tensor) -> Tensor:
         """Raise x to the lower bound, and take the light that this adds from its surroundings."""
         light = x - self.lower
@@ -78,9 +90,35 @@ class Problem:
         added, held = (local_mean(part, self.model.reach) for part in (kept - light, kept))
         return x.maximum(self.lower) - kept * torch.where(held > 0, added / held, 0).clamp_max(1)
 
-    def fit(self, z: Tensor, rho: float, *, accuracy: float) -> Tensor:
-        """argmin ‖A x − y‖²_weights + ρ ‖x − z‖², to an rms error in x of about ``accuracy``."""
-        return z + self.correction(self.residual(z), rho, accuracy=accuracy)
+    def fit(
+        self,
+        z: Tensor,
+        rho: float,
+        *,
+        accuracy: float,
+        power: float = 1.0,
+        residual: Tensor | None = None,
+        after: Fit | None = None,
+    ) -> Fit:
+        """argmin ‖A x − y‖²_weights + ρ ‖(x − z) / s‖², where s is ``spread(power)``.
+
+        ``accuracy`` is about the rms error in x / s. The ``residual`` of z, and the step that this
+        one comes ``after``, save work.
+        """
+        residual = self.residual(z) if residual is None else residual
+        if self.grain is None:
+            step = self.correction(residual, rho, accuracy=accuracy, after=after)
+        else:
+            variance = self._spread ** (2 * power)
+            step = self.correction(
+                residual,
+                rho,
+                accuracy=accuracy,
+                covariance=variance.mul,
+                size=self.grain**power,
+                after=after,
+            )
+        return step._replace(x=z + step.x)
 
     def correction(
         self,
@@ -90,30 +128,39 @@ class Problem:
         accuracy: float,
         covariance: Linear = lambda x: x,
         spectrum: Linear | None = None,
-    ) -> Tensor:
-        """C Aᵀ (A C Aᵀ + ρ / weights)⁻¹ residual. ``spectrum`` is that of C, given f²."""
-        model, used = self.model, self.weights > 0
-        damping = rho / self.weights
+        size: Tensor | None = None,
+        after: Fit | None = None,
+    ) -> Fit:
+        """C Aᵀ (A C Aᵀ + ρ / weights)⁻¹ residual, without the clipped pixels that are satisfied.
+
+        To precondition it, ``spectrum`` gives that of C from f², and ``size`` is the local standard
+        deviation of C, as a map over the sensor.
+        """
+        model, weights = self.model, self.weights
+        if self.clipped is not None:
+            weights = weights * ~(self.clipped & (residual == 0))
+        used, damping = weights > 0, rho / weights
         finite = torch.where(used, damping, 0)
 
         def system(u: Tensor) -> Tensor:
             return model.A(covariance(model.At(u))).addcmul_(finite, u)
 
-        def plain(r: Tensor) -> Tensor:
-            return r / damping
+        scale = 1.0 if size is None else size
+        local = model.power and preconditioner(model.power, damping / scale**2, spectrum)
 
-        local = model.power is not None
+        def inverse(r: Tensor) -> Tensor:
+            return local(r / scale) / scale if local else r / damping
+
         solution = conjugate_gradients(
             system,
             residual,
-            preconditioner(model.power, damping, spectrum) if model.power else plain,
+            inverse,
             accuracy=accuracy * self.start.numel() ** 0.5,
-            steps=_MOST_STEPS if local else _MOST_PLAIN_STEPS,
-            start=self._dual,
+            steps=_MOST_PLAIN_STEPS if model.power is None else _MOST_STEPS,
+            start=None if after is None or after.dual is None else after.dual * used,
         )
-        self._dual, self.converged = solution.u, solution.converged
-        self.inner_steps += solution.steps
-        return covariance(model.At(solution.u))
+        model.tally["inner_steps"] += solution.steps
+        return Fit(covariance(model.At(solution.u)), solution.u, solution.converged)
 
 
 def rms(x: Tensor) -> float:
@@ -122,6 +169,9 @@ def rms(x: Tensor) -> float:
 
 def local_mean(x: Tensor, reach: int) -> Tensor:
     """A smooth average over about ``reach`` pixels each way, at the same cost for any reach."""
-    cells = -(-x.shape[2] // reach), -(-x.shape[3] // reach)
-    coarse = F.avg_pool2d(F.pad(F.adaptive_avg_pool2d(x, cells), (1,) * 4, "replicate"), 3, 1)
-    return F.interpolate(coarse, x.shape[2:], mode="bilinear")
+    axes = x.ndim - 2
+    coarse = F.interpolate(x, [-(-n // reach) for n in x.shape[2:]], mode="area")
+    coarse = F.pad(coarse, (1, 1) * axes, "replicate")
+    for axis in range(2, x.ndim):
+        coarse = coarse.unfold(axis, 3, 1).mean(-1)
+    return F.interpolate(coarse, x.shape[2:], mode=("linear", "bilinear", "trilinear")[axes - 1])

@@ -4,19 +4,23 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any, Literal
 
+import torch
 from deepinv.physics import LinearPhysics
 from torch import Tensor
 
-from pnp_sv.denoisers.adapter import Denoiser
-from pnp_sv.solvers.base import Step, number
+from pnp_sv.denoisers.prior import Denoiser
+from pnp_sv.solvers.base import number
 from pnp_sv.solvers.hqs import penalty
 from pnp_sv.solvers.plug_and_play import PlugAndPlay, steady_sigma
-from pnp_sv.solvers.problem import Problem, rms
+from pnp_sv.solvers.problem import Fit, Problem, rms
+from pnp_sv.solvers.results import Step
 from pnp_sv.storage import StrPath
 
 Method = Literal["fixed-point", "admm", "steepest-descent"]
 # Each iterate, with the image that the denoiser last saw and what it made of it.
-Iterates = Iterator[tuple[Tensor, Tensor, Tensor]]
+Iterates = Iterator[tuple[Fit, Tensor, Tensor]]
+# The steady σ goes as this power of the noise, and so does its map.
+_POWER = 0.5
 
 
 class RED(PlugAndPlay):
@@ -58,56 +62,60 @@ class RED(PlugAndPlay):
     def iterate(self, problem: Problem) -> Iterator[Step]:
         sigma = self.sigma or 0.75 * steady_sigma(problem)
         rho = self.rho or penalty(problem.sigma, sigma, 4, 0.24)
-        problem.chosen |= {"sigma": sigma, "rho": rho, "method": self.method}
+        settings = {"sigma": sigma, "rho": rho, "method": self.method}
         scheme = getattr(self, "_" + self.method.replace("-", "_"))
         # Steepest descent moves ρ times as far as the others for the same distance from the end.
         enough = self.tolerance * sigma * (min(rho, 1) if self.method == "steepest-descent" else 1)
 
         # A learned prior is not convex, and a few splitting steps from a larger σ find a better
         # basin. Whoever fixes σ gets the plain algorithm.
-        previous = problem.start
+        previous, fit = problem.start, None
         for k, wider in enumerate(() if self.sigma else (6, 3.5, 2)):
             level = min(wider * sigma, 0.3)
-            x = problem.fit(previous, penalty(problem.sigma, level, k, None), accuracy=0.1 * level)
-            previous = problem.project(self.denoise(x, level))
-        for k, (x, seen, denoised) in enumerate(scheme(problem, previous, sigma, rho)):
-            prior = rho / 2 * float((seen * (seen - denoised)).sum())
-            objective = problem.data_term(problem.residual(x)) + prior
-            yield Step(
-                problem.project(x),
-                k > 0 and rms(x - previous) < enough,
-                problem.residual(x),
-                objective,
-            )
+            tie = penalty(problem.sigma, level, k, None)
+            fit = problem.fit(previous, tie, accuracy=0.1 * level, power=_POWER, after=fit)
+            previous = problem.project(self.denoise(fit.x, level, problem.spread(_POWER)))
+        for k, ((x, _, accurate), seen, denoised) in enumerate(
+            scheme(problem, previous, sigma, rho)
+        ):
+            residual = problem.residual(x)
+            prior = rho / 2 * float((seen * _pull(problem, seen, denoised)).sum())
+            converged = k > 0 and rms(x - previous) < enough
+            objective = problem.data_term(residual) + prior
+            yield Step(problem.project(x), converged, residual, objective, accurate, settings)
             previous = x
 
     def _fixed_point(self, problem: Problem, x: Tensor, sigma: float, rho: float) -> Iterates:
         """x ← argmin ‖A x − y‖² + ρ ‖x − D(x)‖², with Nesterov's momentum."""
-        ahead = x
+        ahead, fit, accuracy = x, Fit(x), self.tolerance * sigma / 2
         for k in count():
-            denoised = self.denoise(ahead, sigma) if k else ahead
-            previous, x = (
-                x,
-                problem.fit(problem.project(denoised), rho, accuracy=self.tolerance * sigma / 2),
-            )
-            yield x, ahead, denoised
-            ahead = x + min(k / (k + 3), 0.6) * (x - previous)
+            denoised = self.denoise(ahead, sigma, problem.spread(_POWER)) if k else ahead
+            previous, z = fit.x, problem.project(denoised)
+            fit = problem.fit(z, rho, accuracy=accuracy, power=_POWER, after=fit)
+            yield fit, ahead, denoised
+            ahead = fit.x + min(k / (k + 3), 0.6) * (fit.x - previous)
 
     def _admm(self, problem: Problem, x: Tensor, sigma: float, rho: float) -> Iterates:
         """Splits x = v with a penalty of β, and takes one fixed-point step for v."""
-        v, u, beta = x, 0 * x, rho / 2
+        v, u, beta, fit, accuracy = x, 0 * x, rho / 2, Fit(x), self.tolerance * sigma / 2
         while True:
-            x = problem.fit(v - u, beta, accuracy=self.tolerance * sigma / 2)
-            seen, denoised = v, self.denoise(v, sigma)
-            v = (rho * problem.project(denoised) + beta * (x + u)) / (rho + beta)
-            u = u + x - v
-            yield v, seen, denoised
+            fit = problem.fit(v - u, beta, accuracy=accuracy, power=_POWER, after=fit)
+            seen, denoised = v, self.denoise(v, sigma, problem.spread(_POWER))
+            v = (rho * problem.project(denoised) + beta * (fit.x + u)) / (rho + beta)
+            u = u + fit.x - v
+            yield fit._replace(x=v), seen, denoised
 
     def _steepest_descent(self, problem: Problem, x: Tensor, sigma: float, rho: float) -> Iterates:
-        step = 1.8 / (problem.lipschitz + rho)
+        stiffest = float(_pull(problem, torch.ones_like(x), 0 * x).max())
+        step = 1.8 / (problem.lipschitz + rho * stiffest)
         while True:
-            seen, denoised = x, self.denoise(x, sigma)
-            x = x - step * (
-                problem.gradient(problem.residual(x)) + rho * (x - problem.project(denoised))
-            )
-            yield x, seen, denoised
+            seen, denoised = x, self.denoise(x, sigma, problem.spread(_POWER))
+            pull = _pull(problem, x, problem.project(denoised))
+            x = x - step * (problem.gradient(problem.residual(x)) + rho * pull)
+            yield Fit(x), seen, denoised
+
+
+def _pull(problem: Problem, x: Tensor, denoised: Tensor) -> Tensor:
+    """The prior's gradient: x − D(x), over the square of the map by which D's σ varies."""
+    variance = problem.spread(2 * _POWER)
+    return x - denoised if variance is None else (x - denoised) / variance

@@ -1,25 +1,25 @@
 """Richardson-Lucy deconvolution."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from deepinv.physics import LinearPhysics
 from torch import Tensor
 
-from pnp_sv.denoisers.adapter import Denoiser
+from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.denoisers.proximal import gradient
-from pnp_sv.solvers.base import Step
 from pnp_sv.solvers.fista import edge_weight
-from pnp_sv.solvers.multiplicative import richardson_lucy
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.results import Step
 from pnp_sv.storage import StrPath
 
 
 class RichardsonLucy(PlugAndPlay):
     """x ← x · Aᵀ(y / (A x + b)) / Aᵀ1, the likeliest scene under photon noise.
 
-    b is the ``background`` if one is given, with any camera offset or dark ground that is found.
+    b is the ``background`` if one is given, with any camera offset that is found.
 
     Run to the end, it fits the noise too. It therefore stops when an iteration no longer pays for
     the roughness that it adds: when ½ ‖A x − y‖² + λ Σ |∇x| turns upward. Given ``iterations``, it
@@ -56,18 +56,61 @@ class RichardsonLucy(PlugAndPlay):
         def prior(x: Tensor) -> Tensor:
             return self.nudge(x, problem, weight)
 
-        steps = richardson_lucy(
-            problem, accelerate=self.accelerate, prior=prior if self.denoiser else None
-        )
+        steps = _updates(problem, self.accelerate, prior if self.denoiser else None)
         costs: list[float] = []
         roughness = 0.0
         for x, residual in steps:
             costs.append(problem.data_term(residual) + weight * roughness)
             roughness = float(gradient(x).square().sum((0, 2)).sqrt().sum())
-            stalled = len(costs) > 4 and costs[-1] > (1 - 1e-3) * max(costs[-3:-1])
+            stalled = len(costs) > 2 and costs[-1] > (1 - 1e-3) * max(costs[-3:-1])
             yield Step(
                 x,
                 len(costs) == self.iterations if self.iterations else stalled,
                 residual,
                 costs[-1],
             )
+
+
+def _updates(
+    problem: Problem, accelerate: bool, prior: Callable[[Tensor], Tensor] | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """x ← x · Aᵀ(w · counts / (A x + shift)) / Aᵀw on the light above the lower bound, without end.
+
+    Yields each scene, with the residual at the point from which it stepped. Acceleration
+    extrapolates along the last step, by how well the last two steps agree: Biggs and Andrews,
+    "Acceleration of Iterative Image Restoration Algorithms".
+    """
+    model, ground = problem.model, problem.lower.expand_as(problem.start)
+    light = problem.y - model.A(ground)
+    # The ratio already allows for photon noise, so w is only the rest of the data term's weights.
+    weights = problem.weights if problem.grain is None else problem.weights * problem.grain**2
+    weights = weights.expand_as(light)
+    # Read noise and negative lobes go below the ground. Raising both sides of the ratio keeps
+    # them counts.
+    deepest = ((-light - problem.background) * (weights > 0.1)).clamp_min(0).max()
+    shift = problem.background + 2 * deepest + 5 * model.undershoot()
+    counts = (light + shift).clamp_min(0)
+
+    # Scene pixels that the sensor barely sees would be divided by almost nothing: slow them down.
+    seen = model.At(weights)
+    divisor = seen.clamp_min(max(1e-3 * float(seen.max()), -30 * float(seen.min())))
+    tiny = 1e-7 * float(counts.max()) + 1e-30
+    x = torch.ones_like(ground) * ((weights * light).sum() / weights.sum()).clamp_min(1e-3)
+    ahead, last_step = x, None
+    while True:
+        expected = (model.A(ahead) + shift).clamp_min(tiny)
+        residual = problem.censored(counts - expected)
+        previous, x = (
+            x,
+            ahead * (1 + model.At(weights * residual / expected) / divisor).clamp_min(0),
+        )
+        if prior is not None:
+            x = (prior(x + ground) - ground).clamp_min(1e-6)
+        yield x + ground, residual
+
+        step, momentum = x - ahead, 0.0
+        if accelerate and last_step is not None:
+            momentum = float((step * last_step).sum() / last_step.square().sum().clamp_min(1e-30))
+        # Never more than halfway to zero, from where a multiplicative update could not return.
+        ahead = torch.maximum(x + min(max(momentum, 0), 0.97) * (x - previous), x / 2)
+        last_step = step

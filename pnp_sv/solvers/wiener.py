@@ -1,15 +1,18 @@
 """The best linear estimate."""
 
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any
 
 import torch
 from deepinv.physics import LinearPhysics
 from torch import Tensor
-from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
+from torch.fft import fftfreq, irfftn, rfftfreq, rfftn
 
-from pnp_sv.solvers.base import Solver, Step, number
+from pnp_sv.filters import slope
+from pnp_sv.solvers.base import Solver, number
 from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.results import Step
 
 
 class Wiener(Solver):
@@ -19,10 +22,15 @@ class Wiener(Solver):
     1 / (f² + f₀²). For a varying PSF, each part of the field is filtered with its own H, and a few
     conjugate-gradient steps remove the seams between the parts and the ringing at the border.
 
+    Given ``noise`` as a number, it is a linear filter: ``screen`` and ``nonnegative`` are then off
+    by default. Only the scene's power is still read from the image, unless ``rho`` or
+    ``data_range`` states it.
+
     Args:
         rho: The noise's power over the scene's. By default it follows the noise.
         corner: f₀, in cycles a pixel.
-        accuracy: A bound on the rms error, as a share of the intensity range.
+        accuracy: A bound on the rms error, as a share of the intensity range. By default 0.01,
+            or 0.0001 for the linear filter.
 
     See `Solver` for the other settings.
     """
@@ -33,29 +41,35 @@ class Wiener(Solver):
         *,
         rho: float | None = None,
         corner: float = 0.05,
-        accuracy: float = 0.01,
+        accuracy: float | None = None,
         **settings: Any,
     ) -> None:
+        linear = isinstance(settings.get("noise"), Real)
+        settings = {"screen": not linear, "nonnegative": not linear} | settings
+        accuracy = (1e-4 if linear else 1e-2) if accuracy is None else accuracy
         super().__init__(physics, **settings)
         self.rho = None if rho is None else number("rho", rho)
         self.corner, self.accuracy = number("corner", corner), number("accuracy", accuracy)
 
     def iterate(self, problem: Problem) -> Iterator[Step]:
-        rho = self.rho or 0.14 * (problem.sigma / 0.01) ** 1.65
-        problem.chosen["rho"] = rho
+        rho = self.rho or 0.14 * (problem.sigma / problem.contrast / 0.01) ** 1.65
 
         def spectrum(squared_frequency: Tensor) -> Tensor:
             """That of C, scaled to a peak of 1."""
             return 1 / (1 + squared_frequency / self.corner**2)
 
-        height, width = problem.start.shape[2:]
-        prior = spectrum(fftfreq(height)[:, None] ** 2 + rfftfreq(width) ** 2).to(problem.y)
-        mean = torch.ones_like(problem.start) * problem.start.mean((2, 3), keepdim=True)
-        x = mean + problem.correction(
+        sides, axes = problem.start.shape[2:], tuple(range(2, problem.start.ndim))
+        along = torch.meshgrid(*map(fftfreq, sides[:-1]), rfftfreq(sides[-1]), indexing="ij")
+        prior = spectrum(torch.stack(along).square().sum(0)).to(problem.y)
+        mean = torch.ones_like(problem.start) * problem.start.mean(axes, keepdim=True)
+        if sides != problem.y.shape[2:]:  # The scene goes on beyond the frame, and so may a slope.
+            mean = mean + problem.model.tensor(slope(problem.model.array(problem.start)))
+        step = problem.correction(
             problem.residual(mean),
             rho * self.corner**2,
             accuracy=self.accuracy,
-            covariance=lambda x: irfft2(rfft2(x) * prior, x.shape[2:]),
+            covariance=lambda x: irfftn(rfftn(x, dim=axes) * prior, sides, axes),
             spectrum=spectrum,
         )
-        yield Step(problem.project(x), converged=True)
+        x = problem.project(mean + step.x)
+        yield Step(x, converged=True, accurate=step.accurate, settings={"rho": rho})

@@ -11,9 +11,9 @@ from torch import Tensor
 from pnp_sv.networks.restorer import check_frame
 from pnp_sv.optics.seidel import COEFFICIENTS, SeidelLens
 from pnp_sv.physics.checks import real_tensor
-from pnp_sv.physics.noise import estimate_noise
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.shift_varying import ShiftVaryingBlur
+from pnp_sv.sensor import PoissonGaussian, noise_of, simulate
 from pnp_sv.training.images import Patches
 
 _HOLD_OUT_EVERY, _VALIDATION_FRAMES = 10, 8
@@ -65,17 +65,12 @@ class SimulatedPairs:
         physics = self.operators[int(rng.integers(len(self.operators)))]
         return self._measure(rng, physics, self.patches.draw(rng, count))
 
-    @torch.no_grad()
     def _measure(self, rng: Generator, physics: BlurOperator, scenes: Tensor) -> Frames:
         height, width = physics.sharp_shape
         x = scenes[..., :height, :width].to(self.device)
         with torch.autocast(x.device.type, enabled=False):
-            if physics.boundary == "open":
-                x, y = physics.margin.crop(x), physics.observe(x)
-            else:
-                y = physics.A(x)
-        grain = torch.from_numpy(rng.standard_normal(y.shape, dtype=np.float32))
-        return Frames(x, y + self.noise * grain.to(y))
+            x, y = simulate(physics, x, PoissonGaussian(0, self.noise), rng)
+        return Frames(x, y - y.new_tensor(physics.offset).view(-1, 1, 1))
 
 
 class MeasuredPairs:
@@ -100,7 +95,7 @@ class MeasuredPairs:
         self.frames, self.channels = Frames(x[~held], y[~held]), x.shape[1]
         self.validation = Frames(x[held][:_VALIDATION_FRAMES], y[held][:_VALIDATION_FRAMES])
         first = y[0].double().numpy()
-        noise = estimate_noise(first, np.ones(first.shape, bool), None)
+        noise = noise_of(first)
         self.noise = float(np.mean(noise.variance(first)) ** 0.5)
 
     def draw(self, rng: Generator, count: int) -> Frames:

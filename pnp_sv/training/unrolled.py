@@ -6,20 +6,47 @@ whole loop is cheap to differentiate. Zhang, Van Gool and Timofte, "Deep Unfoldi
 Super-Resolution", train through such a loop too.
 """
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
+from deepinv.physics import Denoising
 from numpy.random import Generator
 from torch import Tensor, nn
 from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
-from pnp_sv.solvers import dpir
-from pnp_sv.solvers.hqs import penalty
+from pnp_sv.solvers.dpir import DPIR, sigma_range
+from pnp_sv.solvers.problem import Fit
 from pnp_sv.training.blurs import SIZE, random_psf
 
 # Gradients flow through only so many of the last iterations, which bounds the memory.
 _REMEMBERED = 6
 _BORDER = 4
+
+
+@dataclass(frozen=True)
+class Periodic:
+    """A batch of problems, each with one PSF and a circular boundary, as splitting sees them."""
+
+    start: Tensor
+    transfer: Tensor
+    sigma: float
+    lower: float
+
+    def residual(self, x: Tensor) -> Tensor:
+        return self.start - irfft2(self.transfer * rfft2(x), x.shape[2:])
+
+    def fit(self, z: Tensor, rho: float, **hints: Any) -> Fit:
+        data, power = self.transfer.conj() * rfft2(self.start), self.transfer.abs().square()
+        return Fit(irfft2((data + rho * rfft2(z)) / (power + rho), z.shape[2:]))
+
+    def project(self, x: Tensor) -> Tensor:
+        return x.clamp_min(self.lower)
+
+    def spread(self, power: float) -> None:
+        return None
 
 
 class Unrolled:
@@ -42,32 +69,18 @@ class Unrolled:
             [self._measure(rng, *pair, level) for pair in zip(clean, transfer, strict=True)]
         )
         # Users also set the number of iterations, and the noise is only ever estimated.
-        usual = max(4, np.ceil(1.45 * np.log(dpir.sigma_range(level)[0] / level)))
+        usual = max(4, np.ceil(1.45 * np.log(sigma_range(level)[0] / level)))
         count = round(usual * rng.choice([0.8, 1, 1, 1, 1.2, 1.6, 3]))
         noise = level * np.exp(rng.normal(0.03, 0.08))
         device, lower = next(network.parameters()).device, rng.choice([0, -np.inf])
-        restored = self.restore(network, y.to(device), transfer.to(device), noise, count, lower)
+        problem: Any = Periodic(y.to(device), transfer.to(device), noise, lower)
+        iterates = DPIR(Denoising(), network, iterations=count).iterate(problem)
+        for remaining in range(count, 0, -1):
+            with torch.set_grad_enabled(torch.is_grad_enabled() and remaining <= _REMEMBERED):
+                restored = next(iterates).x
         error = (restored.cpu() - clean)[..., _BORDER:-_BORDER, _BORDER:-_BORDER]
         # The floor keeps blank patches from ruling the loss.
         return (error.square().mean((1, 2, 3)) + 0.003 * level + 0.1 * level**2).log().mean()
-
-    def restore(
-        self,
-        network: nn.Module,
-        y: Tensor,
-        transfer: Tensor,
-        noise: float,
-        count: int,
-        lower: float,
-    ) -> Tensor:
-        z, data, power = y, transfer.conj() * rfft2(y), transfer.abs().square()
-        for k, sigma in enumerate(np.geomspace(*dpir.sigma_range(noise), count).tolist()):
-            with torch.set_grad_enabled(torch.is_grad_enabled() and k >= count - _REMEMBERED):
-                rho = penalty(noise, sigma, k, None)
-                x = irfft2((data + rho * rfft2(z)) / (power + rho), self.shape)
-                z = dpir.turned(network, k, x, sigma)
-                z = z.clamp_min(lower) if k < count - 1 else z
-        return z
 
     def _measure(self, rng: Generator, clean: Tensor, transfer: Tensor, noise: float) -> Tensor:
         """Now and then the PSF is a little wrong, or the noise is smoothed, as in real data."""

@@ -38,7 +38,7 @@ def spots(psf, step=32):
 
 
 def test_flawed_beads_restore_almost_as_well_as_the_truth():
-    clump, neighbour, cut = PLACES[10] + (2, 3), PLACES[45] + (7, -6), (0.5, 100)
+    clump, neighbour, cut = PLACES[10] + (1, 2), PLACES[45] + (7, -6), (0.5, 100)
     places = np.vstack([PLACES, clump, neighbour, cut])
     calibration = fit_beads(slide(places))
     sources = [s for s in calibration.channels[0].sources if s.verdict != "hot pixel"]

@@ -345,7 +345,9 @@ def test_a_corrupted_file_is_read_or_refused_but_never_crashes(run, tmp_path, na
 
 
 def test_the_public_samples_come_back_unchanged(shared, through):
-    for path in sorted((shared / "formats").iterdir()):
+    paths = [path for path in sorted((shared / "formats").iterdir()) if path.suffix in FORMATS]
+    assert len(paths) >= 16
+    for path in paths:
         source = f"{path}::kernels{{3}}" if path.suffix == ".mat" else path
         before, after = ps.read_image(source), ps.read_image(through(source, path.name))
         assert sorted(after.axes) == sorted(before.axes), path

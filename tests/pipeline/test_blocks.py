@@ -71,7 +71,7 @@ def test_windows_of_a_large_frame_find_its_noise_and_its_one_bright_place(monkey
     record = json.loads(history.split(" ", 3)[3])
     assert record["blocks"] == 4
     assert record["channels"][0]["noise"]["gain"] == pytest.approx(1, rel=0.3)
-    expected = solver.assess(y)[0]["data_range"][1]
+    expected = solver.solve(y).settings["data_range"][1]
     assert record["channels"][0]["data_range"][1] == pytest.approx(expected, rel=0.15)
 
 

@@ -9,6 +9,7 @@ import pytest
 import tifffile
 
 import pnp_sv as ps
+from pnp_sv.evaluation import psnr
 from pnp_sv.io import Metadata
 from pnp_sv.pipeline import OperatorSource, deblur_image
 from tests.helpers import apply, gaussian, lens_blur, photo
@@ -76,16 +77,35 @@ def test_only_rgb_meets_the_colour_denoiser(axes, seen):
     assert channels == seen
 
 
-@pytest.mark.parametrize("solver", [ps.DPIR, ps.RichardsonLucy])
-def test_a_time_series_does_not_flicker(solver):
+def test_a_series_shares_its_camera_and_each_frame_keeps_its_own_scale():
+    physics, scene = lens_blur(64), photo(64)
+    rng, heights = np.random.default_rng(0), [3000, 300, 30]
+    frames = np.stack([rng.poisson(apply(physics, h * scene)) + 100.0 for h in heights])
+    seen = []
+
+    class Watching(ps.DPIR):
+        def iterate(self, problem):
+            seen.append((self.given.camera, float(problem.start.max() - problem.start.min())))
+            return super().iterate(problem)
+
+    series = deblur_image(ps.Image(frames, "TYX"), Watching(physics)).data
+    cameras, ranges = zip(*seen, strict=True)
+    assert len(set(cameras)) == 1
+    assert cameras[0].noise.gain == pytest.approx(1, rel=0.15)
+    assert min(ranges) > 0.8
+    for x, y, height in zip(series, frames, heights, strict=True):
+        alone = ps.DPIR(physics).reconstruct(y)
+        truth = 100 + height * scene
+        assert psnr(x, truth) > psnr(alone, truth) - 0.3
+
+
+def test_richardson_lucy_stops_together_in_a_series_so_that_it_does_not_flicker():
     physics = lens_blur(64)
     still = apply(physics, photo(64)) + np.random.default_rng(0).normal(0, 0.01, (64, 64))
     flash = np.zeros((64, 64))
     flash[4:10, 4:10] = 3
-    frames = np.stack([still, still + apply(physics, flash)])
-    shared, apart = (
-        deblur_image(ps.Image(frames, axes), solver(physics)).data for axes in ("TYX", "QYX")
-    )
+    frames, solver = np.stack([still, still + apply(physics, flash)]), ps.RichardsonLucy(physics)
+    shared, apart = (deblur_image(ps.Image(frames, axes), solver).data for axes in ("TYX", "QYX"))
     flicker = [np.diff(result[:, 36:, 36:], axis=0).std() for result in (shared, apart)]
     assert flicker[0] < 0.3 * flicker[1]
 

@@ -109,9 +109,7 @@ def test_richardson_lucy_with_a_background_follows_its_formula():
     for _ in range(8):
         x *= dense.T @ (y.ravel() / (dense @ x + 0.3)) / dense.sum(0)
     ours = ps.RichardsonLucy(physics, iterations=8, accelerate=False, background=0.3, screen=False)
-    np.testing.assert_allclose(
-        ours.reconstruct(y).ravel(), x * (y - 0.3).sum() / (dense @ x).sum(), atol=3e-4
-    )
+    np.testing.assert_allclose(ours.reconstruct(y).ravel(), x, atol=3e-4)
 
 
 def test_acceleration_gets_further():
@@ -195,7 +193,7 @@ def test_a_wrong_psf_on_dark_ground_is_noticed_and_leaves_no_rings():
     scene[np.ix_([20, 45, 70, 92], [22, 50, 88])] = 2000
     _, y = observe(lens_blur(96), scene, noise=0.1)
     right, wrong = (ps.DPIR(lens_blur(96, widen=w)).solve(y + 20) for w in (1, 1.25))
-    assert right.settings["operator_error"] == 0 < wrong.settings["operator_error"]
+    assert 10 * right.settings["operator_error"] < wrong.settings["operator_error"]
     assert wrong.image.min() > 19
     assert wrong.image.max() > 1.5 * y.max()
     assert (wrong.image - 20).sum() == pytest.approx(y.sum(), rel=0.02)

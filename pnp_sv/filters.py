@@ -1,0 +1,59 @@
+"""Small filters over ``(C, *space)`` arrays, with any number of spatial axes."""
+
+import numpy as np
+from scipy import ndimage
+
+
+def space(image: np.ndarray) -> tuple[int, ...]:
+    """The spatial axes."""
+    return tuple(range(1, image.ndim))
+
+
+def smooth(image: np.ndarray, width: float) -> np.ndarray:
+    """A Gaussian filter with a standard deviation of ``width``."""
+    return ndimage.gaussian_filter(image, width, axes=space(image), truncate=3)
+
+
+def shifted(image: np.ndarray, steps: int, axis: int) -> np.ndarray:
+    """Each pixel's neighbour ``steps`` further along ``axis``. The border's value continues."""
+    return image.take(np.arange(image.shape[axis]) + steps, axis, mode="clip")
+
+
+def ramp(values: np.ndarray | float, start: float, end: float) -> np.ndarray:
+    """0 up to ``start``, 1 from ``end`` on, and linear in between."""
+    return np.clip((values - start) / (end - start), 0, 1)
+
+
+def slope(image: np.ndarray) -> np.ndarray:
+    """The plane that fits ``image`` best, about its mean."""
+    plane = np.zeros(image.shape)
+    for axis in space(image):
+        place = np.arange(n := image.shape[axis]) - (n - 1) / 2
+        place = place.reshape(-1, *(1,) * (image.ndim - 1 - axis))
+        plane += place * np.mean(image * place) / (np.mean(place**2) or 1)
+    return plane
+
+
+def fill(image: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Replace the pixels that are not ``known`` by a smooth continuation of those that are.
+
+    They start at their nearest known value, and then move to lessen the squared Laplacian. That
+    carries slopes and curvature across a narrow gap.
+    """
+    if known.all():
+        return image
+    filled = np.where(known, image, 0)
+    for plane, own in zip(filled, known, strict=True):
+        if own.any():
+            nearest = ndimage.distance_transform_edt(~own, None, False, True)
+            plane[:] = plane[tuple(nearest)]
+    # Nesterov's accelerated descent. The Laplacian's norm is 4 for each axis.
+    step, previous = ~known / (4 * (image.ndim - 1)) ** 2, filled
+    for k in range(12):
+        ahead = filled + k / (k + 3) * (filled - previous)
+        previous, filled = filled, ahead - step * laplacian(laplacian(ahead))
+    return filled
+
+
+def laplacian(image: np.ndarray) -> np.ndarray:
+    return np.sum([ndimage.correlate1d(image, [1, -2, 1], axis) for axis in space(image)], 0)

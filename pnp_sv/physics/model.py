@@ -1,0 +1,202 @@
+"""Any linear operator, as a solver needs it: from the unknown scene to the sensor, at unit gain."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from deepinv.physics import LinearPhysics
+from torch import Tensor
+
+from pnp_sv.filters import fill
+from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.physics.strips import StripFilter
+
+# PSFs are sampled at no more than this many places along each axis.
+_MOST_SAMPLES = 7
+
+
+class Model:
+    """An operator about which nothing is known but ``A`` and ``A_adjoint``.
+
+    ``like`` is a ``(1, C, *space)`` measurement of the working precision and device. The typical
+    response to a scene of ones, ``gain``, is divided out.
+    """
+
+    #: The operator's stated error, as `BlurOperator` defines it.
+    error = 0.0
+    #: About how far the operator carries light, in pixels.
+    reach = 8
+
+    def __init__(self, physics: LinearPhysics, like: Tensor) -> None:
+        self.physics, self.like = physics, like
+        #: The work done so far, for the record. It has no effect on any result.
+        self.tally: Counter[str] = Counter()
+        try:
+            self.ones = torch.ones_like(self._adjoint(like))
+            flat = self._forward(self.ones)
+        except RuntimeError as error:
+            message = f"got y of shape {tuple(like.shape)}, which the operator refuses: {error}"
+            raise ValueError(message) from error
+        if flat.shape != like.shape or flat.is_complex():
+            raise ValueError(
+                f"got y of shape {tuple(like.shape)}, but the operator gives {flat.dtype} "
+                f"measurements of shape {tuple(flat.shape)}"
+            )
+        #: Whether A only moves light about, as blurs, masks and binning do.
+        self.carries_light = bool(flat.min() >= -0.1 * flat.max() and flat.max() > 0)
+        if self.carries_light:
+            self.gain = float(flat[flat > 0.1 * flat.max()].median())
+        else:
+            self.gain = self._largest_eigenvalue(1.0) ** 0.5
+        if not 0 < self.gain < np.inf:
+            raise ValueError(f"the operator has a gain of {self.gain}; it must pass some light")
+        #: A·1, the flat field.
+        self.flat = flat / self.gain
+
+    def A(self, x: Tensor) -> Tensor:
+        self.tally["applications"] += 1
+        return self._forward(x) / self.gain
+
+    def At(self, y: Tensor) -> Tensor:
+        self.tally["applications"] += 1
+        return self._adjoint(y) / self.gain
+
+    def crop(self, x: Tensor) -> Tensor:
+        """The part of the unknown that the user asked for."""
+        return x
+
+    def lift(self, image: Tensor) -> Tensor:
+        """Carry a map over the sensor to the scene, without sharpening it."""
+        if not self.carries_light:
+            return self.At(image)
+        light = self.At(self.flat)
+        seen = light > 1e-3 * light.max()
+        ratio = torch.where(seen, self.At(image * self.flat) / light, 0)
+        return self.tensor(fill(self.array(ratio), self.array(seen) > 0))
+
+    def squared_norm(self, weights: Tensor | float = 1.0) -> float:
+        """An upper bound on ‖√weights · A‖²."""
+        return self._largest_eigenvalue(weights) / self.gain**2
+
+    @property
+    def power(self) -> StripFilter | None:
+        """|H|² of each part of the field, if A is locally a convolution."""
+        return None
+
+    @cached_property
+    def psfs(self) -> np.ndarray:
+        """A ``(*grid, C, *taps)`` sample of the PSFs, from corner to corner, at unit gain.
+
+        Here it is one: the response to a point in the middle of the scene, around its peak.
+        """
+        point, axes = torch.zeros_like(self.ones), self.like.ndim - 2
+        point[0].movedim(0, -1)[tuple(n // 2 for n in point.shape[2:])] = 1
+        image = self.array(self.A(point))
+        if not (self.carries_light and image.max() > 0):
+            return np.ones((1,) * axes + (len(image),) + (1,) * axes)
+        peak = np.unravel_index(image.sum(0).argmax(), image.shape[1:])
+        padded = np.pad(image, [(0, 0)] + [(self.reach, self.reach)] * axes)
+        box = slice(None), *(slice(p, p + 2 * self.reach + 1) for p in peak)
+        return padded[box][(None,) * axes]
+
+    @cached_property
+    def spot_radius(self) -> float:
+        """That of a disc with a typical PSF's area, (Σk)² / Σk². For a Gaussian it is 2σ."""
+        axes = self.like.ndim - 2
+        psfs = self.psfs.reshape(-1, np.prod(self.psfs.shape[-axes:]))
+        areas = psfs.sum(1) ** 2 / np.square(psfs).sum(1).clip(1e-30)
+        return float(max(np.median(areas), 1) ** (1 / axes) / np.pi**0.5)
+
+    @cached_property
+    def blind(self) -> np.ndarray:
+        """Sensor pixels that no scene can light, such as the holes of an inpainting mask."""
+        return self.array(self.flat.abs() + self.A(self._noise()).abs()) < 1e-5
+
+    def undershoot(self) -> float:
+        """How far the image of a point dips below zero, as a share of its peak."""
+        image = self.A((self._noise() > 2).to(self.like))
+        return max(-float(image.min() / image.max().clamp_min(1e-30)) - 1e-5, 0)
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(np.ascontiguousarray(array)[None], dtype=self.like.dtype).to(self.like)
+
+    @staticmethod
+    def array(tensor: Tensor) -> np.ndarray:
+        return tensor[0].cpu().double().numpy()
+
+    def _forward(self, x: Tensor) -> Tensor:
+        return self.physics.A(x)
+
+    def _adjoint(self, y: Tensor) -> Tensor:
+        return self.physics.A_adjoint(y)
+
+    def _largest_eigenvalue(self, weights: Tensor | float) -> float:
+        """That of Aᵀ weights A, with a margin, since power iteration approaches it from below."""
+        x = self.ones + self._noise()
+        for _ in range(15):
+            x = self._adjoint(weights * self._forward(x / x.norm().clamp_min(1e-30)))
+            self.tally["applications"] += 2
+        return 1.08 * float(x.norm())
+
+    def _noise(self) -> Tensor:
+        return self.tensor(np.random.default_rng(0).standard_normal(self.ones.shape[1:]))
+
+
+class BlurModel(Model):
+    """One of our operators. With an open boundary, the unknown includes the margin."""
+
+    def __init__(self, physics: BlurOperator, like: Tensor) -> None:
+        self.open, self.error = physics.boundary == "open", physics.error
+        self.reach = max(max(physics.psf_shape) // 2, 4)
+        super().__init__(physics, like)
+
+    def crop(self, x: Tensor) -> Tensor:
+        return self.physics.margin.crop(x) if self.open else x
+
+    def lift(self, image: Tensor) -> Tensor:
+        return self.physics.margin.extend(image, "edge") if self.open else image
+
+    @cached_property
+    def power(self) -> StripFilter:
+        return self.physics.local_power(self.like).mapped(lambda power, *_: power / self.gain**2)
+
+    @cached_property
+    def psfs(self) -> np.ndarray:
+        physics = self.physics
+        lengths = zip(physics.shape, physics.variation_length(), strict=True)
+        grid = tuple(min(1 + round(3 * n / length), _MOST_SAMPLES) for n, length in lengths)
+        psfs = physics.cached("samples", self.like, lambda: physics.psf_grid(grid))
+        return psfs.cpu().double().numpy() / self.gain
+
+    @cached_property
+    def blind(self) -> np.ndarray:
+        return np.zeros(self.like.shape[1:], bool)
+
+    def _forward(self, x: Tensor) -> Tensor:
+        return self.physics.observe(x) if self.open else self.physics.A(x)
+
+    def _adjoint(self, y: Tensor) -> Tensor:
+        return self.physics.backproject(y) if self.open else self.physics.A_adjoint(y)
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Answers for another library's operator what a `BlurOperator` says of itself."""
+
+    physics: LinearPhysics
+    #: The frame is unknown, and the operator may mix channels.
+    shape, channels, mixes_channels = None, 1, True
+    psf_shape, offset, croppable = (1, 1), (0.0,), False
+
+    def channel(self, index: int) -> LinearPhysics:
+        return self.physics
+
+
+def described(physics: LinearPhysics) -> BlurOperator | Foreign:
+    return physics if isinstance(physics, BlurOperator) else Foreign(physics)
+
+
+def model_of(physics: LinearPhysics, like: Tensor) -> Model:
+    return (BlurModel if isinstance(physics, BlurOperator) else Model)(physics, like)

@@ -1,0 +1,112 @@
+"""What belongs to the instrument and not to the scene: its noise, offset and PSFs' error."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pnp_sv.filters import ramp, space
+from pnp_sv.sensor import defects, operator_error, patterns
+from pnp_sv.sensor.likelihood import INDEPENDENT, Fit, Terms, first_guess, fit_spectra
+from pnp_sv.sensor.noise import PoissonGaussian
+from pnp_sv.sensor.offset import fit_offset
+from pnp_sv.sensor.sample import Sample
+from pnp_sv.sensor.spectra import spectra_of
+
+# Small blocks find the flat places that show noise. Large ones resolve the zeros of a PSF's
+# spectrum, which a wrong PSF has in the wrong places.
+_NOISE_SIDE, _ERROR_SIDE = 16, 64
+# A solver takes whatever stands above its white noise for the scene. Smoothed noise therefore
+# counts at its full power, which it has at this low frequency, in cycles a pixel.
+_LOW_FREQUENCY = 0.05
+# The blocks' own unknowns explain a little of the noise, and leave this share of its power.
+_KEPT = 0.98
+
+
+@dataclass(frozen=True, kw_only=True)
+class Camera:
+    """What all frames from one instrument share. Levels are in the units of y.
+
+    Attributes:
+        noise: The white noise that does as much harm as the real one.
+        smoothing: The real noise is white noise under a Gaussian of this width, in pixels.
+        stripes: For each axis, the standard deviation of an offset that each line across it has.
+        offset: The part of every value that did not come through the optics.
+        darkness: No scene gives a value below this.
+        saturation: The level at which values are clipped, or infinity.
+        operator_error: The rms error of A x, over the rms detail of the image around it.
+        full_weight: The user's weight of a pixel that has just this noise.
+    """
+
+    noise: PoissonGaussian
+    smoothing: float = 0.0
+    stripes: tuple[float, ...] = ()
+    offset: float = 0.0
+    darkness: float = 0.0
+    saturation: float = np.inf
+    operator_error: float = 0.0
+    full_weight: float = 1.0
+
+
+def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen: bool) -> Camera:
+    """A ``noise`` that is given is used as given. Without ``screen``, only the noise is sought."""
+    images, given = [sample.y for sample in samples], noise or PoissonGaussian(0)
+    stripes = tuple(patterns.stripe_deviation(images, axis) for axis in space(images[0]) if screen)
+    camera = Camera(
+        noise=given,
+        stripes=stripes,
+        offset=given.offset,
+        darkness=given.offset,
+        saturation=min(sample.saturation for sample in samples),
+        operator_error=operator_error.stated(samples),
+        full_weight=float(np.median(np.concatenate([s.weights[s.weights > 0] for s in samples]))),
+    )
+    if noise is not None and not screen:
+        return camera
+
+    images = [patterns.without_stripes(y, stripes) for y in images]
+    darkest = min(float(sample.level[sample.measured].min()) for sample in samples)
+    seek_offset = screen and not (given.gain or given.offset)
+    if (blocks := spectra_of(samples, images, _NOISE_SIDE, darkest)) is None:
+        # An even image lacks the flat field's pattern altogether, so all of its level is offset.
+        offset = darkest if seek_offset and not any(map(np.ptp, images)) else given.offset
+        noise = noise or PoissonGaussian(0, max(map(defects.grain, images)))
+        return replace(camera, noise=noise, offset=offset)
+
+    if noise is None:
+        rounding = max(defects.quantum(sample.y[sample.measured]) for sample in samples) ** 2 / 12
+        fit = fit_spectra(blocks, first_guess(blocks), ("floor", "gain", "decay"), rounding)
+        white = max(rounding, float(np.median([sample.blocking for sample in samples])) ** 2)
+        camera = _with_noise(camera, fit, darkest, float(blocks.levels.mean()), white)
+    else:
+        terms = Terms(float(noise.variance(np.array(darkest))), noise.gain)
+        fit, white = fit_spectra(blocks, terms, ()), 0.0
+    if seek_offset:
+        # The flat field has lines too, and taking out stripes may have weakened them.
+        expected = fit.expected + _NOISE_SIDE**2 * np.square(stripes).sum()
+        camera = replace(camera, offset=fit_offset(blocks, expected, darkest))
+    if screen and (blocks := spectra_of(samples, images, _ERROR_SIDE, darkest)) is not None:
+        error = operator_error.fitted(blocks, fit.terms, white, samples[0].model)
+        camera = replace(camera, operator_error=max(error, camera.operator_error))
+    return camera
+
+
+def _with_noise(camera: Camera, fit: Fit, darkest: float, level: float, white: float) -> Camera:
+    """``level`` is the blocks' mean above the ``darkest``, and ``white`` a further variance."""
+    share = np.exp(-fit.terms.decay * _LOW_FREQUENCY**2) / _KEPT
+    floor, gain = share * fit.terms.floor + white, share * fit.terms.gain
+    covariance = np.linalg.inv(INDEPENDENT * fit.information[:2, :2] + 1e-3 * np.eye(2))
+    errors = np.sqrt(abs(covariance.diagonal()))  # Those of log floor and log gain.
+
+    # Photon noise grows from zero at the offset, so the level at which the variance would vanish is
+    # below it. Three standard errors, and a fifth for what the model lacks, make sure of that.
+    vanishing = darkest - floor / gain * np.exp(min(3 * errors.sum() + 0.2, 30))
+    # A gain that does not stand clear of its standard error is counted as even noise.
+    clear = ramp(1 / errors[1], 2, 4)
+    floor, gain = float(floor + (1 - clear) * gain * level), float(clear * gain)
+    return replace(
+        camera,
+        noise=PoissonGaussian(gain, floor**0.5, darkest if gain else 0.0),
+        smoothing=max(fit.terms.decay, 0) ** 0.5 / (2 * np.pi),
+        darkness=max(float(vanishing), 0.0),
+    )

@@ -1,0 +1,112 @@
+"""The conditions under which a measurement was made, from samples of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from deepinv.physics import Denoising
+
+from pnp_sv.filters import slope, smooth
+from pnp_sv.physics.model import model_of
+from pnp_sv.sensor.camera import Camera, fit_camera
+from pnp_sv.sensor.noise import PoissonGaussian
+from pnp_sv.sensor.reading import read
+from pnp_sv.sensor.sample import Sample
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What belongs to one scene, in the units of the result.
+
+    Attributes:
+        low, high: The values that a prior sees as 0 and 1.
+        floor: The scene is nowhere darker than this.
+        deviation: The standard deviation of a typical pixel, in the units of y.
+        contrast: The share of the range that is detail, and not an even slope across the frame.
+    """
+
+    low: float
+    high: float
+    floor: float
+    deviation: float
+    contrast: float = 1.0
+
+
+@dataclass(frozen=True)
+class Conditions:
+    camera: Camera
+    scale: Scale
+
+
+@dataclass(frozen=True, kw_only=True)
+class Given:
+    """What is known beforehand. `Solver` documents the user's part.
+
+    The frames of a series are given their common ``camera``, and the blocks of a frame their
+    common ``scale`` too.
+    """
+
+    noise: PoissonGaussian | None = None
+    saturation: float | None = None
+    screen: bool = True
+    data_range: tuple[float, float] | None = None
+    camera: Camera | None = None
+    scale: Scale | None = None
+
+
+def estimate(samples: Sequence[Sample], given: Given) -> Conditions:
+    """Fit the model of a measurement to ``samples``, for all that is not ``given``."""
+    camera = given.camera or fit_camera(samples, given.noise, given.screen)
+    return Conditions(camera, given.scale or _scale(samples, camera, given.data_range))
+
+
+def noise_of(y: np.ndarray) -> PoissonGaussian:
+    """The noise of a ``(C, *space)`` image whose blur is not known."""
+    model, ones = model_of(Denoising(), torch.ones(1, *y.shape)), np.ones(y.shape)
+    return fit_camera([Sample.of(model, y, ones, 0 * ones, screen=False)], None, False).noise
+
+
+def _scale(
+    samples: Sequence[Sample], camera: Camera, data_range: tuple[float, float] | None
+) -> Scale:
+    ends, reliefs, variances, magnitude = [], [], [], 0.0
+    for sample in samples:
+        reading, gain, used = read(sample, camera), sample.model.gain, sample.measured
+        smoothed, noise = smooth(reading.picture, 1), np.sqrt(np.median(reading.grain)) / gain
+        ends += [
+            smoothed.min(),
+            smoothed.max(),
+            max(reading.picture.max() - 5 * noise, smoothed.max()),
+        ]
+        reliefs.append(np.ptp(smoothed - slope(smoothed)) - np.ptp(smoothed) + ends[-1] - ends[-3])
+        variances.append(reading.grain[used] * camera.full_weight / sample.weights[used])
+        magnitude = max(magnitude, float(abs(sample.y - sample.starlight)[used].max()) / gain)
+    pooled, gain = np.concatenate(variances), max(sample.model.gain for sample in samples)
+    # A few very bright pixels must not set what is typical.
+    deviation = float(min(pooled.mean(), 2 * np.median(pooled)) ** 0.5)
+    floor = min(_floor(sample, camera) for sample in samples)
+    if data_range is not None:
+        return Scale(*data_range, floor, deviation)
+
+    darkest, extent = camera.offset + min(ends), np.ptp(ends)
+    room = 0.05 * extent  # Sharpening widens the range.
+    low = float(darkest - np.clip(darkest - floor, 0, room))
+    span = (
+        float(max(darkest + extent + room - low, 5 * deviation / gain, 1e-4 * magnitude)) or 1e-20
+    )
+    contrast = np.clip((span - extent + max(reliefs)) / span, 5 * deviation / gain / span, 1)
+    return Scale(low, low + span, floor, deviation, float(contrast))
+
+
+def _floor(sample: Sample, camera: Camera) -> float:
+    """The darkest scene: that of no light, unless the data go below it.
+
+    A background was then over-subtracted, and the scene's dips may be ten times deeper than the
+    blur shows them.
+    """
+    # Smoothing leaves a fifth of the noise, and chance takes that no more than 5 σ down.
+    level = sample.level - sample.background + np.sqrt(camera.noise.variance(sample.level))
+    deficit = min(float(level[sample.measured].min()) - camera.darkness, 0)
+    light = (camera.darkness + 10 * deficit - camera.offset) / sample.model.gain
+    return camera.offset + (light / float(sample.flat.max()) if light > 0 else light)

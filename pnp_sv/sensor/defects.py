@@ -1,0 +1,139 @@
+"""Pixels that do not follow the model of a measurement: no scene could make them through the PSF.
+
+Each test compares a step between neighbouring pixels with the steps beside it. Optics spread a
+step over several pixels, and a fault of the sensor does not.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import ndimage
+
+from pnp_sv.filters import ramp, shifted, space
+
+#: Faults are sought that are up to this many pixels across, and of any length.
+WIDTHS = (1, 2, 3)
+# Noise exceeds this many standard deviations about once in a billion pixels.
+_SIGNIFICANT = 6
+# How many times sharper than its PSF real detail may be. A PSF that is a third too wide does that.
+_MARGIN = 3
+# Noise does not repeat one value this many times in a row.
+_RUN = 9
+
+
+def roughness(y: np.ndarray) -> np.ndarray:
+    """The standard deviation of white noise that would be as rough as ``y`` is around each pixel.
+
+    It is a mean of square roots, which a few wild pixels hardly move, and at least the step in
+    which the values are rounded or counted.
+    """
+    axes = [axis for axis in space(y) if y.shape[axis] > 2] or space(y)
+    steps = (np.sqrt(abs(ndimage.correlate1d(y, [1, -2, 1], axis))) for axis in axes)
+    mean = ndimage.uniform_filter(sum(steps) / len(axes), 15, axes=space(y))
+    # E √|n| is 0.822 for unit Gaussian noise, and a second difference has a variance of 6.
+    return np.maximum((mean / 0.822) ** 2 / 6**0.5, max(quantum(y) / 2, 1e-5 * np.ptp(y)))
+
+
+def grain(y: np.ndarray) -> float:
+    """The least that the noise of ``y`` can be: the `roughness` of its smoothest places."""
+    return float(np.quantile(roughness(y).flat[:: y.size // 50_000 + 1], 0.1))
+
+
+def quantum(y: np.ndarray) -> float:
+    """The step between the levels of rounded values. Next to nothing for continuous ones."""
+    steps = np.diff(np.unique(y.flat[:: y.size // 50_000 + 1]))
+    return float(steps.min()) if len(steps) > 2 else 0.0
+
+
+def sharpness(psfs: np.ndarray) -> np.ndarray:
+    """For each axis and width, the largest rise over its shoulder in any ``(n, *taps)`` PSF."""
+    psfs = np.pad(psfs, [(0, 0)] + [(2, 2)] * (psfs.ndim - 1)).astype(np.float32)
+    psfs /= psfs.max(space(psfs), keepdims=True).clip(1e-30)
+    # Only what holds a twentieth of the peak is looked at, which saves time on wide wings.
+    box = ndimage.find_objects(ndimage.maximum_filter(psfs.max(0) > 0.05, 7).astype(int))
+    psfs = psfs[:, *box[0]] if box else psfs
+    ratios = []
+    for axis in space(psfs):
+        # A point between two pixels is the sharpest thing of even width.
+        both = np.concatenate([psfs, (psfs + shifted(psfs, 1, axis)) / 2])
+        ratios.append([(rise / (below + 3e-3)).max() for rise, _, below in _steps(both, axis)])
+    # The top of any smooth peak is a parabola, for which the ratio is w / (w + 2).
+    return np.maximum(ratios, [w / (w + 2) for w in WIDTHS])
+
+
+def faultiness(y: np.ndarray, psfs: np.ndarray, least: float = 0.0) -> np.ndarray:
+    """From 0 to 1, how surely each pixel is a hot or dead one, or part of a line or a cosmic ray.
+
+    It rises from 0 where a pixel stands out by all that noise and the ``(n, *taps)`` PSFs
+    allow, to 1 at twice that. The noise is taken to be at ``least`` so large.
+    """
+    scale = float(np.ptp(y)) or 1.0
+    y = ((y - y.mean()) / scale).astype(np.float32)
+    worst, deviation = np.zeros_like(y), np.maximum(roughness(y), least / scale)
+    for axis, limits in zip(space(y), sharpness(psfs).tolist(), strict=True):
+        for width, limit, (rise, fall, shoulder) in zip(
+            WIDTHS, limits, _steps(y, axis), strict=True
+        ):
+            allowed = _SIGNIFICANT * deviation + _MARGIN * limit * (shoulder + deviation)
+            excess = np.maximum(rise, fall) / np.maximum(allowed, 1e-30)
+            for step in range(width if excess.max() > 1 else 0):
+                np.maximum(worst, shifted(excess, -step, axis), out=worst)
+    return ramp(worst, 1, 2)
+
+
+def _steps(y: np.ndarray, axis: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For the run of each width that starts at a pixel, three heights along ``axis``.
+
+    They are how far the run stands above both of its neighbours, how far below both, and the mean
+    step from those neighbours to the next pixels outward.
+    """
+    at = {step: shifted(y, step, axis) for step in range(-2, max(WIDTHS) + 2)}
+    low, high, before = y, y, abs(at[-1] - at[-2])
+    for width in WIDTHS:
+        low, high = np.minimum(low, at[width - 1]), np.maximum(high, at[width - 1])
+        rise, fall = low - np.maximum(at[-1], at[width]), np.minimum(at[-1], at[width]) - high
+        yield rise, fall, (before + abs(at[width] - at[width + 1])) / 2
+
+
+def blank_pixels(y: np.ndarray, known: np.ndarray, least: float = 0.0) -> np.ndarray:
+    """Regions that were filled in, not measured: they have one exact value, and a sharp outline.
+
+    Darkness has one value too, but light fades into it. Steps up to ``least`` are noise.
+    """
+    flat = np.zeros(y.shape, bool)
+    for axis in space(y):
+        same = known & (y == shifted(y, 1, axis)) & (y == shifted(y, -1, axis))
+        if y.shape[axis] >= _RUN:
+            middles = ndimage.minimum_filter1d(same, _RUN - 2, axis)
+            flat |= ndimage.maximum_filter1d(middles, _RUN, axis)
+    if not flat.any():
+        return flat
+    labels, count = ndimage.label(flat, _within_channels(y.ndim))
+    excess, step = np.zeros(count + 1), max(quantum(y[known]), least)
+    for axis in space(y):
+        for way in (1, -1):
+            near, far = shifted(y, way, axis), shifted(y, 2 * way, axis)
+            outside = known & ~flat
+            rim = flat & shifted(outside, way, axis) & shifted(outside, 2 * way, axis)
+            first, second = abs(near - y)[rim], abs(far - near)[rim]
+            excess += np.bincount(labels[rim], first - _MARGIN * (second + step), count + 1)
+    return (excess > 0)[labels]
+
+
+def _within_channels(ndim: int) -> np.ndarray:
+    structure = ndimage.generate_binary_structure(ndim, 1)
+    structure[[0, 2]] = False
+    return structure
+
+
+def clipping_level(values: np.ndarray, suspected: float = np.inf) -> float:
+    """The largest value, if it is the ``suspected`` level or pixels pile up there. Else infinity.
+
+    The counts of a noisy image fall towards its largest value. Three pixels at the top, and over
+    twice as many as at any of the next three levels, are therefore a pile.
+    """
+    top = values.max(initial=-np.inf)
+    piled, below = np.sum(values == top), values[values < top]
+    if top == suspected or piled < 3 or not len(below):
+        return suspected if top == suspected else np.inf
+    return float(top) if piled > 2 * np.unique(below, return_counts=True)[1][-3:].max() else np.inf

@@ -1,0 +1,53 @@
+"""The noise of a sensor, and the simulation of a measurement."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pnp_sv.physics.operator import BlurOperator
+
+
+@dataclass(frozen=True)
+class PoissonGaussian:
+    """A sensor: y = gain · Poisson(photons) + offset + Normal(0, read_noise²), in units of y."""
+
+    gain: float = 1.0
+    read_noise: float = 0.0
+    offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        finite = np.isfinite([self.gain, self.read_noise, self.offset]).all()
+        if not finite or min(self.gain, self.read_noise) < 0:
+            raise ValueError(
+                f"got {self}; all must be finite, and gain and read_noise not negative"
+            )
+
+    def variance(self, mean: np.ndarray) -> np.ndarray:
+        """The variance of pixels whose expected value is ``mean``."""
+        return self.gain * np.maximum(mean - self.offset, 0) + self.read_noise**2
+
+    def sample(self, light: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """What the sensor records of ``light``, which is in units of y and without the offset."""
+        dtype = np.result_type(light, np.float32)
+        if self.gain:
+            light = self.gain * rng.poisson(np.maximum(light, 0) / self.gain)
+        grain = self.read_noise * rng.standard_normal(np.shape(light), dtype)
+        return (light + self.offset + grain).astype(dtype)
+
+
+@torch.no_grad()
+def simulate(
+    physics: BlurOperator, scenes: Tensor, noise: PoissonGaussian, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """The sharp frames of ``(B, C, *space)`` ``scenes``, and what the sensor records of them.
+
+    A scene either includes the margin, or is the frame alone and continues as the boundary says.
+    """
+    if scenes.shape[2:] == physics.shape:
+        sharp, light = scenes, physics.A(scenes)
+    else:
+        sharp, light = physics.margin.crop(scenes), physics.observe(scenes)
+    light = light + light.new_tensor(physics.offset).view(-1, *(1 for _ in physics.shape))
+    return sharp, torch.from_numpy(noise.sample(light.cpu().numpy(), rng)).to(light)

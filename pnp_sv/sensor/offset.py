@@ -1,0 +1,29 @@
+"""A camera's offset, which differs from even light only where the flat field A·1 is not even."""
+
+import numpy as np
+
+from pnp_sv.filters import ramp
+from pnp_sv.sensor.likelihood import INDEPENDENT, robust_weights
+from pnp_sv.sensor.spectra import Spectra
+
+
+def fit_offset(blocks: Spectra, expected: np.ndarray, darkest: float) -> float:
+    """The part of the level that lacks the pattern of the flat field, up to the ``darkest``.
+
+    ``expected`` is the power of all else in the ``blocks``.
+    A block of mean m holds (m − offset) · pattern in its spectrum, which is a linear regression.
+    The scene that lights a block is not quite at the block's level, so its contrast adds to the
+    error. An offset that does not stand clear of that error is taken for light.
+    """
+    offset, contrast = 0.0, float(blocks.levels.var())
+    for _ in range(4):
+        excess = (darkest + blocks.levels[:, None] - offset) * blocks.pattern - blocks.values
+        weights = robust_weights(abs(excess) ** 2 / expected) / expected
+        own = (weights * abs(blocks.pattern) ** 2).sum(1)
+        pulls = (weights * (excess * blocks.pattern.conj()).real).sum(1)
+        information = float((own / (1 + own * contrast)).sum()) + 1e-300
+        offset += float((pulls / (1 + own * contrast)).sum()) / information
+    # Neighbouring blocks share their scene, so averaging leaves at least a third of its contrast.
+    error = (1 / (INDEPENDENT * information) + contrast / 9) ** 0.5
+    offset = max(min(offset, darkest), 0.0)
+    return offset * float(ramp(offset / error, 1.5, 3))

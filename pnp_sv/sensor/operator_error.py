@@ -1,0 +1,53 @@
+"""The error of A x. A wrong PSF acts on detail, so it is a share of the local detail."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pnp_sv.filters import ramp, smooth
+from pnp_sv.physics.model import Model
+from pnp_sv.sensor.likelihood import Terms, fit_spectra
+from pnp_sv.sensor.sample import Sample
+from pnp_sv.sensor.spectra import Spectra
+
+# The rms `detail` of a photograph, as a share of its range.
+_PHOTOGRAPHIC_DETAIL = 0.05
+# No scene is quite a power law, and with exact PSFs that alone gives the fitted error a Wald
+# statistic of up to about 0.003 for each value of the periodograms. It counts from there on.
+_EVIDENCE = 0.002, 0.006
+# A fit that blames the PSF for much more than this share of the detail has misread the scene.
+_PLAUSIBLE = 0.3
+
+
+def detail(y: np.ndarray, model: Model) -> np.ndarray:
+    """What a Gaussian of `detail_width` takes from ``y``."""
+    return y - smooth(y, detail_width(model))
+
+
+def detail_width(model: Model) -> float:
+    return max(model.spot_radius, 3.0)  # A wide blur leaves no finer detail to see.
+
+
+def stated(samples: Sequence[Sample]) -> float:
+    """An operator states its error for a photograph. A busier image does not make it larger."""
+    if not (error := samples[0].model.error):
+        return 0.0
+    power = np.mean([np.square(detail(sample.y, sample.model)).mean() for sample in samples])
+    span = np.ptp([(sample.level.min(), sample.level.max()) for sample in samples]) or 1.0
+    return error / max(float(power**0.5 / span), _PHOTOGRAPHIC_DETAIL)
+
+
+def fitted(blocks: Spectra, noise: Terms, white: float, model: Model) -> float:
+    """From the power that the measurement has where the PSF should pass none.
+
+    That power is not white. It is counted as the white noise that harms a Wiener filter as much.
+    """
+    fit = fit_spectra(blocks, noise._replace(error=0.03), ("error",), white)
+    f2 = blocks.squared_frequency
+    signal = fit.sharp * f2 * blocks.passed
+    amplified = signal * fit.sharp / fit.expected**2 + 1e-300
+    variances = fit.terms.error**2 * (amplified * fit.sharp).sum(1) / amplified.sum(1)
+    details = (signal * np.expm1(-2 * np.pi**2 * detail_width(model) ** 2 * f2) ** 2).mean(1)
+    ratio = float(variances.sum() / (details.sum() + 1e-300)) ** 0.5
+    evidence = float(ramp(fit.information[3, 3] / signal.size, *_EVIDENCE))
+    return evidence**0.5 * ratio / (1 + (ratio / _PLAUSIBLE) ** 2)

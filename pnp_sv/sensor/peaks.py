@@ -1,0 +1,129 @@
+"""How far each peak of a matched filter's response is a point.
+
+Every test gives a share from 0 to 1, and the prior gets the rest of the peak's light. A small
+change in the measurement therefore makes a small change in the split.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from pnp_sv.filters import ramp
+from pnp_sv.physics.model import Model
+
+# Each pair holds the value at which a peak has no share, and that at which it has all.
+# Its height in standard deviations of the texture around it: at first, and with all peaks fitted.
+_NOTICED, _CONFIRMED = (3, 5), (6, 10)
+# How far the response falls on every side of it. Along a line or an edge it does not fall.
+_FALL = 0.5, 0.75
+# The share of its light that falls inside the frame. The end of a line outside looks like a point.
+_SEEN = 0.8, 0.95
+# The share of its fitted light that lies within one pixel of the peak.
+_CONCENTRATION = 0.7, 0.9
+# The halo that the fit leaves around it, over its height. A resolved object leaves one.
+_HALO = 0.12, 0.06
+# A point's light lies within this many pixels of its peak.
+_REACH = 2.3
+
+
+@dataclass(frozen=True, eq=False)
+class Peaks:
+    """All maps cover the scene. ``seen`` is the share of each pixel's light that the frame gets."""
+
+    seen: np.ndarray
+    radius: float
+    grain: float
+
+    @classmethod
+    def through(cls, model: Model, grain: float) -> "Peaks":
+        seen = model.array(model.At(torch.ones_like(model.like))).mean(0)
+        fullest = ndimage.maximum_filter(seen, 4 * round(model.spot_radius) + 3)
+        return cls(seen / fullest.clip(1e-6), model.spot_radius, grain)
+
+    @property
+    def near(self) -> np.ndarray:
+        """The pixels about a peak that may hold its light."""
+        return _ball(_REACH, self.seen.ndim)
+
+    @property
+    def area(self) -> float:
+        """About the number of pixels under a PSF."""
+        return (2 * self.radius + 1) ** self.seen.ndim
+
+    @property
+    def ring(self) -> float:
+        """The distance at which the response to a point has fallen to about zero."""
+        return 1.2 * self.radius + 0.7
+
+    def noticed(self, response: np.ndarray) -> np.ndarray:
+        """The share of each peak, before it is fitted."""
+        tops = response == ndimage.maximum_filter(response, 3)
+        at = np.nonzero(tops & (response > _NOTICED[0] * self.grain / self.area**0.5))
+        fall = 1 - _around(response, at, _shell(self.ring, response.ndim)).max(1) / response[at]
+        shares = np.zeros(response.shape)
+        shares[at] = ramp(fall, *_FALL) * ramp(self.seen[at], *_SEEN)
+        at = np.nonzero(shares)
+        shares[at] *= ramp(response[at] / self._texture(response, at), *_NOTICED)
+        return shares
+
+    def confirmed(
+        self, shares: np.ndarray, heights: np.ndarray, left: np.ndarray, light: np.ndarray | None
+    ) -> np.ndarray:
+        """What remains of the ``shares`` of peaks of these ``heights``, once they are fitted.
+
+        ``left`` is the response to the residual. The fitted ``light`` is given once it has been
+        free to spread, and so can show an object's size.
+        """
+        at, kept = np.nonzero(shares), np.zeros(shares.shape)
+        kept[at] = shares[at] * ramp(heights[at] / self._texture(left, at), *_CONFIRMED)
+        if light is not None:
+            cores, offsets = ndimage.maximum_filter(shares > 0, 3), _offsets(self.near)
+            core, whole = (_around(part, at, offsets).sum(1) for part in (light * cores, light))
+            halo = _around(left, at, _shell(self.radius, left.ndim)).mean(1) - left[at]
+            kept[at] *= ramp(core / whole.clip(1e-30), *_CONCENTRATION)
+            kept[at] *= ramp(halo / heights[at], *_HALO)
+        return kept
+
+    def least_size(self, shares: np.ndarray, heights: np.ndarray, left: np.ndarray) -> float:
+        """The width of the smallest Gaussian spot that the data can tell from a point.
+
+        A spot of variance v changes the image of a point by about v / radius² of its height, which
+        is hidden if it is below the usual misfit. A pixel has a variance of up to 1/4 anyway.
+        """
+        at = np.nonzero(shares)
+        misfit = np.square(_around(left, at, _shell(self.radius, left.ndim))).mean(1) ** 0.5
+        weights = shares[at] * heights[at]
+        usual = np.quantile(misfit / heights[at], 0.5, weights=weights, method="inverted_cdf")
+        return float(max(min(usual, 0.25) * self.radius**2 - 1 / 4, 0) ** 0.5)
+
+    def _texture(self, response: np.ndarray, at: tuple[np.ndarray, ...]) -> np.ndarray:
+        """A robust standard deviation of the response within five rings of each place."""
+        lattice = (_offsets(_ball(6, response.ndim)) * 5 / 6 * self.ring).round().astype(int)
+        values = np.ma.masked_where(
+            _around(self.seen, at, lattice) < 0.5, _around(response, at, lattice)
+        )
+        spread = np.ma.median(abs(values - np.ma.median(values, 1)[:, None]), 1)
+        return np.maximum(np.ma.filled(spread, 0) / 0.6745, self.grain / self.area**0.5)
+
+
+def _around(image: np.ndarray, at: tuple[np.ndarray, ...], offsets: np.ndarray) -> np.ndarray:
+    """The ``(places, offsets)`` values of ``image``. Its border continues outward."""
+    parts = zip(at, offsets.T, image.shape, strict=True)
+    return image[*((own[:, None] + steps).clip(0, n - 1) for own, steps, n in parts)]
+
+
+def _ball(radius: float, axes: int) -> np.ndarray:
+    reach = int(radius)
+    return np.square(np.indices((2 * reach + 1,) * axes) - reach).sum(0) <= radius**2
+
+
+def _shell(radius: float, axes: int) -> np.ndarray:
+    """The offsets of the pixels at about ``radius``."""
+    ball = _ball(max(radius, 1) + 0.5, axes)
+    return _offsets(ball & ~ndimage.binary_erosion(ball))
+
+
+def _offsets(footprint: np.ndarray) -> np.ndarray:
+    return np.argwhere(footprint) - len(footprint) // 2

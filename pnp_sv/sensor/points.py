@@ -1,0 +1,87 @@
+"""Stars and puncta: the second component of a scene, which is sparse and positive.
+
+A denoiser cannot follow a point that is far brighter than its ground, and leaves a dark ring. Such
+points are therefore fitted first, over a smooth ground, and the prior sees what remains. Hook and
+Lucy, "Image Restorations of High Photometric Quality", split a scene in two for the same reason.
+"""
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+
+from pnp_sv.filters import smooth
+from pnp_sv.physics.model import Model
+from pnp_sv.sensor.peaks import Peaks
+
+# The descent steps of each round. The first fits single pixels, which is quick.
+_STEPS = (4, 8, 10, 10, 10, 10)
+# How freely a point's light may move to the next pixels, and to those that the residual asks for.
+_DIFFUSION, _GROWTH = 0.1, 0.3
+
+
+def ground_width(model: Model) -> float:
+    """That of the Gaussian which separates points from the ground under them."""
+    return max(0.75 * model.spot_radius, 1.2)
+
+
+def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) -> Tensor | None:
+    """The scene of the points in the ``(C, *space)`` image ``y``, if it has any.
+
+    Only ``known`` pixels are fitted, though all guide the search. ``grain`` is the least that the
+    noise can be. Each round adds the peaks of what is still unexplained, and refits all points.
+    """
+    width, scale = ground_width(model), float(np.ptp(y)) or 1.0
+    y, grain = ((y - y.min()) / scale).astype(np.float32), max(grain / scale, 1e-6)
+    mask = known.astype(np.float32)
+    coverage, used = smooth(mask, width).clip(1e-3), model.tensor(mask)
+
+    def ground(image: np.ndarray) -> np.ndarray:
+        return smooth(mask * image, width) / coverage
+
+    def matched(image: np.ndarray) -> np.ndarray:
+        """The detail of ``image``, carried back to the scene. A point gives a peak at its place."""
+        return model.array(model.At(model.tensor(image - smooth(image, width))))
+
+    def refit(points: Tensor, guide: Tensor, steps: int) -> Tensor:
+        """Accelerated projected descent on the misfit, with a free ground in each small window.
+
+        Each pixel's step is in proportion to the ``guide``, as in De Pierro, "A Modified
+        Expectation Maximization Algorithm for Penalized Likelihood Estimation in Emission
+        Tomography". Any guide gives a safe step, and the points' own light keeps them sparse.
+        """
+        curvature = model.At(used * model.A(guide))
+        step, ahead = (
+            guide / curvature.clamp_min(1e-4 * curvature.max() / peaks.area + 1e-30),
+            points,
+        )
+        for k in range(steps):
+            misfit = y - model.array(model.A(ahead)).astype(np.float32)
+            pull = model.At(model.tensor(mask * (misfit - smooth(ground(misfit), width))))
+            previous, points = points, ahead.addcmul(step, pull).clamp_min(0)
+            ahead = points.lerp(previous, -k / (k + 3))
+        return points
+
+    peaks = Peaks.through(model, grain)
+    points, residual, response = torch.zeros_like(model.ones), y, matched(y)
+    shares, heights, light = np.zeros(peaks.seen.shape), np.zeros(peaks.seen.shape), 0 * response
+    for turn, steps in enumerate(_STEPS):
+        new = peaks.noticed(response.mean(0)) * (shares == 0)
+        if not (new.any() or shares.any()):
+            return None
+        guide = (new > 0) * response.clip(0)
+        if turn:
+            grown = light + _DIFFUSION * smooth(light, 0.8) + _GROWTH * response.clip(0)
+            guide += ndimage.binary_dilation(shares > 0, peaks.near) * grown
+        shares, heights = shares + new, heights + (new > 0) * response.mean(0)
+        points = refit(points, model.tensor(guide), steps)
+        last, residual = residual, y - model.array(model.A(points))
+        residual, light = np.where(known, residual, ground(residual)), model.array(points)
+        response = matched(residual)
+        kept = peaks.confirmed(shares, heights, response.mean(0), light.sum(0) if turn else None)
+        if not kept.any():
+            return None
+        if turn and abs(residual - last).max() < grain:
+            break
+    light = light * ndimage.maximum_filter(kept, footprint=peaks.near)
+    return model.tensor(scale * smooth(light, peaks.least_size(kept, heights, response.mean(0))))

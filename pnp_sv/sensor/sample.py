@@ -1,0 +1,114 @@
+"""A measurement beside its operator, with what can be told of its pixels before any noise model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from pnp_sv.filters import fill, smooth
+from pnp_sv.physics.model import Model
+from pnp_sv.sensor import defects
+from pnp_sv.sensor.patterns import compression_deviation
+from pnp_sv.sensor.points import find_points
+
+
+class NoDataError(ValueError):
+    """Every pixel of a measurement is missing or left out."""
+
+    def __str__(self) -> str:
+        return "y has no usable pixel: every one is NaN, infinite, saturated or masked"
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One image, or a part of one. All maps are ``(C, *space)``. `Sample.of` builds it.
+
+    Attributes:
+        raw: The values as they were given.
+        y: The same, with a smooth continuation in place of those that are missing or wrong.
+        weights: The user's, lessened for doubtful pixels, and 0 for those that are not used.
+        background: Known light that is not from the scene.
+        blocking: The standard deviation of JPEG's error, or 0.
+        clipped: Pixels that say only that the light was at least ``saturation``.
+        left_out: The pixels of each cause, other than the user's mask.
+        points: The scene of the points, at the model's unit gain, if there are any.
+    """
+
+    model: Model
+    raw: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+    background: np.ndarray
+    blocking: float
+    saturation: float
+    clipped: np.ndarray
+    left_out: dict[str, np.ndarray]
+    points: Tensor | None
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        raw: np.ndarray,
+        weights: np.ndarray,
+        background: np.ndarray,
+        *,
+        saturation: float | None = None,
+        suspected: float = np.inf,
+        screen: bool = True,
+    ) -> "Sample":
+        """``suspected`` is a level at which other frames of this camera were clipped."""
+        wanted = (weights > 0) & ~model.blind
+        missing = wanted & ~np.isfinite(raw)
+        known, screen = wanted & ~missing, screen and model.carries_light
+        if not known.any():
+            raise NoDataError
+        y, blank, faults = fill(raw, known), np.zeros_like(known), np.zeros(raw.shape)
+        blocking = compression_deviation(y)
+        if screen:
+            blank = defects.blank_pixels(y, known, blocking)
+            y, known = fill(y, ~blank), known & ~blank
+            psfs = model.psfs.reshape(-1, *model.psfs.shape[1 - y.ndim :])
+            faults = known * defects.faultiness(y, psfs, blocking)
+            if faults.any():
+                y = y + faults * (fill(y, known & (faults == 0)) - y)
+        sound = known & (faults < 1)
+        if saturation is None:
+            saturation = defects.clipping_level(raw[sound], suspected) if screen else np.inf
+        clipped = sound & (raw >= saturation)
+        if not (measured := sound & ~clipped).any():
+            raise NoDataError
+
+        points = None
+        if screen:
+            guess = np.maximum(fill(y, ~clipped), y) - background
+            points = find_points(model, guess, measured, max(defects.grain(y), blocking))
+        causes = {"NaN": missing, "blank": blank, "saturated": clipped, "hot": known & ~sound}
+        left_out = {cause: pixels for cause, pixels in causes.items() if pixels.any()}
+        weights = np.where(sound, weights * (1 - faults), 0)
+        return cls(
+            model, raw, y, weights, background, blocking, saturation, clipped, left_out, points
+        )
+
+    @cached_property
+    def measured(self) -> np.ndarray:
+        """The pixels whose values count as they stand."""
+        return (self.weights > 0) & ~self.clipped
+
+    @cached_property
+    def flat(self) -> np.ndarray:
+        """The flat field A·1, at the model's unit gain."""
+        return self.model.array(self.model.flat)
+
+    @cached_property
+    def level(self) -> np.ndarray:
+        """Each pixel's expected value. A pixel's own would trust those that happen to be low."""
+        return smooth(self.y, 1.5)
+
+    @cached_property
+    def starlight(self) -> np.ndarray:
+        """What the ``points`` add to ``y``."""
+        if self.points is None:
+            return np.zeros(self.y.shape)
+        return self.model.array(self.model.A(self.points))

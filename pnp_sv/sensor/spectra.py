@@ -1,0 +1,122 @@
+"""Local power spectra of a measurement, beside those that its PSFs predict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy import fft
+
+from pnp_sv.sensor.sample import Sample
+
+# Kaiser's window of this β leaks less than 1e-5 of a frequency's power beyond 2.4 bins.
+_BETA, _LOBE = 7, 2.4
+# The most pixels in the blocks of one fit. That many give the noise to about 1%.
+_PIXELS = 2**17
+
+
+@dataclass(frozen=True)
+class Spectra:
+    """Those of ``n`` blocks at ``m`` frequencies. White noise of variance v has a power of v.
+
+    Attributes:
+        frequency: ``(m, axes)``, in cycles a pixel.
+        values: ``(n, m)`` Fourier coefficients.
+        pattern: Those of the flat field A·1, over its mean in the block.
+        passed: The power that the PSF passes of a scene whose spectrum is 1 / f².
+        levels: ``(n,)`` means of the blocks, above the image's darkest level.
+        shares: How much of each block was measured.
+    """
+
+    frequency: np.ndarray
+    values: np.ndarray
+    pattern: np.ndarray
+    passed: np.ndarray
+    levels: np.ndarray
+    shares: np.ndarray
+
+    @cached_property
+    def power(self) -> np.ndarray:
+        return abs(self.values) ** 2 / self.shares[:, None]
+
+    @cached_property
+    def squared_frequency(self) -> np.ndarray:
+        return np.square(self.frequency).sum(1)
+
+
+def spectra_of(
+    samples: Sequence[Sample], images: Sequence[np.ndarray], side: int, darkest: float
+) -> Spectra | None:
+    """Those of the samples' ``images``, unless they are too small or too even to have any."""
+    sides = tuple(np.min([y.shape[1:] for y in images], 0).clip(max=side).tolist())
+    most = max(_PIXELS // int(np.prod(sides)) // len(samples), 1)
+    used = np.linalg.norm(_frequencies(sides) * sides, axis=-1) > _LOBE
+    if used.sum() < 8:
+        return None
+    parts = (_blocks(*pair, sides, used, most) for pair in zip(samples, images, strict=True))
+    values, pattern, passed, means, shares = map(np.concatenate, zip(*parts, strict=True))
+    if not (values != 0).any():
+        return None
+    levels = (means - darkest).clip(1e-6 * (np.ptp(means) + abs(values).mean()))
+    return Spectra(_frequencies(sides)[used], values, pattern, passed, levels, shares)
+
+
+def _blocks(
+    sample: Sample, y: np.ndarray, sides: tuple[int, ...], used: np.ndarray, most: int
+) -> list[np.ndarray]:
+    """The fields of `Spectra` for about ``most`` blocks, which overlap by up to a half."""
+    psfs, flat = sample.model.psfs, sample.flat
+    frame, axes = np.array(y.shape[1:]), tuple(range(1, y.ndim))
+    starts = 1 + 2 * (frame - sides) // sides
+    thinned = min(most / len(y) / starts.prod(), 1) ** (1 / max((starts > 1).sum(), 1))
+    spans = [
+        np.linspace(0, room, max(round(count * thinned), 1)).round().astype(int)
+        for room, count in zip(frame - sides, starts, strict=True)
+    ]
+    channel, *corner = (a.ravel() for a in np.meshgrid(range(len(y)), *spans, indexing="ij"))
+    window = reduce(np.multiply.outer, [np.kaiser(n + 1, _BETA)[:-1] for n in sides])
+    window /= np.linalg.norm(window)
+
+    def blocks(image: np.ndarray) -> np.ndarray:
+        return sliding_window_view(image, sides, axes)[channel, *corner]
+
+    def mean(stack: np.ndarray) -> np.ndarray:
+        return (stack * window**2).sum(axes, keepdims=True)
+
+    def transform(stack: np.ndarray) -> np.ndarray:
+        return fft.rfftn((stack - mean(stack)) * window, axes=axes)[:, used]
+
+    pixels = blocks(y)
+    # Each block mixes the PSFs that were sampled in and around it.
+    mix = np.ones((len(channel), 1))
+    for first, side, n, count in zip(corner, sides, frame, psfs.shape, strict=False):
+        distance = abs(first[:, None] + side / 2 - np.linspace(0, n, count))
+        hats = (1 - distance / max(n / max(count - 1, 0.5), side / 2)).clip(0)
+        mix = (mix[:, :, None] * (hats / hats.sum(1, keepdims=True))[:, None]).reshape(len(mix), -1)
+    nodes = _passed(psfs.reshape(-1, *psfs.shape[-len(sides) :]), window)[:, used]
+    nodes = nodes.reshape(mix.shape[1], -1, used.sum())
+    passed = np.concatenate(
+        [mix[channel == c] @ nodes[:, c % nodes.shape[1]] for c in range(len(y))]
+    )
+    # A block of one value says nothing about the noise.
+    shares = mean(blocks(sample.measured)).ravel() * (np.ptp(pixels, axes) > 0)
+    pattern = transform(blocks(flat) / mean(blocks(flat)).clip(1e-3))
+    parts = transform(pixels), pattern, passed, mean(pixels).ravel(), shares
+    return [part[shares > 0] for part in parts]
+
+
+def _frequencies(sides: Sequence[int]) -> np.ndarray:
+    along = [*map(fft.fftfreq, sides[:-1]), fft.rfftfreq(sides[-1])]
+    return np.stack(np.meshgrid(*along, indexing="ij"), -1)
+
+
+def _passed(psfs: np.ndarray, window: np.ndarray) -> np.ndarray:
+    """Expected periodograms: the transform of each autocovariance times the window's own."""
+    sides = window.shape
+    size = [n * (-(-k // n) + 1) for n, k in zip(sides, psfs.shape[1:], strict=True)]
+    scene = 1 / (np.square(_frequencies(size)).sum(-1) + (0.5 / max(sides)) ** 2)
+    taper = fft.irfftn(abs(fft.rfftn(window, size)) ** 2, size)
+    every = tuple(slice(None, None, big // n) for big, n in zip(size, sides, strict=True))
+    lags = (fft.irfftn(abs(fft.rfftn(psf, size)) ** 2 * scene, size) for psf in psfs)
+    return np.stack([fft.rfftn(own * taper).real[every].clip(0) for own in lags])

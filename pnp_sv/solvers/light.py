@@ -1,0 +1,36 @@
+"""Light that a solution leaves in its residual, and where it belongs."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pnp_sv.filters import ramp, smooth
+from pnp_sv.sensor import Sample
+from pnp_sv.sensor.points import ground_width
+from pnp_sv.sensor.reading import Reading
+from pnp_sv.solvers.problem import local_mean
+
+# Extended light is conserved over regions of about this many pixels each way.
+_REGION = 32
+
+
+def lost_light(sample: Sample, reading: Reading, misfit: np.ndarray, light: Tensor) -> Tensor:
+    """The scene that explains the local sums of a ``misfit``, both at the scale of y.
+
+    A fit with a wrong PSF misjudges a point's light, and an aperture does not. The rest goes to
+    the extended ``light`` in proportion, since priors shrink peaks more than they fill dips.
+    """
+    model, used, found = sample.model, sample.measured, torch.zeros_like(light)
+    if sample.points is not None:
+        width = 3 * ground_width(model)
+        parts = misfit, sample.starlight, reading.noise
+        missing, held, variance = (smooth(used * part, width) for part in parts)
+        deviation = np.sqrt(variance / (2 * np.pi**0.5 * width) ** (missing.ndim - 1))
+        clear = ramp(abs(missing) / deviation.clip(1e-300), 2, 4)
+        share = (clear * missing / held.clip(1e-300)).clip(-0.5, 0.5)
+        found = sample.points * model.lift(model.tensor(share))
+        misfit = misfit - model.array(model.A(found))
+    trust = used * (reading.grain + 1e-300) / (reading.variance + 1e-300)
+    lost, there = (model.tensor(trust * part) for part in (misfit, model.array(model.A(light))))
+    lost, there = local_mean(lost, _REGION), local_mean(there, _REGION)
+    return found + light * model.lift(torch.where(there > 0, lost / there, 0).clamp(-0.25, 0.25))
