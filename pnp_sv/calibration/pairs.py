@@ -20,7 +20,6 @@ from pnp_sv.physics import ShiftVaryingBlur, ShiftVaryingNeuralOperator
 from pnp_sv.physics.boundary import Margin
 from pnp_sv.physics.checks import real_tensor
 from pnp_sv.physics.neural import upsample
-from pnp_sv.sensor import noise_of
 
 # The preconditioner is a dense matrix over a PSF's taps: 0.8 GB at this size.
 MAX_PSF_SIZE = 101
@@ -212,6 +211,6 @@ def _joined(fits: list[Fit]) -> dict[str, Any]:
 
 def _noise_variance(residual: Tensor, weights: Tensor) -> float:
     """The white part of ``(N, H, W)`` residuals. The rest is the operator's."""
-    values = residual.double().numpy()
-    noise = noise_of(values)
-    return float(noise.variance(values.mean()))
+    # A second difference along each axis leaves white noise 6² times its variance, and little else.
+    finest, inner = residual.diff(2, 1).diff(2, 2), weights[:, 0, 1:-1, 1:-1]
+    return float((inner * finest**2).sum() / inner.sum().clamp_min(1e-30)) / 6**2
