@@ -5,14 +5,15 @@ step over several pixels, and a fault of the sensor does not.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
 from pnp_sv.filters import ramp, shifted, space
 
-#: Faults are sought that are up to this many pixels across, and of any length.
-WIDTHS = (1, 2, 3)
+# Faults are sought that are up to this many pixels across, and of any length.
+_WIDEST = 3
 # Noise exceeds this many standard deviations about once in a billion pixels.
 _SIGNIFICANT = 6
 # How many times sharper than its PSF real detail may be. A PSF that is a third too wide does that.
@@ -45,22 +46,6 @@ def quantum(y: np.ndarray) -> float:
     return float(steps.min()) if len(steps) > 2 else 0.0
 
 
-def sharpness(psfs: np.ndarray) -> np.ndarray:
-    """For each axis and width, the largest rise over its shoulder in any ``(n, *taps)`` PSF."""
-    psfs = np.pad(psfs, [(0, 0)] + [(2, 2)] * (psfs.ndim - 1)).astype(np.float32)
-    psfs /= psfs.max(space(psfs), keepdims=True).clip(1e-30)
-    # Only what holds a twentieth of the peak is looked at, which saves time on wide wings.
-    box = ndimage.find_objects(ndimage.maximum_filter(psfs.max(0) > 0.05, 7).astype(int))
-    psfs = psfs[:, *box[0]] if box else psfs
-    ratios = []
-    for axis in space(psfs):
-        # A point between two pixels is the sharpest thing of even width.
-        both = np.concatenate([psfs, (psfs + shifted(psfs, 1, axis)) / 2])
-        ratios.append([(rise / (below + 3e-3)).max() for rise, _, below in _steps(both, axis)])
-    # The top of any smooth peak is a parabola, for which the ratio is w / (w + 2).
-    return np.maximum(ratios, [w / (w + 2) for w in WIDTHS])
-
-
 def faultiness(y: np.ndarray, psfs: np.ndarray, least: float = 0.0) -> np.ndarray:
     """From 0 to 1, how surely each pixel is a hot or dead one, or part of a line or a cosmic ray.
 
@@ -69,30 +54,57 @@ def faultiness(y: np.ndarray, psfs: np.ndarray, least: float = 0.0) -> np.ndarra
     """
     scale = float(np.ptp(y)) or 1.0
     y = ((y - y.mean()) / scale).astype(np.float32)
-    worst, deviation = np.zeros_like(y), np.maximum(roughness(y), least / scale)
-    for axis, limits in zip(space(y), sharpness(psfs).tolist(), strict=True):
-        for width, limit, (rise, fall, shoulder) in zip(
-            WIDTHS, limits, _steps(y, axis), strict=True
-        ):
-            allowed = _SIGNIFICANT * deviation + _MARGIN * limit * (shoulder + deviation)
-            excess = np.maximum(rise, fall) / np.maximum(allowed, 1e-30)
-            for step in range(width if excess.max() > 1 else 0):
-                np.maximum(worst, shifted(excess, -step, axis), out=worst)
+    worst, deviation = np.zeros_like(y), np.maximum(roughness(y), least / scale + 1e-30)
+    for run, limit in zip(_runs(y), _sharpness(psfs), strict=True):
+        allowed = _SIGNIFICANT * deviation + _MARGIN * limit * (run.shoulder + deviation)
+        excess = np.maximum(run.rise, run.fall) / allowed
+        for step in range(run.width if excess.max() > 1 else 0):
+            np.maximum(worst, shifted(excess, -step, run.axis), out=worst)
     return ramp(worst, 1, 2)
 
 
-def _steps(y: np.ndarray, axis: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """For the run of each width that starts at a pixel, three heights along ``axis``.
+class _Run(NamedTuple):
+    """For the ``width`` pixels from each one on: how far they stand above all their neighbours,
+    how far below, and the step from those neighbours to the pixels beyond."""
 
-    They are how far the run stands above both of its neighbours, how far below both, and the mean
-    step from those neighbours to the next pixels outward.
-    """
-    at = {step: shifted(y, step, axis) for step in range(-2, max(WIDTHS) + 2)}
-    low, high, before = y, y, abs(at[-1] - at[-2])
-    for width in WIDTHS:
-        low, high = np.minimum(low, at[width - 1]), np.maximum(high, at[width - 1])
-        rise, fall = low - np.maximum(at[-1], at[width]), np.minimum(at[-1], at[width]) - high
-        yield rise, fall, (before + abs(at[width] - at[width + 1])) / 2
+    axis: int
+    width: int
+    rise: np.ndarray
+    fall: np.ndarray
+    shoulder: np.ndarray
+
+
+def _runs(y: np.ndarray) -> Iterator[_Run]:
+    """A single pixel among all its neighbours, and then the runs of each width along each axis."""
+    ring, axes = np.ones((1,) + (3,) * (y.ndim - 1), bool), space(y)
+    ring.flat[ring.size // 2] = False
+    high = ndimage.maximum_filter(y, footprint=ring, mode="mirror")
+    low = ndimage.minimum_filter(y, footprint=ring, mode="mirror")
+    beyond = ndimage.minimum_filter(y, 5, axes=axes), ndimage.maximum_filter(y, 5, axes=axes)
+    yield _Run(1, 1, y - high, low - y, np.where(y > high, high - beyond[0], beyond[1] - low))
+    for axis in axes:
+        at = {step: shifted(y, step, axis) for step in range(-2, _WIDEST + 2)}
+        low, high, before = y, y, abs(at[-1] - at[-2])
+        for width in range(1, _WIDEST + 1):
+            low, high = np.minimum(low, at[width - 1]), np.maximum(high, at[width - 1])
+            rise, fall = low - np.maximum(at[-1], at[width]), np.minimum(at[-1], at[width]) - high
+            yield _Run(axis, width, rise, fall, (before + abs(at[width] - at[width + 1])) / 2)
+
+
+def _sharpness(psfs: np.ndarray) -> list[float]:
+    """For each of the `_runs`, the largest rise over its shoulder in the image of any point."""
+    psfs = np.pad(psfs, [(0, 0)] + [(2, 2)] * (psfs.ndim - 1)).astype(np.float32)
+    psfs /= psfs.max(space(psfs), keepdims=True).clip(1e-30)
+    # Only what holds a twentieth of the peak is looked at, which saves time on wide wings.
+    box = ndimage.find_objects(ndimage.maximum_filter(psfs.max(0) > 0.05, 7).astype(int))
+    psfs = psfs[:, *box[0]] if box else psfs
+    # A point between two pixels is the sharpest thing of even width.
+    psfs = np.concatenate([psfs, *((psfs + shifted(psfs, 1, axis)) / 2 for axis in space(psfs))])
+    # The top of any smooth peak is a parabola, for which the ratio is w / (w + 2).
+    return [
+        max(float((run.rise / (run.shoulder + 3e-3)).max()), run.width / (run.width + 2))
+        for run in _runs(psfs)
+    ]
 
 
 def blank_pixels(y: np.ndarray, known: np.ndarray, least: float = 0.0) -> np.ndarray:

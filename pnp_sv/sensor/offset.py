@@ -25,5 +25,10 @@ def fit_offset(blocks: Spectra, expected: np.ndarray, darkest: float) -> float:
         offset += float((pulls / (1 + own * contrast)).sum()) / information
     # Neighbouring blocks share their scene, so averaging leaves at least a third of its contrast.
     error = (1 / (INDEPENDENT * information) + contrast / 9) ** 0.5
-    offset = max(min(offset, darkest), 0.0)
-    return offset * float(ramp(offset / error, 1.5, 3))
+    if not (clear := ramp(min(offset, darkest) / error, 1.5, 3)):
+        return 0.0
+    # The posterior's median, if the light at the darkest place is as likely to have any scale.
+    light = np.geomspace(1e-4, 1, 200) * darkest
+    cost = np.square((darkest - light - offset) / error) / 2
+    posterior = np.cumsum(np.exp(cost.min() - cost) * light / (light + contrast**0.5 / 4))
+    return float(clear * (darkest - np.interp(posterior[-1] / 2, posterior, light)))

@@ -17,6 +17,8 @@ _PHOTOGRAPHIC_DETAIL = 0.05
 _EVIDENCE = 0.002, 0.006
 # A fit that blames the PSF for much more than this share of the detail has misread the scene.
 _PLAUSIBLE = 0.3
+# The error lies at edges, which a prior restores from less, so it does half the harm of noise.
+_HARM = 0.5
 
 
 def detail(y: np.ndarray, model: Model) -> np.ndarray:
@@ -50,4 +52,4 @@ def fitted(blocks: Spectra, noise: Terms, white: float, model: Model) -> float:
     details = (signal * np.expm1(-2 * np.pi**2 * detail_width(model) ** 2 * f2) ** 2).mean(1)
     ratio = float(variances.sum() / (details.sum() + 1e-300)) ** 0.5
     evidence = float(ramp(fit.information[3, 3] / signal.size, *_EVIDENCE))
-    return evidence**0.5 * ratio / (1 + (ratio / _PLAUSIBLE) ** 2)
+    return _HARM * evidence**0.5 * ratio / (1 + (ratio / _PLAUSIBLE) ** 2)
