@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch.fft import irfft2, rfft2
 from pnp_sv.physics.boundary import Boundary, Margin, Shape
 from pnp_sv.physics.data_step import conjugate_gradients
 from pnp_sv.physics.nodes import GridNodes, corner_to_corner, hats
-from pnp_sv.physics.tiles import convolution_tile, cut, fast_length, paste
+from pnp_sv.physics.tiles import batched, fast_length
 
 
 @dataclass(frozen=True)
@@ -26,9 +25,8 @@ class Pairs:
     boundary: Boundary = "open"
 
     def __getitem__(self, index: slice | list[int]) -> "Pairs":
-        return replace(
-            self, scenes=self.scenes[index], frames=self.frames[index], weights=self.weights[index]
-        )
+        scenes, frames, weights = self.scenes[index], self.frames[index], self.weights[index]
+        return Pairs(scenes, frames, weights, self.margin, self.boundary)
 
     def channel(self, index: int) -> "Pairs":
         return replace(self, scenes=self.scenes[:, [index]], frames=self.frames[:, [index]])
@@ -54,9 +52,8 @@ class Whitening:
     def __init__(self, pairs: Pairs, grid: Shape = (1, 1)) -> None:
         (height, width), scenes = pairs.margin.psf_shape, pairs.scenes[:, 0]
         # Tapered, so that the edges of the images add no false detail.
-        taper = torch.outer(
-            *(torch.hann_window(n + 2, periodic=False)[1:-1] for n in scenes.shape[1:])
-        )
+        down, across = (torch.hann_window(n + 2, periodic=False)[1:-1] for n in scenes.shape[1:])
+        taper = torch.outer(down, across)
         size = [fast_length(n + k) for n, k in zip(scenes.shape[1:], (height, width), strict=True)]
         power = sum(rfft2(((s - s.mean()) * taper).double(), size).abs().square() for s in scenes)
         lags = irfft2(power, size) / (len(scenes) * taper.square().sum())
@@ -87,17 +84,9 @@ class NodeModel:
 
     def __init__(self, pairs: Pairs, grid: Shape) -> None:
         self.pairs, self.grid, margin = pairs, grid, pairs.margin
-        self.nodes = GridNodes(corner_to_corner(grid, margin.frame))
-        windows = self.nodes.scene_windows(margin, pairs.boundary)
-        tiles = [convolution_tile(w, margin.psf_shape, margin.frame, pairs.scenes) for w in windows]
-        step = max(2**19 // (len(pairs.scenes) * tiles[0].size[0] * tiles[0].size[1]), 1)
-        self.batches = []
-        for _, same in groupby(sorted(tiles, key=lambda t: t.size), lambda t: t.size):
-            group = list(same)
-            for part in (group[i : i + step] for i in range(0, len(group), step)):
-                self.batches.append(
-                    (part, [t.node for t in part], cut(pairs.scenes, part, target=False))
-                )
+        windows = GridNodes(corner_to_corner(grid, margin.frame)).windows(margin, pairs.boundary)
+        batches = batched(windows, margin, pairs.scenes, 2**19 // len(pairs.scenes))
+        self.parts = [(batch, batch.cut(pairs.scenes, target=False)) for batch in batches]
 
     @cached_property
     def _whitening(self) -> Whitening:
@@ -105,24 +94,19 @@ class NodeModel:
 
     def predict(self, psfs: Tensor) -> Tensor:
         frames = torch.zeros_like(self.pairs.frames)
-        for tiles, nodes, spectra in self.batches:
-            paste(
-                frames,
-                spectra * rfft2(psfs[nodes], tiles[0].size)[:, None, None],
-                tiles,
-                target=True,
-            )
+        for batch, spectra in self.parts:
+            transfer = rfft2(psfs[batch.nodes], batch.size)[:, None, None]
+            batch.paste(frames, spectra * transfer, target=True)
         return frames
 
     def correlate(self, frames: Tensor) -> Tensor:
         """The transpose of `predict`."""
         height, width = self.pairs.margin.psf_shape
         psfs = frames.new_zeros(self.grid[0] * self.grid[1], height, width)
-        for tiles, nodes, spectra in self.batches:
-            product = cut(frames, tiles, target=True).conj_physical_().mul_(spectra).sum((1, 2))
-            psfs.index_add_(
-                0, torch.tensor(nodes), irfft2(product.conj(), tiles[0].size)[:, :height, :width]
-            )
+        for batch, spectra in self.parts:
+            product = batch.cut(frames, target=True).conj_physical_().mul_(spectra).sum((1, 2))
+            lags = irfft2(product.conj(), batch.size)
+            psfs.index_add_(0, torch.tensor(batch.nodes), lags[:, :height, :width])
         return psfs
 
     def improve(self, psfs: Tensor, steps: int) -> Tensor:

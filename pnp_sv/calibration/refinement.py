@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from pnp_sv.calibration.least_squares import Pairs, Whitening
-from pnp_sv.physics.neural import upsample
-from pnp_sv.physics.terms import Terms
+from pnp_sv.physics.neural import layer_terms, upsample
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,8 @@ class Factors:
         return replace(self, **{side: upsample(getattr(self, side), grid)})
 
     def predict(self, pairs: Pairs) -> Tensor:
-        margin, kernels = pairs.margin, self.kernels
-        sides: list[Tensor | None] = []
-        for maps in (self.before, self.after):
-            constant = maps.shape[1:] == (1, 1)
-            kernels = kernels * maps if constant else kernels
-            sides.append(None if constant else upsample(maps, margin.frame)[:, None])
-        before = None if sides[0] is None else margin.extend_weights(sides[0], pairs.boundary)
-        terms = Terms(kernels[:, None], before, sides[1], margin)
+        kernels, before, after = self.kernels[:, None], self.before[:, None], self.after[:, None]
+        terms = layer_terms(kernels, before, after, pairs.margin.frame, pairs.boundary)
         return torch.cat([terms(scenes) for scenes in pairs.scenes.split(4)])
 
     def ordered(self, whitening: Whitening) -> "Factors":

@@ -1,24 +1,12 @@
 """Operators: A, its adjoint, the data step and saving."""
 
-from pnp_sv.physics.checks import PSFWarning
-from pnp_sv.physics.loading import load_physics
-from pnp_sv.physics.motion import MaskedMotionBlur, motion_kernel
-from pnp_sv.physics.neural import ShiftVaryingNeuralOperator
-from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.physics.product_convolution import ProductConvolution
-from pnp_sv.physics.ring import RingConvolution
-from pnp_sv.physics.shift_varying import ShiftVaryingBlur
-from pnp_sv.physics.verification import check_operator
-
-__all__ = [
-    "BlurOperator",
-    "MaskedMotionBlur",
-    "PSFWarning",
-    "ProductConvolution",
-    "RingConvolution",
-    "ShiftVaryingBlur",
-    "ShiftVaryingNeuralOperator",
-    "check_operator",
-    "load_physics",
-    "motion_kernel",
-]
+from pnp_sv.physics.checks import PSFWarning as PSFWarning
+from pnp_sv.physics.loading import load_physics as load_physics
+from pnp_sv.physics.motion import MaskedMotionBlur as MaskedMotionBlur
+from pnp_sv.physics.motion import motion_kernel as motion_kernel
+from pnp_sv.physics.neural import ShiftVaryingNeuralOperator as ShiftVaryingNeuralOperator
+from pnp_sv.physics.operator import BlurOperator as BlurOperator
+from pnp_sv.physics.product_convolution import ProductConvolution as ProductConvolution
+from pnp_sv.physics.ring import RingConvolution as RingConvolution
+from pnp_sv.physics.shift_varying import ShiftVaryingBlur as ShiftVaryingBlur
+from pnp_sv.physics.verification import check_operator as check_operator

@@ -26,6 +26,5 @@ def load_physics(path: StrPath) -> BlurOperator:
     try:
         return OPERATORS[settings["class"]].rebuild(settings["arguments"] | tensors)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(
-            f"{path} is not an operator that this release knows ({error!r})"
-        ) from error
+        message = f"{path} is not an operator that this release knows ({error!r})"
+        raise ValueError(message) from error

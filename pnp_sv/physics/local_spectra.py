@@ -1,6 +1,6 @@
 """A blur seen up close is a convolution: its power spectrum in each part of the frame."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,22 +11,16 @@ from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.nodes import grid_positions, hats, trimmed
 from pnp_sv.physics.strips import Segment, StripFilter, strip_length, windowed_span
 
+if TYPE_CHECKING:
+    from pnp_sv.physics.operator import BlurOperator
+
 _SMALLEST_STEP = 32
 # Where in a tile its PSF is sampled, in steps. The mean of several has none of their deep zeros.
 _SAMPLES = grid_positions(np.array([-0.3, 0.3]), np.array([-0.3, 0.3]))
 
 
-class PSFField(Protocol):
-    shape: Shape
-    psf_shape: Shape
-
-    def psfs_at(self, points: np.ndarray) -> Tensor: ...
-
-    def variation_length(self) -> tuple[float, float]: ...
-
-
-def local_power(field: PSFField, like: Tensor) -> StripFilter:
-    """Σⱼ √wⱼ |Hⱼ|² √wⱼ, which is close to A Aᵀ, and so is any function of it to that of A Aᵀ."""
+def local_power(field: "BlurOperator", like: Tensor) -> StripFilter:
+    """Σⱼ √wⱼ |Hⱼ|² √wⱼ ≈ A Aᵀ. With f(|Hⱼ|²) for |Hⱼ|², it approximates f(A Aᵀ) too."""
     knots = [
         np.linspace(0, n - 1, round(n / max(length, k / 2, _SMALLEST_STEP)) + 1)
         for n, length, k in zip(field.shape, field.variation_length(), field.psf_shape, strict=True)
@@ -43,9 +37,8 @@ def local_power(field: PSFField, like: Tensor) -> StripFilter:
     def power(row: int, cols: list[int], size: Shape) -> Tensor:
         places = grid_positions(knots[0][[row]], knots[1][cols]) + _SAMPLES[:, None] * steps
         psfs = field.psfs_at(places.reshape(-1, 2).clip(0, np.array(field.shape) - 1))
-        spectra = (
-            rfft2(part.to(like.dtype).to(like.device), size) for part in psfs.split(len(cols))
-        )
+        parts = psfs.to(like.dtype).to(like.device).split(len(cols))
+        spectra = (rfft2(part, size) for part in parts)
         return torch.stack([s.real**2 + s.imag**2 for s in spectra]).mean(0)
 
     rows, cols = (

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pnp_sv.physics import checks
-from pnp_sv.physics.boundary import Margin, Shape
+from pnp_sv.physics.boundary import Boundary, Margin, Shape
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.terms import Terms, responses
 
@@ -47,7 +47,7 @@ class ShiftVaryingNeuralOperator(BlurOperator):
         layers, _, channels, height, width = shapes[0]
         if layers > 1 and not height % 2 == width % 2 == 1:
             raise ValueError(f"got {height}×{width} kernels; several layers need odd sizes")
-        reach = layers * (height - 1) + 1, layers * (width - 1) + 1
+        reach = _reach(parts["kernels"], layers)
         super().__init__(shape=shape, psf_shape=reach, channels=channels, **settings)
         for name, part in parts.items():
             self.keep(name, part if part.requires_grad else nn.Parameter(part.float(), False))
@@ -97,38 +97,38 @@ class ShiftVaryingNeuralOperator(BlurOperator):
         return responses(self.kernels[0], before[0], after[0], points)
 
     def arguments(self) -> dict[str, Any]:
-        return super().arguments() | {
-            name: getattr(self, name).detach() for name in self.channel_axes
-        }
+        own = {name: getattr(self, name).detach() for name in self.channel_axes}
+        return super().arguments() | own
 
     def _layers(self, like: Tensor) -> list[Terms]:
-        def over(maps: Tensor, layers_left: int) -> Tensor:
-            """Maps over the frame and as much margin as the remaining layers still need."""
-            reach = layers_left * (height - 1) + 1, layers_left * (width - 1) + 1
-            full = upsample(maps.to(like.dtype).to(like.device), self.shape)
-            return Margin(self.shape, reach).extend_weights(full, self.boundary)
-
         def build() -> list[Terms]:
-            layers = []
-            for i, kernels in enumerate(self.kernels.to(like.dtype).to(like.device)):
-                left = len(self.kernels) - i
-                frame = (
-                    self.shape[0] + (left - 1) * (height - 1),
-                    self.shape[1] + (left - 1) * (width - 1),
-                )
-                sides: list[Tensor | None] = []
-                for maps, remaining in ((self.before[i], left), (self.after[i], left - 1)):
-                    constant = maps.shape[2:] == (
-                        1,
-                        1,
-                    )  # It joins the kernel, which halves the work.
-                    kernels = kernels * maps.to(kernels) if constant else kernels
-                    sides.append(None if constant else over(maps, remaining))
-                layers.append(Terms(kernels, sides[0], sides[1], Margin(frame, (height, width))))
-            return layers
+            parts = self.kernels, self.before, self.after
+            kernels, before, after = (part.to(like.dtype).to(like.device) for part in parts)
+            return [
+                layer_terms(kernels[i], before[i], after[i], self.shape, self.boundary, later)
+                for i, later in enumerate(reversed(range(len(kernels))))
+            ]
 
-        height, width = self.kernels.shape[3:]
         return self.cached("layers", like, build)
+
+
+def layer_terms(
+    kernels: Tensor, before: Tensor, after: Tensor, shape: Shape, boundary: Boundary, later: int = 0
+) -> Terms:
+    """One ``(R, C, ·, ·)`` layer. Its output keeps the margin that so many ``later`` ones need."""
+    margins = [Margin(shape, _reach(kernels, layers)) for layers in (later + 1, later)]
+    sides: list[Tensor | None] = []
+    for maps, margin in zip((before, after), margins, strict=True):
+        constant = maps.shape[2:] == (1, 1)  # It joins the kernel, which halves the work.
+        kernels = kernels * maps if constant else kernels
+        sides.append(None if constant else margin.extend_weights(upsample(maps, shape), boundary))
+    taps = kernels.shape[2], kernels.shape[3]
+    return Terms(kernels, sides[0], sides[1], Margin(margins[1].scene, taps))
+
+
+def _reach(kernels: Tensor, layers: int) -> Shape:
+    """The shape of the PSF of so many layers in a row."""
+    return layers * (kernels.shape[-2] - 1) + 1, layers * (kernels.shape[-1] - 1) + 1
 
 
 def upsample(maps: Tensor, shape: Shape) -> Tensor:

@@ -6,9 +6,15 @@ from itertools import product
 import numpy as np
 from scipy import ndimage
 from scipy.spatial import Delaunay
+from torch import Tensor
+from torch.fft import rfft2
 
-from pnp_sv.physics.boundary import Boundary, Margin
-from pnp_sv.physics.tiles import Window
+from pnp_sv.physics.boundary import Boundary, Margin, Shape
+from pnp_sv.physics.strips import StripFilter, convolution_segment
+from pnp_sv.physics.tiles import TiledFilter, Window
+
+#: A window along one axis: its knot, the pixel where it begins, and its weights from there.
+Hat = tuple[int, int, np.ndarray]
 
 
 class Nodes(ABC):
@@ -22,27 +28,26 @@ class Nodes(ABC):
         """For ``(p, 2)`` points, the nodes that count there and their weights, both ``(p, k)``."""
 
     @abstractmethod
-    def windows(self, rows: np.ndarray, cols: np.ndarray) -> list[Window]:
-        """Each node's weights on the pixels ``rows × cols``, cut to where they are not zero."""
+    def windows(self, margin: Margin, boundary: Boundary) -> list[Window]:
+        """Each node's weights over the scene, cut to where they are not zero."""
 
-    def scene_windows(self, margin: Margin, boundary: Boundary) -> list[Window]:
-        """The windows over a frame and as much of its margin as emits light."""
-        if boundary in ("open", "reflect"):
-            return self.windows(*margin.coordinates)
-        # Only the frame emits light. On a torus, so do its copies, each pixel with its own PSF.
-        (height, width), ((top, _), (left, _)) = margin.frame, margin.widths
-        laps = [_laps(margin, boundary, axis) for axis in (0, 1)]
-        copies = (
-            window.moved(top + i * height, left + j * width, margin.scene)
-            for window in self.windows(np.arange(height), np.arange(width))
-            for i, j in product(*laps)
-        )
-        return [window for window in copies if window.weights.size]
+    def spacing(self, shape: Shape) -> list[float]:
+        """The usual distance between nodes in a frame, in rows and in columns."""
+        return [np.sqrt(np.prod(shape) / len(self.positions))] * 2
+
+    def blur(self, psfs: Tensor, margin: Margin, boundary: Boundary) -> TiledFilter | StripFilter:
+        """The filter from scene to frame, given the nodes' ``(n, C, h, w)`` PSFs."""
+        return TiledFilter(self.windows(margin, boundary), psfs, margin)
 
 
-def _laps(margin: Margin, boundary: Boundary, axis: int) -> range:
-    most = margin.psf_shape[axis] // margin.frame[axis] + 1 if boundary == "circular" else 0
-    return range(-most, most + 1)
+def _stretches(margin: Margin, boundary: Boundary, axis: int) -> list[tuple[int, np.ndarray]]:
+    """The stretches of the scene that emit light: where each begins, and its frame coordinates."""
+    if boundary in ("open", "reflect"):
+        return [(0, margin.coordinates[axis])]
+    # Only the frame emits light. On a torus, so do its copies, each pixel with its own PSF.
+    laps, pixels = np.divmod(margin.coordinates[axis], margin.frame[axis])
+    emitting = np.unique(laps) if boundary == "circular" else [0]
+    return [(int(np.argmax(laps == lap)), pixels[laps == lap]) for lap in emitting]
 
 
 def nodes_at(positions: np.ndarray) -> Nodes:
@@ -84,36 +89,41 @@ class GridNodes(Nodes):
 
     def __init__(self, positions: np.ndarray) -> None:
         super().__init__(positions)
-        self.rows, self.cols = (np.unique(axis) for axis in positions.T)
-        self.index = np.lexsort(positions.T[::-1]).reshape(len(self.rows), len(self.cols))
+        self.knots = [np.unique(axis) for axis in positions.T]
+        self.index = np.lexsort(positions.T[::-1]).reshape(len(self.knots[0]), -1)
 
     def mix(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        i, down = _neighbours(self.rows, points[:, 0])
-        j, across = _neighbours(self.cols, points[:, 1])
+        (i, down), (j, across) = map(_neighbours, self.knots, points.T)
         nodes = self.index[i[:, :, None], j[:, None]]
         return nodes.reshape(-1, 4), (down[:, :, None] * across[:, None]).reshape(-1, 4)
 
-    def windows(self, rows: np.ndarray, cols: np.ndarray) -> list[Window]:
-        down, across = trimmed(hats(self.rows, rows)), trimmed(hats(self.cols, cols))
+    def windows(self, margin: Margin, boundary: Boundary) -> list[Window]:
+        rows, cols = (self._hats(margin, boundary, axis) for axis in (0, 1))
         return [
-            Window(int(self.index[i, j]), top, left, np.outer(vertical, horizontal))
-            for i, top, vertical in down
-            for j, left, horizontal in across
+            Window(int(self.index[i, j]), top, left, np.outer(down, across))
+            for (i, top, down), (j, left, across) in product(rows, cols)
         ]
 
-    def axis_windows(
-        self, margin: Margin, boundary: Boundary, axis: int
-    ) -> list[tuple[int, int, np.ndarray]]:
-        """`scene_windows` along one axis, as `trimmed` gives them."""
-        knots, pixels, n = (
-            (self.rows, self.cols)[axis],
-            margin.coordinates[axis],
-            margin.frame[axis],
+    def spacing(self, shape: Shape) -> list[float]:
+        return [np.median(np.diff(knots)) if len(knots) > 1 else np.inf for knots in self.knots]
+
+    def blur(self, psfs: Tensor, margin: Margin, boundary: Boundary) -> StripFilter:
+        rows, cols = (
+            [convolution_segment(*hat, k, n, psfs) for hat in self._hats(margin, boundary, axis)]
+            for axis, (k, n) in enumerate(zip(margin.psf_shape, margin.frame, strict=True))
         )
-        if boundary in ("open", "reflect"):
-            return trimmed(hats(knots, pixels))
-        weights, laps = hats(knots, pixels % n), _laps(margin, boundary, axis)
-        return [window for lap in laps for window in trimmed(weights * (pixels // n == lap))]
+        shapes = margin.scene, margin.frame
+        return StripFilter.build(
+            rows, cols, lambda i, j, size: rfft2(psfs[self.index[i, j]], size), shapes, psfs
+        )
+
+    def _hats(self, margin: Margin, boundary: Boundary, axis: int) -> list[Hat]:
+        """`windows` along one axis."""
+        return [
+            (knot, first + start, weights)
+            for first, pixels in _stretches(margin, boundary, axis)
+            for knot, start, weights in trimmed(hats(self.knots[axis], pixels))
+        ]
 
 
 def _neighbours(knots: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -122,8 +132,8 @@ def _neighbours(knots: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.n
     return pair, np.stack([1 - share, share], 1)
 
 
-def trimmed(weights: np.ndarray) -> list[tuple[int, int, np.ndarray]]:
-    """Each row that is not all zero: its index, where it begins, and its weights from there."""
+def trimmed(weights: np.ndarray) -> list[Hat]:
+    """Each row of `hats` that is not all zero, cut to where it is not."""
     spans = [np.flatnonzero(row) for row in weights]
     return [(i, int(s[0]), weights[i, s[0] : s[-1] + 1]) for i, s in enumerate(spans) if len(s)]
 
@@ -164,13 +174,13 @@ class ScatteredNodes(Nodes):
             weights[outside[closer], :2] = np.stack([1 - share[closer], share[closer]], 1)
         return nodes, weights
 
-    def windows(self, rows: np.ndarray, cols: np.ndarray) -> list[Window]:
-        nodes, weights = (
-            part.reshape(len(rows), len(cols), 3) for part in self.mix(grid_positions(rows, cols))
-        )
-        boxes = ndimage.find_objects(np.where(weights > 0, nodes + 1, 0))
-        return [
-            Window(n, box[0].start, box[1].start, (weights[box[:2]] * (nodes[box[:2]] == n)).sum(2))
-            for n, box in enumerate(boxes)
-            if box is not None
-        ]
+    def windows(self, margin: Margin, boundary: Boundary) -> list[Window]:
+        windows, stretches = [], [_stretches(margin, boundary, axis) for axis in (0, 1)]
+        for (top, rows), (left, cols) in product(*stretches):
+            mixed = self.mix(grid_positions(rows, cols))
+            nodes, weights = (part.reshape(len(rows), len(cols), 3) for part in mixed)
+            for n, box in enumerate(ndimage.find_objects(np.where(weights > 0, nodes + 1, 0))):
+                if box is not None:
+                    own = (weights[box[:2]] * (nodes[box[:2]] == n)).sum(2)
+                    windows.append(Window(n, top + box[0].start, left + box[1].start, own))
+        return windows

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from deepinv.physics import LinearPhysics, ZeroNoise
 from torch import Tensor, nn
 
@@ -124,9 +125,7 @@ class BlurOperator(LinearPhysics, ABC):
         for response, (row, col) in zip(responses, pixels, strict=True):
             scene = response.new_zeros(1, self.channels, *self.margin.scene)
             scene[..., top + row, left + col] = 1
-            padded = nn.functional.pad(
-                self.observe(scene).detach(), (width // 2, left, height // 2, top)
-            )
+            padded = F.pad(self.observe(scene).detach(), (width // 2, left, height // 2, top))
             response.copy_(padded[0, :, row : row + height, col : col + width])
         return responses
 
@@ -145,9 +144,8 @@ class BlurOperator(LinearPhysics, ABC):
 
     def arguments(self) -> dict[str, Any]:
         """Constructor arguments that rebuild the operator: tensors, and values that fit JSON."""
-        return {
-            name: getattr(self, name) for name in ("shape", "boundary", "error", "offset", "report")
-        }
+        names = "shape", "boundary", "error", "offset", "report"
+        return {name: getattr(self, name) for name in names}
 
     def channel(self, index: int) -> Self:
         """The operator of one channel."""

@@ -10,7 +10,7 @@ from torch.fft import irfft2, rfft2
 
 from pnp_sv.linalg import eigh
 from pnp_sv.physics import checks
-from pnp_sv.physics.boundary import Boundary, Shape
+from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.shift_varying import ShiftVaryingBlur
 from pnp_sv.physics.terms import Terms, responses
@@ -44,7 +44,6 @@ class ProductConvolution(BlurOperator):
         shape: Shape | None = None,
         *,
         mode: Literal["scattering", "gathering"] = "scattering",
-        boundary: Boundary = "open",
         **settings: Any,
     ) -> None:
         kernels = checks.real_tensor(kernels, "kernels")
@@ -52,24 +51,16 @@ class ProductConvolution(BlurOperator):
         if mode not in ("scattering", "gathering"):
             raise ValueError(f"got mode={mode!r}; use 'scattering' or 'gathering'")
         channels = {part.shape[1] for part in (kernels, weights) if part.ndim == 4} - {1}
-        if (
-            {kernels.ndim, weights.ndim} - {3, 4}
-            or len(kernels) != len(weights)
-            or len(channels) > 1
-        ):
+        dimensions = {kernels.ndim, weights.ndim}
+        if dimensions - {3, 4} or len(kernels) != len(weights) or len(channels) > 1:
             raise ValueError(
                 f"got kernels of shape {tuple(kernels.shape)} and weights of shape "
                 f"{tuple(weights.shape)}; give (R, h, w) and (R, H, W), each with or without a "
                 "channel axis after R"
             )
-        covered = weights.shape[-2], weights.shape[-1]
-        super().__init__(
-            shape=covered if shape is None else shape,
-            psf_shape=(kernels.shape[-2], kernels.shape[-1]),
-            boundary=boundary,
-            channels=max(channels, default=1),
-            **settings,
-        )
+        covered, taps = ((part.shape[-2], part.shape[-1]) for part in (weights, kernels))
+        shape = covered if shape is None else shape
+        super().__init__(shape=shape, psf_shape=taps, channels=max(channels, default=1), **settings)
         if covered != self.shape and (mode, covered) != ("scattering", self.margin.scene):
             raise ValueError(f"got weights of {covered} pixels for a frame of {self.shape}")
         self.keep("kernels", kernels)
@@ -106,7 +97,7 @@ class ProductConvolution(BlurOperator):
         mixes = mixes[..., :rank]
 
         weights = torch.zeros(mixes.shape[-1], blur.channels, *blur.margin.scene).double()
-        for window in blur.windows():
+        for window in blur.nodes.windows(blur.margin, blur.boundary):
             share = mixes[:, window.node].T[..., None, None]
             weights[:, :, *window.box] += share * torch.from_numpy(window.weights)
         return ProductConvolution(

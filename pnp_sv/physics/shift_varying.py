@@ -8,16 +8,15 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fft import rfft2
 
 from pnp_sv.optics import Lens, SeidelLens
 from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Boundary, Shape
-from pnp_sv.physics.nodes import GridNodes, corner_to_corner, nodes_at
+from pnp_sv.physics.nodes import corner_to_corner, nodes_at
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.resampling import bin_psfs
-from pnp_sv.physics.strips import StripFilter, convolution_segment
-from pnp_sv.physics.tiles import TiledFilter, Window, convolution_tile
+from pnp_sv.physics.strips import StripFilter
+from pnp_sv.physics.tiles import TiledFilter
 
 
 class ShiftVaryingBlur(BlurOperator):
@@ -47,15 +46,12 @@ class ShiftVaryingBlur(BlurOperator):
         shape: Shape,
         *,
         positions: Any = None,
-        boundary: Boundary = "open",
         normalize: bool = True,
         **settings: Any,
     ) -> None:
         psfs = checks.real_tensor(psfs, "PSFs")
         places, layout = _arrange(tuple(psfs.shape), checks.frame_shape(shape), positions)
-        super().__init__(
-            shape=shape, psf_shape=layout[2:], boundary=boundary, channels=layout[1], **settings
-        )
+        super().__init__(shape=shape, psf_shape=layout[2:], channels=layout[1], **settings)
         self.keep("psfs", psfs)
         self.nodes, self.normalize = nodes_at(places), normalize
         stack = psfs.reshape(layout)
@@ -117,14 +113,8 @@ class ShiftVaryingBlur(BlurOperator):
         return torch.stack([(kernels[n] * s).sum(0) for n, s in zip(nodes, shares, strict=True)])
 
     def variation_length(self) -> tuple[float, float]:
-        if isinstance(self.nodes, GridNodes):
-            down, across = (
-                np.median(np.diff(knots)) if len(knots) > 1 else np.inf
-                for knots in (self.nodes.rows, self.nodes.cols)
-            )
-            return float(down), float(across)
-        spacing = float(np.sqrt(np.prod(self.shape) / len(self.positions)))
-        return spacing, spacing
+        down, across = self.nodes.spacing(self.shape)
+        return float(down), float(across)
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {
@@ -151,31 +141,12 @@ class ShiftVaryingBlur(BlurOperator):
         }
         return self.rebuild(self.arguments() | changes)
 
-    def windows(self) -> list[Window]:
-        """Each node's weights over the scene."""
-        return self.nodes.scene_windows(self.margin, self.boundary)
-
     def _filter(self, like: Tensor) -> StripFilter | TiledFilter:
-        return self.cached("filter", like, lambda: self._build_filter(like))
+        def build() -> StripFilter | TiledFilter:
+            kernels = self.kernels.to(like.dtype).to(like.device)
+            return self.nodes.blur(kernels, self.margin, self.boundary)
 
-    def _build_filter(self, like: Tensor) -> StripFilter | TiledFilter:
-        kernels, nodes = self.kernels.to(like.dtype).to(like.device), self.nodes
-        shapes = self.margin.scene, self.shape
-        if not isinstance(nodes, GridNodes):
-            tiles = (convolution_tile(w, self.psf_shape, self.shape, like) for w in self.windows())
-            return TiledFilter.build(
-                tiles, lambda used, size: rfft2(kernels[used], size), shapes, like.device
-            )
-        rows, cols = (
-            [
-                convolution_segment(*window, self.psf_shape[axis], self.shape[axis], like)
-                for window in nodes.axis_windows(self.margin, self.boundary, axis)
-            ]
-            for axis in (0, 1)
-        )
-        return StripFilter.build(
-            rows, cols, lambda i, j, size: rfft2(kernels[nodes.index[i, j]], size), shapes, like
-        )
+        return self.cached("filter", like, build)
 
 
 def _arrange(

@@ -8,7 +8,7 @@ third fewer transforms than separate tiles, and a few large operations in place 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -114,10 +114,7 @@ class StripFilter:
     def mapped(self, change: Callable[[Tensor, Segment, Band], Tensor]) -> "StripFilter":
         """The same tiles with other filters, computed from the present ones."""
         bands = [
-            Band(
-                band.cols,
-                [change(*pair, band) for pair in zip(band.spectra, self.rows, strict=True)],
-            )
+            Band(band.cols, list(map(change, band.spectra, self.rows, repeat(band))))
             for band in self.bands
         ]
         return replace(self, bands=bands)
@@ -147,9 +144,8 @@ class StripFilter:
             mixed = torch.cat(strips, 2)
             filtered = mixed.new_zeros(*mixed.shape[:3], _skewed(height))[..., :height]
             for row, spectra in zip(self.rows, band.spectra, strict=True):
-                row.target.add(
-                    filtered, ifft(fft(row.source.read(mixed, top, row.size)).mul_(spectra))
-                )
+                tiles = fft(row.source.read(mixed, top, row.size))
+                row.target.add(filtered, ifft(tiles.mul_(spectra)))
             for col, strip in zip(band.cols, filtered.split(band.counts, 2), strict=True):
                 col.target.add(result, irfft(strip.mT.contiguous(), col.size))
         return result
@@ -182,6 +178,5 @@ def convolution_segment(
     """Carries a window of the scene to the part of the frame that a PSF of ``k`` taps lights."""
     shortest, pixels, origin = convolution_span(start, len(weights), k, frame)
     size = strip_length(shortest)
-    return Segment(
-        knot, size, windowed_span(start, weights, size, like), Span(pixels, origin, None)
-    )
+    source = windowed_span(start, weights, size, like)
+    return Segment(knot, size, source, Span(pixels, origin, None))

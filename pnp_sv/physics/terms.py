@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fft import irfft2, rfft2
 
@@ -23,9 +24,7 @@ class Terms:
         self.size = fast_length(margin.scene[0]), fast_length(margin.scene[1])
         # Rolled so that the frame begins at index 0 of the circular convolution.
         height, width = margin.psf_shape
-        padded = torch.nn.functional.pad(
-            kernels, (0, self.size[1] - width, 0, self.size[0] - height)
-        )
+        padded = F.pad(kernels, (0, self.size[1] - width, 0, self.size[0] - height))
         self.spectra = rfft2(padded.roll((1 - height, 1 - width), (2, 3)))
 
     def __call__(self, x: Tensor, *, transpose: bool = False) -> Tensor:
@@ -64,9 +63,6 @@ def responses(
         return maps[:, :, rows[:, None], cols]
 
     # The source pixel sets one weight, and the pixel on which each tap lands sets the other.
-    return torch.stack(
-        [
-            (kernels * at(before, point, (1, 1)) * at(after, point, kernels.shape[2:])).sum(0)
-            for point in points.round().astype(int)
-        ]
-    )
+    pixels, taps = points.round().astype(int), kernels.shape[2:]
+    psfs = [(kernels * at(before, p, (1, 1)) * at(after, p, taps)).sum(0) for p in pixels]
+    return torch.stack(psfs)

@@ -4,24 +4,23 @@ Hirsch et al., "Efficient Filter Flow for Space-Variant Multiframe Blind Deconvo
 windows may have any shape; those of a grid go faster through `pnp_sv.physics.strips`.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy.fft import next_fast_len
 from torch import Tensor
+from torch.fft import irfft2, rfft2
 
-from pnp_sv.physics.boundary import Shape
+from pnp_sv.physics.boundary import Margin
 
 Box = tuple[slice, slice]
 
 
-@dataclass(frozen=True)
-class Window:
-    """The weight of one node over the box whose first pixel is ``(top, left)``."""
+class Window(NamedTuple):
+    """The weight of one node over the box of the scene whose first pixel is ``(top, left)``."""
 
     node: int
     top: int
@@ -33,14 +32,6 @@ class Window:
         height, width = self.weights.shape
         return slice(self.top, self.top + height), slice(self.left, self.left + width)
 
-    def moved(self, rows: int, cols: int, within: Shape) -> "Window":
-        """Shifted, and cut to an image of shape ``within``. The result may be empty."""
-        top, left = self.top + rows, self.left + cols
-        kept = self.weights[
-            max(-top, 0) : max(within[0] - top, 0), max(-left, 0) : max(within[1] - left, 0)
-        ]
-        return Window(self.node, max(top, 0), max(left, 0), kept)
-
 
 class Patch(NamedTuple):
     """A box of an image, its place in the FFT buffer, and the weights between the two."""
@@ -50,74 +41,64 @@ class Patch(NamedTuple):
     weights: Tensor | None
 
 
-class Tile(NamedTuple):
-    node: int
-    size: Shape
-    source: Patch
-    target: Patch
+class Tile:
+    """Carries a window of the scene, its source, to the part of the frame that it lights."""
+
+    def __init__(self, window: Window, margin: Margin, like: Tensor) -> None:
+        (height, width), (h, w) = window.weights.shape, margin.psf_shape
+        tall, rows, top = convolution_span(window.top, height, h, margin.frame[0])
+        wide, cols, left = convolution_span(window.left, width, w, margin.frame[1])
+        weights = torch.from_numpy(window.weights).to(like.dtype).to(like.device)
+        lit = slice(rows.start - top, rows.stop - top), slice(cols.start - left, cols.stop - left)
+        self.node, self.size = window.node, (fast_length(tall), fast_length(wide))
+        self.source = Patch(window.box, (slice(height), slice(width)), weights)
+        self.target = Patch((rows, cols), lit, None)
 
 
-@dataclass(frozen=True)
 class Batch:
-    """Tiles of one FFT size. ``spectra`` is ``(tiles, C, size[0], size[1] // 2 + 1)``."""
+    """Tiles of one FFT size, which are transformed in one call."""
 
-    tiles: Sequence[Tile]
-    spectra: Tensor
+    def __init__(self, tiles: list[Tile]) -> None:
+        self.tiles, self.size, self.nodes = tiles, tiles[0].size, [tile.node for tile in tiles]
+
+    def cut(self, image: Tensor, *, target: bool) -> Tensor:
+        """The ``(tiles, B, C, ·, ·)`` spectra of the source or target patches of an image."""
+        buffers = image.new_zeros(len(self.tiles), *image.shape[:2], *self.size)
+        for i, tile in enumerate(self.tiles):
+            patch = tile.target if target else tile.source
+            _add(buffers[i, :, :, *patch.buffer], image[:, :, *patch.image], patch.weights)
+        return rfft2(buffers)
+
+    def paste(self, image: Tensor, spectra: Tensor, *, target: bool) -> None:
+        """The reverse of `cut`: add the tiles to an image."""
+        for tile, pixels in zip(self.tiles, irfft2(spectra, self.size), strict=True):
+            patch = tile.target if target else tile.source
+            _add(image[:, :, *patch.image], pixels[:, :, *patch.buffer], patch.weights)
 
 
-@dataclass(frozen=True)
+def batched(windows: list[Window], margin: Margin, like: Tensor, pixels: int) -> Iterator[Batch]:
+    """The windows' tiles, in batches of up to so many ``pixels``."""
+    tiles = sorted((Tile(window, margin, like) for window in windows), key=lambda tile: tile.size)
+    for (height, width), same in groupby(tiles, lambda tile: tile.size):
+        group, count = list(same), max(pixels // (height * width), 1)
+        yield from (Batch(group[first : first + count]) for first in range(0, len(group), count))
+
+
 class TiledFilter:
-    """A sum of windowed convolutions, and its exact transpose."""
+    """A sum of windowed convolutions with ``(n, C, h, w)`` kernels, and its exact transpose."""
 
-    batches: Sequence[Batch]
-    source_shape: Shape
-    target_shape: Shape
-
-    @classmethod
-    def build(
-        cls,
-        tiles: Iterable[Tile],
-        spectra: Callable[[list[int], Shape], Tensor],
-        shapes: tuple[Shape, Shape],
-        device: torch.device,
-    ) -> "TiledFilter":
-        """Group ``tiles``; ``spectra(nodes, size)`` gives the filters of each group."""
-        groups = defaultdict(list)
-        for tile in tiles:
-            groups[tile.size].append(tile)
-        batches = []
-        for size, group in groups.items():
-            count = max(batch_pixels(device) // (size[0] * size[1]), 1)
-            for first in range(0, len(group), count):
-                part = group[first : first + count]
-                batches.append(Batch(part, spectra([tile.node for tile in part], size)))
-        return cls(batches, *shapes)
+    def __init__(self, windows: list[Window], kernels: Tensor, margin: Margin) -> None:
+        self.margin, self.channels = margin, kernels.shape[1]
+        batches = batched(windows, margin, kernels, batch_pixels(kernels.device))
+        self.parts = [(batch, rfft2(kernels[batch.nodes, None], batch.size)) for batch in batches]
 
     def __call__(self, x: Tensor, *, transpose: bool = False) -> Tensor:
-        channels = max([x.shape[1], *(batch.spectra.shape[1] for batch in self.batches[:1])])
-        shape = self.source_shape if transpose else self.target_shape
-        result = x.new_zeros(len(x), channels, *shape)
-        for batch in self.batches:
-            spectra = batch.spectra.conj() if transpose else batch.spectra
-            filtered = cut(x, batch.tiles, target=transpose) * spectra[:, None]
-            paste(result, filtered, batch.tiles, target=not transpose)
+        shape = self.margin.scene if transpose else self.margin.frame
+        result = x.new_zeros(len(x), max(x.shape[1], self.channels), *shape)
+        for batch, spectra in self.parts:
+            filtered = batch.cut(x, target=transpose) * (spectra.conj() if transpose else spectra)
+            batch.paste(result, filtered, target=not transpose)
         return result
-
-
-def cut(image: Tensor, tiles: Sequence[Tile], *, target: bool) -> Tensor:
-    """The ``(tiles, B, C, ·, ·)`` spectra of the tiles' source or target patches of an image."""
-    buffers = image.new_zeros(len(tiles), *image.shape[:2], *tiles[0].size)
-    for i, tile in enumerate(tiles):
-        patch = tile.target if target else tile.source
-        _add(buffers[i, :, :, *patch.buffer], image[:, :, *patch.image], patch.weights)
-    return torch.fft.rfft2(buffers)
-
-
-def paste(image: Tensor, spectra: Tensor, tiles: Sequence[Tile], *, target: bool) -> None:
-    """The reverse of `cut`: add the tiles to an image."""
-    for tile, pixels in zip(tiles, torch.fft.irfft2(spectra, tiles[0].size), strict=True):
-        patch = tile.target if target else tile.source
-        _add(image[:, :, *patch.image], pixels[:, :, *patch.buffer], patch.weights)
 
 
 def _add(total: Tensor, part: Tensor, weights: Tensor | None) -> None:
@@ -146,16 +127,3 @@ def convolution_span(start: int, n: int, k: int, frame: int) -> tuple[int, slice
     first, last = max(-origin, 0), min(n + k - 1, frame - origin)
     # What lands outside the frame may wrap round onto itself, which shortens the FFT.
     return max(last, n + k - 1 - first, n, k), slice(origin + first, origin + last), origin
-
-
-def convolution_tile(window: Window, psf_shape: Shape, frame: Shape, like: Tensor) -> Tile:
-    """The tile that carries a window of the scene to the part of the frame that it lights."""
-    height, width = window.weights.shape
-    (tall, rows, top), (wide, cols, left) = map(
-        convolution_span, (window.top, window.left), (height, width), psf_shape, frame
-    )
-    weights = torch.from_numpy(window.weights).to(like.dtype).to(like.device)
-    source = Patch(window.box, (slice(0, height), slice(0, width)), weights)
-    buffer = slice(rows.start - top, rows.stop - top), slice(cols.start - left, cols.stop - left)
-    size = fast_length(tall), fast_length(wide)
-    return Tile(window.node, size, source, Patch((rows, cols), buffer, None))
