@@ -12,7 +12,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from pnp_sv.calibration.bead import without_bead
-from pnp_sv.calibration.photometry import Stamps, centroids, measure, shifted
+from pnp_sv.calibration.photometry import Stamps, centroids, measure, shifted, smoothed
 from pnp_sv.calibration.seidel_fit import FITTED, fit_seidel
 from pnp_sv.calibration.sources import Plane, Source, Verdict, read_plane
 from pnp_sv.channels import channels_last
@@ -85,9 +85,8 @@ def fit_beads(
     if not 0 <= bead_diameter <= MAX_PSF_SIZE / 4:
         raise ValueError(f"got bead_diameter={bead_diameter}; give 0 to 32 pixels")
     count, shape = images.shape[1], (images.shape[2], images.shape[3])
-    found = [
-        _find(images[:, c], saturation, f" in channel {c}" * (count > 1)) for c in range(count)
-    ]
+    names = [f" in channel {c}" if count > 1 else "" for c in range(count)]
+    found = [_find(images[:, c], saturation, name) for c, name in enumerate(names)]
     size = psf_size or max(_box(sources, shape) for _, sources in found)
 
     channels = []
@@ -98,22 +97,17 @@ def fit_beads(
         message = f"{share:.0%} of the field is far from any source; its PSFs are extrapolated"
         warnings.warn(message, CoverageWarning, stacklevel=2)
 
-    nodes = (
-        17
-        if lens
-        else int(np.clip(1 + np.sqrt(6 * max(c.summary["rank"] - 1 for c in channels)), 1, 17))
-    )
+    nodes = 17
+    if lens is None:  # A free-form field of low rank is simple, and needs fewer nodes.
+        rank = max(channel.summary["rank"] for channel in channels)
+        nodes = min(int(1 + np.sqrt(6 * (rank - 1))), nodes)
     grid = min(nodes, shape[0] // 24 + 2), min(nodes, shape[1] // 24 + 2)
     positions = corner_to_corner(grid, shape)
     psfs = np.stack([channel.field(positions) for channel in channels], 1)
+    error = max(channel.error for channel in channels)
+    report = {"channels": [channel.summary for channel in channels]}
     with warnings.catch_warnings(action="ignore", category=PSFWarning):
-        physics = ShiftVaryingBlur(
-            psfs,
-            shape,
-            positions=positions,
-            error=max(channel.error for channel in channels),
-            report={"channels": [channel.summary for channel in channels]},
-        )
+        physics = ShiftVaryingBlur(psfs, shape, positions=positions, error=error, report=report)
     return Calibration(physics, channels)
 
 
@@ -146,9 +140,8 @@ def _find(
         planes.append(plane)
         sources += own[:_MOST_SOURCES] + hot
     if not any(source.verdict == Verdict.USED for source in sources):
-        counts = ", ".join(
-            f"{n} {verdict}" for verdict, n in Counter(s.verdict for s in sources).items()
-        )
+        verdicts = Counter(source.verdict for source in sources)
+        counts = ", ".join(f"{n} {verdict}" for verdict, n in verdicts.items())
         raise ValueError(
             f"found no usable source{where}, only {counts or 'noise'}; give an image of separate, "
             f"unsaturated points that stand well above its noise of {planes[0].deviation:.3g}"
@@ -164,45 +157,33 @@ def _box(sources: list[Source], shape: Shape) -> int:
 
 
 def _fit_channel(
-    planes: list[Plane],
-    sources: list[Source],
-    size: int,
-    lens: SeidelLens | None,
-    bead_diameter: float,
+    planes: list[Plane], sources: list[Source], size: int, lens: SeidelLens | None, diameter: float
 ) -> ChannelFit:
     shape = planes[0].pixels.shape
     smooth, stamps, sources = measure(planes, sources, size)
-    summary: dict[str, Any] = {
-        "sources": dict(Counter(str(s.verdict) for s in sources)),
-        "psf_size": size,
-    }
+    verdicts = dict(Counter(str(source.verdict) for source in sources))
+    summary: dict[str, Any] = {"sources": verdicts, "psf_size": size}
 
     def free_form(places: np.ndarray) -> np.ndarray:
-        psfs = without_bead(smooth(places), bead_diameter)
-        return _positive(
-            shifted(psfs, -centroids(_positive(psfs * stamps.support()))) * stamps.support()
-        )
+        psfs, support = without_bead(smooth(places), diameter), stamps.support()
+        return _positive(shifted(psfs, -centroids(_positive(psfs * support))) * support)
 
     field: Callable[[np.ndarray], np.ndarray] = free_form
     if lens is None:
         modelled = smooth.held_out
         summary |= {"model": "free-form", "rank": smooth.rank, "symmetric": smooth.symmetric}
     else:
-        field, modelled = fit_seidel(stamps, lens, shape, bead_diameter)
+        field, modelled = fit_seidel(stamps, lens, shape, diameter)
         summary |= {"model": "seidel", "centre": field.centre.tolist()}
         summary |= {name: getattr(field.lens, name) for name in FITTED}
 
     left = stamps.images - modelled
     uncovered = _uncovered(stamps.places, shape)
     residual = np.sqrt(np.square(left).sum((1, 2)) / np.square(stamps.images).sum((1, 2)))
-    summary |= {
-        "residual": float(np.median(residual)),
-        "uncovered": 0.0 if lens else float(uncovered.mean()),
-    }
-    picture = np.max([plane.light for plane in planes], 0)
-    return ChannelFit(
-        picture, sources, stamps, modelled, field, uncovered, _error(left, stamps), summary
-    )
+    summary["residual"] = float(np.median(residual))
+    summary["uncovered"] = 0.0 if lens else float(uncovered.mean())
+    picture, error = np.max([plane.light for plane in planes], 0), _error(left, stamps)
+    return ChannelFit(picture, sources, stamps, modelled, field, uncovered, error, summary)
 
 
 def _positive(psfs: np.ndarray) -> np.ndarray:
@@ -214,9 +195,7 @@ def _positive(psfs: np.ndarray) -> np.ndarray:
     negative = psfs.clip(max=0)
     noise = np.sqrt(np.square(negative).sum((1, 2)) / np.maximum((negative < 0).sum((1, 2)), 1))
     faint = abs(psfs) < 3 * noise[:, None, None]
-    total, count = (
-        ndimage.gaussian_filter(a, 1.5, axes=(1, 2)) for a in (psfs * faint, faint * 1.0)
-    )
+    total, count = smoothed(psfs * faint, 1.5), smoothed(faint * 1.0, 1.5)
     psfs = np.where(faint, total / (count + 1e-30), psfs)
     ranked = -np.sort(-psfs.reshape(len(psfs), -1))
     levels = ((ranked.cumsum(1) - 1) / np.arange(1, ranked.shape[1] + 1)).max(1).clip(0)
@@ -226,10 +205,8 @@ def _positive(psfs: np.ndarray) -> np.ndarray:
 def _error(left: np.ndarray, stamps: Stamps) -> float:
     """The rms error that the misfit would cause in a photograph, less the stamps' own noise."""
     best = np.argsort(stamps.variance)[: max(len(left) // 2, 1)][:100]
-    grain = (
-        np.random.default_rng(0).standard_normal(left[best].shape)
-        * stamps.variance[best, None, None] ** 0.5
-    )
+    deviation = stamps.variance[best, None, None] ** 0.5
+    grain = deviation * np.random.default_rng(0).standard_normal(left[best].shape)
     misfit, noise = (
         natural_gram(torch.from_numpy(a - a.mean((1, 2), keepdims=True))[:, None])[0].diagonal()
         for a in (left[best], grain)

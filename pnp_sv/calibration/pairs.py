@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 from typing import Any, Literal
@@ -13,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.calibration.least_squares import NodeModel, Pairs
-from pnp_sv.calibration.refinement import Factors
-from pnp_sv.calibration.search import Fit, search
+from pnp_sv.calibration.search import Fit, Progress, search
 from pnp_sv.channels import channels_last
 from pnp_sv.physics import ShiftVaryingBlur, ShiftVaryingNeuralOperator
 from pnp_sv.physics.boundary import Margin
@@ -38,7 +36,7 @@ def learn_operator(
     seconds: float = 60,
     steps: int | None = None,
     seed: int = 0,
-    progress: Callable[[float], object] = lambda fraction: None,
+    progress: Progress = lambda fraction: None,
 ) -> ShiftVaryingNeuralOperator:
     """Fit ``blurred ≈ A sharp + offset`` to ``(N, H, W)`` or ``(N, C, H, W)`` pairs.
 
@@ -55,8 +53,7 @@ def learn_operator(
             repeatably for ``steps``, and takes ``layers`` and ``downsample``. Its ``rank`` is
             16 unless one is given.
     """
-    x, y = _stack(sharp, "sharp images"), _stack(blurred, "blurred images")
-    _check(x, y, psf_size)
+    x, y = _checked(sharp, blurred, psf_size)
     if method not in ("structured", "adam") or (method == "structured" and layers != 1):
         raise ValueError(
             f"got method={method!r} and layers={layers}; use 'structured' or, for several "
@@ -69,13 +66,9 @@ def learn_operator(
     # Unit scale, for single precision's sake.
     x_unit, y_unit = (values.abs().amax((0, 2, 3), keepdim=True) for values in (x, y))
     x, y = (x / x_unit).float(), (y / y_unit).float()
-    margin, rng = (
-        Margin((x.shape[2], x.shape[3]), (psf_size, psf_size)),
-        np.random.default_rng(seed),
-    )
-    used, held = _split(
-        Pairs(margin.extend(x, "reflect"), y, torch.ones_like(y[:, :1]), margin), rng
-    )
+    rng = np.random.default_rng(seed)
+    used, held = _split(_mirrored(x, y, psf_size), rng)
+    margin = used.margin
 
     if method == "adam":
         start = ShiftVaryingNeuralOperator.untrained(
@@ -100,16 +93,13 @@ def learn_operator(
         arguments, scored = _joined(fits) | {"shape": margin.frame}, held.weights * fits[0].trust
 
     physics = ShiftVaryingNeuralOperator.rebuild(arguments)
-    residual = (
-        held.frames
-        - physics.A(margin.crop(held.scenes))
-        - torch.tensor(physics.offset).view(-1, 1, 1)
-    )
+    offset = torch.tensor(physics.offset)
+    residual = held.frames - physics.A(margin.crop(held.scenes)) - offset.view(-1, 1, 1)
     mse = (scored * residual**2).sum((0, 2, 3)) / scored.sum()
     noise = torch.tensor([_noise_variance(plane, scored) for plane in residual.unbind(1)])
     spread = y.amax((0, 2, 3)) - y.amin((0, 2, 3))
     arguments["kernels"][0] *= (y_unit / x_unit).float()
-    arguments["offset"] = (torch.tensor(physics.offset) * y_unit.flatten()).tolist()
+    arguments["offset"] = (offset * y_unit.flatten()).tolist()
     arguments["error"] = min(float(((mse - noise).clamp_min(0) / spread**2).mean().sqrt()), 0.5)
     arguments["report"] = {
         "pairs": len(x),
@@ -123,13 +113,10 @@ def learn_operator(
 
 def best_single_psf(sharp: Any, blurred: Any, psf_size: int = 25) -> ShiftVaryingBlur:
     """The one PSF that explains the pairs best, as a baseline for `learn_operator`."""
-    x, y = _stack(sharp, "sharp images").float(), _stack(blurred, "blurred images").float()
-    _check(x, y, psf_size)
-    margin = Margin((x.shape[2], x.shape[3]), (psf_size, psf_size))
-    x, y = x.flatten(0, 1)[:, None], y.flatten(0, 1)[:, None]
-    pairs = Pairs(margin.extend(x, "reflect"), y, torch.ones_like(y), margin)
-    psf = NodeModel(pairs, (1, 1)).improve(torch.zeros(1, psf_size, psf_size), 20)
-    return ShiftVaryingBlur.rebuild({"psfs": psf, "shape": margin.frame, "normalize": False})
+    x, y = (part.float().flatten(0, 1)[:, None] for part in _checked(sharp, blurred, psf_size))
+    model = NodeModel(_mirrored(x, y, psf_size), (1, 1))
+    psf = model.improve(torch.zeros(1, psf_size, psf_size), 20)
+    return ShiftVaryingBlur.rebuild({"psfs": psf, "shape": x.shape[2:], "normalize": False})
 
 
 def _stack(images: Any, name: str) -> Tensor:
@@ -147,7 +134,8 @@ def _stack(images: Any, name: str) -> Tensor:
     return stack if stack.ndim == 4 else stack.reshape(-1, 1, *stack.shape[-2:])
 
 
-def _check(x: Tensor, y: Tensor, psf_size: int) -> None:
+def _checked(sharp: Any, blurred: Any, psf_size: int) -> tuple[Tensor, Tensor]:
+    x, y = _stack(sharp, "sharp images"), _stack(blurred, "blurred images")
     if x.shape != y.shape:
         raise ValueError(
             f"got sharp images of shape {tuple(x.shape)} and blurred ones of "
@@ -158,6 +146,12 @@ def _check(x: Tensor, y: Tensor, psf_size: int) -> None:
         raise ValueError(f"got psf_size={psf_size}; for these images give 1 to {largest}")
     if min(values.std((2, 3)).amax(0).min() for values in (x, y)) == 0:
         raise ValueError("a channel of the images is blank, so it shows nothing of the blur")
+    return x, y
+
+
+def _mirrored(x: Tensor, y: Tensor, psf_size: int) -> Pairs:
+    margin = Margin((x.shape[2], x.shape[3]), (psf_size, psf_size))
+    return Pairs(margin.extend(x, "reflect"), y, torch.ones_like(y[:, :1]), margin)
 
 
 def _split(pairs: Pairs, rng: np.random.Generator) -> tuple[Pairs, Pairs]:
@@ -175,7 +169,7 @@ def _adam(
     seconds: float,
     steps: int | None,
     rng: np.random.Generator,
-    progress: Callable[[float], object],
+    progress: Progress,
 ) -> ShiftVaryingNeuralOperator:
     """The learning rates fall linearly over the time given. Kernel taps are small, so theirs is."""
     physics.requires_grad_()
@@ -197,14 +191,11 @@ def _adam(
 
 def _joined(fits: list[Fit]) -> dict[str, Any]:
     """Each channel's factors as ``(1, R, C, ·, ·)``, filled up to one rank and resolution."""
-    factors: list[Factors] = [fit.factors for fit in fits]
-    rank, arguments = max(f.rank for f in factors), {}
+    rank, arguments = max(fit.factors.rank for fit in fits), {}
     for name in ("kernels", "before", "after"):
-        parts = [getattr(f, name) for f in factors]
+        parts = [getattr(fit.factors, name) for fit in fits]
         finest = max(part.shape[1:] for part in parts)
-        filled = [
-            F.pad(upsample(part, finest), (0, 0, 0, 0, 0, rank - len(part))) for part in parts
-        ]
+        filled = [F.pad(upsample(p, finest), (0, 0, 0, 0, 0, rank - len(p))) for p in parts]
         arguments[name] = torch.stack(filled, 1)[None]
     return arguments | {"offset": [fit.offset for fit in fits], "boundary": fits[0].boundary}
 

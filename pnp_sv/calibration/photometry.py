@@ -33,10 +33,9 @@ class Stamps:
         mean, size = np.average(self.images, 0, 1 / self.variance), self.images.shape[1]
         ring = abs(np.indices(mean.shape) - size // 2).max(0)
         light, pixels = np.bincount(ring.ravel(), mean.ravel()), np.bincount(ring.ravel())
-        # Past the core, and past the middle of a PSF that is hollow.
-        lost = (light < 3 * np.sqrt(pixels / (1 / self.variance).sum())) & (
-            light.cumsum() > 0.5 * light.sum()
-        )
+        faint = light < 3 * np.sqrt(pixels / (1 / self.variance).sum())
+        # A faint ring counts only outside half of the light, since a PSF may be hollow.
+        lost = faint & (light.cumsum() > 0.5 * light.sum())
         return ring <= max(lost.argmax() if lost.any() else size, 2)
 
 
@@ -46,6 +45,10 @@ def shifted(stamps: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     down = np.exp(-2j * np.pi * offsets[:, :1] * fft.fftfreq(size))
     across = np.exp(-2j * np.pi * offsets[:, 1:] * fft.rfftfreq(size))
     return fft.irfft2(fft.rfft2(stamps) * down[:, :, None] * across[:, None], (size, size))
+
+
+def smoothed(stamps: np.ndarray, width: float) -> np.ndarray:
+    return ndimage.gaussian_filter(stamps, width, axes=(1, 2))
 
 
 def centroids(psfs: np.ndarray) -> np.ndarray:
@@ -80,10 +83,8 @@ class Scene:
         psfs = field(self.places)
         index, usable = self._pixels()
         drawn = shifted(psfs, self.places - self.places.round())
-        columns = (
-            np.stack([drawn, *(-np.gradient(drawn, axis=axis) for axis in (1, 2))], 1)
-            * usable[:, None]
-        )
+        slopes = np.gradient(-drawn, axis=(1, 2))
+        columns = np.stack([drawn, *slopes], 1) * usable[:, None]
         count, pixels = 3 * len(drawn), self.size**2
         rows = np.broadcast_to(index[:, None], columns.shape).ravel()
         design = sparse.csr_array(
@@ -114,56 +115,37 @@ class Scene:
         """
         index, usable = self._pixels()
         if self.own.any():
-            claim = ndimage.gaussian_filter(abs(self.own), 1, axes=(1, 2)) ** 2 + 1e-30
+            claim = smoothed(abs(self.own), 1) ** 2 + 1e-30
         else:
-            claim = self._fluxes() * np.exp(
-                -np.hypot(*(np.indices((self.size,) * 2) - self.size // 2))
-            )
+            radius = np.hypot(*(np.indices((self.size,) * 2) - self.size // 2))
+            claim = self._fluxes() * np.exp(-radius)
         total = np.bincount(index.ravel(), (claim * usable).ravel())[index]
         alone = self.own + self.residual.ravel()[index] * usable * claim / np.maximum(total, 1e-300)
         return shifted(alone, self.places.round() - self.places) / np.maximum(self._fluxes(), 1e-30)
 
-    def revise(self, index: int, add: bool) -> None:
-        """Drop what has no light of its own, and add the sources that the residual reveals."""
-        kept = [s for s in self.sources if s.flux > 0]
-        if add:
-            peak = np.zeros(self.plane.pixels.size)
-            np.maximum.at(
-                peak,
-                self._pixels()[0].ravel(),
-                ndimage.maximum_filter(self.own, 7, axes=(1, 2)).ravel(),
-            )
-            # A misfit under a source is not a source, unless it rivals it.
-            doubt = 0.3 * peak.reshape(self.residual.shape)
-            found = find_sources(
-                self.plane,
-                np.where(self.residual > 0, (self.residual - doubt).clip(0), self.residual),
-                index,
-            )
-            tree = KDTree(self.places)
-            for source in found:
-                if tree.query(source.place)[0] > 3:
-                    source.verdict = (
-                        Verdict.FAINT if source.verdict == Verdict.USED else source.verdict
-                    )
-                    kept.append(source)
-        self.sources = kept
+    def revealed(self) -> list[Source]:
+        """The new sources that the residual shows. They are too doubtful to fit the field to."""
+        peak, nearby = np.zeros(self.residual.size), ndimage.maximum_filter(self.own, (1, 7, 7))
+        np.maximum.at(peak, self._pixels()[0].ravel(), nearby.ravel())
+        # A misfit under a source is not a source, unless it rivals it.
+        doubt = 0.3 * peak.reshape(self.residual.shape)
+        excess = np.where(self.residual > 0, (self.residual - doubt).clip(0), self.residual)
+        found, tree = find_sources(self.plane, excess, self.sources[0].plane), KDTree(self.places)
+        for source in found:
+            source.verdict = Verdict.FAINT if source.verdict == Verdict.USED else source.verdict
+        return [source for source in found if tree.query(source.place)[0] > 3]
 
 
 def measure(
     planes: list[Plane], sources: list[Source], size: int
 ) -> tuple[SmoothField, Stamps, list[Source]]:
     """The field, the stamps that it was fitted to, and every source with its final verdict."""
-    scenes = [
-        Scene(plane, [s for s in sources if s.plane == i], size) for i, plane in enumerate(planes)
-    ]
-    scenes = [scene for scene in scenes if scene.sources]
+    scenes = [Scene(p, [s for s in sources if s.plane == i], size) for i, p in enumerate(planes)]
+    scenes, shape = [scene for scene in scenes if scene.sources], planes[0].pixels.shape
     for step in range(_ROUNDS):
         everyone = [source for scene in scenes for source in scene.sources]
         images = np.concatenate([scene.stamps() for scene in scenes])
-        candidates = np.array(
-            [s.verdict in (Verdict.USED, Verdict.CLUMP) and s.flux > 0 for s in everyone]
-        )
+        candidates = [s.verdict in (Verdict.USED, Verdict.CLUMP) and s.flux > 0 for s in everyone]
         chosen = [source for source, keep in zip(everyone, candidates, strict=True) if keep]
         if not chosen:
             raise ValueError("found sources, but none of them looks like the image of a point")
@@ -172,9 +154,7 @@ def measure(
         places = np.array([source.place for source in chosen])
         used = np.array([source.verdict == Verdict.USED for source in chosen])
         stamps = Stamps(places[used], images[used], variance[used])
-        field = SmoothField(
-            stamps.places, stamps.images * stamps.support(), stamps.weights, planes[0].pixels.shape
-        )
+        field = SmoothField(stamps.places, stamps.images * stamps.support(), stamps.weights, shape)
         if step == _ROUNDS - 1:
             break
 
@@ -183,8 +163,9 @@ def measure(
         for source, odd in zip(chosen, _outliers(places, images, expected, variance), strict=True):
             source.verdict = Verdict.CLUMP if odd else Verdict.USED
         for scene in scenes:
-            if step in (2, 4):
-                scene.revise(scene.sources[0].plane, add=step == 2)
+            if step in (2, 4):  # Sources with no light of their own are dropped.
+                lit = [source for source in scene.sources if source.flux > 0]
+                scene.sources = lit + scene.revealed() if step == 2 else lit
             scene.fit(field)
             scene.fit(field)
     hot = [source for source in sources if source.verdict == Verdict.HOT]
@@ -198,10 +179,7 @@ def _outliers(
     if len(places) < 8:
         return np.zeros(len(places), bool)
     # Smoothed, since a clump differs in its broad shape, and the fine detail is hard to predict.
-    left, shape = (
-        np.square(ndimage.gaussian_filter(a, 1, axes=(1, 2))).sum((1, 2))
-        for a in (images - expected, expected)
-    )
+    left, shape = (np.square(smoothed(a, 1)).sum((1, 2)) for a in (images - expected, expected))
     noise = variance * images[0].size / (4 * np.pi)
     misfit = np.maximum(left - noise, 0) / shape
     distances, near = KDTree(places).query(places, min(len(places), 12))

@@ -11,6 +11,9 @@ from pnp_sv.calibration.refinement import Factors, refine
 from pnp_sv.physics.boundary import PAD_MODES, Boundary, Shape
 from pnp_sv.physics.neural import upsample
 
+#: A callback that receives the share of the work that is done.
+Progress = Callable[[float], object]
+
 # A change is worth more of the same if it leaves less than this share of the held-out error.
 _WORTHWHILE = 0.9
 # A squared error, relative to the peak, that no camera could tell from none.
@@ -30,57 +33,40 @@ class Fit:
 
 
 def search(
-    used: Pairs,
-    held: Pairs,
-    rank: int | None,
-    max_parameters: int,
-    progress: Callable[[float], object],
+    used: Pairs, held: Pairs, rank: int | None, max_parameters: int, progress: Progress
 ) -> Fit:
-    grid = _grid(used, 3)
-    inside = used.margin.extend(
-        torch.ones(
-            *(n - k + 1 for n, k in zip(used.margin.frame, used.margin.psf_shape, strict=True))
-        ),
-        "constant",
-    )
-    psfs = torch.zeros(grid[0] * grid[1], *used.margin.psf_shape)
+    grid, margin = _grid(used, 3), used.margin
+    # The pixels that no light from outside the frame can reach.
+    inner = [n - k + 1 for n, k in zip(margin.frame, margin.psf_shape, strict=True)]
+    inside = margin.extend(torch.ones(inner), "constant")
+    psfs = torch.zeros(grid[0] * grid[1], *margin.psf_shape)
     psfs[:, psfs.shape[1] // 2, psfs.shape[2] // 2] = 1
     psfs, _ = _solve(_trusting(used, inside), _trusting(held, inside), grid, psfs)
-    boundary, trust = _border(held, grid, psfs, inside)
+    boundary, trust, error = _border(held, grid, psfs, inside)
 
     # Finer and finer grids of nodes, while there are data to fill them.
-    error = _node_error(_surrounded(held, boundary, trust), grid, psfs)
     for step, count in enumerate((5, 9, 17)):
         progress(0.1 + 0.15 * step)
         finer = _grid(used, count)
-        if (
-            finer == grid
-            or error < _EXACT
-            or 4 * finer[0] * finer[1] * psfs[0].numel() > used.weights.sum()
-        ):
+        unknowns = finer[0] * finer[1] * psfs[0].numel()
+        if finer == grid or error < _EXACT or 4 * unknowns > used.weights.sum():
             break
-        start = (
-            upsample(psfs.permute(1, 2, 0).unflatten(2, grid), finer).flatten(2).permute(2, 0, 1)
-        )
+        start = upsample(psfs.permute(1, 2, 0).unflatten(2, grid), finer)
         own, checked = (_surrounded(pairs, boundary, trust) for pairs in (used, held))
-        candidate, new = _solve(own, checked, finer, start)
+        candidate, new = _solve(own, checked, finer, start.flatten(2).permute(2, 0, 1))
         if new > _WORTHWHILE * error and count > 5:
             break
         grid, psfs = finer, candidate
-        boundary, trust = _border(held, grid, psfs, inside)
-        error = _node_error(_surrounded(held, boundary, trust), grid, psfs)
+        boundary, trust, error = _border(held, grid, psfs, inside)
 
     progress(0.7)
     used, held = (_surrounded(pairs, boundary, trust) for pairs in (used, held))
-    factors = _sharpen_maps(
-        Factors.of_nodes(psfs, grid), used, held, Whitening(used), rank, max_parameters
-    )
+    factors = _sharpen_maps(Factors.of_nodes(psfs, grid), used, held, rank, max_parameters)
     residual = used.frames - factors.predict(used)
     offset = float(used.mean(residual))
     # An offset far below what the images can resolve is none.
-    return Fit(
-        factors, offset if offset**2 > 0.01 * used.mean(residual**2) else 0.0, boundary, trust
-    )
+    resolved = offset**2 > 0.01 * used.mean(residual**2)
+    return Fit(factors, offset if resolved else 0.0, boundary, trust)
 
 
 def _grid(pairs: Pairs, count: int) -> Shape:
@@ -97,10 +83,6 @@ def _surrounded(pairs: Pairs, boundary: Boundary, trust: Tensor | int = 1) -> Pa
     return replace(pairs, scenes=scenes, boundary=boundary, weights=pairs.weights * trust)
 
 
-def _node_error(pairs: Pairs, grid: Shape, psfs: Tensor) -> float:
-    return float(pairs.error(NodeModel(pairs, grid).predict(psfs)))
-
-
 def _solve(used: Pairs, held: Pairs, grid: Shape, psfs: Tensor) -> tuple[Tensor, float]:
     """Least squares, stopped when the held-out error stops falling, before the noise is fitted."""
     model, check = NodeModel(used, grid), NodeModel(held, grid)
@@ -115,23 +97,25 @@ def _solve(used: Pairs, held: Pairs, grid: Shape, psfs: Tensor) -> tuple[Tensor,
     return psfs, best
 
 
-def _border(held: Pairs, grid: Shape, psfs: Tensor, inside: Tensor) -> tuple[Boundary, Tensor]:
-    """What lay outside the frame, and how far each pixel can be trusted given that guess."""
-    squares: dict[Boundary, Tensor] = {}
-    for boundary in ("open", "zero", "circular"):
-        residual = held.frames - NodeModel(_surrounded(held, boundary), grid).predict(psfs)
-        squares[boundary] = (
-            (residual - _trusting(held, inside).mean(residual)).square().mean((0, 1))
-        )
+def _border(
+    held: Pairs, grid: Shape, psfs: Tensor, inside: Tensor
+) -> tuple[Boundary, Tensor, float]:
+    """What lay outside the frame, how far each pixel can then be trusted, and the error left."""
+    guesses: list[Boundary] = ["open", "zero", "circular"]
+    predicted = {name: NodeModel(_surrounded(held, name), grid).predict(psfs) for name in guesses}
+    squares, interior = {}, _trusting(held, inside)
+    for name in guesses:
+        residual = held.frames - predicted[name]
+        squares[name] = (residual - interior.mean(residual)).square().mean((0, 1))
     best = min(squares, key=lambda name: squares[name].mean() * (1 if name == "open" else 1.5))
 
     rows, cols = (torch.minimum(torch.arange(n), torch.arange(n).flip(0)) for n in inside.shape)
     depth = torch.minimum(rows[:, None], cols).clamp_max(max(held.margin.psf_shape) // 2)
-    variance = (
-        depth.flatten().bincount(squares[best].flatten()) / depth.flatten().bincount() + _EXACT
-    )
+    variance = depth.flatten().bincount(squares[best].flatten()) / depth.flatten().bincount()
+    variance += _EXACT
     # A varying PSF is hardest to fit at the edge, so a moderate excess there proves nothing.
-    return best, (4 * variance[-1] / variance).clamp_max(1).square().float()[depth]
+    trust = (4 * variance[-1] / variance).clamp_max(1).square().float()[depth]
+    return best, trust, float(_trusting(held, trust).error(predicted[best]))
 
 
 def _truncated(
@@ -139,9 +123,8 @@ def _truncated(
 ) -> tuple[Factors, float]:
     """The fewest leading terms that come within a few percent of the best held-out error."""
     ordered = factors.ordered(whitening)
-    most = min(
-        rank or ordered.rank, ordered.rank, max(max_parameters // ordered.terms(slice(1)).size, 1)
-    )
+    room = max(max_parameters // ordered.terms(slice(1)).size, 1)
+    most = min(rank or ordered.rank, ordered.rank, room)
     total, errors = torch.zeros_like(held.frames), []
     for term in range(most):
         total += ordered.terms(slice(term, term + 1)).predict(held)
@@ -152,17 +135,13 @@ def _truncated(
 
 
 def _sharpen_maps(
-    start: Factors,
-    used: Pairs,
-    held: Pairs,
-    whitening: Whitening,
-    rank: int | None,
-    max_parameters: int,
+    start: Factors, used: Pairs, held: Pairs, rank: int | None, max_parameters: int
 ) -> Factors:
     """Refine a few terms on ever finer maps: the case of a mask, whose edge no grid can follow.
 
     The maps are tried before the kernels and after them, and the better side goes on.
     """
+    whitening = Whitening(used)
     best, error = _truncated(start, held, whitening, rank, max_parameters)
     strength = whitening.whiten(best.kernels).norm(dim=1).square()
     # Terms weaker than the present error only describe that error.

@@ -1,15 +1,16 @@
 """Seidel coefficients and the optical centre, from a handful of sources."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 from scipy import ndimage
-from scipy.optimize import least_squares
+from scipy.optimize import approx_fprime, least_squares
 
 from pnp_sv.calibration.bead import sphere
-from pnp_sv.calibration.photometry import Stamps, shifted
+from pnp_sv.calibration.photometry import Stamps, shifted, smoothed
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics.boundary import Shape
 
@@ -32,12 +33,8 @@ class LensField:
         fields = (places - self.centre) / np.hypot(self.shape[0] - 1, self.shape[1] - 1) * 2
         # Coma moves the mean ray by −2λN · W131 · h.
         back = offsets + 2 * self.lens.resolution * self.lens.coma * fields
-        psfs = np.stack(
-            [
-                self.lens.psf(tuple(f), self.size, shift=tuple(b)).numpy()
-                for f, b in zip(fields, back, strict=True)
-            ]
-        )
+        points = zip(map(tuple, fields), map(tuple, back), strict=True)
+        psfs = np.stack([self.lens.psf(at, self.size, shift=by).numpy() for at, by in points])
         return psfs / psfs.sum((1, 2), keepdims=True)
 
     def moved(self, values: np.ndarray) -> "LensField":
@@ -67,41 +64,29 @@ def fit_seidel(
         # Drawn between pixels and moved back, as the stamps were: a sharp PSF is aliased.
         places = stamps.places[which]
         offsets = places - places.round()
-        model = ndimage.convolve(
-            start.moved(values)(places, offsets + nudges[which]), bead[None], mode="constant"
-        )
+        psfs = start.moved(values)(places, offsets + nudges[which])
+        model = ndimage.convolve(psfs, bead[None], mode="constant")
         return _aligned(shifted(model, -offsets), stamps.images[which])
 
     def descend(
         values: np.ndarray, count: int, blur: float, steps: int, free: int
     ) -> tuple[float, np.ndarray]:
         which = order[:count]
-        scale = np.linalg.norm(
-            ndimage.gaussian_filter(stamps.images[which], blur, axes=(1, 2)), axis=(1, 2)
-        )
+        scale = np.linalg.norm(smoothed(stamps.images[which], blur), axis=(1, 2), keepdims=True)
 
         def misfit(moved: np.ndarray) -> np.ndarray:
             residual = drawn(np.append(moved, values[free:]), which)[0] - stamps.images[which]
-            return (
-                ndimage.gaussian_filter(residual, blur, axes=(1, 2)) / scale[:, None, None]
-            ).ravel()
+            return (smoothed(residual, blur) / scale).ravel()
 
-        def jacobian(moved: np.ndarray) -> np.ndarray:
-            here = misfit(moved)
-            return np.stack(
-                [(misfit(moved + step) - here) / 0.01 for step in 0.01 * np.eye(free)], 1
-            )
-
+        jacobian = partial(approx_fprime, f=misfit, epsilon=0.01)
         limits = np.array([size / lens.resolution] * 5 + [5, 5])[:free]
         result = least_squares(
             misfit, values[:free], jacobian, (-limits, limits), max_nfev=steps, ftol=1e-3
         )
         return result.cost, np.append(result.x, values[free:])
 
-    tries = sorted(
-        (descend(guess, _SCOUTS, 1.0, 5, 5) for guess in _guesses(stamps, start)),
-        key=lambda t: t[0],
-    )
+    tries = [descend(guess, _SCOUTS, 1.0, 5, 5) for guess in _guesses(stamps, start)]
+    tries.sort(key=lambda t: t[0])
     _, values = min((descend(v, 2 * _SCOUTS, 0.7, 8, 7) for _, v in tries[:3]), key=lambda t: t[0])
     for _ in range(2):
         which = order[:_MOST_SOURCES]
@@ -138,10 +123,9 @@ def _guesses(stamps: Stamps, start: LensField) -> list[np.ndarray]:
     """Starts whose spots are as large as the inner and outer sources, in each mix of signs."""
     radius2 = np.square(np.indices(stamps.images.shape[1:]) - start.size // 2).sum(0)
     cores = stamps.images * (stamps.images > 0.05 * stamps.images.max((1, 2), keepdims=True))
+    radii = np.sqrt((cores * radius2).sum((1, 2)) / cores.sum((1, 2)))
     # W waves of defocus make a spot with an rms radius of 2√2 λN W.
-    waves = np.sqrt((cores * radius2).sum((1, 2)) / cores.sum((1, 2))) / (
-        8**0.5 * start.lens.resolution
-    )
+    waves = radii / (8**0.5 * start.lens.resolution)
     heights = np.linalg.norm(stamps.places - start.centre, axis=1) / np.linalg.norm(start.centre)
     slope, axial = np.polyfit(heights**2, waves, 1) if len(waves) > 2 else (0, waves.mean())
     axial, growth = max(axial, 0.2), max(abs(slope), 0.2)

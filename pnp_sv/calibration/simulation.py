@@ -44,9 +44,8 @@ def simulate_beads(
     light = light[size // 2 :, size // 2 :][:height, :width]
 
     rows, cols = np.indices(light.shape) / max(height, width)
-    image = sensor.sample(
-        light + 20 * np.exp(-2 * ((rows - 0.4) ** 2 + (cols - 0.6) ** 2)) + 5 * cols, rng
-    )
+    glow = 20 * np.exp(-2 * ((rows - 0.4) ** 2 + (cols - 0.6) ** 2))
+    image = sensor.sample(light + glow + 5 * cols, rng)
     hot = rng.integers(image.size, size=image.size // 10**4)
     image.flat[hot] += rng.uniform(500, 20000, len(hot))
     return image.round().clip(0, 65535).astype(np.uint16)

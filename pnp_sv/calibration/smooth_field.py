@@ -4,7 +4,6 @@ Each coefficient is a Gaussian process over the field, with the length scale and
 predict held-out sources best. A coefficient that predicts nothing is dropped, which sets the rank.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -53,23 +52,17 @@ class SmoothField:
         weights, folds = weights / weights.mean(), np.arange(len(stamps)) % _FOLDS
 
         plain, plain_guess = _fit(fields, flat, weights, folds)
-        copies = list(_mirror_images(fields, stamps))
-        every = (
-            np.concatenate([f for f, _ in copies]),
-            np.concatenate([s.reshape(flat.shape) for _, s in copies]),
-        )
-        first, first_guess = _fit(*every, np.tile(weights, 8), np.tile(folds, 8), copies=8)
-        first_guess = first_guess[: len(flat)]
-        second, second_guess = _fit(
-            fields, flat - first(fields), weights, folds, unseen=flat - first_guess
-        )
+        mirrored, images = _mirror_images(fields, stamps)
+        first, guess = _fit(mirrored, images, np.tile(weights, 8), np.tile(folds, 8), copies=8)
+        first_guess, left = guess[: len(flat)], flat - first(fields)
+        second, second_guess = _fit(fields, left, weights, folds, unseen=flat - first_guess)
 
         guesses = plain_guess, first_guess + second_guess
         errors = [weights @ np.square(flat - guess).sum(1) for guess in guesses]
         self.symmetric = bool(errors[1] < errors[0])
         self.stages = [first, second] if self.symmetric else [plain]
         self.held_out = guesses[self.symmetric].reshape(stamps.shape)
-        known = np.unique((every[0] if self.symmetric else fields).round(3), axis=0)
+        known = np.unique((mirrored if self.symmetric else fields).round(3), axis=0)
         self._hull, self._step = nodes_at(known), 1 / np.sqrt(len(fields))
         self.rank = 1 + max(stage.rank for stage in self.stages)
 
@@ -87,12 +80,13 @@ class SmoothField:
         return (places - self.centre) / self.centre.max()
 
 
-def _mirror_images(
-    fields: np.ndarray, stamps: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for swap, down, across in product((False, True), (1, -1), (1, -1)):
-        moved, turned = fields * (down, across), stamps[:, ::down, ::across]
-        yield (moved[:, ::-1], turned.swapaxes(1, 2)) if swap else (moved, turned)
+def _mirror_images(fields: np.ndarray, stamps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The field points and the flattened stamps under the eight symmetries of a square."""
+    signs = list(product((1, -1), repeat=2))
+    moved = np.concatenate([fields * sign for sign in signs])
+    flipped = np.concatenate([stamps[:, ::down, ::across] for down, across in signs])
+    images = np.concatenate([flipped, flipped.mT])
+    return np.concatenate([moved, moved[:, ::-1]]), images.reshape(len(images), -1)
 
 
 def _matern(fields: np.ndarray, length: float) -> np.ndarray:
@@ -134,12 +128,9 @@ def _fit(
         best = np.where(better, errors[choice, terms], best)
         guess[:, better] = guesses[choice, :, terms].T[:, better]
         parts[..., better] = 0
-        parts[which][:, better] = (
-            lift @ _ridge(root * features, root * values)[choice, :, terms].T
-        )[:, better]
-    used = {
-        length: part @ basis for length, part in zip(_LENGTHS, parts, strict=True) if part.any()
-    }
+        fitted = lift @ _ridge(root * features, root * values)[choice, :, terms].T
+        parts[which][:, better] = fitted[:, better]
+    used = {length: p @ basis for length, p in zip(_LENGTHS, parts, strict=True) if p.any()}
     return _Stage(mean, used, int(parts.any((0, 1)).sum())), mean + guess @ basis
 
 

@@ -60,9 +60,8 @@ def read_plane(
     known = np.isfinite(pixels)
     if not known.any() or not np.ptp(pixels[known]):
         raise ValueError("found no sources: the image is blank")
-    saturated = known & (
-        pixels >= (clipping_level(pixels[known]) if saturation is None else saturation)
-    )
+    saturation = clipping_level(pixels[known]) if saturation is None else saturation
+    saturated = known & (pixels >= saturation)
     noise = noise_of(pixels[None])
     pixels = np.where(known, pixels, np.median(pixels[known]))
     background = smooth_background(pixels, 0.2, 32)
@@ -79,9 +78,7 @@ def read_plane(
         plane.block = int(np.clip(6 * np.median(reach), plane.block, 256))
         plane.background = smooth_background(pixels, 0.2, plane.block) + lift
         sources = find_sources(plane, plane.light, index)
-    hot = [
-        Source(index, place, 0, verdict=Verdict.HOT) for place in np.argwhere(spikes).astype(float)
-    ]
+    hot = [Source(index, at, 0, verdict=Verdict.HOT) for at in np.argwhere(spikes).astype(float)]
     return plane, sources + hot
 
 
@@ -101,9 +98,8 @@ def find_sources(plane: Plane, light: np.ndarray, index: int) -> list[Source]:
     """
     smoothed = ndimage.gaussian_filter(light, 1.2)
     # Measured after smoothing, since noise may be correlated between pixels.
-    grain = max(
-        plane.deviation / 4.25, float(np.diff(np.quantile(smoothed, [0.05, 0.3]))[0]) / 1.12
-    )
+    low, high = np.quantile(smoothed, [0.05, 0.3])  # These are 1.12 σ apart.
+    grain = max(plane.deviation / 4.25, float(high - low) / 1.12)
     height = np.log(np.maximum(smoothed, 0) + 3 * grain)
     domes = height - reconstruction(height - np.log(1.5), height)
     peaks = (domes > 0.999 * np.log(1.5)) & (smoothed > _SIGNIFICANT * grain)
@@ -117,11 +113,9 @@ def find_sources(plane: Plane, light: np.ndarray, index: int) -> list[Source]:
         weights = own[rows, cols]
         centre = np.array([rows @ weights, cols @ weights]) / weights.sum()
         reach = float(np.quantile(np.hypot(rows - centre[0], cols - centre[1]), 0.95))
-        source = Source(
-            index, centre + np.array([box[0].start, box[1].start]), float(own.sum()), reach
-        )
-        core = own > 0.3 * own.max()
-        where = np.argwhere(core) + np.array([box[0].start, box[1].start])
+        corner, core = np.array([box[0].start, box[1].start]), own > 0.3 * own.max()
+        source = Source(index, centre + corner, float(own.sum()), reach)
+        where = np.argwhere(core) + corner
         if plane.saturated[box][own > 0].any():
             source.verdict = Verdict.SATURATED
         elif where.min() == 0 or (where.max(0) == np.array(light.shape) - 1).any():
