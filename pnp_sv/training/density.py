@@ -5,7 +5,7 @@ from collections.abc import Callable
 from scipy.optimize import direct
 from torch import nn
 
-from pnp_sv.denoisers.layers.density import DensityConv
+from pnp_sv.denoisers.layers.adaptive_weights import DensityConv
 
 # The search begins in the middle, at plain convolution.
 _BOUNDS = [(0.1, 1.9)]

@@ -59,9 +59,7 @@ class WindowAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         places = torch.arange(self.side**2, device=x.device)
-        down, across = (
-            p[:, None] - p + self.side - 1 for p in (places // self.side, places % self.side)
-        )
-        return self.output(
-            attend(self.embed(x), self.side, self.heads, self.biases[:, down, across])
-        )
+        rows, cols = places // self.side, places % self.side
+        down, across = (p[:, None] - p + self.side - 1 for p in (rows, cols))
+        biases = self.biases[:, down, across]
+        return self.output(attend(self.embed(x), self.side, self.heads, biases))
