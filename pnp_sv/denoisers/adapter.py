@@ -79,9 +79,8 @@ def in_tiles(denoise: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     middle = size // 2 // _HALO * _HALO
     first = in_tiles(denoise, x.narrow(axis, 0, middle + _HALO))
     second = in_tiles(denoise, x.narrow(axis, middle - _HALO, size - middle + _HALO))
-    return torch.cat(
-        [first.narrow(axis, 0, middle), second.narrow(axis, _HALO, size - middle)], axis
-    )
+    halves = first.narrow(axis, 0, middle), second.narrow(axis, _HALO, size - middle)
+    return torch.cat(halves, axis)
 
 
 def noise_levels(x: Tensor, sigma: Tensor | float) -> Tensor:

@@ -23,9 +23,8 @@ class Trainable(nn.Module):
 
     def start_from(self, other: "Trainable") -> None:
         """Take another network's weights. A gray one fills the luminance path of a colour one."""
-        if other.settings | {"channels": self.channels} != self.settings or (
-            other.channels > self.channels
-        ):
+        alike = other.settings | {"channels": self.channels} == self.settings
+        if not alike or other.channels > self.channels:
             raise ValueError(f"cannot start a network of {self.settings} from {other.settings}")
         for own, given in zip(self.state_dict().values(), other.state_dict().values(), strict=True):
             own.mul_(0.3)[tuple(map(slice, given.shape))] = given

@@ -57,16 +57,14 @@ TRAINING_FREE: dict[str, Denoiser] = {
 
 def list_denoisers() -> list[str]:
     """Every name that `get_denoiser` knows, with those that other packages add."""
-    return list(
-        dict.fromkeys([*NETWORKS, *TRAINING_FREE, *sorted(entry_points(group=ENTRY_POINTS).names)])
-    )
+    added = sorted(entry_points(group=ENTRY_POINTS).names)
+    return list(dict.fromkeys([*NETWORKS, *TRAINING_FREE, *added]))
 
 
 def check_denoiser(name: StrPath) -> None:
     """Refuse what is neither a known name nor a file, without loading anything."""
-    if name not in list_denoisers() and not (
-        isinstance(name, str | os.PathLike) and Path(name).is_file()
-    ):
+    is_path = isinstance(name, str | os.PathLike)
+    if name not in list_denoisers() and not (is_path and Path(name).is_file()):
         raise ValueError(
             f"got the denoiser {name!r}; give a callable, a file from 'pnp-sv train denoiser', "
             f"or one of {', '.join(list_denoisers())}"

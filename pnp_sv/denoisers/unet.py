@@ -56,9 +56,8 @@ class UNet(Trainable):
             raise ValueError(f"got widths {widths} and blocks {blocks}; the limits are 2048 and 64")
 
         def stage(level: int) -> nn.Module:
-            return nn.Sequential(
-                *(Block(widths[level], layer or "conv") for _ in range(blocks[level]))
-            )
+            width, count = widths[level], blocks[level]
+            return nn.Sequential(*(Block(width, layer or "conv") for _ in range(count)))
 
         outer = range(len(widths) - 1)
         self.head = nn.Conv2d(4 * channels, widths[0], 3, padding=1)

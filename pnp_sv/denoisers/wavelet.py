@@ -52,6 +52,5 @@ def _padded(x: Tensor, margin: int) -> np.ndarray:
 
 
 def _cropped(image: np.ndarray, like: Tensor, margin: int) -> Tensor:
-    return torch.from_numpy(image[..., margin:, margin:][..., : like.shape[2], : like.shape[3]]).to(
-        like
-    )
+    height, width = like.shape[2:]
+    return torch.from_numpy(image[..., margin : margin + height, margin : margin + width]).to(like)

@@ -81,10 +81,7 @@ class NAFBlock(nn.Module):
             Pointwise(width, width),
         )
         self.pointwise = nn.Sequential(
-            ChannelNorm(width),
-            Pointwise(width, 2 * width),
-            _Gate(),
-            Pointwise(width, width),
+            ChannelNorm(width), Pointwise(width, 2 * width), _Gate(), Pointwise(width, width)
         )
         self.scales = nn.Parameter(torch.full((2, width, 1, 1), _BRANCH))
 

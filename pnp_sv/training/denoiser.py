@@ -53,11 +53,9 @@ def train_denoiser(
         network.start_from(load_network(start))
     where = pick_device(device)
     network.to(where)
-    patches = (
-        images
-        if isinstance(images, Patches)
-        else Patches(images, channels=channels, size=patch, scenes=scenes)
-    )
+    patches = images
+    if not isinstance(patches, Patches):
+        patches = Patches(patches, channels=channels, size=patch, scenes=scenes)
 
     loop = Unrolled(patches.size, min(400, batch * (schedule.steps or 400))) if unrolled else None
 

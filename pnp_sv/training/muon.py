@@ -45,11 +45,7 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
 
 def optimisers(model: nn.Module, weight_decay: float) -> list[torch.optim.Optimizer]:
     """Muon for the hidden weights; Adam for biases, gains and the thin first and last layers."""
-    hidden = {p for p in model.parameters() if p.ndim > 1 and min(p.shape[:2]) > 12}
-    rest = [p for p in model.parameters() if p not in hidden]
-    return [
-        Muon(
-            [{"params": [p for p in model.parameters() if p in hidden]}], weight_decay=weight_decay
-        ),
-        torch.optim.Adam([{"params": rest}], betas=(0.9, 0.99)),
-    ]
+    hidden = [p for p in model.parameters() if p.ndim > 1 and min(p.shape[:2]) > 12]
+    rest = [p for p in model.parameters() if p not in set(hidden)]
+    muon = Muon([{"params": hidden}], weight_decay=weight_decay)
+    return [muon, torch.optim.Adam([{"params": rest}], betas=(0.9, 0.99))]

@@ -65,9 +65,8 @@ class Unrolled:
         """The mean log error. Most noise levels lie between 0.002 and 0.06, and some far below."""
         level = np.exp(rng.uniform(*np.log((2e-4, 2e-3) if rng.random() < 0.12 else (2e-3, 0.06))))
         transfer = self.transfers[rng.integers(len(self.transfers), size=len(clean))]
-        y = torch.cat(
-            [self._measure(rng, *pair, level) for pair in zip(clean, transfer, strict=True)]
-        )
+        patches = zip(clean, transfer, strict=True)
+        y = torch.cat([self._measure(rng, *patch, level) for patch in patches])
         # Users also set the number of iterations, and the noise is only ever estimated.
         usual = max(4, np.ceil(1.45 * np.log(sigma_range(level)[0] / level)))
         count = round(usual * rng.choice([0.8, 1, 1, 1, 1.2, 1.6, 3]))
