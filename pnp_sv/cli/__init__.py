@@ -1,4 +1,8 @@
-"""The ``pnp-sv`` command: arguments and messages. Heavy imports wait until a command runs."""
+"""The ``pnp-sv`` command: arguments and messages.
+
+Heavy imports wait until a command runs: ``ps.name`` loads on first use, and the other imports are
+inside the functions.
+"""
 
 import typer
 
@@ -13,16 +17,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    pictures.demo,
-    images.deblur,
-    images.simulate,
-    pictures.show,
-    operators.calibrate,
-    operators.learn,
-    bench.bench,
-):
-    app.command()(command)
+app.command()(pictures.demo)
+app.command()(images.deblur)
+app.command()(images.simulate)
+app.command()(pictures.show)
+app.command()(operators.calibrate)
+app.command()(operators.learn)
+app.command()(bench.bench)
 app.add_typer(train.app, name="train")
 
 

@@ -4,30 +4,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
-
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
+from pnp_sv.cli.options import option
 
 
 def bench(
     suite: Annotated[
-        str,
-        Argument(
-            help="A TOML file, or solvers, learned, recipes, capacity, thesis or priors.",
-            show_default=False,
-        ),
+        str, o.argument("A TOML file, or solvers, learned, recipes, capacity, thesis or priors.")
     ],
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="A folder. By default results/SUITE.")
-    ] = None,
+    output: Annotated[Path | None, o.output("A folder. By default results/SUITE.")] = None,
     images: Annotated[
-        list[Path] | None, Option(help="Your own sharp test images, or a folder of them.")
+        list[Path] | None, option("Your own sharp test images, or a folder of them.")
     ] = None,
     training_images: Annotated[
-        list[Path] | None, Option(help="Other images, to learn operators and networks from.")
+        list[Path] | None, option("Other images, to learn operators and networks from.")
     ] = None,
-    quick: Annotated[bool, Option("--quick", help="A tiny version, to see that it runs.")] = False,
+    quick: Annotated[bool, option("A tiny version, to see that it runs.", "--quick")] = False,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Compare solvers, and learned operators with true ones. Run it again to resume."""
@@ -35,16 +28,12 @@ def bench(
     from pnp_sv.reports.tables import as_markdown
 
     chosen = read_suite(suite)
-    chosen = replace(
-        chosen,
-        images=images or chosen.images,
-        training_images=training_images or chosen.training_images,
-    )
+    chosen = replace(chosen, images=images or chosen.images)
+    chosen = replace(chosen, training_images=training_images or chosen.training_images)
+    chosen = chosen.quick() if quick else chosen
     folder = output or Path("results", Path(suite).stem + "-quick" * quick)
     with progress_bar(chosen.name) as progress:
-        results = bench(
-            chosen.quick() if quick else chosen, folder, overwrite=overwrite, progress=progress
-        )
+        results = bench(chosen, folder, overwrite=overwrite, progress=progress)
     for line in as_markdown(results).splitlines():
         say(line)
     say(f"{len(results.cases)} cases, {results.reused} of them from an earlier run")

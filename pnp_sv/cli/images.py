@@ -3,21 +3,18 @@
 import shutil
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
-from typer import Option
 
+import pnp_sv as ps
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
+from pnp_sv.cli.options import option
 
-if TYPE_CHECKING:
-    from pnp_sv.io import Image
-    from pnp_sv.physics import BlurOperator
-    from pnp_sv.pipeline.batch import Job
-
-SOLVER = "The solver"
+solving = partial(option, rich_help_panel="The solver")
 
 
 def deblur(
@@ -32,124 +29,78 @@ def deblur(
     offset: o.Offset = None,
     binning: o.Binning = 1,
     psf_background: o.PsfBackground = 0,
-    solver: Annotated[
-        str, Option(help="dpir, hqs, red, fista, rl, wiener or shivanet.", rich_help_panel=SOLVER)
-    ] = "dpir",
+    solver: Annotated[str, solving("dpir, hqs, red, fista, rl, wiener or shivanet.")] = "dpir",
     denoiser: Annotated[
-        str | None,
-        Option(
-            help="A prior's name, such as drunet or tv, or a trained file.", rich_help_panel=SOLVER
-        ),
+        str | None, solving("A prior's name, such as drunet or tv, or a trained file.")
     ] = None,
-    weights: Annotated[
-        Path | None, Option(help="A local file of a network's weights.", rich_help_panel=SOLVER)
-    ] = None,
+    weights: Annotated[Path | None, solving("A local file of a network's weights.")] = None,
     any_operator: Annotated[
         bool,
-        Option(
-            "--any-operator",
-            help="Let shivanet use weights that were trained for another operator.",
-            rich_help_panel=SOLVER,
+        solving(
+            "Let shivanet use weights that were trained for another operator.", "--any-operator"
         ),
     ] = False,
-    strength: Annotated[
-        float, Option(help="Above 1 is smoother, below 1 sharper.", rich_help_panel=SOLVER)
-    ] = 1.0,
+    strength: Annotated[float, solving("Above 1 is smoother, below 1 sharper.")] = 1.0,
     noise: Annotated[
         str | None,
-        Option(
-            help="A standard deviation, or gain=G,read_noise=R,offset=O. By default estimated.",
-            rich_help_panel=SOLVER,
-        ),
+        solving("A standard deviation, or gain=G,read_noise=R,offset=O. By default estimated."),
     ] = None,
-    iterations: Annotated[
-        int | None, Option(help="By default the solver decides.", rich_help_panel=SOLVER)
-    ] = None,
-    resolution: Annotated[
-        float,
-        Option(help="Restore to a round spot of this FWHM, in pixels.", rich_help_panel=SOLVER),
-    ] = 0,
-    background: Annotated[
-        float,
-        Option(help="A level that is not from the scene, to take off.", rich_help_panel=SOLVER),
-    ] = 0,
+    iterations: Annotated[int | None, solving("By default the solver decides.")] = None,
+    resolution: Annotated[float, solving("Restore to a round spot of this FWHM, in pixels.")] = 0,
+    background: Annotated[float, solving("A level that is not from the scene, to take off.")] = 0,
     saturation: Annotated[
-        float | None,
-        Option(
-            help="Pixels at or above this are clipped. By default detected.", rich_help_panel=SOLVER
-        ),
+        float | None, solving("Pixels at or above this are clipped. By default detected.")
     ] = None,
     mask: Annotated[
-        Path | None,
-        Option(help="An image that is 0 where pixels are to be left out.", rich_help_panel=SOLVER),
+        Path | None, solving("An image that is 0 where pixels are to be left out.")
     ] = None,
     device: o.Device = "auto",
     memory: Annotated[
-        str, Option(help="A plane that would need more than this is solved in blocks.")
+        str, option("A plane that would need more than this is solved in blocks.")
     ] = "1.5GiB",
     scheduler: Annotated[
-        str | None, Option(metavar="ADDRESS", help="A dask.distributed cluster to solve on.")
+        str | None, option("A dask.distributed cluster to solve on.", metavar="ADDRESS")
     ] = None,
     axes: o.Axes = None,
     dtype: o.Dtype = None,
     suffix: o.Suffix = None,
     linearize: o.Linearize = None,
     preview: Annotated[
-        bool,
-        Option("--preview", help="Also write a before-and-after picture.", rich_help_panel=o.FILES),
+        bool, o.files("Also write a before-and-after picture.", "--preview")
     ] = False,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Restore images that were blurred by a known PSF field."""
-    from pnp_sv.io import read_image
-    from pnp_sv.pipeline import deblur_image
     from pnp_sv.pipeline.batch import check_output
     from pnp_sv.pipeline.blocks import in_bytes
     from pnp_sv.pipeline.workers import blocks_folder, workers_at
-    from pnp_sv.registry import Solver, make_solver, solver_class
+    from pnp_sv.registry import make_solver, solver_class
     from pnp_sv.reports.figures import comparison_figure, save_figure
 
     solver_class(solver)
     in_bytes(memory)
-    settings: dict[str, Any] = {
-        "denoiser": denoiser,
-        "weights": weights,
-        "any_operator": any_operator or None,
-        "strength": strength,
-        "iterations": iterations,
-    }
-    settings |= {
-        "noise": o.noise_model(noise),
-        "background": background,
-        "resolution": resolution,
-        "saturation": saturation,
-    }
-    record = {
-        "psf": psf.name,
-        "weights": weights and weights.name,
-        "background": background,
-        "resolution": resolution,
-    }
-    used = None if mask is None else read_image(mask, large=True).planes[0] != 0
-    built: list[Solver] = []
+    settings = o.values(ctx, "denoiser", "strength", "iterations", "saturation", "device")
+    settings |= {"any_operator": any_operator or None, "noise": o.noise_model(noise)}
+    recorded = {"background": background, "resolution": resolution}
+    record = {"psf": psf.name, "weights": weights and weights.name, **recorded}
+    used = None if mask is None else ps.read_image(mask, large=True).planes[0] != 0
+    built: list[ps.Solver] = []  # One solver, and so one denoiser, serves every image.
 
-    def restore(job: "Job", image: "Image", physics: "BlurOperator") -> "Image":
-        picture = job.target.with_name(job.target.name + ".preview.png")
+    def restore(source: Path, target: Path, image: ps.Image, physics: ps.BlurOperator) -> ps.Image:
+        picture = target.with_name(target.name + ".preview.png")
         if preview:
-            check_output(picture, overwrite=overwrite, inputs=[job.source, psf])
+            check_output(picture, overwrite=overwrite, inputs=[source, psf])
         if not built:
-            built.append(make_solver(solver, physics, device=device, **settings))
-        with progress_bar(
-            job.source.name, shown=threading.current_thread() is threading.main_thread()
-        ) as progress:
-            result = deblur_image(
+            built.append(make_solver(solver, physics, weights=weights, **settings, **recorded))
+        with progress_bar(source.name) as progress:
+            result = ps.pipeline.deblur_image(
                 image,
                 built[0].through(physics),
                 weights=used,
                 linearize=linearize,
                 memory=memory,
                 workers=workers,
-                checkpoint=blocks_folder(job.target),
+                checkpoint=blocks_folder(target),
                 record=record,
                 progress=progress,
             )
@@ -161,7 +112,7 @@ def deblur(
         return result
 
     with workers_at(scheduler) as workers:
-        _process(ctx.params, restore, [mask, weights], large=True, at_once=workers.files_at_once)
+        _process(ctx, restore, [mask, weights], large=True, at_once=workers.files_at_once)
 
 
 def simulate(
@@ -178,7 +129,7 @@ def simulate(
     psf_background: o.PsfBackground = 0,
     noise: Annotated[
         str | None,
-        Option(help="A standard deviation, or gain=G,read_noise=R,offset=O. By default none."),
+        option("A standard deviation, or gain=G,read_noise=R,offset=O. By default none."),
     ] = None,
     seed: o.Seed = 0,
     axes: o.Axes = None,
@@ -188,70 +139,49 @@ def simulate(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Blur sharp images through a PSF field."""
-    from pnp_sv.pipeline import blur_image
-
     sensor, record = o.noise_model(noise), {"psf": psf.name}
-
-    def blur(job: "Job", image: "Image", physics: "BlurOperator") -> "Image":
-        return blur_image(
-            image, physics, noise=sensor, seed=seed, linearize=linearize, record=record
-        )
-
-    _process(ctx.params, blur, [])
+    blur = partial(ps.pipeline.blur_image, noise=sensor, seed=seed, linearize=linearize)
+    _process(ctx, lambda source, target, image, physics: blur(image, physics, record=record), [])
 
 
 def _process(
-    given: dict[str, Any],
-    transform: Callable[["Job", "Image", "BlurOperator"], "Image"],
+    ctx: typer.Context,
+    transform: Callable[[Path, Path, "ps.Image", "ps.BlurOperator"], "ps.Image"],
     inputs: list[Path | None],
     *,
     large: bool = False,
     at_once: int = 1,
 ) -> None:
     """Read, transform and write each image, with the options that both commands have."""
-    from pnp_sv.io import read_image, write_image
     from pnp_sv.io.files import check_writable
-    from pnp_sv.pipeline import OperatorSource
     from pnp_sv.pipeline.batch import plan, run_batch
     from pnp_sv.pipeline.workers import blocks_folder
 
+    given = ctx.params
     psf, positions = Path(given["psf"]), given["positions"] and Path(given["positions"])
-    overwrite, dtype = given["overwrite"], given["dtype"]
-    jobs, batch = plan(
-        [Path(image) for image in given["images"]],
-        Path(given["output"]),
-        overwrite=overwrite,
-        suffix=given["suffix"],
-        others=[psf, positions, *inputs],
-    )
-    source = OperatorSource(
-        psf=psf,
-        positions=positions,
-        grid=o.pair("grid", given["grid"]),
-        offset=o.pair("offset", given["offset"]),
-        **{name: given[name] for name in ("boundary", "normalize", "binning", "psf_background")},
-    )
+    images, output = [Path(image) for image in given["images"]], Path(given["output"])
+    overwrite, dtype, others = given["overwrite"], given["dtype"], [psf, positions, *inputs]
+    jobs, batch = plan(images, output, overwrite=overwrite, suffix=given["suffix"], others=others)
+    settings = o.values(ctx, "boundary", "normalize", "binning", "psf_background")
+    settings |= {name: o.pair(name, given[name]) for name in ("grid", "offset")}
+    blur = ps.pipeline.OperatorSource(psf=psf, positions=positions, **settings)
+    files = threading.Lock()  # Threads solve side by side, but read and write one at a time.
 
-    files = threading.Lock()  # Only the solving is shared out.
-
-    def work(job: "Job") -> None:
+    def work(source: Path, target: Path) -> None:
         with files:
-            image = read_image(job.source, axes=given["axes"], large=large)
-            check_writable(job.target, image, dtype)
-            physics = source.operator(image)
-        result = transform(job, image, physics)
+            image = ps.read_image(source, axes=given["axes"], large=large)
+            check_writable(target, image, dtype)
+            physics = blur.operator(image)
+        result = transform(source, target, image, physics)
         with files:
-            write_image(job.target, result, dtype=dtype, overwrite=overwrite)
-            shutil.rmtree(blocks_folder(job.target), ignore_errors=True)
-            say(f"wrote {job.target}")
+            ps.write_image(target, result, dtype=dtype, overwrite=overwrite)
+            shutil.rmtree(blocks_folder(target), ignore_errors=True)
+            say(f"wrote {target}")
 
     if not batch:
-        work(jobs[0])
+        work(*jobs[0])
         return
-    outcome = run_batch(jobs, work, overwrite=overwrite, at_once=at_once)
-    say(
-        f"{len(outcome.done)} written, {len(outcome.skipped)} skipped as already done, "
-        f"{len(outcome.failed)} failed"
-    )
-    if outcome.failed:
+    count = run_batch(jobs, work, overwrite=overwrite, at_once=at_once)
+    say("{written} written, {skipped} skipped as already done, {failed} failed".format_map(count))
+    if count["failed"]:
         raise typer.Exit(1)

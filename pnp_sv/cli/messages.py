@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,10 +22,8 @@ def say(message: object, *, error: bool = False) -> None:
 
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(
-            f"{'error' if record.levelno >= logging.ERROR else 'note'}: {record.getMessage()}",
-            error=True,
-        )
+        kind = "error" if record.levelno >= logging.ERROR else "note"
+        say(f"{kind}: {record.getMessage()}", error=True)
 
 
 class OneLineErrors(TyperGroup):
@@ -35,9 +34,7 @@ class OneLineErrors(TyperGroup):
         logger.addHandler(handler)
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: say(
-                    f"warning: {message}", error=True
-                )
+                warnings.showwarning = lambda text, *_, **__: say(f"warning: {text}", error=True)
                 return super().invoke(ctx)
         except (ValueError, OSError, MemoryError) as error:
             say(f"error: {str(error) or 'out of memory'}", error=True)
@@ -47,17 +44,12 @@ class OneLineErrors(TyperGroup):
 
 
 @contextmanager
-def progress_bar(title: str, *, shown: bool = True) -> Iterator[Callable[[float], None]]:
-    """Yields a function that takes the share of the work that is done. Silent off a terminal."""
+def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
+    """Yields a function that takes the share done. It shows on a terminal, from the main thread."""
     console = Console(stderr=True)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeRemainingColumn(),
-    )
-    with Progress(
-        *columns, console=console, transient=True, disable=not (shown and console.is_terminal)
-    ) as bar:
+    name = TextColumn("{task.description}", markup=False)
+    columns = name, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    shown = console.is_terminal and threading.current_thread() is threading.main_thread()
+    with Progress(*columns, console=console, transient=True, disable=not shown) as bar:
         task = bar.add_task(title, total=1)
         yield lambda fraction: bar.update(task, completed=fraction)

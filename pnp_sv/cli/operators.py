@@ -1,64 +1,57 @@
 """The commands that make an operator from data."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+import typer
 
+import pnp_sv as ps
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
+from pnp_sv.cli.options import option
 
-LENS = "Fitting a Seidel lens: give all three"
+lens_option = partial(option, rich_help_panel="Fitting a Seidel lens: give all three")
 
 
 def calibrate(
+    ctx: typer.Context,
     images: o.Images,
     output: o.OutputFile,
     psf_size: Annotated[
-        int | None, Option(help="The PSFs' box, odd. By default it follows the sources.")
+        int | None, option("The PSFs' box, odd. By default it follows the sources.")
     ] = None,
     bead_diameter: Annotated[
-        float, Option(help="In pixels. The bead's shape is taken out of the PSFs.")
+        float, option("In pixels. The bead's shape is taken out of the PSFs.")
     ] = 0,
     saturation: Annotated[
-        float | None, Option(help="Pixels at or above this are saturated. By default detected.")
+        float | None, option("Pixels at or above this are saturated. By default detected.")
     ] = None,
-    wavelength: Annotated[float | None, Option(help="In µm.", rich_help_panel=LENS)] = None,
-    f_number: Annotated[
-        float | None, Option(help="For a microscope, 1 / (2 NA).", rich_help_panel=LENS)
-    ] = None,
+    wavelength: Annotated[float | None, lens_option("In µm.")] = None,
+    f_number: Annotated[float | None, lens_option("For a microscope, 1 / (2 NA).")] = None,
     pixel_size: Annotated[
-        float | None, Option(help="In µm; for a microscope, at the sample.", rich_help_panel=LENS)
+        float | None, lens_option("In µm; for a microscope, at the sample.")
     ] = None,
     axes: o.Axes = None,
     linearize: o.Linearize = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Measure the PSF field from beads or stars. Also writes a report picture beside the output."""
-    from pnp_sv.calibration import fit_beads
-    from pnp_sv.io import find_images
-    from pnp_sv.optics import SeidelLens
     from pnp_sv.pipeline.datasets import read_frames
     from pnp_sv.reports import calibration as calibration_report
     from pnp_sv.reports.figures import save_figure
 
     lens = None
     if wavelength is not None and f_number is not None and pixel_size is not None:
-        lens = SeidelLens(wavelength=wavelength, f_number=f_number, pixel_size=pixel_size)
+        lens = ps.SeidelLens(wavelength=wavelength, f_number=f_number, pixel_size=pixel_size)
     elif (wavelength, f_number, pixel_size) != (None, None, None):
         raise ValueError("to fit a lens, give all of --wavelength, --f-number and --pixel-size")
-    files, report = find_images(images), output.with_suffix(".report.png")
+    files, report = ps.io.find_images(images), output.with_suffix(".report.png")
     _check_outputs([output, report], overwrite, files)
     frames = read_frames(files, axes=axes, linearize=linearize, depth=False)
+    settings = o.values(ctx, "psf_size", "bead_diameter", "saturation")
     with progress_bar("Calibrating") as progress:
-        calibration = fit_beads(
-            frames,
-            psf_size=psf_size,
-            bead_diameter=bead_diameter,
-            lens=lens,
-            saturation=saturation,
-            progress=progress,
-        )
+        calibration = ps.calibration.fit_beads(frames, lens=lens, progress=progress, **settings)
     calibration.physics.save(output)
     save_figure(calibration_report.figure(calibration), report)
     for line in calibration_report.summary(calibration):
@@ -67,58 +60,36 @@ def calibrate(
 
 
 def learn(
-    sharp: Annotated[
-        Path, Argument(help="A folder of sharp images, or one stack.", show_default=False)
-    ],
-    blurred: Annotated[
-        Path, Argument(help="The same scenes blurred, under the same names.", show_default=False)
-    ],
+    ctx: typer.Context,
+    sharp: Annotated[Path, o.argument("A folder of sharp images, or one stack.")],
+    blurred: Annotated[Path, o.argument("The same scenes blurred, under the same names.")],
     output: o.OutputFile,
-    psf_size: Annotated[int, Option(help="The side of the box that holds the PSFs.")] = 25,
+    psf_size: Annotated[int, option("The side of the box that holds the PSFs.")] = 25,
     rank: Annotated[
-        int | None, Option(help="The number of terms. By default chosen on held-out pairs.")
+        int | None, option("The number of terms. By default chosen on held-out pairs.")
     ] = None,
     max_parameters: int = 2_000_000,
-    method: Annotated[
-        str, Option(help="structured, or adam for the paper's recipe.")
-    ] = "structured",
-    layers: Annotated[int, Option(help="For adam.", min=1)] = 1,
-    downsample: Annotated[
-        int, Option(help="For adam: the frame's size over the maps'.", min=1)
-    ] = 16,
-    seconds: Annotated[float, Option(help="For adam: how long to run.")] = 60,
+    method: Annotated[str, option("structured, or adam for the paper's recipe.")] = "structured",
+    layers: Annotated[int, option("For adam.", min=1)] = 1,
+    downsample: Annotated[int, option("For adam: the frame's size over the maps'.", min=1)] = 16,
+    seconds: Annotated[float, option("For adam: how long to run.")] = 60,
     seed: o.Seed = 0,
     axes: o.Axes = None,
     linearize: o.Linearize = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Learn the operator from pairs of sharp and blurred images."""
-    from pnp_sv.calibration import learn_operator
     from pnp_sv.pipeline.datasets import read_pairs
 
     _check_outputs([output], overwrite, [sharp, blurred])
     x, y = read_pairs(sharp, blurred, axes=axes, linearize=linearize)
+    settings = o.values(ctx, "rank", "max_parameters", "method", "layers", "downsample", "seconds")
     with progress_bar("Learning") as progress:
-        physics = learn_operator(
-            x,
-            y,
-            psf_size,
-            rank=rank,
-            max_parameters=max_parameters,
-            method=method,  # type: ignore[arg-type]
-            layers=layers,
-            downsample=downsample,
-            seconds=seconds,
-            seed=seed,
-            progress=progress,
-        )
+        physics = ps.learn_operator(x, y, psf_size, seed=seed, progress=progress, **settings)
     physics.save(output)
-    say("{pairs} pairs, rank {rank}, {parameters} parameters".format_map(physics.report))
-    say(
-        "held-out MSE {held_out_mse:.3g}, of which noise {noise_variance:.3g}".format_map(
-            physics.report
-        )
-    )
+    report = physics.report
+    say("{pairs} pairs, rank {rank}, {parameters} parameters".format_map(report))
+    say("held-out MSE {held_out_mse:.3g}, of which noise {noise_variance:.3g}".format_map(report))
     say(f"operator error: {physics.error:.2%} of an image's range")
     say(f"wrote {output}")
 

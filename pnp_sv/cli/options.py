@@ -1,100 +1,74 @@
 """Options that several commands share, and the reading of their values."""
 
 import re
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+import typer
 
-if TYPE_CHECKING:
-    from pnp_sv.sensor import PoissonGaussian
+import pnp_sv as ps
 
-BLUR, FILES = "The blur", "Files"
 
-Images = Annotated[
-    list[Path], Argument(help="Image files, or folders of them.", show_default=False)
-]
-Output = Annotated[Path, Option("--output", "-o", help="A file, or a folder for several images.")]
-OutputFile = Annotated[Path, Option("--output", "-o", help="The file to write.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace outputs that exist.")]
-Seed = Annotated[int, Option(help="Seed of the random numbers.", min=0)]
-Device = Annotated[str, Option(help="Where to compute: auto, cpu, cuda, cuda:1, …")]
+def option(text: str, *names: str, **settings: Any) -> Any:
+    """An option whose help is ``text``. Without ``names``, it is named after its parameter."""
+    return typer.Option(*names, help=text, **settings)
 
-Psf = Annotated[
-    Path,
-    Option(
-        help="One PSF, a stack of them (row by row), or a saved operator.", rich_help_panel=BLUR
-    ),
-]
-Positions = Annotated[
-    Path | None, Option(help="A table of each PSF's x and y, in pixels.", rich_help_panel=BLUR)
-]
-Grid = Annotated[
-    str | None,
-    Option(
-        metavar="RxC", help="The stack's rows and columns, if not square.", rich_help_panel=BLUR
-    ),
-]
+
+def output(text: str) -> Any:
+    return option(text, "--output", "-o")
+
+
+def argument(text: str) -> Any:
+    return typer.Argument(help=text, show_default=False)
+
+
+# Options that --help lists under a heading of their own.
+blur = partial(option, rich_help_panel="The blur")
+files = partial(option, rich_help_panel="Files")
+
+Images = Annotated[list[Path], argument("Image files, or folders of them.")]
+Output = Annotated[Path, output("A file, or a folder for several images.")]
+OutputFile = Annotated[Path, output("The file to write.")]
+Overwrite = Annotated[bool, option("Replace outputs that exist.", "--overwrite")]
+Seed = Annotated[int, option("Seed of the random numbers.", min=0)]
+Device = Annotated[str, option("Where to compute: auto, cpu, cuda, cuda:1, …")]
+
+Psf = Annotated[Path, blur("One PSF, a stack of them (row by row), or a saved operator.")]
+Positions = Annotated[Path | None, blur("A table of each PSF's x and y, in pixels.")]
+Grid = Annotated[str | None, blur("The stack's rows and columns, if not square.", metavar="RxC")]
 Shape = Annotated[
     str | None,
-    Option(
-        metavar="HxW",
-        help="The frame of a PSF stack. By default one that holds its positions.",
-        rich_help_panel=BLUR,
-    ),
+    blur("The frame of a PSF stack. By default one that holds its positions.", metavar="HxW"),
 ]
 Boundary = Annotated[
-    str | None,
-    Option(
-        help="Outside the frame: open (the default), zero, reflect or circular.",
-        rich_help_panel=BLUR,
-    ),
+    str | None, blur("Outside the frame: open (the default), zero, reflect or circular.")
 ]
-Normalize = Annotated[
-    bool, Option(help="Scale each PSF to unit sum; off keeps vignetting.", rich_help_panel=BLUR)
-]
+Normalize = Annotated[bool, blur("Scale each PSF to unit sum; off keeps vignetting.")]
 Offset = Annotated[
-    str | None,
-    Option(
-        metavar="ROW,COL", help="Where on the sensor a cropped image begins.", rich_help_panel=BLUR
-    ),
+    str | None, blur("Where on the sensor a cropped image begins.", metavar="ROW,COL")
 ]
-Binning = Annotated[
-    int,
-    Option(help="Sensor pixels, each way, in one pixel of the image.", min=1, rich_help_panel=BLUR),
-]
-PsfBackground = Annotated[float, Option(help="A level to take off the PSFs.", rich_help_panel=BLUR)]
+Binning = Annotated[int, blur("Sensor pixels, each way, in one pixel of the image.", min=1)]
+PsfBackground = Annotated[float, blur("A level to take off the PSFs.")]
 
 Axes = Annotated[
-    str | None,
-    Option(
-        help="The image's axes, such as TYX or ZCYX, if its file is wrong or silent.",
-        rich_help_panel=FILES,
-    ),
+    str | None, files("The image's axes, such as TYX or ZCYX, if its file is wrong or silent.")
 ]
 Dtype = Annotated[
     str | None,
-    Option(
-        help="The output's type, such as uint16. By default float32 where the format has it.",
-        rich_help_panel=FILES,
-    ),
+    files("The output's type, such as uint16. By default float32 where the format has it."),
 ]
 Suffix = Annotated[
     str | None,
-    Option(
-        "--format",
-        help="The extension of the outputs in a folder. By default each input's.",
-        rich_help_panel=FILES,
-    ),
+    files("The extension of the outputs in a folder. By default each input's.", "--format"),
 ]
-Linearize = Annotated[
-    bool | None,
-    Option(
-        help="Whether values are sRGB, to be worked on in linear light. By default the file says.",
-        show_default=False,
-        rich_help_panel=FILES,
-    ),
-]
+_LINEARIZE = "Whether values are sRGB, to be worked on in linear light. By default the file says."
+Linearize = Annotated[bool | None, files(_LINEARIZE, show_default=False)]
+
+
+def values(ctx: typer.Context, *names: str) -> dict[str, Any]:
+    """These options of the running command, to pass on as keywords of the same names."""
+    return {name: ctx.params[name] for name in names}
 
 
 def pair(name: str, text: str | None) -> tuple[int, int] | None:
@@ -106,19 +80,16 @@ def pair(name: str, text: str | None) -> tuple[int, int] | None:
     return int(match[1]), int(match[2])
 
 
-def noise_model(text: str | None) -> "PoissonGaussian | None":
+def noise_model(text: str | None) -> "ps.PoissonGaussian | None":
     """``0.5``, or ``gain=2,read_noise=1.5,offset=100``."""
-    from pnp_sv.sensor import PoissonGaussian
-
     if text is None or text == "auto":
         return None
     try:
         if "=" not in text:
-            return PoissonGaussian(0, float(text))
-        settings = (part.split("=") for part in text.split(","))
-        return PoissonGaussian(
-            **{name.strip().replace("-", "_"): float(value) for name, value in settings}
-        )
+            return ps.PoissonGaussian(0, float(text))
+        parts = (part.split("=") for part in text.split(","))
+        settings = {name.strip().replace("-", "_"): float(value) for name, value in parts}
+        return ps.PoissonGaussian(**settings)
     except (TypeError, ValueError):
         raise ValueError(
             f"got --noise {text}; give a standard deviation such as 2.5, or a sensor such as "

@@ -3,16 +3,15 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
-
+import pnp_sv as ps
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
+from pnp_sv.cli.options import option
 
 
 def demo(
     output: Annotated[
-        Path | None,
-        Option("--output", "-o", help="The figure. By default demo.png, or the next free name."),
+        Path | None, o.output("The figure. By default demo.png, or the next free name.")
     ] = None,
     overwrite: o.Overwrite = False,
 ) -> None:
@@ -31,28 +30,25 @@ def demo(
 
 def show(
     file: Annotated[
-        Path | None,
-        Argument(help="One PSF, a stack of them, or a saved operator.", show_default=False),
+        Path | None, o.argument("One PSF, a stack of them, or a saved operator.")
     ] = None,
-    psf: Annotated[Path | None, Option(help="The same, given as for deblur.")] = None,
+    psf: Annotated[Path | None, option("The same, given as for deblur.")] = None,
     output: Annotated[
-        Path | None,
-        Option("--output", "-o", help="The figure. By default psfs.png, or the next free name."),
+        Path | None, o.output("The figure. By default psfs.png, or the next free name.")
     ] = None,
     positions: o.Positions = None,
     grid: o.Grid = None,
     shape: o.Shape = None,
-    count: Annotated[int, Option(help="PSFs to draw each way.", min=1, max=32)] = 7,
+    count: Annotated[int, option("PSFs to draw each way.", min=1, max=32)] = 7,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Draw the PSFs across the field of view."""
-    from pnp_sv.pipeline import OperatorSource
     from pnp_sv.reports.figures import field_figure, save_figure
 
     if not (path := file or psf):
         raise ValueError("name a PSF file or a saved operator")
     output = _figure_path(output, "psfs", overwrite, path)
-    source = OperatorSource(psf=path, positions=positions, grid=o.pair("grid", grid))
+    source = ps.pipeline.OperatorSource(psf=path, positions=positions, grid=o.pair("grid", grid))
     save_figure(field_figure(source.standalone(o.pair("shape", shape)), count), output)
     say(f"wrote {output}")
 

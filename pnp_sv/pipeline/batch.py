@@ -2,10 +2,11 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from pnp_sv.io import find_images
 from pnp_sv.io.files import FORMATS, format_of, is_folder, split_path
@@ -13,17 +14,9 @@ from pnp_sv.io.files import FORMATS, format_of, is_folder, split_path
 logger = logging.getLogger("pnp_sv")
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     source: Path
     target: Path
-
-
-@dataclass
-class Outcome:
-    done: list[Job] = field(default_factory=list)
-    skipped: list[Job] = field(default_factory=list)
-    failed: list[Job] = field(default_factory=list)
 
 
 def check_output(path: Path, *, overwrite: bool, inputs: Iterable[Path | None] = ()) -> None:
@@ -59,11 +52,8 @@ def plan(
     ``others`` are further inputs, such as the PSF, which are neither processed nor overwritten.
     """
     reserved = {split_path(path)[0].resolve() for path in others if path is not None}
-    files = [
-        f
-        for f in dict.fromkeys(find_images(sources))
-        if f in sources or f.resolve() not in reserved
-    ]
+    found = dict.fromkeys(find_images(sources))
+    files = [file for file in found if file in sources or file.resolve() not in reserved]
     if len(sources) == 1 and not is_folder(sources[0]) and output.suffix and not is_folder(output):
         format_of(output)
         check_output(output, overwrite=overwrite, inputs=[*files, *others])
@@ -87,26 +77,23 @@ def plan(
 
 
 def run_batch(
-    jobs: Sequence[Job], work: Callable[[Job], object], *, overwrite: bool, at_once: int = 1
-) -> Outcome:
-    """Do each job that is not done yet. Writes are atomic, so an output that exists is whole."""
-    outcome = Outcome()
+    jobs: Sequence[Job], work: Callable[[Path, Path], object], *, overwrite: bool, at_once: int = 1
+) -> Counter[str]:
+    """Do each job that is not done yet, and count those "written", "skipped" and "failed"."""
 
-    def attempt(job: Job) -> None:
-        if job.target.exists() and not overwrite:
-            outcome.skipped.append(job)
-            return
+    def attempt(job: Job) -> str:
+        if job.target.exists() and not overwrite:  # Writes are atomic, so that file is whole.
+            return "skipped"
         try:
-            work(job)
-            outcome.done.append(job)
+            work(*job)
+            return "written"
         except (ValueError, OSError, MemoryError) as error:
             named = str(job.source) in str(error)
             logger.error("%s", error if named else f"{job.source}: {error}")
-            outcome.failed.append(job)
+            return "failed"
 
     pool = ThreadPoolExecutor(at_once)
     try:
-        list(pool.map(attempt, jobs) if at_once > 1 else map(attempt, jobs))
+        return Counter(pool.map(attempt, jobs) if at_once > 1 else map(attempt, jobs))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # An interruption must not wait for all.
-    return outcome
