@@ -9,18 +9,13 @@ import skimage
 from scipy import ndimage
 
 from pnp_sv.optics import SeidelLens, ZernikeLens
-from pnp_sv.physics import (
-    BlurOperator,
-    MaskedMotionBlur,
-    ProductConvolution,
-    RingConvolution,
-    ShiftVaryingBlur,
-    motion_kernel,
-)
+from pnp_sv.physics import BlurOperator, ProductConvolution, RingConvolution, ShiftVaryingBlur
+from pnp_sv.physics.motion import MaskedMotionBlur, motion_kernel
 from pnp_sv.physics.nodes import grid_positions
 from pnp_sv.physics.resampling import resample_psfs
 from pnp_sv.training.scenes import dead_leaves
 
+Images = Mapping[str, np.ndarray]
 # Photographs that ship inside scikit-image, so none is downloaded.
 TEST_IMAGES = ("camera", "astronaut", "coffee", "chelsea")
 TRAINING_IMAGES = ("rocket", "brick", "grass", "gravel", "coins", "immunohistochemistry", "page")
@@ -33,26 +28,19 @@ def built_in_images(names: tuple[str, ...]) -> dict[str, np.ndarray]:
 
 def fitted(image: np.ndarray, shape: tuple[int, int], channels: int) -> np.ndarray:
     """The middle of a ``(1 or 3, H, W)`` image, enlarged first if it is too small."""
-    if len(image) != channels:
-        image = (
-            skimage.color.rgb2gray(image, channel_axis=0)[None]
-            if channels == 1
-            else image.repeat(3, 0)
-        )
+    if len(image) == 3 and channels == 1:
+        image = skimage.color.rgb2gray(image, channel_axis=0)[None]
+    elif len(image) != channels:
+        image = image.repeat(3, 0)
     if (scale := max(np.divide(shape, image.shape[1:]))) > 1:
-        image = skimage.transform.resize(
-            image, (channels, *np.ceil(scale * np.array(image.shape[1:]))), 3
-        )
-    top, left = (np.subtract(image.shape[1:], shape)) // 2
+        larger = np.ceil(scale * np.array(image.shape[1:]))
+        image = skimage.transform.resize(image, (channels, *larger), order=3)
+    top, left = np.subtract(image.shape[1:], shape) // 2
     return image[:, top : top + shape[0], left : left + shape[1]].astype(np.float32)
 
 
 def training_scenes(
-    images: Mapping[str, np.ndarray] | None,
-    shape: tuple[int, int],
-    channels: int,
-    number: int,
-    seed: int,
+    images: Images | None, shape: tuple[int, int], channels: int, number: int, seed: int
 ) -> np.ndarray:
     """Random crops of ``images``. Without any: built-in photographs and dead leaves, in turn."""
     rng = np.random.default_rng(seed)
@@ -64,7 +52,7 @@ def training_scenes(
             image = np.rot90(pool[order[i % len(pool)]], i // len(pool), (1, 2))
             top, left = rng.integers(np.maximum(np.subtract(image.shape[1:], shape), 0) + 1)
             yield image[:, top : top + shape[0], left : left + shape[1]]
-            if images is None:
+            if not images:
                 yield dead_leaves(rng, max(shape))
 
     return np.stack([fitted(crop, shape, channels) for crop in islice(crops(), number)])
@@ -86,12 +74,10 @@ def _motion(
 ) -> BlurOperator:
     """A moving disc and a moving bar, with edges softened by a Gaussian of ``feather`` pixels."""
     rows, cols = np.indices((size, size)) / size
-    moving = (np.hypot(rows - 0.38, cols - 0.42) < 0.24) | (
-        (abs(rows - 0.78) < 0.12) & (cols > 0.58)
-    )
-    return MaskedMotionBlur(
-        motion_kernel(length, angle), ndimage.gaussian_filter(1.0 * moving, feather).clip(0, 1)
-    )
+    disc = np.hypot(rows - 0.38, cols - 0.42) < 0.24
+    bar = (abs(rows - 0.78) < 0.12) & (cols > 0.58)
+    mask = ndimage.gaussian_filter(1.0 * (disc | bar), feather).clip(0, 1)
+    return MaskedMotionBlur(motion_kernel(length, angle), mask)
 
 
 def _wide_field(
@@ -112,13 +98,10 @@ def _wide_field(
     if psfs is None:
         lens, half = ZernikeLens.irregular(rms), (size - 1) / 2
         psfs = np.stack([lens.psf(tuple((p - half) / half / 2**0.5), psf_size) for p in positions])
-    blur = ShiftVaryingBlur(
-        resample_psfs(psfs, (shrink, shrink)), (size, size), positions=positions
-    )
+    psfs = resample_psfs(psfs, (shrink, shrink))
+    blur = ShiftVaryingBlur(psfs, (size, size), positions=positions)
     short = ProductConvolution.from_blur(blur, rank=rank)
-    return short.rebuild(
-        short.arguments() | {"error": 0.0}
-    )  # It is the truth here, not a stand-in.
+    return short.rebuild(short.arguments() | {"error": 0.0})  # Here it is the truth, so exact.
 
 
 KINDS: dict[str, Callable[..., BlurOperator]] = {

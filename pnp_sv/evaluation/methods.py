@@ -1,7 +1,7 @@
 """From a suite's methods to solvers: trains the networks that they ask for, and scores priors."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -13,9 +13,10 @@ from torch import nn
 
 from pnp_sv.digest import digest
 from pnp_sv.evaluation import catalogue
+from pnp_sv.evaluation.catalogue import Images
 from pnp_sv.evaluation.metrics import psnr
 from pnp_sv.evaluation.results import PriorScore, Results, Training
-from pnp_sv.evaluation.suite import Entry
+from pnp_sv.evaluation.suite import SCHEDULE_KEYS, Entry
 from pnp_sv.networks import ShiVaNet
 from pnp_sv.physics import BlurOperator
 from pnp_sv.registry import make_solver, solver_class
@@ -25,17 +26,14 @@ from pnp_sv.training import Schedule, SimulatedPairs, train_denoiser, train_shiv
 from pnp_sv.training.images import Patches
 from pnp_sv.training.shivanet import LEARNING_RATES
 
-Images = Mapping[str, np.ndarray]
-_SCHEDULE = ("steps", "minutes", "learning_rate", "warmup")
-
 
 class Methods:
     """Keeps what it trains under ``folder``, where a later run finds it."""
 
-    def __init__(self, results: Results, folder: Path, training: Images | None) -> None:
+    def __init__(self, results: Results, folder: Path, training: Images) -> None:
         self.results, self.suite, self.folder = results, results.suite, folder
         self.images = training or catalogue.built_in_images(catalogue.TRAINING_IMAGES)
-        self.channels = 3 if self.suite.colour else 1
+        self.training, self.channels = training, 3 if self.suite.colour else 1
         self._patches = lru_cache(1)(partial(Patches, self.images, channels=self.channels))
 
     def check(self, physics: BlurOperator) -> None:
@@ -43,19 +41,16 @@ class Methods:
         for method in self.suite.methods:
             # Whether weights suit an operator is judged later, against the assumed one.
             stand_in = {"weights": None, "network": nn.Identity()} if _is_network(method) else {}
-            entry = replace(method, settings=method.settings | stand_in)
-            checked(entry, make_solver, method.kind, physics)
+            settings = method.settings | stand_in
+            checked(method.name, make_solver, method.kind, physics, settings=settings)
 
     def ready(self, assumed: str, physics: BlurOperator, key: str) -> Iterator[tuple[Entry, int]]:
         """Each method that runs through this operator, with its weights, once for each seed."""
         for method in self.suite.methods:
             for repeat in range(method.seeds if method.uses(assumed) else 0):
-                if not method.train:
-                    yield method, repeat
-                    continue
-                file = self._trained(method, repeat, physics, key)
-                setting = {"weights" if _is_network(method) else "denoiser": file}
-                yield replace(method, settings=method.settings | setting), repeat
+                name = "weights" if _is_network(method) else "denoiser"
+                own = {name: self._trained(method, repeat, physics, key)} if method.train else {}
+                yield replace(method, settings=method.settings | own), repeat
 
     def score_prior(
         self, method: Entry, repeat: int, physics: BlurOperator, scenes: Images
@@ -65,11 +60,8 @@ class Methods:
         solver = make_solver(method.kind, physics, **method.settings)
         if not isinstance(solver, PlugAndPlay) or solver.denoiser is None:
             return
-        file = (
-            self.folder
-            / f"{digest(solver.denoiser, solver.weights_file, sigma, dict(scenes))}.prior"
-        )
-        if not file.exists():
+        name = digest(solver.denoiser, solver.weights_file, sigma, dict(scenes))
+        if not (file := self.folder / f"{name}.prior").exists():
             prior, rng = solver.prior(self.channels), np.random.default_rng(self.suite.seed)
             clean = torch.from_numpy(np.stack(list(scenes.values())))
             noisy = clean + sigma * torch.from_numpy(rng.standard_normal(clean.shape, np.float32))
@@ -95,13 +87,11 @@ class Methods:
         name = digest(key * network, settings, seed, self._images_key)
         file, checkpoint = (self.folder / f"{name}.{end}" for end in ("safetensors", "checkpoint"))
         if not file.exists():
-            budget = {name: settings.pop(name) for name in _SCHEDULE if name in settings}
-            entry = replace(method, settings=settings | {"checkpoint": checkpoint})
-            schedule = checked(replace(method, settings=budget | {"seed": seed}), Schedule)
-            if network:
-                checked(entry, self._train_network, physics, file, schedule)
-            else:
-                checked(entry, self._train_denoiser, file, schedule)
+            budget = {name: settings.pop(name) for name in SCHEDULE_KEYS if name in settings}
+            schedule = checked(method.name, Schedule, settings=budget | {"seed": seed})
+            settings["checkpoint"] = checkpoint
+            train = partial(self._train_network, physics) if network else self._train_denoiser
+            checked(method.name, train, file, schedule, settings=settings)
             checkpoint.unlink()
         if file not in self.results.trainings:
             record = load_tensors(file, "restoration network" if network else "denoiser")[1]
@@ -116,18 +106,10 @@ class Methods:
         train_denoiser(patches, file, schedule, channels=self.channels, **settings)
 
     def _train_network(
-        self,
-        physics: BlurOperator,
-        file: Path,
-        schedule: Schedule,
-        *,
-        noise: float,
-        scenes: int = 40,
-        **settings: Any,
+        self, physics: BlurOperator, file: Path, schedule: Schedule, **settings: Any
     ) -> None:
-        pairs = SimulatedPairs(
-            [physics], self.images, noise=noise, channels=self.channels, scenes=scenes
-        )
+        simulated = {"noise": settings.pop("noise"), "scenes": settings.pop("scenes", 40)}
+        pairs = SimulatedPairs([physics], self.images, channels=self.channels, **simulated)
         train_shivanet(physics, pairs, file, schedule, **settings)
 
 
@@ -135,9 +117,9 @@ def _is_network(method: Entry) -> bool:
     return solver_class(method.kind) is ShiVaNet
 
 
-def checked(entry: Entry, function: Callable[..., Any], *arguments: Any) -> Any:
-    """``function`` with the entry's settings, of which a wrong one is the user's error."""
+def checked(label: str, function: Callable[..., Any], *arguments: Any, settings: dict) -> Any:
+    """Call ``function`` with an entry's settings, of which a wrong one is the user's error."""
     try:
-        return function(*arguments, **entry.settings)
+        return function(*arguments, **settings)
     except TypeError as error:
-        raise ValueError(f"{entry.name!r} does not take {entry.settings} ({error})") from error
+        raise ValueError(f"{label!r} does not take {settings} ({error})") from error

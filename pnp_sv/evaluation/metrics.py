@@ -9,9 +9,13 @@ import torch
 from skimage.metrics import structural_similarity
 
 
+def mse(image: Any, reference: Any) -> float:
+    return float(np.mean(np.square(np.asarray(image, float) - np.asarray(reference, float))))
+
+
 def psnr(image: Any, reference: Any) -> float:
     """Over the whole frame, borders included, and without clipping."""
-    error = np.mean(np.square(np.asarray(image, float) - np.asarray(reference, float)))
+    error = mse(image, reference)
     return float(-10 * np.log10(error)) if error else np.inf
 
 
@@ -51,7 +55,6 @@ def spot_shapes(spots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     light = (spots - 0.1 * spots.max((1, 2), keepdims=True)).clip(0).reshape(len(spots), -1)
     pixels = np.indices(spots.shape[1:]).reshape(2, -1)
-    axes = np.sqrt(
-        [np.linalg.eigvalsh(np.cov(pixels, aweights=w, bias=True)).clip(1e-6) for w in light]
-    )
+    moments = [np.cov(pixels, aweights=weights, bias=True) for weights in light]
+    axes = np.sqrt(np.linalg.eigvalsh(moments).clip(1e-6))
     return 3.003 * np.sqrt(axes.prod(1)), 1 - axes[:, 0] / axes[:, 1]

@@ -15,19 +15,14 @@ from pnp_sv.solvers.plug_and_play import PlugAndPlay
 _BUILT_IN = Path(__file__).with_name("suites")
 #: Operators that are built from their own settings, and those that follow from the true one.
 BUILT, DERIVED = (*KINDS, *PROBLEMS, "file"), ("true", "centre", "single", "learned")
-MAX_CASES, MAX_SIZE, MAX_PAIRS, MAX_SEEDS = 100_000, 8192, 4096, 100
+MAX_CASES, MAX_SEEDS = 100_000, 100
+_RANGES = {"size": (16, 8192), "pairs": (1, 4096), "seed": (0, 2**32), "limit": (1, MAX_CASES)}
 # Settings whose values are paths, relative to the suite's file.
 _PATHS = ("file", "psfs", "weights")
-_TRAIN: tuple[str, ...] = (
-    "steps",
-    "minutes",
-    "learning_rate",
-    "warmup",
-    "batch",
-    "scenes",
-    "device",
-)
-_TRAIN += ("network", "preset", "noise", "layer", "patch", "search")
+# The keys of a method's ``train`` table.
+SCHEDULE_KEYS = ("steps", "minutes", "learning_rate", "warmup")
+_MODEL_KEYS = ("network", "preset", "noise", "layer", "patch", "search")
+_TRAIN = (*SCHEDULE_KEYS, "batch", "scenes", "device", *_MODEL_KEYS)
 _QUICK_OPERATOR = {"psf_size": 9, "scale": 0.05, "rms": 0.1, "length": 5, "rank": 8}
 _QUICK_LEARNING = {"psf_size": 9, "seconds": 0.5, "rank": 2, "max_parameters": 3000}
 
@@ -95,22 +90,13 @@ class Suite:
             train = _capped(method.train, {"patch": 24, "batch": 1, "search": 1})
             return replace(method, train=train and train | {"steps": 2, "scenes": 0}, seeds=1)
 
-        return replace(
-            self,
-            true=[mild(entry) for entry in self.true[:3]],
-            assumed=[mild(entry) for entry in self.assumed],
-            methods=[brief(method) for method in self.methods],
-            noise=self.noise[:1],
-            size=40,
-            pairs=6,
-            limit=1,
-        )
+        true, assumed = list(map(mild, self.true[:3])), list(map(mild, self.assumed))
+        small = replace(self, noise=self.noise[:1], size=40, pairs=6, limit=1)
+        return replace(small, true=true, assumed=assumed, methods=list(map(brief, self.methods)))
 
 
 def _capped(table: dict[str, Any], caps: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: min(value, caps[name]) if name in caps else value for name, value in table.items()
-    }
+    return {key: min(value, caps[key]) if key in caps else value for key, value in table.items()}
 
 
 def built_in_suites() -> dict[str, Path]:
@@ -122,27 +108,20 @@ def parse_suite(text: str, path: Path) -> Suite:
     try:
         return _parse(tomllib.loads(text), path)
     except (ValueError, RecursionError) as error:
-        hint = "; write Windows paths in single quotes" * (
-            "scape" in str(error) or "hex value" in str(error)
-        )
+        bad_escape = "scape" in str(error) or "hex value" in str(error)
+        hint = "; write Windows paths in single quotes" if bad_escape else ""
         raise ValueError(f"cannot read {path}: {error}{hint}") from error
 
 
 def _parse(table: dict[str, Any], path: Path) -> Suite:
-    if unknown := sorted(table.keys() - Suite.__dataclass_fields__.keys()):
-        raise ValueError(
-            f"unknown key {unknown[0]!r}; the keys are {', '.join(Suite.__dataclass_fields__)}"
-        )
+    keys = Suite.__dataclass_fields__
+    if unknown := sorted(table.keys() - keys):
+        raise ValueError(f"unknown key {unknown[0]!r}; the keys are {', '.join(keys)}")
     if "true" not in table:
         raise ValueError("it has no [[true]] operator")
     for key, kind in {"name": str, "notes": str, "colour": bool}.items():
         _expect(key, table.get(key, kind()), kind)
-    for key, (least, most) in {
-        "size": (16, MAX_SIZE),
-        "pairs": (1, MAX_PAIRS),
-        "seed": (0, 2**32),
-        "limit": (1, MAX_CASES),
-    }.items():
+    for key, (least, most) in _RANGES.items():
         if not least <= _expect(key, table.get(key, least), int) <= most:
             raise ValueError(f"got {key} = {table[key]}; give {least} to {most}")
 
@@ -156,10 +135,8 @@ def _parse(table: dict[str, Any], path: Path) -> Suite:
     if "noise" in table:
         table["noise"] = _levels("noise", table["noise"])
     _levels("denoising", [table.get("denoising", 0)])
-    rows = [
-        _expect("a row of quoted", r, list)
-        for r in _expect("quoted", table.get("quoted", []), list)
-    ]
+    quoted = _expect("quoted", table.get("quoted", []), list)
+    rows = [_expect("a row of quoted", row, list) for row in quoted]
     if len({len(row) for row in rows}) > 1:
         raise ValueError("the rows of quoted differ in length")
     suite = Suite(**{"name": path.stem, **table, "quoted": [list(map(str, row)) for row in rows]})
@@ -187,11 +164,8 @@ def _levels(key: str, value: Any) -> list[float]:
 def _entry(key: str, value: Any, path: Path) -> Entry:
     field_name = "solver" if key == "methods" else "kind"
     settings = {field_name: value} if isinstance(value, str) else dict(_expect(key, value, dict))
-    kind = _expect(
-        f"the {field_name} of [[{key}]]",
-        settings.pop(field_name, "file" if "file" in settings else None),
-        str,
-    )
+    kind = settings.pop(field_name, "file" if "file" in settings else None)
+    _expect(f"the {field_name} of [[{key}]]", kind, str)
     known = BUILT if key == "true" else DERIVED + BUILT
     if key == "methods":
         solver_class(kind)
@@ -226,10 +200,8 @@ def _method_keys(solver: str, settings: dict[str, Any]) -> dict[str, Any]:
     train, seeds = _expect("train", settings.pop("train", {}), dict), settings.pop("seeds", 1)
     if not 1 <= _expect("seeds", seeds, int) <= (MAX_SEEDS if train else 1):
         raise ValueError(f"got seeds = {seeds}; give 1 to {MAX_SEEDS}, to a method that trains")
-    if train and (
-        settings.keys() & {"weights", "denoiser"}
-        or not issubclass(solver_class(solver), PlugAndPlay | ShiVaNet)
-    ):
+    trainable = issubclass(solver_class(solver), PlugAndPlay | ShiVaNet)
+    if train and (not trainable or settings.keys() & {"weights", "denoiser"}):
         raise ValueError(f"{solver!r} has nothing to train: it takes no network, or is given one")
     if unknown := sorted(train.keys() - _TRAIN):
         raise ValueError(f"unknown key {unknown[0]!r} in train; the keys are {', '.join(_TRAIN)}")

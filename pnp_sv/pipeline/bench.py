@@ -21,9 +21,8 @@ def read_suite(name: str | Path) -> Suite:
     known = built_in_suites()
     path = Path(name) if Path(name).is_file() else known.get(str(name))
     if path is None:
-        raise ValueError(
-            f"got the suite {str(name)!r}; give a TOML file, or one of {', '.join(known)}"
-        )
+        names = ", ".join(known)
+        raise ValueError(f"got the suite {str(name)!r}; give a TOML file, or one of {names}")
     return parse_suite(read_text(path), path)
 
 
@@ -37,27 +36,26 @@ def bench(
     """Run what is not yet done in ``folder``, and write the reports there."""
     for name in OUTPUTS:  # Reports beside kept cases are an earlier run's, and can be made again.
         check_output(folder / name, overwrite=overwrite or (folder / "cases").is_dir())
-    suite = replace(suite, true=_with_psfs(suite.true), assumed=_with_psfs(suite.assumed))
+    true, assumed = list(map(_with_psfs, suite.true)), list(map(_with_psfs, suite.assumed))
+    suite = replace(suite, true=true, assumed=assumed)
     images, training = _unit_images(suite.images), _unit_images(suite.training_images)
-    if shared := sorted((images or {}).keys() & (training or {}).keys()):
+    if shared := sorted(images.keys() & training.keys()):
         raise ValueError(f"{shared[0]} is both a test and a training image; keep the two apart")
-    if images and len({Path(name).name for name in images}) == len(images):
+    if len({Path(name).name for name in images}) == len(images):
         images = {Path(name).name: image for name, image in images.items()}
-    results = run_suite(suite, folder, images, training, progress=progress)
+    results = run_suite(suite, folder, images, training, progress)
     write_reports(results, folder)
     return results
 
 
-def _with_psfs(entries: list[Entry]) -> list[Entry]:
-    return [
-        replace(e, settings=e.settings | {"psfs": read_image(e.settings["psfs"]).planes})
-        if "psfs" in e.settings
-        else e
-        for e in entries
-    ]
+def _with_psfs(entry: Entry) -> Entry:
+    if "psfs" not in entry.settings:
+        return entry
+    psfs = read_image(entry.settings["psfs"]).planes
+    return replace(entry, settings=entry.settings | {"psfs": psfs})
 
 
-def _unit_images(sources: Sequence[Path]) -> dict[str, np.ndarray] | None:
+def _unit_images(sources: Sequence[Path]) -> dict[str, np.ndarray]:
     """Bytes are divided by 255, and anything else that exceeds 1 by its peak."""
     images = {}
     for name, plane in read_planes(source.resolve() for source in sources).items():
@@ -65,7 +63,6 @@ def _unit_images(sources: Sequence[Path]) -> dict[str, np.ndarray] | None:
             raise ValueError(
                 f"{name} has NaN or infinite pixels, so it cannot serve as a sharp image"
             )
-        images[name] = plane.astype(np.float32) / (
-            255 if plane.dtype == np.uint8 else max(float(plane.max()), 1)
-        )
-    return images or None
+        peak = 255 if plane.dtype == np.uint8 else max(float(plane.max()), 1)
+        images[name] = plane.astype(np.float32) / peak
+    return images

@@ -16,9 +16,7 @@ from pnp_sv.solvers import DPIR
 _DETAIL = 300, 0, 170  # Top, left and side of the magnified part.
 
 
-def demo(
-    progress: Callable[[float], object] = lambda fraction: None,
-) -> tuple[Figure, dict[str, float]]:
+def demo(progress: Callable[[float], object]) -> tuple[Figure, dict[str, float]]:
     """Blur a photograph through a lens and restore it, with the centre's PSF and with all."""
     case = problem("quarter-f5")
     physics = case.physics

@@ -7,19 +7,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pnp_sv.evaluation.ranking import Standing
 from pnp_sv.physics import BlurOperator, ShiftVaryingNeuralOperator
 from pnp_sv.storage import atomic
 
 
-def mosaic(tiles: np.ndarray, *, each: bool = True) -> np.ndarray:
-    """``(rows, cols, h, w)`` tiles as one image, scaled to a peak of 1, with NaN lines between."""
-    peak = abs(tiles).max((2, 3) if each else None, keepdims=True)
-    framed = np.pad(
-        tiles / np.where(peak > 0, peak, 1),
-        [(0, 0), (0, 0), (0, 1), (0, 1)],
-        constant_values=np.nan,
-    )
+def mosaic(tiles: np.ndarray) -> np.ndarray:
+    """``(rows, cols, h, w)`` tiles as one image, each with a peak of 1, with NaN lines between."""
+    peak = abs(tiles).max((2, 3), keepdims=True)
+    scaled = tiles / np.where(peak > 0, peak, 1)
+    framed = np.pad(scaled, [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan)
     return np.concatenate(np.concatenate(framed, 1), 1)[:-1, :-1]
 
 
@@ -40,10 +36,8 @@ def draw_image(
 ) -> None:
     """``image`` is ``(H, W)``, ``(1, H, W)`` or ``(3, H, W)``."""
     scaled = ((image - limits[0]) / (limits[1] - limits[0] or 1)).clip(0, 1)
-    planes = scaled.reshape(-1, *scaled.shape[-2:])
-    axes.imshow(
-        np.moveaxis(planes, 0, -1) if len(planes) == 3 else planes[0], "gray", vmin=0, vmax=1
-    )
+    planes = np.moveaxis(scaled.reshape(-1, *scaled.shape[-2:]), 0, -1)
+    axes.imshow(planes, "gray", vmin=0, vmax=1)
     label(axes, title)
 
 
@@ -72,9 +66,8 @@ def field_figure(physics: BlurOperator, count: int = 7) -> Figure:
             tiles = part[0, :16, 0].detach().cpu().numpy()
             side = int(np.ceil(len(tiles) ** 0.5))
             tiles = np.pad(tiles, [(0, side**2 - len(tiles)), (0, 0), (0, 0)])
-            panel.imshow(
-                mosaic(tiles.reshape(side, side, *tiles.shape[1:])), "RdBu_r", vmin=-1, vmax=1
-            )
+            square = tiles.reshape(side, side, *tiles.shape[1:])
+            panel.imshow(mosaic(square), "RdBu_r", vmin=-1, vmax=1)
             label(panel, title)
     return figure
 
@@ -95,22 +88,3 @@ def comparison_figure(images: Mapping[str, np.ndarray]) -> Figure:
 def save_figure(figure: Figure, path: Path) -> None:
     with atomic(path) as partial:
         figure.savefig(partial, format=path.suffix[1:].lower(), dpi=100)
-
-
-def ranking_figure(standings: list[Standing]) -> Figure:
-    """Each prior's restoration against its time, numbered as in the legend. Bars span the seeds."""
-    figure = Figure(figsize=(10, max(4, 0.23 * len(standings))), layout="constrained")
-    axes, marks = figure.subplots(), []
-    for number, own in enumerate(standings, 1):
-        point = own.seconds, float(np.mean(own.restoring))
-        colour = "C0" if own.parameters else "C1"
-        axes.vlines(own.seconds, min(own.restoring), max(own.restoring), colour)
-        marks += axes.plot(*point, "o", color=colour, markersize=4)
-        axes.annotate(str(number), point, (4, 2), textcoords="offset points", fontsize=8)
-    axes.set(xscale="log", xlabel="Seconds to denoise one image", ylabel="Restoration PSNR")
-    axes.set_title("Blue is trained, orange needs no training", fontsize=10)
-    labels = [f"{number}  {own.method[:40]}" for number, own in enumerate(standings, 1)]
-    legend = figure.legend(marks, labels, loc="outside right upper", frameon=False, fontsize=9)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    return figure

@@ -5,20 +5,21 @@ import io
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import PIL.Image
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from pnp_sv.evaluation.ranking import ranking
+from pnp_sv.evaluation.ranking import Standing, ranking
 from pnp_sv.evaluation.results import Case, Results, grouped
-from pnp_sv.reports.figures import mosaic, ranking_figure
+from pnp_sv.reports.figures import mosaic
 from pnp_sv.reports.tables import Table, as_csv, as_markdown, tables
 from pnp_sv.storage import atomic
 
 OUTPUTS = ("results.csv", "results.md", "report.html")
-_SHOWN_IMAGES, _RINGS, _LARGEST_ERROR = 2, 10, 0.15
+_SHOWN_IMAGES, _RINGS, _TOP_ERROR = 2, 10, 0.15
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; padding: 0 1em; max-width: 90em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -40,25 +41,16 @@ def as_html(results: Results) -> str:
     title = escape(results.suite.name)
     body = [f"<h1>{title}</h1><p>{escape(results.suite.notes)}</p>", *map(_table, tables(results))]
     if standings := ranking(results):
-        body.insert(2, _plot(ranking_figure(standings), "Quality against time"))
+        body.insert(2, _ranking_plot(standings))
     for (true,), cases in grouped(results.cases, "true").items():
         body.append(f"<h2>{escape(true)}</h2><h3>PSFs across the field</h3>")
-        fields = {name: grid for (of, name), grid in results.psfs.items() if of == true}
-        body.append(
-            _row(
-                _figure(name, _coloured(np.sqrt(mosaic(grid).clip(0))))
-                for name, grid in fields.items()
-            )
-        )
+        fields = {name: mosaic(grid) for (of, name), grid in results.psfs.items() if of == true}
+        body.append(_row(_figure(n, _coloured(np.sqrt(f.clip(0)))) for n, f in fields.items()))
         for (noise,), same in grouped(cases, "noise").items():
-            body.append(
-                f"<h3>Noise {noise:g}</h3><p>Errors are shown from 0 to {_LARGEST_ERROR}.</p>"
-            )
-            body += [
-                _row(_side_by_side([case for case in shown if not case.repeat]))
-                for shown in list(grouped(same, "image").values())[:_SHOWN_IMAGES]
-            ]
-            body.append(_plot(_radial_plot(same), "Error against field radius"))
+            body.append(f"<h3>Noise {noise:g}</h3><p>Errors are shown from 0 to {_TOP_ERROR}.</p>")
+            for shown in list(grouped(same, "image").values())[:_SHOWN_IMAGES]:
+                body.append(_row(_side_by_side([case for case in shown if not case.repeat])))
+            body.append(_radial_plot(same))
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
@@ -86,7 +78,7 @@ def _side_by_side(cases: list[Case]) -> Iterator[str]:
     yield _figure(cases[0].image, np.moveaxis(cases[0].pictures()[1], 0, -1))
     for case in cases:
         result, sharp = case.pictures()
-        error = _coloured(abs(result - sharp).mean(0) / _LARGEST_ERROR)
+        error = _coloured(abs(result - sharp).mean(0) / _TOP_ERROR)
         yield _figure(f"{_label(case)}: {case.psnr:.2f} dB", np.moveaxis(result, 0, -1), error)
 
 
@@ -97,17 +89,30 @@ def _coloured(values: np.ndarray) -> np.ndarray:
 def _figure(caption: str, *images: np.ndarray) -> str:
     tags = []
     for image in images:
-        picture, file = (
-            PIL.Image.fromarray(np.uint8(np.round(255 * image.clip(0, 1))).squeeze()),
-            io.BytesIO(),
-        )
+        picture = PIL.Image.fromarray(np.uint8(np.round(255 * image.clip(0, 1))).squeeze())
         picture.thumbnail((768, 768))
-        picture.save(file, "WEBP", quality=92)
+        picture.save(file := io.BytesIO(), "WEBP", quality=92)
         tags.append(f'<img alt="{escape(caption)}" src="{_embedded(file, "webp")}">')
     return f"<figure><figcaption>{escape(caption)}</figcaption>{''.join(tags)}</figure>"
 
 
-def _radial_plot(cases: list[Case]) -> Figure:
+def _ranking_plot(standings: list[Standing]) -> str:
+    """Each prior's restoration against its time, numbered as in the legend. Bars span the seeds."""
+    figure = Figure(figsize=(10, max(4, 0.23 * len(standings))), layout="constrained")
+    axes = figure.subplots()
+    for number, own in enumerate(standings, 1):
+        point = own.seconds, float(np.mean(own.restoring))
+        colour = "C0" if own.parameters else "C1"
+        axes.vlines(own.seconds, min(own.restoring), max(own.restoring), colour)
+        axes.plot(*point, "o", color=colour, markersize=4)
+        axes.annotate(str(number), point, (4, 2), textcoords="offset points", fontsize=8)
+    axes.set(xscale="log", xlabel="Seconds to denoise one image", ylabel="Restoration PSNR")
+    axes.set_title("Blue is trained, orange needs no training", fontsize=10)
+    labels = [f"{number}  {own.method[:40]}" for number, own in enumerate(standings, 1)]
+    return _plot(figure, "Quality against time", labels, fontsize=9)
+
+
+def _radial_plot(cases: list[Case]) -> str:
     groups = list(grouped(cases, "assumed", "method").values())
     figure = Figure(figsize=(9, max(3.6, 0.23 * len(groups))), layout="constrained")
     axes = figure.subplots()
@@ -118,18 +123,15 @@ def _radial_plot(cases: list[Case]) -> Figure:
         rms = np.sqrt(np.bincount(ring, squares.ravel()) / np.maximum(np.bincount(ring), 1))
         axes.plot((np.arange(_RINGS) + 0.5) / _RINGS, rms, marker=".")
     axes.set(xlabel="Field radius, 1 at the corners", ylabel="rms error", ylim=(0, None))
-    legend = figure.legend(
-        axes.lines,
-        [_label(same[0])[:50] for same in groups],
-        loc="outside right upper",
-        frameon=False,
-    )
+    return _plot(figure, "Error against field radius", [_label(same[0])[:50] for same in groups])
+
+
+def _plot(figure: Figure, description: str, labels: list[str], **style: Any) -> str:
+    """The figure as an image tag, with a legend that gives each of its lines a label."""
+    lines = figure.axes[0].lines
+    legend = figure.legend(lines, labels, loc="outside right upper", frameon=False, **style)
     for text in legend.get_texts():
-        text.set_parse_math(False)
-    return figure
-
-
-def _plot(figure: Figure, description: str) -> str:
+        text.set_parse_math(False)  # Labels hold users' names.
     figure.savefig(file := io.BytesIO(), format="png", dpi=100)
     return f'<img class="plot" alt="{description}" src="{_embedded(file, "png")}">'
 

@@ -3,16 +3,19 @@
 import csv
 import io
 import re
-from dataclasses import dataclass, fields
+from dataclasses import fields
+from typing import NamedTuple
 
 import numpy as np
 
 from pnp_sv.evaluation.ranking import places, ranking
 from pnp_sv.evaluation.results import Case, Results, grouped
 
+# The columns that are means over the images, each with its format.
+_MEANS = {"PSNR": ".2f", "SSIM": ".3f", "LPIPS": ".3f", "Seconds": ".1f", "Applications": ".0f"}
 
-@dataclass(frozen=True)
-class Table:
+
+class Table(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -20,83 +23,51 @@ class Table:
 
 def tables(results: Results) -> list[Table]:
     """The means over the images, and the operators' own errors."""
-    rows = []
-    for (true, noise), cases in grouped(results.cases, "true", "noise").items():
-        for (assumed, method), same in grouped(cases, "assumed", "method").items():
-            means = {
-                name: np.mean([getattr(c, name) for c in same])
-                for name in ("psnr", "ssim", "seconds", "applications")
-            }
-            lpips = [case.lpips for case in same if case.lpips is not None]
-            perceptual = f"{np.mean(lpips):.3f}" if len(lpips) == len(same) else "unavailable"
-            figures = "{psnr:.2f} {ssim:.3f} {seconds:.1f} {applications:.0f}".format_map(
-                means
-            ).split()
-            rows.append(
-                [true, f"{noise:g}", assumed, method, *figures[:2], perceptual, *figures[2:]]
-            )
-    header = [
-        "True operator",
-        "Noise",
-        "Assumed",
-        "Method",
-        "PSNR",
-        "SSIM",
-        "LPIPS",
-        "Seconds",
-        "Applications",
-    ]
-    scores = [
-        [
-            s.true,
-            s.assumed,
-            f"{s.mse:.2e}",
-            f"{s.parameters or ''}",
-            f"{s.seconds:.0f}" if s.seconds else "",
-        ]
-        for s in results.scores
-    ]
-    found = [
-        _ranking(results),
-        Table(f"Restoration, mean of {len(grouped(results.cases, 'image'))} images", header, rows),
-        Table(
-            "Operators on the test images",
-            ["True operator", "Assumed", "MSE", "Parameters", "Seconds to learn"],
-            scores,
-        ),
-        _trainings(results),
-    ]
+    found = [_ranking(results), _restorations(results), _operators(results), _trainings(results)]
     if quoted := results.suite.quoted:
         found.append(Table("Quoted, and not measured here", quoted[0], quoted[1:]))
     return [table for table in found if table.rows]
 
 
+def _restorations(results: Results) -> Table:
+    rows = []
+    for (true, noise), cases in grouped(results.cases, "true", "noise").items():
+        for (assumed, method), same in grouped(cases, "assumed", "method").items():
+            rows.append([true, f"{noise:g}", assumed, method, *(_mean(same, n) for n in _MEANS)])
+    title = f"Restoration, mean of {len(grouped(results.cases, 'image'))} images"
+    return Table(title, ["True operator", "Noise", "Assumed", "Method", *_MEANS], rows)
+
+
+def _mean(cases: list[Case], column: str) -> str:
+    values = [getattr(case, column.lower()) for case in cases]
+    return "unavailable" if None in values else format(np.mean(values), _MEANS[column])
+
+
+def _operators(results: Results) -> Table:
+    rows = []
+    for s in results.scores:
+        seconds = f"{s.seconds:.0f}" if s.seconds else ""
+        rows.append([s.true, s.assumed, f"{s.mse:.2e}", f"{s.parameters or ''}", seconds])
+    header = ["True operator", "Assumed", "MSE", "Parameters", "Seconds to learn"]
+    return Table("Operators on the test images", header, rows)
+
+
 def _trainings(results: Results) -> Table:
-    rows = [
-        [
-            t.method,
-            *f"{t.parameters} {t.steps} {t.seconds / 60:.1f} {t.score:.2f}".split(),
-            t.file.name,
-        ]
-        for t in results.trainings.values()
-    ]
+    rows = []
+    for t in results.trainings.values():
+        minutes, score = f"{t.seconds / 60:.1f}", f"{t.score:.2f}"
+        rows.append([t.method, str(t.parameters), str(t.steps), minutes, score, t.file.name])
     header = ["Method", "Parameters", "Steps", "Minutes", "Validation PSNR", "File in cases/"]
     return Table("Networks that were trained", header, rows)
 
 
 def _ranking(results: Results) -> Table:
-    standings = ranking(results)
-    rows = [
-        [
-            "–".join(map(str, dict.fromkeys(places(own, standings)))),
-            own.method,
-            _with_spread(own.restoring),
-            _with_spread(own.denoising),
-            f"{own.seconds:.2g}" if own.seconds < 10 else f"{own.seconds:.0f}",
-            f"{own.parameters or ''}",
-        ]
-        for own in standings
-    ]
+    standings, rows = ranking(results), []
+    for own in standings:
+        place = "–".join(map(str, dict.fromkeys(places(own, standings))))
+        scores = _with_spread(own.restoring), _with_spread(own.denoising)
+        seconds = f"{own.seconds:.2g}" if own.seconds < 10 else f"{own.seconds:.0f}"
+        rows.append([place, own.method, *scores, seconds, f"{own.parameters or ''}"])
     denoising = f"Denoising PSNR at σ = {results.suite.denoising:.3g}"
     header = ["Place", "Prior", "Restoration PSNR", denoising, "Seconds to denoise", "Parameters"]
     return Table("Priors, with ± half the range over seeds", header, rows)
@@ -115,9 +86,8 @@ def as_csv(results: Results) -> str:
         return f"'{value}" if risky else "unavailable" if value is None else value
 
     names, text = [field.name for field in fields(Case) if field.name != "file"], io.StringIO()
-    csv.writer(text).writerows(
-        [names, *([cell(getattr(case, name)) for name in names] for case in results.cases)]
-    )
+    rows = [[cell(getattr(case, name)) for name in names] for case in results.cases]
+    csv.writer(text).writerows([names, *rows])
     return text.getvalue()
 
 
@@ -128,8 +98,6 @@ def as_markdown(results: Results) -> str:
     parts = [f"# {plain(results.suite.name)}", plain(results.suite.notes)]
     for table in tables(results):
         lines = [table.header, ["---"] * len(table.header), *table.rows]
-        parts += [
-            f"## {table.title}",
-            "\n".join("| " + " | ".join(map(plain, line)) + " |" for line in lines),
-        ]
+        text = "\n".join("| " + " | ".join(map(plain, line)) + " |" for line in lines)
+        parts += [f"## {table.title}", text]
     return "\n\n".join(filter(None, parts)) + "\n"
