@@ -37,6 +37,7 @@ class Format:
 
 _TIFF = Format(tiff.read, tiff.write, keeps=("pixel size", "channel names", "EXIF"), streams=True)
 _FITS = Format(fits.read, fits.write, keeps=("pixel size", "FITS header"))
+_ZARR = Format(ome_zarr.read, ome_zarr.write, keeps=("pixel size", "channel names"), streams=True)
 _JPEG = Format(pictures.read, pictures.write, ("uint8",), ("EXIF",), alpha=False)
 FORMATS = {
     **dict.fromkeys([".tif", ".tiff", ".btf", ".tf8"], _TIFF),
@@ -46,9 +47,7 @@ FORMATS = {
     ".bmp": replace(_JPEG, keeps=()),
     **dict.fromkeys([".fits", ".fit", ".fts"], _FITS),
     ".npy": Format(arrays.read_npy, arrays.write_npy, streams=True),
-    ".zarr": Format(
-        ome_zarr.read, ome_zarr.write, keeps=("pixel size", "channel names"), streams=True
-    ),
+    ".zarr": _ZARR,
     ".npz": Format(arrays.read_npz, arrays.write_npz),
     ".mat": Format(arrays.read_mat, arrays.write_mat),
 }
@@ -94,7 +93,7 @@ def read_image(path: StrPath, *, axes: str | None = None, large: bool = False) -
     file, array = split_path(path)
     if not (file.is_file() or ome_zarr.is_store(file)):
         raise ValueError(f"{file} is not a file" if file.exists() else f"{file} does not exist")
-    kind = FORMATS[".zarr"] if file.is_dir() else format_of(file)
+    kind = _ZARR if file.is_dir() else format_of(file)
     if file.is_file() and file.stat().st_size == 0:
         raise ValueError(f"cannot read {file}: it is empty")
     try:
@@ -121,7 +120,7 @@ def check_writable(path: Path, image: Image, dtype: str | None = None) -> None:
         raise ValueError(f"got dtype={dtype} for {path}; use one of {', '.join(kind.dtypes)}")
     if kind.picture and image.stack[..., 0, 0, 0].size > 1:
         raise ValueError(f"{path} cannot hold a stack of shape {image.data.shape}; write TIFF")
-    if kind.write is ome_zarr.write:
+    if kind is _ZARR:
         ome_zarr.stored_axes(image)
     if not kind.streams and image.shape[0] * image.shape[1] > MAX_SIDE**2:
         raise ValueError(f"{path} cannot be written piece by piece; write TIFF, OME-Zarr or NPY")

@@ -19,16 +19,6 @@ MAX_SAMPLES = 2**35
 IN_MEMORY_BYTES = 2**27
 _PIECE_VALUES = 2**22
 
-MICROMETRES = {"pm": 1e-6, "Å": 1e-4, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6, "inch": 25400}
-MICROMETRES |= dict.fromkeys(["µm", "μm", "um", "micron", "microns", "\\u00B5m", "micrometer"], 1)
-MICROMETRES |= {
-    "angstrom": 1e-4,
-    "nanometer": 1e-3,
-    "millimeter": 1e3,
-    "centimeter": 1e4,
-    "meter": 1e6,
-}
-
 AXES = {
     "T": "time",
     "Z": "depth",
@@ -76,11 +66,8 @@ class Image:
 
     def __post_init__(self) -> None:
         known = self.axes.replace("Q", "")
-        if (
-            len(self.axes) != self.data.ndim
-            or len(set(known)) != len(known)
-            or not {"X", "Y"} <= set(known) <= set(AXES)
-        ):
+        valid = len(set(known)) == len(known) and {"X", "Y"} <= set(known) <= set(AXES)
+        if not valid or len(self.axes) != self.data.ndim:
             raise ValueError(
                 f"got axes {self.axes!r} for an array of shape {self.data.shape}; give one letter "
                 f"of {''.join(AXES)} for each axis, with Y and X among them"
@@ -151,11 +138,11 @@ def check_declared(shape: Sequence[int], dtype: Any, axes: str, *, large: bool =
 
 def scratch(shape: Sequence[int], dtype: Any) -> np.ndarray:
     """An array to fill. A large one is backed by a temporary file, so stacks need little memory."""
-    if math.prod(shape) * np.dtype(dtype).itemsize <= IN_MEMORY_BYTES:
+    if (size := math.prod(shape) * np.dtype(dtype).itemsize) <= IN_MEMORY_BYTES:
         return np.zeros(shape, dtype)
     with tempfile.TemporaryFile() as file:
         if hasattr(os, "posix_fallocate"):  # A full disk is then an error, not a crash.
-            os.posix_fallocate(file.fileno(), 0, math.prod(shape) * np.dtype(dtype).itemsize)
+            os.posix_fallocate(file.fileno(), 0, size)
         return np.memmap(file, dtype, "w+", shape=tuple(shape))
 
 
@@ -166,10 +153,7 @@ def pieces(
     steps = list(chunks or [1] * len(shape))
     for axis in reversed(range(len(shape))):
         steps[axis] = min(steps[axis] * max(_PIECE_VALUES // math.prod(steps), 1), shape[axis])
-    spans = (
-        [slice(i, i + step) for i in range(0, n, step)]
-        for n, step in zip(shape, steps, strict=True)
-    )
+    spans = ([slice(i, i + step) for i in range(0, shape[a], step)] for a, step in enumerate(steps))
     return product(*spans)
 
 

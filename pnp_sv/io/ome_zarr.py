@@ -6,16 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pnp_sv.io.image import (
-    MICROMETRES,
-    Image,
-    Metadata,
-    check_declared,
-    choose,
-    guess_axes,
-    pieces,
-    scratch,
-)
+from pnp_sv.io.image import Image, Metadata, check_declared, choose, guess_axes, pieces, scratch
+from pnp_sv.io.units import MICROMETRES
 
 _CHUNK, _LARGEST_CHUNK_BYTES = 1024, 2**31
 _ORDER, _TYPES = "TCZYX", {"T": "time", "C": "channel"}
@@ -74,15 +66,14 @@ def _full_resolution(group: Any) -> tuple[Any, str, Metadata]:
     }
     down, across = (geometry[a][1] * MICROMETRES.get(geometry[a][0], 0) for a in "YX")
     labels = [channel.get("label") for channel in ome.get("omero", {}).get("channels", [])]
+    native = {"geometry": geometry, "omero": ome.get("omero"), "new": "ome" in group.attrs}
     metadata = Metadata(
         pixel_size=(down, across) if down and across else None,
         channel_names=tuple(map(str, labels)) if labels and all(labels) else None,
         white=own.get("white"),
         srgb=own.get("srgb", False),
         history=tuple(own.get("history", ())),
-        native={
-            "zarr": {"geometry": geometry, "omero": ome.get("omero"), "new": "ome" in group.attrs}
-        },
+        native={"zarr": native},
     )
     return data, own.get("axes", axes), metadata
 
@@ -106,9 +97,8 @@ def write(path: Path, image: Image, name: str) -> None:
     geometry = dict.fromkeys(axes, ("", 1.0, 0.0))
     if meta.pixel_size and meta.unit == "µm":
         geometry |= {a: ("micrometer", s, 0.0) for a, s in zip("YX", meta.pixel_size, strict=True)}
-    units, scale, shift = zip(
-        *((geometry | native.get("geometry", {}))[a] for a in axes), strict=True
-    )
+    geometry |= native.get("geometry", {})
+    units, scale, shift = zip(*(geometry[a] for a in axes), strict=True)
     described = [
         {"name": a.lower(), "type": _TYPES.get(a, "space")} | ({"unit": unit} if unit else {})
         for a, unit in zip(axes, units, strict=True)
@@ -122,19 +112,16 @@ def write(path: Path, image: Image, name: str) -> None:
     own: dict[str, Any] = {"history": meta.history, "white": meta.white, "srgb": meta.srgb}
     own["axes"] = "".join(image.axes[i] for i in order)
 
+    version: Any = 3 if native.get("new") else 2  # Of Zarr itself, under OME-Zarr 0.5 and 0.4.
     options: dict[str, Any]
-    if native.get("new"):
+    if version == 3:
         ome = {"ome": ome | {"version": "0.5", "multiscales": [scales]}}
         options = {"dimension_names": [axis.lower() for axis in axes]}
     else:
         ome |= {"multiscales": [scales | {"version": "0.4"}]}
         options = {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
-    group = zarr.create_group(
-        path, zarr_format=3 if native.get("new") else 2, attributes=ome | {_OWN: own}
-    )
-    chunks = [1] * (data.ndim - 2) + [min(n, _CHUNK) for n in data.shape[-2:]]
-    stored = group.create_array(
-        "0", shape=data.shape, dtype=data.dtype, chunks=tuple(chunks), **options
-    )
+    group = zarr.create_group(path, zarr_format=version, attributes=ome | {_OWN: own})
+    chunks = (1,) * (data.ndim - 2) + tuple(min(n, _CHUNK) for n in data.shape[-2:])
+    stored = group.create_array("0", shape=data.shape, dtype=data.dtype, chunks=chunks, **options)
     for box in pieces(data.shape, chunks):
         stored[box] = data[box]

@@ -60,10 +60,8 @@ def _rows(lines: list[str], delimiter: str) -> list[Row]:
     rows = []
     for number, line in enumerate(lines, 1):
         line = line.replace("\N{MINUS SIGN}", "-").lstrip("#" + " " * (delimiter == " "))
-        cells = [
-            c.strip()
-            for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        ]
+        reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        cells = [cell.strip() for cell in next(reader, [])]
         comment = _COMMENT.match(lines[number - 1]) and not _named_columns(cells)
         if any(cells) and not comment:
             rows.append((number, cells))

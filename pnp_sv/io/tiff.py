@@ -16,16 +16,8 @@ import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from pnp_sv.io.colour import declares_srgb
-from pnp_sv.io.image import (
-    AXES,
-    IN_MEMORY_BYTES,
-    MICROMETRES,
-    Image,
-    Metadata,
-    check_declared,
-    choose,
-    scratch,
-)
+from pnp_sv.io.image import AXES, IN_MEMORY_BYTES, Image, Metadata, check_declared, choose, scratch
+from pnp_sv.io.units import MICROMETRES
 
 # A resolution tag that makes pixels larger than this, in µm, is meant for a printer.
 _LARGEST_SENSOR_PIXEL = 30
@@ -44,7 +36,8 @@ def read(path: Path, array: str | None, large: bool = False) -> Image:
         series = full[index]
         page, axes = series.keyframe, "".join(a if a in AXES else "Q" for a in series.axes)
         check_declared(series.shape, series.dtype, axes, large=large)
-        _check_complete(series, file)
+        if not _is_complete(series, file):
+            raise ValueError("it is truncated: its header declares more data than the file holds")
         data = series.asarray(out="memmap" if series.nbytes > IN_MEMORY_BYTES else None)
         metadata = _metadata(file, page, int(index))
 
@@ -77,19 +70,16 @@ def _errors_raised() -> Iterator[None]:
             raise ValueError(f"it is damaged ({record.getMessage()})")
 
 
-def _check_complete(series: Any, file: Any) -> None:
+def _is_complete(series: Any, file: Any) -> bool:
     if series.dataoffset is not None:
-        complete = series.dataoffset + series.nbytes <= file.filehandle.size
-    else:
-        complete = all(
-            page is not None
-            and any(page.databytecounts)
-            and max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))
-            <= page.parent.filehandle.size
-            for page in series
-        )
-    if not complete:
-        raise ValueError("it is truncated: its header declares more data than the file holds")
+        return series.dataoffset + series.nbytes <= file.filehandle.size
+    return all(
+        page is not None
+        and any(page.databytecounts)
+        and max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))
+        <= page.parent.filehandle.size
+        for page in series
+    )
 
 
 def _metadata(file: Any, page: Any, index: int) -> Metadata:
@@ -98,9 +88,8 @@ def _metadata(file: Any, page: Any, index: int) -> Metadata:
     native: dict[str, Any] = {}
     pixel_size = dpi = names = None
     if file.is_imagej:
-        native["imagej"] = {
-            k: v for k, v in file.imagej_metadata.items() if k not in _IMAGEJ_LAYOUT
-        }
+        fields = file.imagej_metadata.items()
+        native["imagej"] = {key: value for key, value in fields if key not in _IMAGEJ_LAYOUT}
         native["resolution"] = across, down
         per_unit = MICROMETRES.get(native["imagej"].get("unit"))
     if per_unit and across > 0 and down > 0:
@@ -153,11 +142,8 @@ def _ome(xml: str, index: int) -> tuple[dict[str, Any], Any, list[str] | None]:
         if name in given
     ]
     names = [channel.get("Name", "") for channel in channels]
-    return (
-        kept,
-        tuple(size) if len(size) == 2 and all(size) else None,
-        names if any(names) else None,
-    )
+    pixel_size = tuple(size) if len(size) == 2 and all(size) else None
+    return kept, pixel_size, names if any(names) else None
 
 
 def write(path: Path, image: Image, name: str) -> None:
@@ -192,17 +178,11 @@ def write(path: Path, image: Image, name: str) -> None:
             fields["Labels"] = list(names) * (image.data.size // np.prod(image.shape) // len(names))
         options |= {"imagej": True, "metadata": fields | {"axes": image.axes}}
 
-    own: dict[str, Any] = {
-        "history": meta.history,
-        "channel_names": names,
-        "white": meta.white,
-        "srgb": meta.srgb,
-    }
+    own = {"history": meta.history, "channel_names": names, "white": meta.white, "srgb": meta.srgb}
     exif = PIL.Image.Exif()
-    if meta.exif:
-        exif.load(meta.exif)
-        own["exif"] = meta.exif.hex()
-    tags: list[Any] = [(_OWN_TAG, "s", 0, json.dumps(own), True)]
+    exif.load(meta.exif or b"")
+    record = json.dumps(own | {"exif": meta.exif.hex()} if meta.exif else own)
+    tags: list[Any] = [(_OWN_TAG, "s", 0, record, True)]
     for code in (code for code in _EXIF_TAGS if code in exif):
         value = ("H", 1, int(exif[code])) if code == 274 else ("s", 0, str(exif[code]).encode())
         tags.append((code, *value, True))

@@ -1,6 +1,5 @@
 """Files as the arrays that calibration and learning take."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +9,7 @@ from pnp_sv.pipeline.planes import linear_light
 
 
 def read_frames(
-    files: Sequence[Path],
-    *,
-    axes: str | None = None,
-    linearize: bool | None = None,
-    depth: bool = True,
+    files: list[Path], *, axes: str | None = None, linearize: bool | None = None, depth: bool = True
 ) -> np.ndarray:
     """Every frame of the files, as ``(N, C, H, W)`` in linear light. ``depth`` allows Z stacks."""
     stacks: list[np.ndarray] = []
@@ -25,9 +20,8 @@ def read_frames(
                 f"{file} is a stack of {image.size('Z')} depths; give the plane in focus, or "
                 "--axes QYX if these are separate pictures"
             )
-        planes = image.arranged("QTZCSYX").planes.reshape(
-            -1, image.size("C") * image.colours, *image.shape
-        )
+        channels = image.size("C") * image.colours
+        planes = image.arranged("QTZCSYX").planes.reshape(-1, channels, *image.shape)
         stacks.append(linear_light(planes, image, linearize))
         if stacks[-1].shape[1:] != stacks[0].shape[1:]:
             raise ValueError(f"{file} is {_size(stacks[-1])}, but {files[0]} is {_size(stacks[0])}")
@@ -49,9 +43,8 @@ def read_pairs(
         ]
         if lonely:
             more = f" and {len(lonely) - 5} more" * (len(lonely) > 5)
-            raise ValueError(
-                f"no single file is named like {', '.join(map(str, lonely[:5]))}{more}"
-            )
+            names = ", ".join(map(str, lonely[:5]))
+            raise ValueError(f"no single file is named like {names}{more}")
         sides = [[files[stem] for stem in sorted(files)] for files in named]
     x, y = (read_frames(files, axes=axes, linearize=linearize) for files in sides)
     if x.shape != y.shape:

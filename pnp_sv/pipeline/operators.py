@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,9 @@ class OperatorSource:
     offset: tuple[int, int] | None = None
     binning: int = 1
     psf_background: float = 0.0
-    _latest: tuple[Any, BlurOperator] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
+        self._latest: tuple[Any, BlurOperator] | None = None
         self.saved: BlurOperator | None = None
         if self.psf.suffix.lower() != ".safetensors":
             self.stack = read_image(self.psf)
@@ -75,11 +75,8 @@ class OperatorSource:
         if shape is None and not guess:
             raise ValueError(f"{self.psf} does not say how large the frame is; give --shape HxW")
         if shape is None:
-            ends = (
-                (511, 511)
-                if self.places is None
-                else self.places.max(0) + self.places.min(0).clip(0)
-            )
+            places = self.places
+            ends = (511, 511) if places is None else places.max(0) + places.min(0).clip(0)
             shape = int(ends[0]) + 1, int(ends[1]) + 1
         return self.operator(Image(np.broadcast_to(0, (self.stack.colours, *shape)), "SYX"))
 
@@ -108,12 +105,8 @@ class OperatorSource:
         if self.psf_background:
             psfs = np.maximum(psfs - self.psf_background, 0)
         own, wanted = self.stack.metadata, image.metadata
-        if (
-            own.pixel_size
-            and wanted.pixel_size
-            and own.unit == wanted.unit
-            and np.isfinite(psfs).all()
-        ):
+        convertible = own.unit == wanted.unit and np.isfinite(psfs).all()
+        if own.pixel_size and wanted.pixel_size and convertible:
             down, across = np.divide(wanted.pixel_size, own.pixel_size) / self.binning
             if max(abs(down - 1), abs(across - 1)) > 0.005:
                 psfs = resample_psfs(psfs, (down, across))
@@ -139,20 +132,17 @@ class OperatorSource:
 
     def _arranged(self, channels: int) -> np.ndarray:
         """The PSFs as ``(n, C, h, w)``."""
-        stack = self.stack
-        if stack.axes == "SYX" and (stack.size("S") != channels or self.grid or self.positions):
+        stack, placed = self.stack, self.grid or self.positions
+        if stack.axes == "SYX" and (placed or stack.size("S") != channels):
             return stack.data[:, None]  # Some writers label any three or four planes as colour.
-        if stack.axes == "QQQYX" or (
-            stack.axes == "QQYX" and self.places is not None and len(self.places) == len(stack.data)
-        ):
+        one_for_each_place = self.places is not None and len(self.places) == len(stack.data)
+        if stack.axes == "QQQYX" or (stack.axes == "QQYX" and one_for_each_place):
             return stack.data.reshape(-1, *stack.data.shape[-3:])
         if stack.colours == 3:
             psfs = stack.planes.reshape(-1, 3, *stack.shape)
             return psfs if channels == 3 else psfs.mean(1, keepdims=True)
         # Others label a plain stack as channels, so that counts only where the image agrees.
-        alone = stack.stack_axes == "C" and (
-            self.grid or self.positions or stack.size("C") != channels
-        )
+        alone = stack.stack_axes == "C" and (placed or stack.size("C") != channels)
         own = 1 if alone else stack.size("C")
         return stack.arranged("QTZCSYX").planes.reshape(-1, own, *stack.shape)
 
@@ -161,10 +151,7 @@ class OperatorSource:
         bare_grid = self.stack.axes in ("QQYX", "QQQYX")
         rows, cols = self.grid or (self.stack.data.shape[:2] if bare_grid else (side, side))
         if rows * cols != count:
-            wanted = (
-                f"a {rows}×{cols} grid"
-                if self.grid
-                else "a square grid; give --grid RxC or --positions"
-            )
+            square = "a square grid; give --grid RxC or --positions"
+            wanted = f"a {rows}×{cols} grid" if self.grid else square
             raise ValueError(f"{self.psf} has {count} PSFs, which do not fill {wanted}")
         return rows, cols
