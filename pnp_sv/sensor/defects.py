@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from pnp_sv.filters import ramp, shifted, space
+from pnp_sv.filters import fill, ramp, shifted, space
 
 # Faults are sought that are up to this many pixels across, and of any length.
 _WIDEST = 3
@@ -61,6 +61,18 @@ def faultiness(y: np.ndarray, psfs: np.ndarray, least: float = 0.0) -> np.ndarra
         for step in range(run.width if excess.max() > 1 else 0):
             np.maximum(worst, shifted(excess, -step, run.axis), out=worst)
     return ramp(worst, 1, 2)
+
+
+def with_lines(faults: np.ndarray, y: np.ndarray, psfs: np.ndarray, least: float) -> np.ndarray:
+    """Adds the `faultiness` of whole rows and columns, whose means show a far smaller fault."""
+    worst = faults
+    for axis in space(y):
+        along = tuple(other for other in space(y) if other != axis)
+        # A few hot pixels must not condemn their line.
+        lone = (faults == 1) & (faults.mean(along, keepdims=True) < 0.05)
+        means = faultiness(fill(y, ~lone).mean(along), psfs.sum(along), least)
+        worst = np.maximum(worst, np.expand_dims(means, along))
+    return worst
 
 
 class _Run(NamedTuple):

@@ -134,6 +134,7 @@ def fit_spectra(spectra: Spectra, start: Terms, free: tuple[str, ...], white: fl
         flat = by_shared.reshape(len(shared), -1)
         information = (by_shared * weight).reshape(flat.shape) @ flat.T - explained[:, :-1]
         pull = flat @ score.ravel() - explained[:, -1]
+        pull[-1] -= _PARSIMONY * (weight * by_shared[-1]).sum()  # The error is scene too.
 
         # The blocks settle for two rounds first. Damping keeps each step below `longest`.
         moving = movable & (turn > 1) & np.where(pull > 0, shared < high, shared > low)

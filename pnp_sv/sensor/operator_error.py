@@ -13,8 +13,8 @@ from pnp_sv.sensor.spectra import Spectra
 # The rms `detail` of a photograph, as a share of its range.
 _PHOTOGRAPHIC_DETAIL = 0.05
 # No scene is quite a power law, and with exact PSFs that alone gives the fitted error a Wald
-# statistic of up to about 0.003 for each value of the periodograms. It counts from there on.
-_EVIDENCE = 0.002, 0.006
+# statistic of up to about 0.001 for each value of the periodograms. It counts from there on.
+_EVIDENCE = 0.001, 0.004
 # A fit that blames the PSF for much more than this share of the detail has misread the scene.
 _PLAUSIBLE = 0.3
 # The error lies at edges, which a prior restores from less, so it does half the harm of noise.

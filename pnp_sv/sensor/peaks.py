@@ -15,17 +15,14 @@ from pnp_sv.physics.model import Model
 
 # Each pair holds the value at which a peak has no share, and that at which it has all.
 # Its height in standard deviations of the texture around it: at first, and with all peaks fitted.
-_NOTICED, _CONFIRMED = (3, 5), (6, 10)
-# How far the response falls on every side of it. Along a line or an edge it does not fall.
+_NOTICED, _CONFIRMED = (3, 5), (8, 14)
+# How far the response falls on two opposite sides of it. Along a line or an edge it does not.
 _FALL = 0.5, 0.75
 # The share of its light that falls inside the frame. The end of a line outside looks like a point.
 _SEEN = 0.8, 0.95
-# The share of its fitted light that lies within one pixel of the peak.
-_CONCENTRATION = 0.7, 0.9
-# The halo that the fit leaves around it, over its height. A resolved object leaves one.
-_HALO = 0.12, 0.06
-# A point's light lies within this many pixels of its peak.
-_REACH = 2.3
+# How much wider than the PSF it is, as a variance, over what a point can be. A point between
+# pixels seems wider by up to 0.45, and under a PSF that is 7% too narrow by 0.15 of its variance.
+_SIZE, _BETWEEN_PIXELS, _TOO_NARROW = (1.5, 1), 0.45, 0.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,11 +40,6 @@ class Peaks:
         return cls(seen / fullest.clip(1e-6), model.spot_radius, grain)
 
     @property
-    def near(self) -> np.ndarray:
-        """The pixels about a peak that may hold its light."""
-        return _ball(_REACH, self.seen.ndim)
-
-    @property
     def area(self) -> float:
         """About the number of pixels under a PSF."""
         return (2 * self.radius + 1) ** self.seen.ndim
@@ -61,29 +53,31 @@ class Peaks:
         """The share of each peak, before it is fitted."""
         tops = response == ndimage.maximum_filter(response, 3)
         at = np.nonzero(tops & (response > _NOTICED[0] * self.grain / self.area**0.5))
-        fall = 1 - _around(response, at, _shell(self.ring, response.ndim)).max(1) / response[at]
+        ring = _around(response, at, _shell(self.ring, response.ndim))
+        fall = 1 - (ring + ring[:, ::-1]).max(1) / 2 / response[at]
         shares = np.zeros(response.shape)
         shares[at] = ramp(fall, *_FALL) * ramp(self.seen[at], *_SEEN)
         at = np.nonzero(shares)
         shares[at] *= ramp(response[at] / self._texture(response, at), *_NOTICED)
         return shares
 
-    def confirmed(
-        self, shares: np.ndarray, heights: np.ndarray, left: np.ndarray, light: np.ndarray | None
-    ) -> np.ndarray:
-        """What remains of the ``shares`` of peaks of these ``heights``, once they are fitted.
+    def compact(self, shares: np.ndarray, heights: np.ndarray, left: np.ndarray) -> np.ndarray:
+        """What remains of the ``shares`` of peaks of these ``heights``, if each is one pixel.
 
-        ``left`` is the response to the residual. The fitted ``light`` is given once it has been
-        free to spread, and so can show an object's size.
+        ``left`` is the response to the residual of that fit. An object that is resolved leaves a
+        halo there, of 0.9 times its variance over radius² for Gaussians.
         """
         at, kept = np.nonzero(shares), np.zeros(shares.shape)
+        halo = _around(left, at, _shell(self.radius, left.ndim)).mean(1) - left[at]
+        variance = (halo - self._texture(left, at) / 2) / heights[at] * self.radius**2 / 0.9
+        allowed = _BETWEEN_PIXELS + _TOO_NARROW * (self.radius / 2) ** 2
+        kept[at] = shares[at] * ramp(variance / allowed, *_SIZE)
+        return kept
+
+    def confirmed(self, shares: np.ndarray, heights: np.ndarray, left: np.ndarray) -> np.ndarray:
+        """What remains of the ``shares`` against the texture ``left`` once all peaks are fitted."""
+        at, kept = np.nonzero(shares), np.zeros(shares.shape)
         kept[at] = shares[at] * ramp(heights[at] / self._texture(left, at), *_CONFIRMED)
-        if light is not None:
-            cores, offsets = ndimage.maximum_filter(shares > 0, 3), _offsets(self.near)
-            core, whole = (_around(part, at, offsets).sum(1) for part in (light * cores, light))
-            halo = _around(left, at, _shell(self.radius, left.ndim)).mean(1) - left[at]
-            kept[at] *= ramp(core / whole.clip(1e-30), *_CONCENTRATION)
-            kept[at] *= ramp(halo / heights[at], *_HALO)
         return kept
 
     def least_size(self, shares: np.ndarray, heights: np.ndarray, left: np.ndarray) -> float:
@@ -122,7 +116,7 @@ def _ball(radius: float, axes: int) -> np.ndarray:
 def _shell(radius: float, axes: int) -> np.ndarray:
     """The offsets of the pixels at about ``radius``."""
     ball = _ball(max(radius, 1) + 0.5, axes)
-    return _offsets(ball & ~ndimage.binary_erosion(ball))
+    return _offsets(ball & ~ndimage.binary_erosion(ball, np.ones((3,) * axes)))
 
 
 def _offsets(footprint: np.ndarray) -> np.ndarray:

@@ -64,24 +64,25 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
 
     peaks = Peaks.through(model, grain)
     points, residual, response = torch.zeros_like(model.ones), y, matched(y)
-    shares, heights, light = np.zeros(peaks.seen.shape), np.zeros(peaks.seen.shape), 0 * response
-    for turn, steps in enumerate(_STEPS):
-        new = peaks.noticed(response.mean(0)) * (shares == 0)
-        if not (new.any() or shares.any()):
+    shares, heights, light = 0 * peaks.seen, 0 * peaks.seen, 0 * response
+    for steps in _STEPS:
+        # A point's light lies within a pixel of its peak. What a resolved object leaves around
+        # itself is no new point.
+        support = ndimage.maximum_filter(heights > 0, 3)
+        resolved = ndimage.maximum_filter((heights > 0) * (1 - shares), round(3 * peaks.ring) | 1)
+        new = peaks.noticed(response.mean(0)) * ~support * (1 - resolved)
+        if not (new.any() or support.any()):
             return None
-        guide = (new > 0) * response.clip(0)
-        if turn:
-            grown = light + _DIFFUSION * smooth(light, 0.8) + _GROWTH * response.clip(0)
-            guide += ndimage.binary_dilation(shares > 0, peaks.near) * grown
-        shares, heights = shares + new, heights + (new > 0) * response.mean(0)
-        points = refit(points, model.tensor(guide), steps)
+        grown = light + _DIFFUSION * smooth(light, 0.8) + _GROWTH * response.clip(0)
+        heights = heights + (new > 0) * response.mean(0)
+        points = refit(points, model.tensor(support * grown + (new > 0) * response.clip(0)), steps)
         last, residual = residual, y - model.array(model.A(points))
         residual, light = np.where(known, residual, ground(residual)), model.array(points)
         response = matched(residual)
-        kept = peaks.confirmed(shares, heights, response.mean(0), light.sum(0) if turn else None)
-        if not kept.any():
+        shares = shares + peaks.compact(new, heights, response.mean(0))
+        if not (kept := peaks.confirmed(shares, heights, response.mean(0))).any():
             return None
-        if turn and abs(residual - last).max() < grain:
+        if abs(residual - last).max() < grain:
             break
-    light = light * ndimage.maximum_filter(kept, footprint=peaks.near)
+    light = light * ndimage.maximum_filter(kept, 3)
     return model.tensor(scale * smooth(light, peaks.least_size(kept, heights, response.mean(0))))

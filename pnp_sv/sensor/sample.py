@@ -70,7 +70,8 @@ class Sample:
             blank = defects.blank_pixels(y, known, blocking)
             y, known = fill(y, ~blank), known & ~blank
             psfs = model.psfs.reshape(-1, *model.psfs.shape[1 - y.ndim :])
-            faults = known * defects.faultiness(y, psfs, blocking)
+            faults = defects.faultiness(y, psfs, blocking)
+            faults = known * defects.with_lines(faults, y, psfs, blocking)
             if faults.any():
                 y = y + faults * (fill(y, known & (faults == 0)) - y)
         sound = known & (faults < 1)

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import ndimage
 from torch import Tensor
 
+from pnp_sv.solvers.reweighting import reweighted
 from pnp_sv.filters import smooth
 from pnp_sv.sensor import Conditions, Sample
 from pnp_sv.sensor.reading import Reading, read
@@ -30,7 +31,7 @@ class Measurement:
     strength: float = 1.0
     nonnegative: bool = True
     resolution: float = 0.0
-    conserve: bool = True
+    screen: bool = True
 
     @property
     def span(self) -> float:
@@ -63,7 +64,7 @@ class Measurement:
         start = model.tensor((reading.picture - low) / self.span)
         bounded = self.nonnegative and model.carries_light
         lower = max((scale.floor - scale.low) / self.span if bounded else -np.inf, _FAR_BELOW)
-        return Problem(
+        problem = Problem(
             model,
             model.tensor((reading.light - low * model.gain * sample.flat) / self.unit),
             sigma=self.strength * typical**0.5 / self.unit,
@@ -75,10 +76,11 @@ class Measurement:
             background=model.tensor(sample.background / self.unit),
             contrast=scale.contrast,
         )
+        return reweighted(problem) if self.screen else problem
 
     def conserved(self, x: Tensor) -> Tensor:
         """``x``, with the light that its residual still holds."""
-        if not (self.conserve and self.sample.model.carries_light):
+        if not (self.screen and self.sample.model.carries_light):
             return x
         misfit, light = (
             self.sample.model.array(self.problem.residual(x)),
