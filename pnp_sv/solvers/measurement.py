@@ -8,12 +8,12 @@ import numpy as np
 from scipy import ndimage
 from torch import Tensor
 
-from pnp_sv.solvers.reweighting import reweighted
 from pnp_sv.filters import smooth
 from pnp_sv.sensor import Conditions, Sample
 from pnp_sv.sensor.reading import Reading, read
 from pnp_sv.solvers.light import lost_light
 from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.reweighting import reweighted
 
 # As shares of the intensity range: the noise of single precision, and a bound that binds nothing.
 _SMALLEST_SIGMA, _FAR_BELOW = 1e-5, -100.0

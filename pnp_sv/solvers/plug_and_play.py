@@ -9,11 +9,8 @@ from torch import Tensor
 from pnp_sv.denoisers.prior import Denoiser, Prior, as_prior
 from pnp_sv.denoisers.registry import check_denoiser, get_denoiser
 from pnp_sv.solvers.base import Solver
-from pnp_sv.solvers.problem import Problem, local_mean
+from pnp_sv.solvers.problem import Problem
 from pnp_sv.storage import StrPath
-
-# Detail is what differs from the mean over about this many pixels each way.
-_DETAIL = 16
 
 
 class PlugAndPlay(Solver):
@@ -84,13 +81,10 @@ class PlugAndPlay(Solver):
 def denoise(prior: Denoiser, x: Tensor, sigma: float, spread: Tensor | None) -> Tensor:
     """Remove noise of ``sigma`` times the map ``spread``, with a denoiser that takes one σ.
 
-    The denoiser sees the detail of x divided by the map, in which the noise is even.
+    The denoiser sees x over the map, in which the noise is even. For photon noise that is the
+    square root, as in Anscombe's transform, but linear about the measured brightness.
     """
-    if spread is None:
-        return prior(x, float(sigma))
-    base = local_mean(x, _DETAIL)
-    even = base + (x - base) / spread
-    return x + spread * (prior(even, float(sigma)) - even)
+    return prior(x, float(sigma)) if spread is None else spread * prior(x / spread, float(sigma))
 
 
 def steady_sigma(problem: Problem) -> float:
