@@ -5,14 +5,8 @@ from typing import Any
 from deepinv.physics import LinearPhysics
 
 from pnp_sv.networks.solver import ShiVaNet
-from pnp_sv.solvers.base import Solver
-from pnp_sv.solvers.dpir import DPIR
-from pnp_sv.solvers.fista import FISTA
-from pnp_sv.solvers.hqs import HQSplitting
+from pnp_sv.solvers import DPIR, FISTA, RED, HQSplitting, RichardsonLucy, Solver, Wiener
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
-from pnp_sv.solvers.red import RED
-from pnp_sv.solvers.richardson_lucy import RichardsonLucy
-from pnp_sv.solvers.wiener import Wiener
 
 #: Those that need nothing but an operator.
 SOLVERS: dict[str, type[Solver]] = {

@@ -60,7 +60,7 @@ class Methods:
         solver = make_solver(method.kind, physics, **method.settings)
         if not isinstance(solver, PlugAndPlay) or solver.denoiser is None:
             return
-        name = digest(solver.denoiser, solver.weights_file, sigma, dict(scenes))
+        name = digest(solver.denoiser, solver.weights, sigma, dict(scenes))
         if not (file := self.folder / f"{name}.prior").exists():
             prior, rng = solver.prior(self.channels), np.random.default_rng(self.suite.seed)
             clean = torch.from_numpy(np.stack(list(scenes.values())))

@@ -6,7 +6,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import fields
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
 from itertools import product
 from typing import Any, ClassVar, Self
@@ -34,6 +34,7 @@ class DivergenceError(ValueError):
     """An iteration ran away from the data."""
 
 
+@dataclass(eq=False)
 class Solver(ABC):
     """Restores measurements made through ``physics``. A subclass writes `iterate`.
 
@@ -62,42 +63,43 @@ class Solver(ABC):
     #: Whether it can restore a part of the frame on its own.
     works_in_blocks: ClassVar[bool] = True
 
-    def __init__(
-        self,
-        physics: LinearPhysics,
-        *,
-        noise: float | PoissonGaussian | None = None,
-        strength: float = 1.0,
-        iterations: int | None = None,
-        resolution: float = 0.0,
-        background: Any = 0.0,
-        nonnegative: bool = True,
-        saturation: float | None = None,
-        screen: bool = True,
-        data_range: tuple[float, float] | None = None,
-        colour: bool = True,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype = torch.float32,
-    ) -> None:
-        if not isinstance(physics, LinearPhysics):
+    physics: LinearPhysics
+    _: KW_ONLY
+    noise: float | PoissonGaussian | None = None
+    strength: float = 1.0
+    iterations: int | None = None
+    resolution: float = 0.0
+    background: Any = 0.0
+    nonnegative: bool = True
+    saturation: float | None = None
+    screen: bool = True
+    data_range: tuple[float, float] | None = None
+    colour: bool = True
+    device: torch.device | str | None = None
+    dtype: torch.dtype = torch.float32
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.physics, LinearPhysics):
             raise ValueError(
-                f"got {type(physics).__name__} as the physics; give a linear operator, such as "
-                "ShiftVaryingBlur(psfs, shape=(H, W))"
+                f"got {type(self.physics).__name__} as the physics; give a linear operator, such "
+                "as ShiftVaryingBlur(psfs, shape=(H, W))"
             )
+        noise, iterations, ends = self.noise, self.iterations, self.data_range
         if noise is not None and not isinstance(noise, PoissonGaussian):
             noise = PoissonGaussian(0, number("noise", noise, zero=True))
         if iterations is not None and number("iterations", iterations) % 1:
             raise ValueError(f"got iterations={iterations}; give a whole number")
-        if data_range is not None:
-            number("the span of data_range", data_range[1] - data_range[0])
-        self.physics, self.colour, self.dtype = physics, colour, dtype
+        if ends is not None:
+            number("the span of data_range", ends[1] - ends[0])
         # "auto" is decided where the work is done, which may be another machine.
-        self.device = device if device in (None, "auto") else pick_device(device)
-        self.background = background
+        if self.device is not None and self.device != "auto":
+            self.device = pick_device(self.device)
         self.iterations = None if iterations is None else int(iterations)
-        self.strength, self.nonnegative = number("strength", strength), nonnegative
-        self.resolution = number("resolution", resolution, zero=True)
-        self.given = Given(noise=noise, saturation=saturation, screen=screen, data_range=data_range)
+        self.strength = number("strength", self.strength)
+        self.resolution = number("resolution", self.resolution, zero=True)
+        self.given = Given(
+            noise=noise, saturation=self.saturation, screen=self.screen, data_range=ends
+        )
 
     @abstractmethod
     def iterate(self, problem: Problem) -> Iterator[Step]:
@@ -123,17 +125,10 @@ class Solver(ABC):
         layout, started = self.layout(y), time.perf_counter()
         batch, channels = layout.counts
         count = batch * channels // self.together(channels)
+        options = self.strength, self.nonnegative, self.resolution, self.given.screen
         history, maps, parts = [], [], []
         for index, sample in enumerate(self.samples(y, weights)):
-            conditions = estimate([sample], self.given)
-            measurement = Measurement(
-                sample,
-                conditions,
-                self.strength,
-                self.nonnegative,
-                self.resolution,
-                self.given.screen,
-            )
+            measurement = Measurement(sample, estimate([sample], self.given), *options)
             settings = measurement.settings() | self.describe()
             if left_out := settings["left_out"]:
                 counts = ", ".join(f"{n} {cause}" for cause, n in left_out.items())
@@ -145,10 +140,8 @@ class Solver(ABC):
             step = progress.step
             x = measurement.conserved(step.x)
             maps.append((measurement.scene(x), measurement.residual(x), ~sample.measured))
-            outcome = {
-                "iterations": progress.iteration,
-                "converged": step.converged and step.accurate,
-            }
+            converged = step.converged and step.accurate
+            outcome = {"iterations": progress.iteration, "converged": converged}
             outcome["applications"] = sample.model.tally["applications"]
             parts.append({**settings, **step.settings, **outcome})
         image, residual, unused = (
@@ -253,7 +246,11 @@ def number(name: str, value: Any, *, zero: bool = False) -> float:
     except (TypeError, ValueError):
         result = math.nan
     if not (0 < result < math.inf or (zero and result == 0)):
-        raise ValueError(
-            f"got {name}={value!r}; give a {'non-negative' if zero else 'positive'} number"
-        )
+        kind = "non-negative" if zero else "positive"
+        raise ValueError(f"got {name}={value!r}; give a {kind} number")
     return result
+
+
+def optional(name: str, value: Any, *, zero: bool = False) -> float | None:
+    """A `number`, or None for a setting that the solver is to choose."""
+    return None if value is None else number(name, value, zero=zero)

@@ -2,16 +2,13 @@
 
 import math
 from functools import partial
-from typing import Any
 
-from deepinv.physics import LinearPhysics
 from torch import Tensor
 
 from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.solvers.hqs import HQSplitting
 from pnp_sv.solvers.plug_and_play import denoise
 from pnp_sv.solvers.problem import Problem
-from pnp_sv.storage import StrPath
 
 
 class DPIR(HQSplitting):
@@ -25,12 +22,9 @@ class DPIR(HQSplitting):
     iterations than a plain denoiser.
     """
 
-    def __init__(
-        self, physics: LinearPhysics, denoiser: StrPath | Denoiser | None = None, **settings: Any
-    ) -> None:
-        super().__init__(
-            physics, "unrolled" if denoiser in (None, "default") else denoiser, **settings
-        )
+    def __post_init__(self) -> None:
+        self.denoiser = "unrolled" if self.denoiser in (None, "default") else self.denoiser
+        super().__post_init__()
 
     def budget(self, problem: Problem) -> int:
         if self.prior(problem.y.shape[1]).unrolled:

@@ -1,19 +1,17 @@
 """Accelerated proximal gradient descent."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
-from deepinv.physics import LinearPhysics
 from torch import Tensor
 
-from pnp_sv.denoisers.prior import Denoiser
-from pnp_sv.solvers.base import number
+from pnp_sv.solvers.base import number, optional
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem, rms
 from pnp_sv.solvers.results import Step
-from pnp_sv.storage import StrPath
 
 
+@dataclass(eq=False, kw_only=True)
 class FISTA(PlugAndPlay):
     """Minimises ½ ‖A x − y‖² + λ g(x), by default with g the total variation.
 
@@ -35,22 +33,15 @@ class FISTA(PlugAndPlay):
 
     default_denoiser = "tv"
 
-    def __init__(
-        self,
-        physics: LinearPhysics,
-        denoiser: StrPath | Denoiser | None = None,
-        *,
-        regularisation: float | None = None,
-        step: float | None = None,
-        tolerance: float = 0.007,
-        **settings: Any,
-    ) -> None:
-        super().__init__(physics, denoiser, **settings)
-        self.regularisation = (
-            None if regularisation is None else number("regularisation", regularisation, zero=True)
-        )
-        self.step = None if step is None else number("step", step)
-        self.tolerance = number("tolerance", tolerance, zero=True)
+    regularisation: float | None = None
+    step: float | None = None
+    tolerance: float = 0.007
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.regularisation = optional("regularisation", self.regularisation, zero=True)
+        self.step = optional("step", self.step)
+        self.tolerance = number("tolerance", self.tolerance, zero=True)
 
     def budget(self, problem: Problem) -> int:
         return 300 if self.prior(problem.start.shape[1]).convex else 60
@@ -76,11 +67,8 @@ class FISTA(PlugAndPlay):
             previous, x = x, prox(downhill).maximum(problem.lower)
             last, residual = residual, problem.y - problem.model.A(x)
             misfit = problem.censored(residual)
-            objective = (
-                problem.data_term(misfit) + weight * float(prior.penalty(x))
-                if prior.convex
-                else None
-            )
+            penalty = weight * float(prior.penalty(x)) if prior.convex else None
+            objective = None if penalty is None else problem.data_term(misfit) + penalty
             converged = rms(x - v) < self.tolerance * problem.sigma
             yield Step(x, converged, misfit, objective, settings=settings)
 

@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
-from deepinv.physics import LinearPhysics
 from torch import Tensor
 
-from pnp_sv.denoisers.prior import Denoiser
-from pnp_sv.solvers.base import number
+from pnp_sv.solvers.base import number, optional
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.results import Step
-from pnp_sv.storage import StrPath
 
 
+@dataclass(eq=False, kw_only=True)
 class HQSplitting(PlugAndPlay):
     """Alternates between the data and the prior, tying them ever more tightly.
 
@@ -33,22 +31,17 @@ class HQSplitting(PlugAndPlay):
     See `Solver` and `PlugAndPlay` for the other settings.
     """
 
-    def __init__(
-        self,
-        physics: LinearPhysics,
-        denoiser: StrPath | Denoiser | None = None,
-        *,
-        sigmas: Sequence[float] | None = None,
-        rhos: Sequence[float] | None = None,
-        trade_off: float | None = None,
-        accuracy: float = 0.1,
-        **settings: Any,
-    ) -> None:
-        super().__init__(physics, denoiser, **settings)
-        self.sigmas = None if sigmas is None else [number("sigmas", s) for s in sigmas]
-        self.rhos = None if rhos is None else [number("rhos", rho) for rho in rhos]
-        self.trade_off = None if trade_off is None else number("trade_off", trade_off)
-        self.accuracy = number("accuracy", accuracy)
+    sigmas: Sequence[float] | None = None
+    rhos: Sequence[float] | None = None
+    trade_off: float | None = None
+    accuracy: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.sigmas = None if self.sigmas is None else [number("sigmas", s) for s in self.sigmas]
+        self.rhos = None if self.rhos is None else [number("rhos", rho) for rho in self.rhos]
+        self.trade_off = optional("trade_off", self.trade_off)
+        self.accuracy = number("accuracy", self.accuracy)
         lengths = {len(given) for given in (self.sigmas, self.rhos) if given is not None}
         lengths |= {self.iterations} if self.iterations else set()
         if len(lengths) > 1 or 0 in lengths:

@@ -1,9 +1,9 @@
 """Solvers whose prior is a denoiser."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from deepinv.physics import LinearPhysics
 from torch import Tensor
 
 from pnp_sv.denoisers.prior import Denoiser, Prior, as_prior
@@ -13,6 +13,7 @@ from pnp_sv.solvers.problem import Problem
 from pnp_sv.storage import StrPath
 
 
+@dataclass(eq=False)
 class PlugAndPlay(Solver):
     """Adds the choice of a prior to `Solver`.
 
@@ -24,21 +25,16 @@ class PlugAndPlay(Solver):
 
     default_denoiser: ClassVar[str | None] = "default"
 
-    def __init__(
-        self,
-        physics: LinearPhysics,
-        denoiser: StrPath | Denoiser | None = None,
-        *,
-        weights: StrPath | None = None,
-        **settings: Any,
-    ) -> None:
-        super().__init__(physics, **settings)
-        self.denoiser = self.default_denoiser if denoiser is None else denoiser
+    denoiser: StrPath | Denoiser | None = None
+    weights: StrPath | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.denoiser = self.default_denoiser if self.denoiser is None else self.denoiser
         if self.denoiser is not None and not callable(self.denoiser):
             check_denoiser(self.denoiser)
-        elif weights is not None:
+        elif self.weights is not None:
             raise ValueError("got weights without the name of a pretrained denoiser")
-        self.weights_file = weights
         self._loaded: dict[int, Prior] = {}
 
     def prior(self, channels: int) -> Prior:
@@ -47,7 +43,7 @@ class PlugAndPlay(Solver):
             return as_prior(self.denoiser)
         assert self.denoiser is not None
         if channels not in self._loaded:
-            loaded = get_denoiser(self.denoiser, channels, weights=self.weights_file)
+            loaded = get_denoiser(self.denoiser, channels, weights=self.weights)
             self._loaded[channels] = as_prior(loaded)
         return self._loaded[channels]
 
@@ -57,7 +53,7 @@ class PlugAndPlay(Solver):
         return other
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"denoiser": self._loaded, "weights_file": None}
+        return super().identity() | {"denoiser": self._loaded, "weights": None}
 
     def describe(self) -> dict[str, Any]:
         if callable(self.denoiser):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -106,18 +106,10 @@ class Problem:
         one comes ``after``, save work.
         """
         residual = self.residual(z) if residual is None else residual
-        if self.grain is None:
-            step = self.correction(residual, rho, accuracy=accuracy, after=after)
-        else:
-            variance = self._spread ** (2 * power)
-            step = self.correction(
-                residual,
-                rho,
-                accuracy=accuracy,
-                covariance=variance.mul,
-                size=self.grain**power,
-                after=after,
-            )
+        uneven: dict[str, Any] = {}
+        if self.grain is not None:
+            uneven = {"covariance": (self._spread ** (2 * power)).mul, "size": self.grain**power}
+        step = self.correction(residual, rho, accuracy=accuracy, after=after, **uneven)
         return step._replace(x=z + step.x)
 
     def correction(

@@ -1,20 +1,18 @@
 """Regularisation by denoising."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import count
-from typing import Any, Literal
+from typing import Literal, get_args
 
 import torch
-from deepinv.physics import LinearPhysics
 from torch import Tensor
 
-from pnp_sv.denoisers.prior import Denoiser
-from pnp_sv.solvers.base import number
+from pnp_sv.solvers.base import number, optional
 from pnp_sv.solvers.hqs import penalty
 from pnp_sv.solvers.plug_and_play import PlugAndPlay, steady_sigma
 from pnp_sv.solvers.problem import Fit, Problem, rms
 from pnp_sv.solvers.results import Step
-from pnp_sv.storage import StrPath
 
 Method = Literal["fixed-point", "admm", "steepest-descent"]
 # Each iterate, with the image that the denoiser last saw and what it made of it.
@@ -23,6 +21,7 @@ Iterates = Iterator[tuple[Fit, Tensor, Tensor]]
 _POWER = 0.5
 
 
+@dataclass(eq=False, kw_only=True)
 class RED(PlugAndPlay):
     """Minimises ½ ‖A x − y‖² + ρ/2 · xᵀ(x − D(x)), whose gradient is Aᵀ(A x − y) + ρ (x − D(x)).
 
@@ -38,23 +37,17 @@ class RED(PlugAndPlay):
     See `Solver` and `PlugAndPlay` for the other settings.
     """
 
-    def __init__(
-        self,
-        physics: LinearPhysics,
-        denoiser: StrPath | Denoiser | None = None,
-        *,
-        method: Method = "fixed-point",
-        sigma: float | None = None,
-        rho: float | None = None,
-        tolerance: float = 0.05,
-        **settings: Any,
-    ) -> None:
-        super().__init__(physics, denoiser, **settings)
-        if method not in ("fixed-point", "admm", "steepest-descent"):
+    method: Method = "fixed-point"
+    sigma: float | None = None
+    rho: float | None = None
+    tolerance: float = 0.05
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (method := self.method) not in get_args(Method):
             raise ValueError(f"got method={method!r}; use fixed-point, admm or steepest-descent")
-        self.method, self.tolerance = method, number("tolerance", tolerance)
-        self.sigma = None if sigma is None else number("sigma", sigma)
-        self.rho = None if rho is None else number("rho", rho)
+        self.tolerance = number("tolerance", self.tolerance)
+        self.sigma, self.rho = optional("sigma", self.sigma), optional("rho", self.rho)
 
     def budget(self, problem: Problem) -> int:
         return 200 if self.method == "steepest-descent" else 30
@@ -75,9 +68,8 @@ class RED(PlugAndPlay):
             tie = penalty(problem.sigma, level, k, None)
             fit = problem.fit(previous, tie, accuracy=0.1 * level, power=_POWER, after=fit)
             previous = problem.project(self.denoise(fit.x, level, problem.spread(_POWER)))
-        for k, ((x, _, accurate), seen, denoised) in enumerate(
-            scheme(problem, previous, sigma, rho)
-        ):
+        iterates = scheme(problem, previous, sigma, rho)
+        for k, ((x, _, accurate), seen, denoised) in enumerate(iterates):
             residual = problem.residual(x)
             prior = rho / 2 * float((seen * _pull(problem, seen, denoised)).sum())
             converged = k > 0 and rms(x - previous) < enough

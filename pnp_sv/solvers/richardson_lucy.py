@@ -1,21 +1,19 @@
 """Richardson-Lucy deconvolution."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
 
 import torch
-from deepinv.physics import LinearPhysics
 from torch import Tensor
 
-from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.denoisers.proximal import gradient
 from pnp_sv.solvers.fista import edge_weight
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.results import Step
-from pnp_sv.storage import StrPath
 
 
+@dataclass(eq=False, kw_only=True)
 class RichardsonLucy(PlugAndPlay):
     """x ← x · Aᵀ(y / (A x + b)) / Aᵀ1, the likeliest scene under photon noise.
 
@@ -34,16 +32,7 @@ class RichardsonLucy(PlugAndPlay):
 
     default_denoiser, stops_early = None, True
 
-    def __init__(
-        self,
-        physics: LinearPhysics,
-        denoiser: StrPath | Denoiser | None = None,
-        *,
-        accelerate: bool = True,
-        **settings: Any,
-    ) -> None:
-        super().__init__(physics, denoiser, **settings)
-        self.accelerate = accelerate
+    accelerate: bool = True
 
     def budget(self, problem: Problem) -> int:
         return 60 if self.denoiser else 300 if self.accelerate else 2000
@@ -63,12 +52,8 @@ class RichardsonLucy(PlugAndPlay):
             costs.append(problem.data_term(residual) + weight * roughness)
             roughness = float(gradient(x).square().sum((0, 2)).sqrt().sum())
             stalled = len(costs) > 2 and costs[-1] > (1 - 1e-3) * max(costs[-3:-1])
-            yield Step(
-                x,
-                len(costs) == self.iterations if self.iterations else stalled,
-                residual,
-                costs[-1],
-            )
+            converged = len(costs) == self.iterations if self.iterations else stalled
+            yield Step(x, converged, residual, costs[-1])
 
 
 def _updates(
@@ -100,10 +85,8 @@ def _updates(
     while True:
         expected = (model.A(ahead) + shift).clamp_min(tiny)
         residual = problem.censored(counts - expected)
-        previous, x = (
-            x,
-            ahead * (1 + model.At(weights * residual / expected) / divisor).clamp_min(0),
-        )
+        factor = 1 + model.At(weights * residual / expected) / divisor
+        previous, x = x, ahead * factor.clamp_min(0)
         if prior is not None:
             x = (prior(x + ground) - ground).clamp_min(1e-6)
         yield x + ground, residual

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fft import fftfreq, irfftn, rfftfreq, rfftn
 
 from pnp_sv.filters import slope
-from pnp_sv.solvers.base import Solver, number
+from pnp_sv.solvers.base import Solver, number, optional
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.results import Step
 
@@ -48,7 +48,7 @@ class Wiener(Solver):
         settings = {"screen": not linear, "nonnegative": not linear} | settings
         accuracy = (1e-4 if linear else 1e-2) if accuracy is None else accuracy
         super().__init__(physics, **settings)
-        self.rho = None if rho is None else number("rho", rho)
+        self.rho = optional("rho", rho)
         self.corner, self.accuracy = number("corner", corner), number("accuracy", accuracy)
 
     def iterate(self, problem: Problem) -> Iterator[Step]:
