@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from dask.graph_manipulation import bind
 
 from pnp_sv.physics.model import described
 from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, Block, Box, cut_frame, shape_of, within
-from pnp_sv.pipeline.plan import Plan
+from pnp_sv.pipeline.survey import Plan
 from pnp_sv.pipeline.tasks import Done, Task, name_of, solve_task
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.arrays import Layout
@@ -48,12 +49,14 @@ def reconstruct_blocks(
     colours = solver.together(channels)
     blocks, common = cut_frame(solver, frame, colours, memory), solver.portable(colours)
     folder = None if checkpoint is None else Path(checkpoint).absolute()
-    reader, key = _Reader(common, arrays, colours), name_of(common) if folder else ""
+    # The solver is one key of the graph, which each worker fetches once.
+    sent, key = _opaque(common), name_of(common) if folder else ""
+    plan = Plan(solver, blocks, partial(_tasks, arrays), _call, sent)
 
     planes = []
-    for plane in product(range(count), range(0, channels, colours)):
-        tasks = Plan(solver, blocks, reader).tasks([plane])
-        solved = [reader.call(_solve_block, reader.solver, task, folder, key) for *_, task in tasks]
+    for image, first in product(range(count), range(0, channels, colours)):
+        tasks = plan.tasks([(image, slice(first, first + colours))])
+        solved = [_call(_solve_block, sent, task, folder, key) for *_, task in tasks]
         planes.append(_joined(blocks, solved, colours, arrays[0].dtype))
     result = da.concatenate(planes).reshape(count, channels, *frame)
     result = result[(0,) * (4 - len(layout.shape))]
@@ -72,9 +75,8 @@ class _Source:
         if self.values.dtype.kind not in "biuf":
             raise ValueError(f"got an array of type {self.values.dtype}; give real numbers")
         axes = "HWC" if layout.channels_last else "BCHW"[-len(layout.shape) :]
-        sizes = dict(zip(axes, layout.shape, strict=True))
-        self.shape = tuple(sizes.get(axis, 1) for axis in "BCHW")
-        if own not in (layout.shape, self.shape[2:], ()):
+        frame = layout.shape[:2] if layout.channels_last else layout.shape[-2:]
+        if own not in (layout.shape, frame, ()):
             raise ValueError(f"got an array of shape {own} for y of shape {layout.shape}")
         self.axes = axes if own == layout.shape else "HW"[: len(own)]
 
@@ -108,26 +110,20 @@ def _planes(values: Any, axes: str, dtype: Any) -> np.ndarray:
     return np.moveaxis(values, -1, 0) if axes == "HWC" else values[None] if axes == "HW" else values
 
 
-class _Reader:
-    """Reads blocks and makes calls as tasks of a graph. A plane is its image and first channel."""
+def _tasks(arrays: list[_Source], plane: tuple[int, slice], shared: Any) -> Callable[[Block], Any]:
+    """From a block to the promise of its `Task`. A ``plane`` is an image and its channels."""
+    (image, channels), after = plane, shared if is_dask_collection(shared) else None
+    arrays = arrays if after is None else [array.again(after) for array in arrays]
 
-    def __init__(self, solver: Solver, arrays: list[_Source], colours: int) -> None:
-        self.solver = _opaque(solver)  # One key, which each worker fetches once.
-        self.arrays, self.colours = arrays, colours
+    def task(block: Block) -> Any:
+        parts = (array.part(image, channels, block.solved, after) for array in arrays)
+        return delayed(Task)(_opaque(block), channels.start, *parts, _opaque(shared))
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return delayed(function)(*arguments)
+    return task
 
-    def tasks(self, plane: tuple[int, int], shared: Any) -> Callable[[Block], Any]:
-        (image, first), after = plane, shared if is_dask_collection(shared) else None
-        arrays = self.arrays if after is None else [array.again(after) for array in self.arrays]
 
-        def task(block: Block) -> Any:
-            channels = slice(first, first + self.colours)
-            parts = (array.part(image, channels, block.solved, after) for array in arrays)
-            return delayed(Task)(_opaque(block), first, *parts, _opaque(shared))
-
-        return task
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return delayed(function)(*arguments)
 
 
 def _joined(blocks: list[Block], solved: list[Any], colours: int, dtype: Any) -> da.Array:

@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
+from itertools import chain
+from operator import call
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from pnp_sv.io.colour import decode_srgb, encode_srgb
 from pnp_sv.io.image import scratch
 from pnp_sv.physics import BlurOperator
 from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, Block, Box, cut_frame
-from pnp_sv.pipeline.plan import Plan
+from pnp_sv.pipeline.survey import Plan
 from pnp_sv.pipeline.tasks import Shared, Task, as_json
 from pnp_sv.pipeline.workers import Workers
 from pnp_sv.sensor import NoDataError, PoissonGaussian, simulate
@@ -52,6 +54,14 @@ class Planes:
     def read(self, index: Index, box: Box = _ALL) -> np.ndarray:
         pixels = np.asarray(self.image.stack[index][: self.image.colours, *box])
         return linear_light(pixels, self.image, self.srgb)
+
+    def fitted(self, name: str, values: Any) -> Any:
+        """A number as it is, and a map in the shape of a plane."""
+        shape = self.image.colours, *self.image.shape
+        try:
+            return np.broadcast_to(values, shape) if np.ndim(values) else values
+        except ValueError:
+            raise ValueError(f"got {name} of shape {np.shape(values)} for y of {shape}") from None
 
     def add(self, index: Index, plane: np.ndarray, box: Box = _ALL, share: Any = 1) -> None:
         white, colours, output = self.image.white, self.image.colours, self.output.stack[index]
@@ -93,15 +103,20 @@ def deblur_image(
     solver.layout(image.stack[(0,) * len(image.stack_axes)][None])
     planes, blocks = Planes(image, linearize), cut_frame(solver, image.shape, image.colours, memory)
     total, done = len(planes.indices) * len(blocks), 0
-    plan = Plan(solver, blocks, _Reader(planes, solver, 1.0 if weights is None else weights))
+    trust = planes.fitted("weights", 1.0 if weights is None else weights)
+    background = planes.fitted("background", solver.background)
+
+    def read(index: Index, shared: Shared, block: Block) -> Task:
+        own, ground = (m[..., *block.solved] if np.ndim(m) else m for m in (trust, background))
+        y = planes.read(index, block.solved)
+        return Task(block, planes.channel(index), y, own, ground, shared)
+
+    plan = Plan(solver, blocks, lambda index, shared: partial(read, index, shared), call, solver)
+    tasks = chain.from_iterable(map(plan.tasks, planes.series()))
     chosen: dict[int, dict[str, Any]] = {}
     for (index, block), result in (workers or Workers()).run(
         solver,
-        (
-            ((index, block), task)
-            for series in planes.series()
-            for index, block, task in plan.tasks(series)
-        ),
+        (((index, block), task) for index, block, task in tasks),
         colours=image.colours,
         folder=checkpoint if total > 1 else None,
         callback=lambda step: progress((done + step.fraction) / total),
@@ -120,32 +135,6 @@ def deblur_image(
 def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     """The record of the worse of two planes or blocks."""
     return max(first, second, key=lambda s: (not s["converged"], sum(s["left_out"].values())))
-
-
-class _Reader:
-    """Reads blocks and makes calls at once, in this process."""
-
-    def __init__(self, planes: Planes, solver: Solver, weights: Any) -> None:
-        self.planes, self.solver = planes, solver
-        self.maps = self._fitted("weights", weights), self._fitted("background", solver.background)
-
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(*arguments)
-
-    def tasks(self, plane: Index, shared: Shared) -> Callable[[Block], Task]:
-        def task(block: Block) -> Task:
-            weights, background = (m[..., *block.solved] if np.ndim(m) else m for m in self.maps)
-            y, channel = self.planes.read(plane, block.solved), self.planes.channel(plane)
-            return Task(block, channel, y, weights, background, shared)
-
-        return task
-
-    def _fitted(self, name: str, values: Any) -> Any:
-        shape = self.planes.image.colours, *self.planes.image.shape
-        try:
-            return np.broadcast_to(values, shape) if np.ndim(values) else values
-        except ValueError:
-            raise ValueError(f"got {name} of shape {np.shape(values)} for y of {shape}") from None
 
 
 def blur_image(

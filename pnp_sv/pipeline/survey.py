@@ -4,11 +4,11 @@ It is estimated from windows that lie evenly over the frame, and around its dark
 brightest place.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,9 +18,57 @@ from pnp_sv.pipeline.tasks import Shared, Task, solve_task
 from pnp_sv.sensor import NoDataError, Sample, estimate
 from pnp_sv.solvers import Solver
 
+Plane = TypeVar("Plane")
+
+# A series is surveyed in this many frames. Blocks' extremes are compared in groups of this many.
+_FRAMES, _FAN_IN = 5, 8
 _SIDE, _EACH_WAY = 256, 3
 # A frame of no more pixels than the windows together is its own window.
 _SMALL = 12 * _SIDE**2
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Says which function is called on what, whether at once or as a task in a Dask graph.
+
+    Attributes:
+        read: ``read(plane, shared)(block)`` is the `Task` of that block, or a promise of it.
+        call: ``call(function, *arguments)`` is its result, or a promise that later calls accept.
+        sent: The solver as those calls get it.
+    """
+
+    solver: Solver
+    blocks: Sequence[Block]
+    read: Callable[[Any, Any], Callable[[Block], Any]]
+    call: Callable[..., Any]
+    sent: Any
+
+    def tasks(self, series: Sequence[Plane]) -> Iterator[tuple[Plane, Block, Any]]:
+        """The tasks of planes that one camera took. The blocks of a plane also share its scale."""
+        common: Any = Shared(self.solver.given)
+        if len(series) > 1:
+            picks = np.unique(np.linspace(0, len(series) - 1, _FRAMES).astype(int))
+            common = self._survey([series[i] for i in picks], common)
+        for plane in series:
+            own = self._survey([plane], common) if len(self.blocks) > 1 else common
+            task = self.read(plane, own)
+            yield from ((plane, block, task(block)) for block in self.blocks)
+
+    def _survey(self, planes: Sequence[Plane], known: Any) -> Any:
+        tasks, frame = [self.read(plane, known) for plane in planes], self.blocks[0].frame
+        windows = spread_windows(self.solver, frame) if self.blocks[1:] else self.blocks
+        ends = [] if windows[0].whole else self._reduced([*product(tasks, self.blocks)])
+        spread = [task(window) for task, window in product(tasks, windows)]
+        return self.call(agree, self.sent, spread, ends, len(planes) == 1)
+
+    def _reduced(self, parts: Sequence[tuple[Callable[[Block], Any], Block]]) -> Any:
+        """The extremes of all ``parts``, as a tree, so that few windows wait in memory."""
+        if len(parts) == 1:
+            task, block = parts[0]
+            return self.call(extremes, self.sent, task(block))
+        size = -(-len(parts) // _FAN_IN)
+        groups = (self._reduced(parts[i : i + size]) for i in range(0, len(parts), size))
+        return self.call(most_extreme, *groups)
 
 
 class Extreme(NamedTuple):
