@@ -148,8 +148,7 @@ def _training(
 ) -> Iterator[dict[str, Any]]:
     """Yields the keywords that both trainers take, from the options that both commands have."""
     from pnp_sv.pipeline.batch import check_output
-    from pnp_sv.training.team import Team
-    from pnp_sv.training.trainer import Report, Schedule
+    from pnp_sv.training.trainer import Report, Schedule, Team
 
     given, output = ctx.params, Path(ctx.params["output"])
     minutes = 10 if given["steps"] is None and given["minutes"] is None else given["minutes"]

@@ -3,9 +3,9 @@
 import torch
 
 from pnp_sv.denoisers.layers import LAYERS
-from pnp_sv.denoisers.learned_thresholds import LearnedThresholds
 from pnp_sv.denoisers.network import Trainable
 from pnp_sv.denoisers.unet import UNet
+from pnp_sv.denoisers.wnnm import LearnedThresholds
 from pnp_sv.storage import StrPath, load_tensors
 
 #: Layers that work on the image, and so need no backbone.

@@ -10,8 +10,8 @@ from scipy import ndimage
 
 from pnp_sv.optics import SeidelLens, ZernikeLens
 from pnp_sv.physics import BlurOperator, ProductConvolution, RingConvolution, ShiftVaryingBlur
-from pnp_sv.physics.motion import MaskedMotionBlur, motion_kernel
 from pnp_sv.physics.nodes import grid_positions
+from pnp_sv.physics.product_convolution import MaskedMotionBlur, motion_kernel
 from pnp_sv.physics.resampling import resample_psfs
 from pnp_sv.training.scenes import dead_leaves
 

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from pnp_sv.optics import SeidelLens
-from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.physics.shift_varying import ShiftVaryingBlur
+from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.sensor import PoissonGaussian, simulate
 
 

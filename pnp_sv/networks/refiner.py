@@ -1,4 +1,4 @@
-"""Stage two: the U-Net."""
+"""Stage two: the U-Net, and the blocks that it repeats at each level, which keep their shape."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pnp_sv.denoisers.layers.channel_attention import Pointwise
+from pnp_sv.denoisers.layers.channel_attention import (
+    ChannelNorm,
+    Pointwise,
+    SimplifiedChannelAttention,
+    TransposedAttention,
+)
+
+# Residual branches start small, yet not at zero, where their weights would get no gradient.
+_BRANCH = 0.3
 
 
 class Refiner(nn.Module):
@@ -57,3 +65,90 @@ class Refiner(nn.Module):
         for up, decoder in zip(self.ups, self.decoders, strict=True):
             x = decoder(F.pixel_shuffle(up(x), 2) + skips.pop())
         return F.pixel_shuffle(self.tail(x), self.stride)[..., :height, :width]
+
+
+class GlobalResponseNorm(nn.Module):
+    """Channels compete: each is scaled by its norm over the mean of all the norms.
+
+    Woo et al., "ConvNeXt V2: Co-designing and Scaling ConvNets with Masked Autoencoders".
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.zeros(width, 1, 1))
+        self.bias = nn.Parameter(torch.zeros(width, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        norms = (x.square().mean((2, 3), keepdim=True) + 1e-12).sqrt()
+        return self.bias.addcmul(x, 1 + self.gain * norms / norms.mean(1, keepdim=True))
+
+
+class FusionBlock(nn.Module):
+    """ShiVaNet's block (section 4.3.2.1 of the thesis).
+
+        u = x + project(ConvNeXt(n) · SCA(n)),  n = LN(x)
+        y = u + TransposedAttention(LN(u))
+
+    The thesis does not say where the norms and skips are. Here each half is a residual branch
+    that begins with a norm, as in Restormer, and ConvNeXt keeps its own skip.
+    """
+
+    def __init__(self, width: int, expansion: int) -> None:
+        super().__init__()
+        self.norm = ChannelNorm(width)
+        self.convnext = nn.Sequential(
+            nn.Conv2d(width, width, 7, padding=3, groups=width),
+            ChannelNorm(width),
+            Pointwise(width, expansion * width),
+            nn.GELU(),
+            GlobalResponseNorm(expansion * width),
+            Pointwise(expansion * width, width),
+        )
+        self.channels = SimplifiedChannelAttention(width)
+        self.project = Pointwise(width, width)
+        self.attention = nn.Sequential(ChannelNorm(width), TransposedAttention(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        n = self.norm(x)
+        x = x.add(self.project((n + self.convnext(n)) * self.channels(n)), alpha=_BRANCH)
+        return x + self.attention(x)
+
+
+class _Gate(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.mul(*x.chunk(2, 1))
+
+
+class NAFBlock(nn.Module):
+    """Chen et al., "Simple Baselines for Image Restoration". Its expansion is always two."""
+
+    def __init__(self, width: int, expansion: int) -> None:
+        super().__init__()
+        self.spatial = nn.Sequential(
+            ChannelNorm(width),
+            Pointwise(width, 2 * width),
+            nn.Conv2d(2 * width, 2 * width, 3, padding=1, groups=2 * width),
+            _Gate(),
+            SimplifiedChannelAttention(width),
+            Pointwise(width, width),
+        )
+        self.pointwise = nn.Sequential(
+            ChannelNorm(width), Pointwise(width, 2 * width), _Gate(), Pointwise(width, width)
+        )
+        self.scales = nn.Parameter(torch.full((2, width, 1, 1), _BRANCH))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.addcmul(self.scales[0], self.spatial(x))
+        return x.addcmul(self.scales[1], self.pointwise(x))
+
+
+class PlainBlock(nn.Module):
+    """Two convolutions, as in MultiWienerNet's U-Net, with a skip in place of its batch norm."""
+
+    def __init__(self, width: int, expansion: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(width, width, 3, padding=1)
+        self.second = nn.Conv2d(width, width, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.add(self.second(F.leaky_relu_(self.first(x), 0.15)), alpha=_BRANCH)

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from pnp_sv.networks.blocks import FusionBlock, NAFBlock, PlainBlock
 from pnp_sv.networks.multi_wiener import FILTERS, Merge, WienerAttention, WienerBank
-from pnp_sv.networks.refiner import Refiner
+from pnp_sv.networks.refiner import FusionBlock, NAFBlock, PlainBlock, Refiner
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.operator import BlurOperator
 
@@ -99,13 +98,8 @@ class Restorer(nn.Module):
         if physics.channels not in (1, channels):
             raise ValueError(f"got {channels} channels; the operator has {physics.channels}")
         check_frame(physics)
-        network = cls(
-            name=name,
-            preset=preset,
-            channels=channels,
-            psf_shape=physics.psf_shape,
-            circular=physics.boundary == "circular",
-        )
+        box, wraps = physics.psf_shape, physics.boundary == "circular"
+        network = cls(name=name, preset=preset, channels=channels, psf_shape=box, circular=wraps)
         if network.wiener is not None:
             network.wiener.start_from(physics)
         return network

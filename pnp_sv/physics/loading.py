@@ -1,9 +1,8 @@
 """Open a saved operator."""
 
-from pnp_sv.physics.motion import MaskedMotionBlur
 from pnp_sv.physics.neural import ShiftVaryingNeuralOperator
 from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.physics.product_convolution import ProductConvolution
+from pnp_sv.physics.product_convolution import MaskedMotionBlur, ProductConvolution
 from pnp_sv.physics.ring import RingConvolution
 from pnp_sv.physics.shift_varying import ShiftVaryingBlur
 from pnp_sv.storage import StrPath, load_tensors

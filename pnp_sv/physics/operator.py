@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from pnp_sv.physics.boundary import PAD_MODES, Boundary, Margin, Shape
 from pnp_sv.physics.checks import PSFWarning, frame_shape
-from pnp_sv.physics.data_step import proximal
-from pnp_sv.physics.local_spectra import local_power
+from pnp_sv.physics.data_step import local_power, proximal
 from pnp_sv.physics.nodes import corner_to_corner
 from pnp_sv.physics.strips import StripFilter
 from pnp_sv.storage import StrPath, save_tensors

@@ -12,8 +12,7 @@ import PIL.Image
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from pnp_sv.evaluation.ranking import Standing, ranking
-from pnp_sv.evaluation.results import Case, Results, grouped
+from pnp_sv.evaluation.results import Case, Results, Standing, grouped, ranking
 from pnp_sv.reports.figures import mosaic
 from pnp_sv.reports.tables import Table, as_csv, as_markdown, tables
 from pnp_sv.storage import atomic

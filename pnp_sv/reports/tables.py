@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pnp_sv.evaluation.ranking import places, ranking
-from pnp_sv.evaluation.results import Case, Results, grouped
+from pnp_sv.evaluation.results import Case, Results, grouped, places, ranking
 
 # The columns that are means over the images, each with its format.
 _MEANS = {"PSNR": ".2f", "SSIM": ".3f", "LPIPS": ".3f", "Seconds": ".1f", "Applications": ".0f"}

@@ -9,16 +9,19 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.random import Generator
-from torch import Tensor
+from scipy.optimize import direct
+from torch import Tensor, nn
 
+from pnp_sv.denoisers.layers.adaptive_weights import DensityConv
 from pnp_sv.denoisers.network import Trainable
 from pnp_sv.denoisers.trainable import load_network, new_network
 from pnp_sv.devices import pick_device
-from pnp_sv.training.density import best_density, set_density
 from pnp_sv.training.images import Patches
-from pnp_sv.training.team import Team
-from pnp_sv.training.trainer import Report, Schedule, train
+from pnp_sv.training.trainer import Report, Schedule, Team, train
 from pnp_sv.training.unrolled import Unrolled
+
+# The search for a weighted convolution's density begins in the middle, at plain convolution.
+_DENSITIES = [(0.1, 1.9)]
 
 
 def train_denoiser(
@@ -106,3 +109,15 @@ def train_denoiser(
     if Team.of_launcher().leads:
         network.save(output, {**recipe, **asdict(schedule), **outcome})
     return network
+
+
+def set_density(network: nn.Module, rim: float) -> None:
+    for layer in network.modules():
+        if isinstance(layer, DensityConv):
+            layer.rim.fill_(rim)
+
+
+def best_density(score: Callable[[float], float], trials: int) -> float:
+    """DIRECT-L over the ``score`` of a network trained at each density, in about ``trials``."""
+    found = direct(lambda x: -score(float(x[0])), _DENSITIES, maxfun=trials, locally_biased=True)
+    return float(found.x[0])

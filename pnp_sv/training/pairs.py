@@ -10,9 +10,8 @@ from torch import Tensor
 
 from pnp_sv.networks.restorer import check_frame
 from pnp_sv.optics.seidel import COEFFICIENTS, SeidelLens
+from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.checks import real_tensor
-from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.physics.shift_varying import ShiftVaryingBlur
 from pnp_sv.sensor import PoissonGaussian, noise_of, simulate
 from pnp_sv.training.images import Patches
 

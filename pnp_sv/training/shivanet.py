@@ -14,8 +14,7 @@ from pnp_sv.networks import Restorer, Trained
 from pnp_sv.networks.weights import fingerprint
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.training.pairs import Frames, Pairs
-from pnp_sv.training.team import Team
-from pnp_sv.training.trainer import Report, Schedule, train
+from pnp_sv.training.trainer import Report, Schedule, Team, train
 
 #: For each preset. The thesis gives NAFNet's rate; the small one learns faster at a higher one.
 LEARNING_RATES = {"thesis": 1e-3, "small": 5e-3}

@@ -1,20 +1,60 @@
 """The one training loop: a schedule, a budget, validation and exact resumption."""
 
+import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.random import Generator
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
 from pnp_sv.storage import load_tensors, save_tensors
 from pnp_sv.training.muon import optimisers
-from pnp_sv.training.team import Team
+
+
+@dataclass(frozen=True)
+class Team:
+    """This process's place among ``size`` others. Without ``torchrun`` it is a team of one."""
+
+    rank: int
+    size: int
+
+    @classmethod
+    def of_launcher(cls) -> Self:
+        if not distributed.is_available() or not distributed.is_torchelastic_launched():
+            return cls(0, 1)
+        return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process that writes files and reports."""
+        return self.rank == 0
+
+    @contextmanager
+    def joined(self, device: torch.device) -> Iterator[None]:
+        ours = self.size > 1 and not distributed.is_initialized()
+        if ours:
+            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        try:
+            yield
+        finally:
+            if ours:
+                distributed.destroy_process_group()
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its mean over the team, in one exchange."""
+        if self.size == 1:
+            return
+        joined = torch.cat([tensor.flatten() for tensor in tensors]) / self.size
+        distributed.all_reduce(joined)
+        for tensor, mean in zip(tensors, joined.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(mean.view(tensor.shape))
 
 
 @dataclass(frozen=True, kw_only=True)

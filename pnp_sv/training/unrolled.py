@@ -17,13 +17,15 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
+from pnp_sv.optics import SeidelLens
+from pnp_sv.physics import motion_kernel
 from pnp_sv.solvers.dpir import DPIR, sigma_range
 from pnp_sv.solvers.problem import Fit
-from pnp_sv.training.blurs import SIZE, random_psf
 
 # Gradients flow through only so many of the last iterations, which bounds the memory.
 _REMEMBERED = 6
 _BORDER = 4
+_PSF_SIZE = 41
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,11 @@ class Unrolled:
     """Blurs patches of ``size`` by one of so many ``psfs``, and scores DPIR on them."""
 
     def __init__(self, size: int, psfs: int) -> None:
-        if size < SIZE:
-            raise ValueError(f"got patches of {size} pixels; the PSFs need at least {SIZE}")
+        if size < _PSF_SIZE:
+            raise ValueError(f"got patches of {size} pixels; the PSFs need at least {_PSF_SIZE}")
         rng, self.shape = np.random.default_rng(0), (size, size)
         kernels = torch.tensor(np.stack([random_psf(rng) for _ in range(psfs)])).float()[:, None]
-        kernels = F.pad(kernels, (0, size - SIZE) * 2).roll((-(SIZE // 2),) * 2, (2, 3))
+        kernels = F.pad(kernels, (0, size - _PSF_SIZE) * 2).roll((-(_PSF_SIZE // 2),) * 2, (2, 3))
         self.transfers = rfft2(kernels)
         self.squared_frequency = fftfreq(size)[:, None] ** 2 + rfftfreq(size) ** 2
 
@@ -89,3 +91,32 @@ class Unrolled:
         if rng.random() < 0.2:
             grain = grain * torch.exp(-rng.uniform(1, 16) * self.squared_frequency) * 1.1
         return irfft2(rfft2(clean) * transfer + noise * grain, self.shape)[None]
+
+
+def random_psf(rng: Generator) -> np.ndarray:
+    """``(41, 41)`` with unit sum: an aberrated lens, a spot with wings, or motion."""
+    psf = (_lens, _spot, _motion)[rng.choice(3, p=[0.55, 0.35, 0.1])](rng)
+    return psf / psf.sum()
+
+
+def _lens(rng: Generator) -> np.ndarray:
+    waves = rng.normal(0, rng.uniform(0.1, 1.2), 4)
+    f_number = 5 * np.exp(rng.uniform(-0.2, 1.3))
+    waves *= min(1, 8 / f_number)  # Keeps the spot within its box.
+    names = "defocus", "spherical", "coma", "astigmatism"
+    lens = SeidelLens(f_number=f_number, **dict(zip(names, waves.tolist(), strict=True)))
+    turn = rng.uniform(0, 2 * np.pi)
+    return lens.psf((np.sin(turn), np.cos(turn)), _PSF_SIZE, centred=True).numpy()
+
+
+def _spot(rng: Generator) -> np.ndarray:
+    """Moffat's profile, from wide wings to nearly a Gaussian."""
+    rows, cols = np.indices((_PSF_SIZE, _PSF_SIZE)) - _PSF_SIZE // 2
+    place = (rows + 1j * cols) * np.exp(1j * rng.uniform(0, np.pi)) / np.exp(rng.uniform(-0.5, 1.1))
+    beta = np.exp(rng.uniform(0.5, 4))
+    return (1 + (place.real**2 + (place.imag / rng.uniform(1, 1.6)) ** 2) / (2 * beta)) ** -beta
+
+
+def _motion(rng: Generator) -> np.ndarray:
+    kernel = np.asarray(motion_kernel(rng.uniform(3, 19), rng.uniform(0, 180)))
+    return np.pad(kernel, [((_PSF_SIZE - n + 1) // 2, (_PSF_SIZE - n) // 2) for n in kernel.shape])

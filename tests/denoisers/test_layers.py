@@ -11,7 +11,7 @@ from pnp_sv.denoisers.layers import LAYERS
 from pnp_sv.denoisers.layers.channel_attention import TransposedAttention
 from pnp_sv.denoisers.trainable import list_layers, load_network, new_network
 from pnp_sv.training import Schedule, train_denoiser
-from pnp_sv.training.density import best_density
+from pnp_sv.training.denoiser import best_density
 from pnp_sv.training.images import Patches
 from tests.helpers import photo
 

@@ -12,7 +12,7 @@ class DensityConv(nn.Conv2d):
     """Convolves with Φ ⊙ w, where Φ = α αᵀ and α = (rim, 1, rim).
 
     Cammarasana and Patanè, "Optimal Weighted Convolution for Classification and Denoising".
-    Gradient descent does not move ``rim``: `pnp_sv.training.density` searches for it.
+    Gradient descent does not move ``rim``: `pnp_sv.training.denoiser` searches for it.
     """
 
     rim: Tensor
