@@ -3,6 +3,7 @@
 import numpy as np
 import skimage
 import torch
+from scipy import signal
 
 import pnp_sv as ps
 
@@ -62,3 +63,23 @@ def dense_blur(tap, shape, psf_shape, boundary):
             if 0 <= sensor[0] < height and 0 <= sensor[1] < width:
                 dense[sensor[0] * width + sensor[1], index[row, col]] += tap(place, sensor)[i, j]
     return dense[:, 1:]
+
+
+def blurred(scene, psf):
+    """By SciPy, with the scene mirrored outward."""
+    return signal.convolve(np.pad(scene, len(psf) // 2, "reflect"), psf, "valid").clip(0)
+
+
+def sampled(y, psf, **settings):
+    """The sample that a solver makes of ``y``, and what is given with it."""
+    solver = ps.DPIR(ps.ShiftVaryingBlur(psf, y.shape), **settings)
+    return next(solver.samples(y)), solver.given
+
+
+def star_field(size, fluxes, rng, pitch=18):
+    """Points on a jittered grid, and their places. ``fluxes`` is their range."""
+    places = np.mgrid[12 : size - 10 : pitch, 12 : size - 10 : pitch].reshape(2, -1).T
+    places = places + rng.integers(-2, 3, places.shape)
+    scene = np.zeros((size, size))
+    scene[*places.T] = np.exp(rng.uniform(*np.log(fluxes), len(places)))
+    return scene, places

@@ -16,11 +16,9 @@ from pnp_sv.sensor.spectra import spectra_of
 # Small blocks find the flat places that show noise. Large ones resolve the zeros of a PSF's
 # spectrum, which a wrong PSF has in the wrong places.
 _NOISE_SIDE, _ERROR_SIDE = 16, 64
-# A solver takes whatever stands above its white noise for the scene. Smoothed noise therefore
-# counts at its full power, which it has at this low frequency, in cycles a pixel.
-_LOW_FREQUENCY = 0.05
-# The blocks' own unknowns explain a little of the noise, and leave this share of its power.
-_KEPT = 0.98
+# The blocks' scenes explain part of the noise, and most of it if it is smooth like them. In
+# simulations the fit keeps these shares of its power at these decays.
+_DECAYS, _KEPT = (4, 20), (0.98, 0.4)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +91,9 @@ def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen:
 
 def _with_noise(camera: Camera, fit: Fit, darkest: float, level: float, white: float) -> Camera:
     """``level`` is the blocks' mean above the ``darkest``, and ``white`` a further variance."""
-    share = np.exp(-fit.terms.decay * _LOW_FREQUENCY**2) / _KEPT
+    # A solver takes whatever stands above its white noise for the scene. Smoothed noise therefore
+    # counts at its full power, which it has at low frequencies.
+    share = 1 / np.interp(fit.terms.decay, _DECAYS, _KEPT)
     floor, gain = share * fit.terms.floor + white, share * fit.terms.gain
     covariance = np.linalg.inv(INDEPENDENT * fit.information[:2, :2] + 1e-3 * np.eye(2))
     errors = np.sqrt(abs(covariance.diagonal()))  # Those of log floor and log gain.

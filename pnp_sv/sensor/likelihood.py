@@ -27,6 +27,9 @@ _HEIGHT, _SLOPE, _DIRECTION = 0.0, 12.0, 4.0
 _SLOPES = -1, 2
 # Where scene and noise explain the data equally well, this slight cost on the scene decides.
 _PARSIMONY = 0.06
+# An even texture under a mild blur looks like smoothed noise, but is much of the image. Decay
+# therefore has this cost, in proportion to the noise's share of the image's rms detail.
+_WHITENESS = 0.02
 # Slopes are reckoned from this frequency, in cycles a pixel, at which the scene has its height.
 _PIVOT = 0.2
 # That of noise smoothed by a Gaussian of one pixel. Anything smoother is left to the scene.
@@ -134,6 +137,8 @@ def fit_spectra(spectra: Spectra, start: Terms, free: tuple[str, ...], white: fl
         flat = by_shared.reshape(len(shared), -1)
         information = (by_shared * weight).reshape(flat.shape) @ flat.T - explained[:, :-1]
         pull = flat @ score.ravel() - explained[:, -1]
+        loudness = np.sqrt(noise.mean() * shape.mean() / power.mean())
+        pull[2] -= _WHITENESS * loudness * weight.sum() * len(f2)
         pull[-1] -= _PARSIMONY * (weight * by_shared[-1]).sum()  # The error is scene too.
 
         # The blocks settle for two rounds first. Damping keeps each step below `longest`.

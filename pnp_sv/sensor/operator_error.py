@@ -13,10 +13,10 @@ from pnp_sv.sensor.spectra import Spectra
 # The rms `detail` of a photograph, as a share of its range.
 _PHOTOGRAPHIC_DETAIL = 0.05
 # No scene is quite a power law, and with exact PSFs that alone gives the fitted error a Wald
-# statistic of up to about 0.001 for each value of the periodograms. It counts from there on.
-_EVIDENCE = 0.001, 0.004
-# A fit that blames the PSF for much more than this share of the detail has misread the scene.
-_PLAUSIBLE = 0.3
+# statistic of up to about 0.002 for each value of the periodograms. It counts from there on.
+_EVIDENCE = 0.002, 0.006
+# A fit that is far beyond these has misread the scene: the error of H, and the share of the detail.
+_PLAUSIBLE_ERROR, _PLAUSIBLE_SHARE = 0.1, 0.3
 # The error lies at edges, which a prior restores from less, so it does half the harm of noise.
 _HARM = 0.5
 
@@ -52,4 +52,5 @@ def fitted(blocks: Spectra, noise: Terms, white: float, model: Model) -> float:
     details = (signal * np.expm1(-2 * np.pi**2 * detail_width(model) ** 2 * f2) ** 2).mean(1)
     ratio = float(variances.sum() / (details.sum() + 1e-300)) ** 0.5
     evidence = float(ramp(fit.information[3, 3] / signal.size, *_EVIDENCE))
-    return _HARM * evidence**0.5 * ratio / (1 + (ratio / _PLAUSIBLE) ** 2)
+    doubt = 1 + (fit.terms.error / _PLAUSIBLE_ERROR) ** 4 + (ratio / _PLAUSIBLE_SHARE) ** 2
+    return _HARM * evidence**0.5 * ratio / doubt
