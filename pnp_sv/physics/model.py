@@ -102,12 +102,15 @@ class Model:
         return padded[box][(None,) * axes]
 
     @cached_property
+    def spot_area(self) -> float:
+        """The number of pixels over which a typical PSF k spreads its light: (Σk)² / Σk²."""
+        psfs = self.psfs.reshape(-1, np.prod(self.psfs.shape[2 - self.like.ndim :]))
+        return max(float(np.median(psfs.sum(1) ** 2 / np.square(psfs).sum(1).clip(1e-30))), 1.0)
+
+    @property
     def spot_radius(self) -> float:
-        """That of a disc with a typical PSF's area, (Σk)² / Σk². For a Gaussian it is 2σ."""
-        axes = self.like.ndim - 2
-        psfs = self.psfs.reshape(-1, np.prod(self.psfs.shape[-axes:]))
-        areas = psfs.sum(1) ** 2 / np.square(psfs).sum(1).clip(1e-30)
-        return float(max(np.median(areas), 1) ** (1 / axes) / np.pi**0.5)
+        """That of a ball of about the `spot_area`. For a Gaussian it is 2σ."""
+        return self.spot_area ** (1 / (self.like.ndim - 2)) / np.pi**0.5
 
     @cached_property
     def blind(self) -> np.ndarray:

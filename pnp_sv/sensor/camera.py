@@ -16,9 +16,9 @@ from pnp_sv.sensor.spectra import spectra_of
 # Small blocks find the flat places that show noise. Large ones resolve the zeros of a PSF's
 # spectrum, which a wrong PSF has in the wrong places.
 _NOISE_SIDE, _ERROR_SIDE = 16, 64
-# The blocks' scenes explain part of the noise, and most of it if it is smooth like them. In
-# simulations the fit keeps these shares of its power at these decays.
-_DECAYS, _KEPT = (4, 20), (0.98, 0.4)
+# The blocks' scenes explain part of the noise, and more if it is smooth like them. A solver
+# does best, in simulations, if the fit is taken to keep these shares of it at these decays.
+_DECAYS, _KEPT = (4, 20), (0.98, 0.45)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen:
         offset=given.offset,
         darkness=given.offset,
         saturation=min(sample.saturation for sample in samples),
-        operator_error=operator_error.stated(samples),
+        operator_error=operator_error.stated(samples) if screen or noise is None else 0.0,
         full_weight=float(np.median(np.concatenate([s.weights[s.weights > 0] for s in samples]))),
     )
     if noise is not None and not screen:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from deepinv.physics import Denoising
+from deepinv.physics import LinearPhysics
 
 from pnp_sv.filters import slope, smooth
 from pnp_sv.physics.model import model_of
@@ -62,8 +62,12 @@ def estimate(samples: Sequence[Sample], given: Given) -> Conditions:
 
 
 def noise_of(y: np.ndarray) -> PoissonGaussian:
-    """The noise of a ``(C, *space)`` image whose blur is not known."""
-    model, ones = model_of(Denoising(), torch.ones(1, *y.shape)), np.ones(y.shape)
+    """The noise of a ``(C, *space)`` image whose blur is unknown, and taken to be slight."""
+
+    def blur(x: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(smooth(x[0].numpy(), 0.6))[None]
+
+    model, ones = model_of(LinearPhysics(blur, blur), torch.ones(1, *y.shape)), np.ones(y.shape)
     return fit_camera([Sample.of(model, y, ones, 0 * ones, screen=False)], None, False).noise
 
 

@@ -24,12 +24,12 @@ _NU, _K = 5, 0.8526
 # The precisions of a block's log height, of its slope about the common one, and of its direction.
 _HEIGHT, _SLOPE, _DIRECTION = 0.0, 12.0, 4.0
 # The common slope lies in this range, by which the spectrum falls faster than 1 / f².
-_SLOPES = -1, 2
+_SLOPES = -1, 5
 # Where scene and noise explain the data equally well, this slight cost on the scene decides.
 _PARSIMONY = 0.06
 # An even texture under a mild blur looks like smoothed noise, but is much of the image. Decay
-# therefore has this cost, in proportion to the noise's share of the image's rms detail.
-_WHITENESS = 0.02
+# therefore has this cost, in proportion to the noise's rms over the image's.
+_WHITENESS = 0.06
 # Slopes are reckoned from this frequency, in cycles a pixel, at which the scene has its height.
 _PIVOT = 0.2
 # That of noise smoothed by a Gaussian of one pixel. Anything smoother is left to the scene.
@@ -137,7 +137,7 @@ def fit_spectra(spectra: Spectra, start: Terms, free: tuple[str, ...], white: fl
         flat = by_shared.reshape(len(shared), -1)
         information = (by_shared * weight).reshape(flat.shape) @ flat.T - explained[:, :-1]
         pull = flat @ score.ravel() - explained[:, -1]
-        loudness = np.sqrt(noise.mean() * shape.mean() / power.mean())
+        loudness = np.sqrt(noise.mean() * shape.mean() / (power.mean() + levels.var() / unit))
         pull[2] -= _WHITENESS * loudness * weight.sum() * len(f2)
         pull[-1] -= _PARSIMONY * (weight * by_shared[-1]).sum()  # The error is scene too.
 

@@ -28,7 +28,7 @@ def fit_offset(blocks: Spectra, expected: np.ndarray, darkest: float) -> float:
     if not (clear := ramp(min(offset, darkest) / error, 1.5, 3)):
         return 0.0
     # The posterior's median, if the light at the darkest place is as likely to have any scale.
-    light = np.geomspace(1e-4, 1, 200) * darkest
+    light = np.geomspace(1e-7, 1, 400) * darkest
     cost = np.square((darkest - light - offset) / error) / 2
     posterior = np.cumsum(np.exp(cost.min() - cost) * light / (light + contrast**0.5 / 4))
     return float(clear * (darkest - np.interp(posterior[-1] / 2, posterior, light)))

@@ -58,7 +58,9 @@ def read(sample: Sample, camera: Camera) -> Reading:
         tiny = 1e-12 * variance.max() + 1e-300
         trust = sample.measured * np.minimum((grain + tiny) / (variance + tiny), 1)
         around = smooth(trust * ground, 2 * width) / smooth(trust, 2 * width).clip(1e-300)
-        limit = np.where(sample.measured, 3 * np.sqrt(variance), np.inf)  # Beyond it, light is real.
+        limit = np.where(
+            sample.measured, 3 * np.sqrt(variance), np.inf
+        )  # Beyond it, light is real.
         ground = ground + (around != 0) * (1 - trust) * np.clip(around - ground, -limit, limit)
     if camera.operator_error:
         power = smooth(detail(ground, model) ** 2 - grain, detail_width(model)).clip(0)

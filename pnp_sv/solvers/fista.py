@@ -80,4 +80,6 @@ class FISTA(PlugAndPlay):
 
 def edge_weight(problem: Problem) -> float:
     """The weight of total variation that suits photographs at the problem's noise."""
-    return 5.5e-4 * (problem.sigma / 0.01) ** 1.5 / problem.contrast**0.5
+    deblurring = 5.5e-4 * (problem.sigma / 0.01) ** 1.5 / problem.contrast**0.5
+    # Without blur, the best weight is about the noise itself.
+    return deblurring + 0.75 * problem.sigma / problem.model.spot_area

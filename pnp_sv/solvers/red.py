@@ -54,7 +54,9 @@ class RED(PlugAndPlay):
 
     def iterate(self, problem: Problem) -> Iterator[Step]:
         sigma = self.sigma or 0.75 * steady_sigma(problem)
-        rho = self.rho or penalty(problem.sigma, sigma, 4, 0.24)
+        # A narrow PSF passes more of the noise, which only a heavier prior removes.
+        weight = 0.24 * (1 + 13 / problem.model.spot_area)
+        rho = self.rho or penalty(problem.sigma, sigma, 4, weight)
         settings = {"sigma": sigma, "rho": rho, "method": self.method}
         scheme = getattr(self, "_" + self.method.replace("-", "_"))
         # Steepest descent moves ρ times as far as the others for the same distance from the end.

@@ -14,7 +14,7 @@ from pnp_sv.solvers.problem import Problem, local_mean
 # The fit's ρ. Frequencies that the PSF passes with less power than this stay in the residual.
 _RHO = 1e-3
 # A residual keeps its full weight up to this many standard deviations. Then it falls as 1 / r⁴.
-_LIMIT = 4
+_LIMIT = 3.5
 _ROUNDS = 4
 
 
@@ -32,7 +32,7 @@ def reweighted(problem: Problem) -> Problem:
     # One filter approximates the fit away from the border, and usually shows that all is well.
     dual = preconditioner(power, residual.new_tensor(_RHO))(residual * (problem.weights > 0))
     inner = slice(None), slice(None), *(slice(4, -4) for _ in residual.shape[2:])
-    if not (excess(_RHO * dual, model.At(dual))[inner] > 1.25).any():
+    if not (excess(_RHO * dual, model.At(dual))[inner] > 1.4).any():
         return problem
     trial, fit, accuracy = problem, None, 0.3 * problem.sigma / _RHO**0.5
     for _ in range(_ROUNDS):

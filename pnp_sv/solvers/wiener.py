@@ -1,7 +1,6 @@
 """The best linear estimate."""
 
 from collections.abc import Iterator
-from numbers import Real
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ class Wiener(Solver):
     1 / (f² + f₀²). For a varying PSF, each part of the field is filtered with its own H, and a few
     conjugate-gradient steps remove the seams between the parts and the ringing at the border.
 
-    Given ``noise`` as a number, it is a linear filter: ``screen`` and ``nonnegative`` are then off
+    Given a ``noise`` without a gain, it is a linear filter: ``screen`` and ``nonnegative`` are then off
     by default. Only the scene's power is still read from the image, unless ``rho`` or
     ``data_range`` states it.
 
@@ -44,7 +43,8 @@ class Wiener(Solver):
         accuracy: float | None = None,
         **settings: Any,
     ) -> None:
-        linear = isinstance(settings.get("noise"), Real)
+        noise = settings.get("noise")
+        linear = noise is not None and not getattr(noise, "gain", 0)
         settings = {"screen": not linear, "nonnegative": not linear} | settings
         accuracy = (1e-4 if linear else 1e-2) if accuracy is None else accuracy
         super().__init__(physics, **settings)

@@ -49,7 +49,8 @@ def test_photon_noise_is_measured_and_bounds_the_offset(sensor):
 
 
 def test_smoothed_noise_shows_its_width_and_counts_at_its_full_power():
-    found = camera(LIGHT + ndimage.gaussian_filter(0.02 * GRAIN, 0.6))
+    smoothed = np.fft.ifft2(ndimage.fourier_gaussian(np.fft.fft2(GRAIN), 0.6)).real
+    found = camera(LIGHT + 0.02 * smoothed)
     assert found.smoothing == pytest.approx(0.6, abs=0.1)
     assert found.noise.variance(np.array(0.5)) ** 0.5 == pytest.approx(0.02, rel=0.3)
 

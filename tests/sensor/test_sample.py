@@ -104,7 +104,13 @@ def test_a_point_between_pixels_keeps_its_centroid():
 
 @pytest.mark.parametrize(
     "scene",
-    [photo(96), 1.0 * (RADIUS < 3.5), np.eye(96), 1.0 * (abs(RADIUS - 30) < 1), np.zeros((96, 96))],
+    [
+        skimage.data.brick()[:96, :96] / 255,
+        1.0 * (RADIUS < 3.5),
+        np.eye(96),
+        1.0 * (abs(RADIUS - 30) < 1),
+        np.zeros((96, 96)),
+    ],
     ids=["photograph", "nucleus", "line", "membrane", "noise"],
 )
 def test_extended_things_have_no_points(scene):
