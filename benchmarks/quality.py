@@ -14,6 +14,8 @@ import numpy as np
 import PIL.Image
 import torch
 from scipy import ndimage
+from scipy.io import loadmat
+from skimage.registration import phase_cross_correlation
 
 import pnp_sv as ps
 from pnp_sv.calibration import fit_beads, simulate_beads
@@ -148,6 +150,20 @@ def hard(data):
         print(f"{name}: gains {score(function, pairs) - before:.2f}")
 
 
+def shake(data):
+    """Real captures with measured kernels. Each result is aligned with its sharp image."""
+    scores, inner = {"input": [], "DPIR": []}, np.s_[20:-20, 20:-20]
+    for file in map(loadmat, sorted((data / "real/shake").glob("*.mat"))):
+        x, y = file["x"][inner], file["y"]
+        restored = ps.DPIR(ps.ShiftVaryingBlur(file["f"][::-1, ::-1], y.shape)).reconstruct(y)
+        for own, image in zip(scores.values(), (y, restored), strict=True):
+            shift, *_ = phase_cross_correlation(
+                x, image[inner], upsample_factor=8, normalization=None
+            )
+            own.append(psnr(ndimage.shift(image.clip(0, 1), shift, mode="nearest")[inner], x))
+    print({name: round(float(np.mean(own)), 2) for name, own in scores.items()})
+
+
 def beads(data):
     lens, shape = ps.SeidelLens.zemax_f5().scaled(0.25), (472, 472)
     true = ps.ShiftVaryingBlur.from_lens(lens, shape, grid=(17, 17), psf_size=41, centred=True)
@@ -221,7 +237,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", ps.physics.PSFWarning)
     sections = {
         f.__name__: f
-        for f in (denoiser, priors, solvers, strength, photons, hard, beads, fibre, stars)
+        for f in (denoiser, priors, solvers, strength, photons, hard, shake, beads, fibre, stars)
     }
     for name in sys.argv[2:] or sections:
         print(f"== {name}")

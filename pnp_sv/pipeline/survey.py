@@ -56,7 +56,8 @@ class Plan:
 
     def _survey(self, planes: Sequence[Plane], known: Any) -> Any:
         tasks, frame = [self.read(plane, known) for plane in planes], self.blocks[0].frame
-        windows = spread_windows(self.solver, frame) if self.blocks[1:] else self.blocks
+        cuttable = described(self.solver.physics).croppable and self.solver.works_in_blocks
+        windows = spread_windows(self.solver, frame) if cuttable else self.blocks
         ends = [] if windows[0].whole else self._reduced([*product(tasks, self.blocks)])
         spread = [task(window) for task, window in product(tasks, windows)]
         return self.call(agree, self.sent, spread, ends, len(planes) == 1)

@@ -93,7 +93,7 @@ def _with_noise(camera: Camera, fit: Fit, darkest: float, level: float, white: f
     """``level`` is the blocks' mean above the ``darkest``, and ``white`` a further variance."""
     # A solver takes whatever stands above its white noise for the scene. Smoothed noise therefore
     # counts at its full power, which it has at low frequencies.
-    share = 1 / np.interp(fit.terms.decay, _DECAYS, _KEPT)
+    share = 1 / float(np.interp(fit.terms.decay, _DECAYS, _KEPT))
     floor, gain = share * fit.terms.floor + white, share * fit.terms.gain
     covariance = np.linalg.inv(INDEPENDENT * fit.information[:2, :2] + 1e-3 * np.eye(2))
     errors = np.sqrt(abs(covariance.diagonal()))  # Those of log floor and log gain.

@@ -21,8 +21,8 @@ class Wiener(Solver):
     1 / (f² + f₀²). For a varying PSF, each part of the field is filtered with its own H, and a few
     conjugate-gradient steps remove the seams between the parts and the ringing at the border.
 
-    Given a ``noise`` without a gain, it is a linear filter: ``screen`` and ``nonnegative`` are then off
-    by default. Only the scene's power is still read from the image, unless ``rho`` or
+    Given a ``noise`` without a gain, it is a linear filter: ``screen`` and ``nonnegative`` are then
+    off by default. Only the scene's power is still read from the image, unless ``rho`` or
     ``data_range`` states it.
 
     Args:
