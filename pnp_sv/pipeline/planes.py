@@ -108,7 +108,9 @@ def deblur_image(
 
     def read(index: Index, shared: Shared, block: Block) -> Task:
         own, ground = (m[..., *block.solved] if np.ndim(m) else m for m in (trust, background))
-        y = planes.read(index, block.solved)
+        y, alpha = planes.read(index, block.solved), image.stack[index][image.colours :]
+        if len(alpha):  # A transparent pixel was not measured.
+            own = own * (np.asarray(alpha[0][*block.solved]) != 0)
         return Task(block, planes.channel(index), y, own, ground, shared)
 
     plan = Plan(solver, blocks, lambda index, shared: partial(read, index, shared), call, solver)

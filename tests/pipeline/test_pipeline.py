@@ -110,6 +110,15 @@ def test_richardson_lucy_stops_together_in_a_series_so_that_it_does_not_flicker(
     assert flicker[0] < 0.3 * flicker[1]
 
 
+def test_transparent_pixels_carry_no_weight():
+    solver, alpha = ps.Wiener(lens_blur(32)), np.ones((32, 32))
+    alpha[8:14, 10:20] = 0
+    y = np.where(alpha, photo(32), np.random.default_rng(0).random((32, 32)))
+    result = deblur_image(ps.Image(np.dstack([y, alpha]), "YXS"), solver).data
+    np.testing.assert_allclose(result[..., 0], solver.reconstruct(photo(32), weights=alpha))
+    np.testing.assert_array_equal(result[..., 1], alpha)
+
+
 def test_a_plane_beyond_the_machines_memory_is_refused(monkeypatch):
     monkeypatch.setattr("os.sysconf", lambda name: 100, raising=False)
     with pytest.raises(ValueError, match="16×16 plane needs"):
