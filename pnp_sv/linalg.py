@@ -1,5 +1,6 @@
-"""Decompositions that hold for degenerate input."""
+"""Linear algebra that needs more care than the plain call."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,3 +17,8 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     identity = torch.eye(exact.shape[-1]).to(exact)
     values, vectors = torch.linalg.eigh(exact / size + shift * identity)
     return ((values - shift) * size[..., 0]).to(matrices), vectors.to(matrices)
+
+
+def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """``a @ b`` on torch's threads. NumPy's own would go on spinning, and slow the solver down."""
+    return (torch.from_numpy(a) @ torch.from_numpy(b)).numpy()

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pnp_sv.linalg import matmul
 from pnp_sv.sensor.spectra import Spectra
 
 # An edge puts its power into few frequencies, so a periodogram z, over its expectation, is given
@@ -113,7 +114,7 @@ def fit_spectra(spectra: Spectra, start: Terms, free: tuple[str, ...], white: fl
     movable, longest = np.isin(Terms._fields, free), np.array([1, 1, 5, 1])
     for turn in range(_ROUNDS):
         floor, gain, _, error = np.exp(shared).astype(np.float32)
-        scene = np.exp(own.astype(np.float32).clip(-30, 30) @ basis.T)
+        scene = np.exp(matmul(own.astype(np.float32).clip(-30, 30), basis.T))
         wrong, falloff = scene * (error / f2), np.exp(-np.float32(shared[2]) * f2)
         seen, shape = scene * passed + wrong, falloff + np.float32(_LEAK)
         noise = floor + gain * level
@@ -127,16 +128,18 @@ def fit_spectra(spectra: Spectra, start: Terms, free: tuple[str, ...], white: fl
         by_shared = np.stack([part * inverse for part in parts])
 
         # A Newton step for all unknowns, with each block's own eliminated first.
-        curvature = (weight * by_scene**2 @ pairs).reshape(len(own), len(precision), -1)
-        gradient = (score - _PARSIMONY * weight) * by_scene @ basis - precision * (own - usual)
-        coupling = np.moveaxis(by_shared * (weight * by_scene) @ basis, 0, 2)
+        curvature = matmul(weight * by_scene**2, pairs).reshape(len(own), len(precision), -1)
+        gradient = matmul((score - _PARSIMONY * weight) * by_scene, basis) - precision * (
+            own - usual
+        )
+        coupling = np.moveaxis(matmul(by_shared * (weight * by_scene), basis), 0, 2)
         solved = np.linalg.solve(
             curvature + np.diag(precision + 0.3), np.dstack([coupling, gradient])
         )
         explained = np.einsum("nkg,nkh->gh", coupling, solved)
         flat = by_shared.reshape(len(shared), -1)
-        information = (by_shared * weight).reshape(flat.shape) @ flat.T - explained[:, :-1]
-        pull = flat @ score.ravel() - explained[:, -1]
+        information = matmul((by_shared * weight).reshape(flat.shape), flat.T) - explained[:, :-1]
+        pull = matmul(flat, score.ravel()) - explained[:, -1]
         loudness = np.sqrt(noise.mean() * shape.mean() / (power.mean() + levels.var() / unit))
         pull[2] -= _WHITENESS * loudness * weight.sum() * len(f2)
         pull[-1] -= _PARSIMONY * (weight * by_shared[-1]).sum()  # The error is scene too.

@@ -23,8 +23,8 @@ def fit_offset(blocks: Spectra, expected: np.ndarray, darkest: float) -> float:
         pulls = (weights * (excess * blocks.pattern.conj()).real).sum(1)
         information = float((own / (1 + own * contrast)).sum()) + 1e-300
         offset += float((pulls / (1 + own * contrast)).sum()) / information
-    # Neighbouring blocks share their scene, so averaging leaves at least a third of its contrast.
-    error = (1 / (INDEPENDENT * information) + contrast / 9) ** 0.5
+    # Neighbouring blocks share their scene, so averaging leaves much of its contrast.
+    error = (1 / (INDEPENDENT * information) + contrast / 2) ** 0.5
     if not (clear := ramp(min(offset, darkest) / error, 1.5, 3)):
         return 0.0
     # The posterior's median, if the light at the darkest place is as likely to have any scale.

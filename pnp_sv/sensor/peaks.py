@@ -16,6 +16,8 @@ from pnp_sv.physics.model import Model
 # Each pair holds the value at which a peak has no share, and that at which it has all.
 # Its height in standard deviations of the texture around it: at first, and with all peaks fitted.
 _NOTICED, _CONFIRMED = (3, 5), (8, 14)
+# That of the highest peak in the image, at first.
+_CLEAREST = 7, 10
 # How far the response falls on two opposite sides of it. Along a line or an edge it does not.
 _FALL = 0.5, 0.75
 # The share of its light that falls inside the frame. The end of a line outside looks like a point.
@@ -49,8 +51,8 @@ class Peaks:
         """The distance at which the response to a point has fallen to about zero."""
         return 1.2 * self.radius + 0.7
 
-    def noticed(self, response: np.ndarray) -> np.ndarray:
-        """The share of each peak, before it is fitted."""
+    def noticed(self, response: np.ndarray, first: bool) -> np.ndarray:
+        """The share of each peak, before it is fitted, in the ``first`` round or a later one."""
         tops = response == ndimage.maximum_filter(response, 3)
         at = np.nonzero(tops & (response > _NOTICED[0] * self.grain / self.area**0.5))
         ring = _around(response, at, _shell(self.ring, response.ndim))
@@ -58,7 +60,10 @@ class Peaks:
         shares = np.zeros(response.shape)
         shares[at] = ramp(fall, *_FALL) * ramp(self.seen[at], *_SEEN)
         at = np.nonzero(shares)
-        shares[at] *= ramp(response[at] / self._texture(response, at), *_NOTICED)
+        heights = response[at] / self._texture(response, at)
+        # Fitting other points lessens the texture, which is of no help if there is no clear one.
+        clearest = (shares[at] * heights).max(initial=0) if first else np.inf
+        shares[at] *= ramp(heights, *_NOTICED) * ramp(clearest, *_CLEAREST)
         return shares
 
     def compact(self, shares: np.ndarray, heights: np.ndarray, left: np.ndarray) -> np.ndarray:

@@ -70,7 +70,7 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
         # itself is no new point.
         support = ndimage.maximum_filter(heights > 0, 3)
         resolved = ndimage.maximum_filter((heights > 0) * (1 - shares), round(3 * peaks.ring) | 1)
-        new = peaks.noticed(response.mean(0)) * ~support * (1 - resolved)
+        new = peaks.noticed(response.mean(0), not support.any()) * ~support * (1 - resolved)
         if not (new.any() or support.any()):
             return None
         grown = light + _DIFFUSION * smooth(light, 0.8) + _GROWTH * response.clip(0)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
+from pnp_sv.linalg import matmul
 from pnp_sv.sensor.sample import Sample
 
 # Kaiser's window of this β leaks less than 1e-5 of a frequency's power beyond 2.4 bins.
@@ -97,7 +98,7 @@ def _blocks(
     nodes = _passed(psfs.reshape(-1, *psfs.shape[-len(sides) :]), window)[:, used]
     nodes = nodes.reshape(mix.shape[1], -1, used.sum())
     passed = np.concatenate(
-        [mix[channel == c] @ nodes[:, c % nodes.shape[1]] for c in range(len(y))]
+        [matmul(mix[channel == c], nodes[:, c % nodes.shape[1]]) for c in range(len(y))]
     )
     # A block of one value says nothing about the noise.
     shares = mean(blocks(sample.measured)).ravel() * (np.ptp(pixels, axes) > 0)

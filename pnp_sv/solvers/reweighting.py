@@ -15,6 +15,8 @@ from pnp_sv.solvers.problem import Problem, local_mean
 _RHO = 1e-3
 # A residual keeps its full weight up to this many standard deviations. Then it falls as 1 / r⁴.
 _LIMIT = 3.5
+# The rms of the detail that such a fit does not recover, as a share of the range.
+_UNSEEN = 0.1
 _ROUNDS = 4
 
 
@@ -26,7 +28,7 @@ def reweighted(problem: Problem) -> Problem:
 
     def excess(misfit: Tensor, detail: Tensor) -> Tensor:
         """Over the limit. The fit's ρ leaves up to √ρ / 2 of the scene's ``detail`` in it too."""
-        leak = _RHO / 4 * model.crop(local_mean(detail**2, 2))
+        leak = _RHO / 4 * (model.crop(local_mean(detail**2, 2)) + _UNSEEN**2)
         return misfit.abs() / (problem.sigma**2 / problem.weights + leak).sqrt() / _LIMIT
 
     # One filter approximates the fit away from the border, and usually shows that all is well.
