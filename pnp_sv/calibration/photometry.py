@@ -150,7 +150,10 @@ def measure(
         if not chosen:
             raise ValueError("found sources, but none of them looks like the image of a point")
         images = images[candidates]
-        variance = np.array([(planes[s.plane].deviation / s.flux) ** 2 for s in chosen])
+        # The noise is that of a source's core, at about a quarter of the usual peak.
+        flux, own = np.array([s.flux for s in chosen]), [planes[s.plane] for s in chosen]
+        photons = np.array([plane.gain for plane in own]) * flux * np.median(images.max((1, 2))) / 4
+        variance = (np.square([plane.deviation for plane in own]) + photons) / flux**2
         places = np.array([source.place for source in chosen])
         used = np.array([source.verdict == Verdict.USED for source in chosen])
         stamps = Stamps(places[used], images[used], variance[used])

@@ -46,6 +46,8 @@ class Plane:
     saturated: np.ndarray
     background: np.ndarray
     deviation: float
+    #: The variance that each unit of light adds to that of the background.
+    gain: float
     #: The side of the blocks in which the background is measured: well above a source's size.
     block: int = 32
 
@@ -66,13 +68,16 @@ def read_plane(
     pixels = np.where(known, pixels, np.median(pixels[known]))
     background = smooth_background(pixels, 0.2, 32)
     deviation = max(float(noise.variance(np.median(background))) ** 0.5, 1e-5 * np.ptp(pixels))
-    # The lower fifth of a block is 0.84 σ below its mean.
-    lift = min(0.84 * deviation, np.median(pixels - background))
+    # The lower fifth of a block is 0.84 σ below its ground, and more where that slopes. The median
+    # says how far, unless sources fill the frame.
+    lift = min(4 * deviation, np.median(pixels - background))
 
     spikes = faultiness(pixels[None], _FINEST[None])[0] > 0
     pixels[spikes] = ndimage.median_filter(pixels, 3)[spikes]
     saturated &= ~spikes
-    plane = Plane(pixels, known & ~spikes & ~saturated, saturated, background + lift, deviation)
+    plane = Plane(
+        pixels, known & ~spikes & ~saturated, saturated, background + lift, deviation, noise.gain
+    )
     sources = find_sources(plane, plane.light, index)
     if reach := [source.reach for source in sources if source.verdict == Verdict.USED]:
         plane.block = int(np.clip(6 * np.median(reach), plane.block, 256))

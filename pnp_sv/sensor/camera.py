@@ -82,7 +82,8 @@ def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen:
     if seek_offset:
         # The flat field has lines too, and taking out stripes may have weakened them.
         expected = fit.expected + _NOISE_SIDE**2 * np.square(stripes).sum()
-        camera = replace(camera, offset=fit_offset(blocks, expected, darkest))
+        flat = np.concatenate([sample.model.gain * sample.flat.ravel() for sample in samples])
+        camera = replace(camera, offset=fit_offset(blocks, expected, darkest, flat))
     if screen and (blocks := spectra_of(samples, images, _ERROR_SIDE, darkest)) is not None:
         error = operator_error.fitted(blocks, fit.terms, white, samples[0].model)
         camera = replace(camera, operator_error=max(error, camera.operator_error))

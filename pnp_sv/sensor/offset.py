@@ -7,10 +7,10 @@ from pnp_sv.sensor.likelihood import INDEPENDENT, robust_weights
 from pnp_sv.sensor.spectra import Spectra
 
 
-def fit_offset(blocks: Spectra, expected: np.ndarray, darkest: float) -> float:
+def fit_offset(blocks: Spectra, expected: np.ndarray, darkest: float, flat: np.ndarray) -> float:
     """The part of the level that lacks the pattern of the flat field, up to the ``darkest``.
 
-    ``expected`` is the power of all else in the ``blocks``.
+    ``expected`` is the power of all else in the ``blocks``, and ``flat`` holds values of A·1.
     A block of mean m holds (m − offset) · pattern in its spectrum, which is a linear regression.
     The scene that lights a block is not quite at the block's level, so its contrast adds to the
     error. An offset that does not stand clear of that error is taken for light.
@@ -25,7 +25,9 @@ def fit_offset(blocks: Spectra, expected: np.ndarray, darkest: float) -> float:
         offset += float((pulls / (1 + own * contrast)).sum()) / information
     # Neighbouring blocks share their scene, so averaging leaves much of its contrast.
     error = (1 / (INDEPENDENT * information) + contrast / 2) ** 0.5
-    if not (clear := ramp(min(offset, darkest) / error, 1.5, 3)):
+    # A wrong offset puts the flat field into the result, so a very uneven one needs more evidence.
+    needed = 1.5 + 4 * float(ramp(flat.std() / abs(flat).mean(), 0.02, 0.06))
+    if not (clear := ramp(min(offset, darkest) / error, needed, 2 * needed)):
         return 0.0
     # The posterior's median, if the light at the darkest place is as likely to have any scale.
     light = np.geomspace(1e-7, 1, 400) * darkest
