@@ -68,9 +68,8 @@ def read_plane(
     pixels = np.where(known, pixels, np.median(pixels[known]))
     background = smooth_background(pixels, 0.2, 32)
     deviation = max(float(noise.variance(np.median(background))) ** 0.5, 1e-5 * np.ptp(pixels))
-    # The lower fifth of a block is 0.84 σ below its ground, and more where that slopes. The median
-    # says how far, unless sources fill the frame.
-    lift = min(4 * deviation, np.median(pixels - background))
+    # The lower fifth of a block is 0.84 σ below its mean.
+    lift = min(0.84 * deviation, np.median(pixels - background))
 
     spikes = faultiness(pixels[None], _FINEST[None])[0] > 0
     pixels[spikes] = ndimage.median_filter(pixels, 3)[spikes]
