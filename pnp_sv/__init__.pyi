@@ -23,6 +23,7 @@ from .optics import SeidelLens as SeidelLens
 from .optics import ZernikeLens as ZernikeLens
 from .physics import BlurOperator as BlurOperator
 from .physics import MaskedMotionBlur as MaskedMotionBlur
+from .physics import Mosaic as Mosaic
 from .physics import ProductConvolution as ProductConvolution
 from .physics import RingConvolution as RingConvolution
 from .physics import ShiftVaryingBlur as ShiftVaryingBlur

@@ -2,6 +2,7 @@
 
 from pnp_sv.physics.checks import PSFWarning as PSFWarning
 from pnp_sv.physics.loading import load_physics as load_physics
+from pnp_sv.physics.mosaic import Mosaic as Mosaic
 from pnp_sv.physics.neural import ShiftVaryingNeuralOperator as ShiftVaryingNeuralOperator
 from pnp_sv.physics.operator import BlurOperator as BlurOperator
 from pnp_sv.physics.product_convolution import MaskedMotionBlur as MaskedMotionBlur

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fft import rfft2
+from torch.fft import irfft2, rfft2
 
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.nodes import grid_positions, hats, trimmed
@@ -197,3 +197,27 @@ def local_power(field: "BlurOperator", like: Tensor) -> StripFilter:
         for axis, n in enumerate(field.shape)
     )
     return StripFilter.build(rows, cols, power, (field.shape, field.shape), like)
+
+
+def aliased(power: StripFilter, tile: np.ndarray, spectrum: Linear | None = None) -> StripFilter:
+    """The local model of A C Aᵀ among the pixels that a repeating ``(C, n, n)`` mask keeps.
+
+    Its kernel is weighted, at each lag, by the share of those pixels that have another at that lag.
+    That is exact where they form a lattice, as each colour of a Bayer pattern does.
+    """
+    side = tile.shape[-1]
+    pairs = np.fft.ifft2(abs(np.fft.fft2(tile)) ** 2).real
+    shares = pairs / pairs[:, :1, :1]
+
+    def fold(spectra: Tensor, row: Segment, band: Band) -> Tensor:
+        if spectrum is not None:
+            spectra = spectra * spectrum(band.squared_frequencies(row).to(spectra))
+        parts = []
+        for col, part in zip(band.cols, spectra.split(band.counts, 1), strict=True):
+            size = row.size, col.size
+            down, across = ((np.fft.fftfreq(n) * n).round().astype(int) % side for n in size)
+            kernel = irfft2(part.mT, size) * part.new_tensor(shares[:, down][..., across])
+            parts.append(rfft2(kernel).real.clamp_min(0).mT)
+        return torch.cat(parts, 1)
+
+    return power.mapped(fold)

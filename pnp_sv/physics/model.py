@@ -10,6 +10,8 @@ from deepinv.physics import LinearPhysics
 from torch import Tensor
 
 from pnp_sv.filters import fill
+from pnp_sv.physics.data_step import Linear, aliased, preconditioner
+from pnp_sv.physics.mosaic import Mosaic, tiled
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.strips import StripFilter
 
@@ -28,9 +30,13 @@ class Model:
     error = 0.0
     #: About how far the operator carries light, in pixels.
     reach = 8
+    #: Of a mosaic, the ``(C, n, n)`` pixels of each colour in its repeating tile.
+    tile: np.ndarray | None = None
 
     def __init__(self, physics: LinearPhysics, like: Tensor) -> None:
         self.physics, self.like = physics, like
+        #: The entries of a map over the sensor that stand for a pixel: all, except in a mosaic.
+        self.sites = np.broadcast_to(True, like.shape[1:])
         #: The work done so far, for the record. It has no effect on any result.
         self.tally: Counter[str] = Counter()
         try:
@@ -75,6 +81,18 @@ class Model:
         seen = light > 1e-3 * light.max()
         ratio = torch.where(seen, self.At(image * self.flat) / light, 0)
         return self.tensor(fill(self.array(ratio), self.array(seen) > 0))
+
+    def interpolated(self, planes: np.ndarray) -> np.ndarray:
+        """A map over the sensor, with each colour of a mosaic continued between its pixels."""
+        return planes
+
+    def preconditioner(self, damping: Tensor, spectrum: Linear | None = None) -> Linear | None:
+        """An approximate inverse of A C Aᵀ + ``damping``, if A is locally a convolution."""
+        return self.power and preconditioner(self.power, damping, spectrum)
+
+    def merged(self, planes: np.ndarray) -> np.ndarray:
+        """A map over the sensor in the layout of the user's y."""
+        return planes
 
     def squared_norm(self, weights: Tensor | float = 1.0) -> float:
         """An upper bound on ‖√weights · A‖²."""
@@ -184,6 +202,32 @@ class BlurModel(Model):
         return self.physics.backproject(y) if self.open else self.physics.A_adjoint(y)
 
 
+class MosaicModel(BlurModel):
+    """The blur of three colour planes, each of which is `blind` but at the pixels of its colour.
+
+    No map over the sensor then has a checkerboard, and the weights of the data term are the mask.
+    """
+
+    tile: np.ndarray
+
+    def __init__(self, mosaic: Mosaic, like: Tensor) -> None:
+        super().__init__(mosaic.blur, like.expand(-1, 3, -1, -1))
+        self.tile, self.sites = mosaic.tile, tiled(mosaic.tile, mosaic.shape)
+
+    def interpolated(self, planes: np.ndarray) -> np.ndarray:
+        return fill(planes, self.sites)
+
+    def merged(self, planes: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(planes, self.sites.argmax(0)[None], 0)
+
+    def preconditioner(self, damping: Tensor, spectrum: Linear | None = None) -> Linear:
+        return preconditioner(aliased(self.power, self.tile, spectrum), damping)
+
+    @cached_property
+    def blind(self) -> np.ndarray:
+        return ~self.sites
+
+
 @dataclass(frozen=True)
 class Foreign:
     """Answers for another library's operator what a `BlurOperator` says of itself."""
@@ -197,9 +241,11 @@ class Foreign:
         return self.physics
 
 
-def described(physics: LinearPhysics) -> BlurOperator | Foreign:
-    return physics if isinstance(physics, BlurOperator) else Foreign(physics)
+def described(physics: LinearPhysics) -> BlurOperator | Mosaic | Foreign:
+    return physics if isinstance(physics, BlurOperator | Mosaic) else Foreign(physics)
 
 
 def model_of(physics: LinearPhysics, like: Tensor) -> Model:
+    if isinstance(physics, Mosaic):
+        return MosaicModel(physics, like)
     return (BlurModel if isinstance(physics, BlurOperator) else Model)(physics, like)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pnp_sv.filters import ramp, space
-from pnp_sv.sensor import defects, operator_error, patterns
+from pnp_sv.sensor import colours, defects, operator_error, patterns
 from pnp_sv.sensor.likelihood import INDEPENDENT, Fit, Terms, first_guess, fit_spectra
 from pnp_sv.sensor.noise import PoissonGaussian
 from pnp_sv.sensor.offset import fit_offset
@@ -48,7 +48,7 @@ class Camera:
 
 def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen: bool) -> Camera:
     """A ``noise`` that is given is used as given. Without ``screen``, only the noise is sought."""
-    images, given = [sample.y for sample in samples], noise or PoissonGaussian(0)
+    images, given = [sample.gray for sample in samples], noise or PoissonGaussian(0)
     stripes = tuple(patterns.stripe_deviation(images, axis) for axis in space(images[0]) if screen)
     camera = Camera(
         noise=given,
@@ -62,18 +62,24 @@ def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen:
     if noise is not None and not screen:
         return camera
 
-    images = [patterns.without_stripes(y, stripes) for y in images]
+    images = [sample.without_stripes(stripes) for sample in samples]
+    model = samples[0].model
     darkest = min(float(sample.level[sample.measured].min()) for sample in samples)
     seek_offset = screen and not (given.gain or given.offset)
     if (blocks := spectra_of(samples, images, _NOISE_SIDE, darkest)) is None:
         # An even image lacks the flat field's pattern altogether, so all of its level is offset.
         offset = darkest if seek_offset and not any(map(np.ptp, images)) else given.offset
-        noise = noise or PoissonGaussian(0, max(map(defects.grain, images)))
+        noise = noise or PoissonGaussian(
+            0, max(defects.grain(colours.gray(y, model)) for y in images)
+        )
         return replace(camera, noise=noise, offset=offset)
 
     if noise is None:
         rounding = max(defects.quantum(sample.y[sample.measured]) for sample in samples) ** 2 / 12
-        fit = fit_spectra(blocks, first_guess(blocks), ("floor", "gain", "decay"), rounding)
+        start, free = first_guess(blocks), ("floor", "gain", "decay")
+        if model.tile is not None:  # Nothing has smoothed the noise of a raw frame.
+            start, free = start._replace(decay=0), ("floor", "gain")
+        fit = fit_spectra(blocks, start, free, rounding)
         white = max(rounding, float(np.median([sample.blocking for sample in samples])) ** 2)
         camera = _with_noise(camera, fit, darkest, float(blocks.levels.mean()), white)
     else:
@@ -85,7 +91,7 @@ def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen:
         flat = np.concatenate([sample.model.gain * sample.flat.ravel() for sample in samples])
         camera = replace(camera, offset=fit_offset(blocks, expected, darkest, flat))
     if screen and (blocks := spectra_of(samples, images, _ERROR_SIDE, darkest)) is not None:
-        error = operator_error.fitted(blocks, fit.terms, white, samples[0].model)
+        error = operator_error.fitted(blocks, fit.terms, white, model)
         camera = replace(camera, operator_error=max(error, camera.operator_error))
     return camera
 

@@ -77,8 +77,8 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
         heights = heights + (new > 0) * response.mean(0)
         points = refit(points, model.tensor(support * grown + (new > 0) * response.clip(0)), steps)
         last, residual = residual, y - model.array(model.A(points))
-        residual, light = np.where(known, residual, ground(residual)), model.array(points)
-        response = matched(residual)
+        residual = model.interpolated(np.where(known, residual, ground(residual)))
+        response, light = matched(residual), model.array(points)
         shares = shares + peaks.compact(new, heights, response.mean(0))
         if not (kept := peaks.confirmed(shares, heights, response.mean(0))).any():
             return None

@@ -7,7 +7,6 @@ import numpy as np
 from pnp_sv.filters import fill, smooth
 from pnp_sv.sensor.camera import Camera
 from pnp_sv.sensor.operator_error import detail, detail_width
-from pnp_sv.sensor.patterns import without_stripes
 from pnp_sv.sensor.points import ground_width
 from pnp_sv.sensor.sample import Sample
 
@@ -43,7 +42,7 @@ def read(sample: Sample, camera: Camera) -> Reading:
         # Even a pixel that caught no photon may expect a fraction of one.
         return np.maximum(camera.noise.variance(level), 0.1 * camera.noise.gain**2)
 
-    light = without_stripes(sample.y, camera.stripes) - camera.offset - sample.background - stars
+    light = sample.without_stripes(camera.stripes) - camera.offset - sample.background - stars
     ground = light
     noise = variance = grain = noise_at(sample.level)
     if sample.points is not None:
@@ -62,6 +61,7 @@ def read(sample: Sample, camera: Camera) -> Reading:
             sample.measured, 3 * np.sqrt(variance), np.inf
         )  # Beyond it, light is real.
         ground = ground + (around != 0) * (1 - trust) * np.clip(around - ground, -limit, limit)
+        ground = model.interpolated(ground)
     if camera.operator_error:
         power = smooth(detail(ground, model) ** 2 - grain, detail_width(model)).clip(0)
         variance, grain = (part + camera.operator_error**2 * power for part in (variance, grain))

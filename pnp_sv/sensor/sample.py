@@ -1,5 +1,6 @@
 """A measurement beside its operator, with what can be told of its pixels before any noise model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,8 +9,8 @@ from torch import Tensor
 
 from pnp_sv.filters import fill, smooth
 from pnp_sv.physics.model import Model
-from pnp_sv.sensor import defects
-from pnp_sv.sensor.patterns import compression_deviation
+from pnp_sv.sensor import colours, defects
+from pnp_sv.sensor.patterns import compression_deviation, without_stripes
 from pnp_sv.sensor.points import find_points
 
 
@@ -65,13 +66,12 @@ class Sample:
         if not known.any():
             raise NoDataError
         y, blank, faults = fill(raw, known), np.zeros_like(known), np.zeros(raw.shape)
-        blocking = compression_deviation(y)
+        blocking = compression_deviation(colours.gray(y, model))
         if screen:
-            blank = defects.blank_pixels(y, known, blocking)
-            y, known = fill(y, ~blank), known & ~blank
-            psfs = model.psfs.reshape(-1, *model.psfs.shape[1 - y.ndim :])
-            faults = defects.faultiness(y, psfs, blocking)
-            faults = known * defects.with_lines(faults, y, psfs, blocking)
+            blank = defects.blank_pixels(*map(model.merged, (y, known)), blocking) & model.sites
+            if blank.any():
+                y, known = fill(y, model.sites & ~blank), known & ~blank
+            faults = known * _faults(y, model, blocking)
             if faults.any():
                 y = y + faults * (fill(y, known & (faults == 0)) - y)
         sound = known & (faults < 1)
@@ -83,8 +83,9 @@ class Sample:
 
         points = None
         if screen:
-            guess = np.maximum(fill(y, ~clipped), y) - background
-            points = find_points(model, guess, measured, max(defects.grain(y), blocking))
+            guess = np.maximum(fill(y, model.sites & ~clipped), y) - background
+            grain = max(defects.grain(colours.gray(y, model)), blocking)
+            points = find_points(model, guess, measured, grain)
         causes = {"NaN": missing, "blank": blank, "saturated": clipped, "hot": known & ~sound}
         left_out = {cause: pixels for cause, pixels in causes.items() if pixels.any()}
         weights = np.where(sound, weights * (1 - faults), 0)
@@ -112,4 +113,26 @@ class Sample:
         """What the ``points`` add to ``y``."""
         if self.points is None:
             return np.zeros(self.y.shape)
-        return self.model.array(self.model.A(self.points))
+        return self.model.interpolated(self.model.array(self.model.A(self.points)))
+
+    @cached_property
+    def gray(self) -> np.ndarray:
+        """``y`` without a mosaic's checkerboard."""
+        return colours.gray(self.y, self.model)
+
+    def without_stripes(self, deviations: Sequence[float]) -> np.ndarray:
+        """``y``, less the offsets of its lines. In a mosaic, all colours of a line share one."""
+        clean = without_stripes(self.gray, deviations)
+        if self.model.tile is None:
+            return clean
+        return self.model.interpolated(self.y - self.gray + clean)
+
+
+def _faults(y: np.ndarray, model: Model, least: float) -> np.ndarray:
+    """The `faultiness` of single pixels and of whole lines."""
+    psfs = model.psfs.reshape(-1, *model.psfs.shape[1 - y.ndim :])
+    if model.tile is None:
+        return defects.with_lines(defects.faultiness(y, psfs, least), y, psfs, least)
+    least = max(least, defects.quantum(y[model.sites]) / 2)
+    faults = defects.faultiness(colours.gray(y, model), psfs, least) * colours.unconfirmed(y, model)
+    return defects.with_lines(faults * model.sites, y, psfs, least).max(0)

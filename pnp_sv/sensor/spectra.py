@@ -50,9 +50,11 @@ def spectra_of(
     samples: Sequence[Sample], images: Sequence[np.ndarray], side: int, darkest: float
 ) -> Spectra | None:
     """Those of the samples' ``images``, unless they are too small or too even to have any."""
+    tile = samples[0].model.tile
     sides = tuple(np.min([y.shape[1:] for y in images], 0).clip(max=side).tolist())
     most = max(_PIXELS // int(np.prod(sides)) // len(samples), 1)
-    used = np.linalg.norm(_frequencies(sides) * sides, axis=-1) > _LOBE
+    frequency = _frequencies(sides) if tile is None else _folded(_frequencies(sides), tile)
+    used = np.linalg.norm(frequency * sides, axis=-1) > _LOBE
     if used.sum() < 8:
         return None
     parts = (_blocks(*pair, sides, used, most) for pair in zip(samples, images, strict=True))
@@ -60,7 +62,7 @@ def spectra_of(
     if not (values != 0).any():
         return None
     levels = (means - darkest).clip(1e-6 * (np.ptp(means) + abs(values).mean()))
-    return Spectra(_frequencies(sides)[used], values, pattern, passed, levels, shares)
+    return Spectra(frequency[used], values, pattern, passed, levels, shares)
 
 
 def _blocks(
@@ -75,9 +77,15 @@ def _blocks(
         np.linspace(0, room, max(round(count * thinned), 1)).round().astype(int)
         for room, count in zip(frame - sides, starts, strict=True)
     ]
+    # A mosaic's holes are part of each colour's window, so its blocks begin where its tiles do.
+    pitch = 1 if sample.model.tile is None else sample.model.tile.shape[-1]
+    spans = [span // pitch * pitch for span in spans]
     channel, *corner = (a.ravel() for a in np.meshgrid(range(len(y)), *spans, indexing="ij"))
-    window = reduce(np.multiply.outer, [np.kaiser(n + 1, _BETA)[:-1] for n in sides])
-    window /= np.linalg.norm(window)
+    taper = reduce(np.multiply.outer, [np.kaiser(n + 1, _BETA)[:-1] for n in sides])
+    windows = [
+        own / np.linalg.norm(own) for own in taper * sample.model.sites[:, *map(slice, sides)]
+    ]
+    window = np.stack(windows)[channel]
 
     def blocks(image: np.ndarray) -> np.ndarray:
         return sliding_window_view(image, sides, axes)[channel, *corner]
@@ -95,11 +103,9 @@ def _blocks(
         distance = abs(first[:, None] + side / 2 - np.linspace(0, n, count))
         hats = (1 - distance / max(n / max(count - 1, 0.5), side / 2)).clip(0)
         mix = (mix[:, :, None] * (hats / hats.sum(1, keepdims=True))[:, None]).reshape(len(mix), -1)
-    nodes = _passed(psfs.reshape(-1, *psfs.shape[-len(sides) :]), window)[:, used]
-    nodes = nodes.reshape(mix.shape[1], -1, used.sum())
-    passed = np.concatenate(
-        [matmul(mix[channel == c], nodes[:, c % nodes.shape[1]]) for c in range(len(y))]
-    )
+    psfs = psfs.reshape(mix.shape[1], -1, *psfs.shape[-len(sides) :])
+    nodes = (_passed(psfs[:, c % psfs.shape[1]], own)[:, used] for c, own in enumerate(windows))
+    passed = np.concatenate([matmul(mix[channel == c], own) for c, own in enumerate(nodes)])
     # A block of one value says nothing about the noise.
     shares = mean(blocks(sample.measured)).ravel() * (np.ptp(pixels, axes) > 0)
     pattern = transform(blocks(flat) / mean(blocks(flat)).clip(1e-3))
@@ -110,6 +116,18 @@ def _blocks(
 def _frequencies(sides: Sequence[int]) -> np.ndarray:
     along = [*map(fft.fftfreq, sides[:-1]), fft.rfftfreq(sides[-1])]
     return np.stack(np.meshgrid(*along, indexing="ij"), -1)
+
+
+def _folded(frequency: np.ndarray, tile: np.ndarray) -> np.ndarray:
+    """The scene's frequency that shows at each of a mosaic's, in the colour that has most pixels.
+
+    A mask repeats the scene's spectrum around each of its own frequencies, and the nearest rules.
+    """
+    strength = abs(fft.fftn(tile[tile.sum((1, 2)).argmax()]))
+    carriers = np.argwhere(strength > 1e-9) / len(strength)
+    offsets = (frequency[..., None, :] - carriers + 0.5) % 1 - 0.5
+    nearest = np.square(offsets).sum(-1).argmin(-1)
+    return np.take_along_axis(offsets, nearest[..., None, None], -2)[..., 0, :]
 
 
 def _passed(psfs: np.ndarray, window: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from pnp_sv.devices import pick_device
 from pnp_sv.physics.model import described, model_of
+from pnp_sv.physics.mosaic import Mosaic
 from pnp_sv.sensor import Given, PoissonGaussian, Sample, estimate
 from pnp_sv.solvers.arrays import Layout
 from pnp_sv.solvers.measurement import Measurement
@@ -139,7 +140,8 @@ class Solver(ABC):
                     callback(progress)
             step = progress.step
             x = measurement.conserved(step.x)
-            maps.append((measurement.scene(x), measurement.residual(x), ~sample.measured))
+            over_sensor = map(sample.model.merged, (measurement.residual(x), ~sample.measured))
+            maps.append((measurement.scene(x), *over_sensor))
             converged = step.converged and step.accurate
             outcome = {"iterations": progress.iteration, "converged": converged}
             outcome["applications"] = sample.model.tally["applications"]
@@ -179,6 +181,8 @@ class Solver(ABC):
     def together(self, channels: int) -> int:
         """How many of an image's channels are solved as one part."""
         physics = described(self.physics)
+        if isinstance(physics, Mosaic) and channels > 1:
+            raise ValueError(f"got {channels} channels; give a mosaic as (H, W) or (B, 1, H, W)")
         if physics.channels not in (1, channels):
             raise ValueError(f"got {channels} channels; the operator has {physics.channels}")
         return channels if physics.mixes_channels or (self.colour and channels == 3) else 1
@@ -192,15 +196,19 @@ class Solver(ABC):
             raise ValueError("weights must be finite and not negative, and the background finite")
         (batch, channels), frame = data.shape[:2], data.shape[2:]
         size = self.together(channels)
-        if any(physics.offset):
-            background = background + np.reshape(physics.offset, (-1, *(1 for _ in frame)))
         device = layout.device if self.device is None else pick_device(self.device)
         like = torch.ones(1, size, *frame, dtype=self.dtype, device=device)
         for image, first in product(range(batch), range(0, channels, size)):
             with torch.no_grad():
+                own = physics.channel(first) if size < channels else self.physics
+                model = model_of(own, like)
+                maps = (part[image, first : first + size] for part in (data, trust, background))
+                raw, wanted, ground = (np.broadcast_to(m, model.like.shape[1:]) for m in maps)
                 sample = Sample.of(
-                    model_of(physics.channel(first) if size < channels else self.physics, like),
-                    *(part[image, first : first + size] for part in (data, trust, background)),
+                    model,
+                    raw,
+                    wanted,
+                    model.interpolated(ground) + np.reshape(described(own).offset, (-1, 1, 1)),
                     saturation=given.saturation,
                     suspected=given.camera.saturation if given.camera else np.inf,
                     screen=given.screen,

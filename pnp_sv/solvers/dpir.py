@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from pnp_sv.denoisers.prior import Denoiser
-from pnp_sv.solvers.hqs import HQSplitting
+from pnp_sv.solvers.hqs import HQSplitting, demosaicing
 from pnp_sv.solvers.plug_and_play import denoise
 from pnp_sv.solvers.problem import Problem
 
@@ -28,7 +28,7 @@ class DPIR(HQSplitting):
 
     def budget(self, problem: Problem) -> int:
         if self.prior(problem.y.shape[1]).unrolled:
-            return few_iterations(problem.sigma)
+            return few_iterations(problem.sigma) + demosaicing(problem)
         return super().budget(problem)
 
     def sigma_range(self, problem: Problem) -> tuple[float, float]:

@@ -76,10 +76,15 @@ class HQSplitting(PlugAndPlay):
     def budget(self, problem: Problem) -> int:
         """Eight iterations, and more when the noise is so low that σ would fall too fast."""
         first, last = self.sigma_range(problem)
-        return max(8, math.ceil(2.5 * math.log(first / last)))
+        return max(8, math.ceil(2.5 * math.log(first / last))) + demosaicing(problem)
 
     def denoise_at(self, iteration: int, x: Tensor, sigma: float, spread: Tensor | None) -> Tensor:
         return self.denoise(x, sigma, spread)
+
+
+def demosaicing(problem: Problem) -> int:
+    """The further iterations in which the prior fills in the colours that a mosaic lacks."""
+    return 0 if problem.model.tile is None else 7
 
 
 def penalty(noise: float, sigma: float, iteration: int, trade_off: float | None) -> float:

@@ -102,8 +102,9 @@ class Measurement:
         image = self.conditions.scale.low + self.span * model.array(model.crop(x))
         if "blank" in sample.left_out and image.shape == sample.raw.shape:
             # A line can be bridged. Anything wider keeps its value, so that nothing is invented.
-            wide = ndimage.grey_opening(sample.left_out["blank"], (1,) + (4,) * (image.ndim - 1))
-            wide = ndimage.binary_propagation(wide, mask=sample.left_out["blank"])
+            blank = model.merged(sample.left_out["blank"])
+            wide = ndimage.grey_opening(blank, (1,) + (4,) * (image.ndim - 1))
+            wide = ndimage.binary_propagation(wide, mask=blank)
             image = np.where(wide, sample.raw, image)
         return image
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pnp_sv.physics.data_step import Linear, conjugate_gradients, preconditioner
+from pnp_sv.physics.data_step import Linear, conjugate_gradients
 from pnp_sv.physics.model import Model
 
 _MOST_STEPS = 60
@@ -138,7 +138,7 @@ class Problem:
             return model.A(covariance(model.At(u))).addcmul_(finite, u)
 
         scale = 1.0 if size is None else size
-        local = model.power and preconditioner(model.power, damping / scale**2, spectrum)
+        local = model.preconditioner(damping / scale**2, spectrum)
 
         def inverse(r: Tensor) -> Tensor:
             return local(r / scale) / scale if local else r / damping

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from pnp_sv.physics.data_step import preconditioner
 from pnp_sv.solvers.problem import Problem, local_mean
 
 # The fit's ρ. Frequencies that the PSF passes with less power than this stay in the residual.
@@ -21,8 +20,8 @@ _ROUNDS = 4
 
 
 def reweighted(problem: Problem) -> Problem:
-    model, power = problem.model, problem.model.power
-    if power is None:
+    model = problem.model
+    if (inverse := model.preconditioner(problem.y.new_tensor(_RHO))) is None:
         return problem
     residual = problem.residual(problem.start)
 
@@ -32,7 +31,7 @@ def reweighted(problem: Problem) -> Problem:
         return misfit.abs() / (problem.sigma**2 / problem.weights + leak).sqrt() / _LIMIT
 
     # One filter approximates the fit away from the border, and usually shows that all is well.
-    dual = preconditioner(power, residual.new_tensor(_RHO))(residual * (problem.weights > 0))
+    dual = inverse(residual * (problem.weights > 0))
     inner = slice(None), slice(None), *(slice(4, -4) for _ in residual.shape[2:])
     if not (excess(_RHO * dual, model.At(dual))[inner] > 1.4).any():
         return problem
