@@ -23,6 +23,9 @@ class Nodes(ABC):
     def __init__(self, positions: np.ndarray) -> None:
         self.positions = positions
 
+    def __identity__(self) -> np.ndarray:
+        return self.positions
+
     @abstractmethod
     def mix(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For ``(p, 2)`` points, the nodes that count there and their weights, both ``(p, k)``."""

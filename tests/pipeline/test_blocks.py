@@ -94,22 +94,27 @@ def test_a_cropped_product_convolution_is_that_part_of_the_whole(mode, covers_sc
     torch.testing.assert_close(part, physics.observe(scene)[..., 1:9, 9:])
 
 
-class Counted:
-    """A prior that counts its calls, and can fail at one."""
+class Tally:
+    """Counts calls and can fail at one. Neither is a part of the work's identity."""
 
-    calls, fails_at = 0, None
+    def __identity__(self):
+        return None
 
-    def __call__(self, x, sigma):
-        Counted.calls += 1
-        if Counted.calls == Counted.fails_at:
-            raise KeyboardInterrupt
-        return x
+
+TALLY = Tally()
+
+
+def counting(x, sigma):
+    TALLY.calls += 1
+    if TALLY.calls == TALLY.fails_at:
+        raise KeyboardInterrupt
+    return x
 
 
 @pytest.fixture
-def counted(monkeypatch):
-    monkeypatch.setattr(Counted, "calls", 0), monkeypatch.setattr(Counted, "fails_at", None)
-    return ps.HQSplitting(MILD, Counted(), iterations=1)
+def counted():
+    TALLY.calls, TALLY.fails_at = 0, None
+    return ps.HQSplitting(MILD, counting, iterations=1)
 
 
 def test_numpy_zarr_and_dask_arrays_give_one_lazy_result(counted, tmp_path):
@@ -119,9 +124,9 @@ def test_numpy_zarr_and_dask_arrays_give_one_lazy_result(counted, tmp_path):
         lambda b: read.append(1) or b, meta=counts
     )
     lazy = [ps.reconstruct_blocks(counted, y, memory=THREE) for y in (counts, stored, chunked)]
-    assert (Counted.calls, read) == (0, [])
+    assert (TALLY.calls, read) == (0, [])
     results = [array.compute() for array in lazy]
-    assert Counted.calls == 3 * 2 * 3
+    assert TALLY.calls == 3 * 2 * 3
     assert (results[0].shape, results[0].dtype) == (counts.shape, np.float32)
     for result in results[1:]:
         np.testing.assert_array_equal(result, results[0])
@@ -148,26 +153,26 @@ def test_finished_blocks_are_not_computed_again(counted, tmp_path):
         lazy = ps.reconstruct_blocks(solver, y, memory=THREE, checkpoint=tmp_path)
         return lazy.compute(scheduler="synchronous")
 
-    Counted.fails_at = 3
+    TALLY.fails_at = 3
     with pytest.raises(KeyboardInterrupt):
         restore(counted, STRIP)
-    resumed = restore(ps.HQSplitting(MILD, Counted(), iterations=1), STRIP)
-    assert Counted.calls == 4
+    resumed = restore(ps.HQSplitting(MILD, counting, iterations=1), STRIP)
+    assert TALLY.calls == 4
     np.testing.assert_array_equal(resumed, ps.reconstruct_blocks(counted, STRIP, memory=THREE))
     assert not np.allclose(restore(counted, 2 * STRIP), resumed)
-    assert not np.allclose(restore(ps.HQSplitting(MILD, Counted(), rhos=[9]), STRIP), resumed)
+    assert not np.allclose(restore(ps.HQSplitting(MILD, counting, rhos=[9]), STRIP), resumed)
 
 
 def test_the_command_resumes_from_its_blocks_and_then_tidies_up(run, counted, monkeypatch):
-    monkeypatch.setitem(ps.denoisers.registry.TRAINING_FREE, "counted", Counted())
+    monkeypatch.setitem(ps.denoisers.registry.TRAINING_FREE, "counted", counting)
     MILD.save("scope.safetensors"), ps.write_image("y.tif", STRIP)
     command = ["deblur", "y.tif", "--psf", "scope.safetensors", "--denoiser", "counted"]
     command += ["--iterations", 1, "--memory", "1.55MB", "-o", "x.ome.zarr"]
-    Counted.fails_at = 3
+    TALLY.fails_at = 3
     assert run(*command, refused=...).exit_code != 0
     assert not Path("x.ome.zarr").exists()
     run(*command)
-    assert Counted.calls == 4
+    assert TALLY.calls == 4
     assert {path.name for path in Path().iterdir()} == {"scope.safetensors", "y.tif", "x.ome.zarr"}
     run(*command[:-1], "again.tif")
     np.testing.assert_allclose(
