@@ -144,9 +144,8 @@ def _reduced(value: Any) -> Any:
         raise _UnreadableError(type(value).__name__) from error
     if isinstance(recipe, str):  # A name, as of a built-in or a memoised function.
         return recipe, getattr(value, "__module__", None), getattr(value, "__wrapped__", None)
-    build, arguments, state, *items = *recipe, None
-    items = [list(part) if isinstance(part, Iterator) else part for part in items]
-    return build, arguments, _without_caches(value, state), items
+    parts = [list(part) if isinstance(part, Iterator) else part for part in recipe]
+    return [_without_caches(value, part) for part in parts]
 
 
 def _without_caches(owner: Any, state: Any) -> Any:

@@ -1,7 +1,7 @@
 """The margin around the frame: how wide it is, and what each boundary puts there."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,23 @@ Shape = tuple[int, int]
 
 # The numpy.pad mode with which each boundary continues an image.
 PAD_MODES = {"open": "reflect", "zero": "constant", "reflect": "reflect", "circular": "wrap"}
+
+
+class Place(NamedTuple):
+    """Where a frame lies in the ``whole`` one from which it was cropped, and whether that wraps."""
+
+    corner: Shape
+    whole: Shape
+    circular: bool
+
+    def moved(self, offset: Shape) -> "Place":
+        row, col = np.add(self.corner, offset).tolist()
+        return self._replace(corner=(row, col))
+
+    def sources(self, pixels: np.ndarray, axis: int) -> np.ndarray:
+        """For the frame's rows or columns ``pixels``, those of the whole whose PSFs they have."""
+        pixels, n = pixels + self.corner[axis], self.whole[axis]
+        return pixels % n if self.circular else pixels.clip(0, n - 1)
 
 
 @dataclass(frozen=True)

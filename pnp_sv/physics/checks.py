@@ -1,13 +1,14 @@
 """What is wrong, or merely suspicious, about the arrays that describe an operator."""
 
 import warnings
+from operator import index
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from pnp_sv.physics.boundary import Shape
+from pnp_sv.physics.boundary import Place, Shape
 
 # 2³⁰ pixels. Operators allocate in proportion, so a larger claim is refused before they do.
 MAX_FRAME_PIXELS = 131072**2
@@ -18,8 +19,8 @@ class PSFWarning(UserWarning):
 
 
 def real_tensor(values: Any, name: str) -> Tensor:
-    """A private float64 copy. A tensor that wants gradients is kept itself, so as to get them."""
-    if isinstance(values, Tensor) and values.requires_grad:
+    """A private float64 copy. A parameter, or a tensor that wants gradients, is kept itself."""
+    if isinstance(values, nn.Parameter) or (isinstance(values, Tensor) and values.requires_grad):
         tensor = values
     else:
         array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
@@ -41,6 +42,14 @@ def frame_shape(shape: Any) -> Shape:
     if height * width > MAX_FRAME_PIXELS:
         raise ValueError(f"got a frame of {height}×{width}; the limit is 131072×131072 pixels")
     return height, width
+
+
+def as_place(place: Any) -> Place | None:
+    """A `Place` from its fields, as a saved operator holds them."""
+    if place is None:
+        return None
+    corner, whole, circular = place
+    return Place((index(corner[0]), index(corner[1])), frame_shape(whole), bool(circular))
 
 
 def check_light(psfs: Tensor) -> None:

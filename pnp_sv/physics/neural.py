@@ -3,13 +3,17 @@
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pnp_sv.physics import checks
-from pnp_sv.physics.boundary import Boundary, Margin, Shape
+from pnp_sv.physics.boundary import Boundary, Margin, Place, Shape
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.terms import Terms, responses
+
+# Measured for each pixel: a term's two maps and its spectrum, at the peak while they are made.
+_BYTES_A_TERM = 42
 
 
 class ShiftVaryingNeuralOperator(BlurOperator):
@@ -25,17 +29,26 @@ class ShiftVaryingNeuralOperator(BlurOperator):
             bilinearly. Outside the frame, the nearest holds.
         after: Likewise, on a grid of its own.
         shape: The frame's ``(height, width)``.
+        place: Set by `cropped`. The maps then span the whole frame, of which this is a part.
 
     See `BlurOperator` for ``boundary`` and the other settings.
     """
 
     channel_axes: ClassVar = {"kernels": 2, "before": 2, "after": 2}
+    croppable = True
     kernels: Tensor
     before: Tensor
     after: Tensor
 
     def __init__(
-        self, kernels: Any, before: Any, after: Any, shape: Shape, **settings: Any
+        self,
+        kernels: Any,
+        before: Any,
+        after: Any,
+        shape: Shape,
+        *,
+        place: Place | None = None,
+        **settings: Any,
     ) -> None:
         given = {"kernels": kernels, "before": before, "after": after}
         parts = {name: checks.real_tensor(part, name) for name, part in given.items()}
@@ -51,6 +64,7 @@ class ShiftVaryingNeuralOperator(BlurOperator):
         super().__init__(shape=shape, psf_shape=reach, channels=channels, **settings)
         for name, part in parts.items():
             self.keep(name, part if part.requires_grad else nn.Parameter(part.float(), False))
+        self.place = checks.as_place(place)
 
     @classmethod
     def untrained(
@@ -78,7 +92,8 @@ class ShiftVaryingNeuralOperator(BlurOperator):
 
     def weight_maps(self) -> tuple[Tensor, Tensor]:
         """The maps before and after the kernels, each ``(L, R, C, H, W)``."""
-        return upsample(self.before, self.shape), upsample(self.after, self.shape)
+        frame, place = Margin(self.shape, (1, 1)), _placed(self.shape, self.boundary, self.place)
+        return _over_scene(self.before, frame, place), _over_scene(self.after, frame, place)
 
     def observe(self, scene: Tensor) -> Tensor:
         for layer in self._layers(scene):
@@ -91,39 +106,85 @@ class ShiftVaryingNeuralOperator(BlurOperator):
         return frame
 
     def psfs_at(self, points: np.ndarray) -> Tensor:
-        if len(self.kernels) > 1:
-            return super().psfs_at(points)
-        before, after = self.cached("maps", self.kernels, self.weight_maps)
-        return responses(self.kernels[0], before[0], after[0], points)
+        if len(self.kernels) == 1:
+            before, after = self.cached("maps", self.kernels, self.weight_maps)
+            return responses(self.kernels[0], before[0], after[0], points)
+        # Each is the response to an impulse, in a frame that just holds it.
+        size, place, psfs = self.psf_shape, _placed(self.shape, self.boundary, self.place), []
+        impulse = self.kernels.new_zeros(1, self.channels, *Margin(size, size).scene)
+        impulse[..., size[0] - 1, size[1] - 1] = 1
+        for corner in points.round().astype(int) - np.array(size) // 2:
+            image = impulse
+            for layer in self._terms(impulse, size, place.moved(corner)):
+                image = layer(image)
+            psfs.append(image)
+        return torch.cat(psfs)
 
     def arguments(self) -> dict[str, Any]:
         own = {name: getattr(self, name).detach() for name in self.channel_axes}
-        return super().arguments() | own
+        return super().arguments() | own | ({"place": self.place} if self.place else {})
+
+    def cropped(self, offset: tuple[int, int], shape: Shape) -> Self:
+        """The operator of the part of the sensor whose first pixel is ``offset``, as (row, col)."""
+        checks.check_crop(offset, shape, self.shape)
+        shared = {name: getattr(self, name) for name in self.channel_axes}
+        place = _placed(self.shape, self.boundary, self.place).moved(offset)
+        moved = {"shape": shape, "place": place, "boundary": "open"}
+        return self.rebuild(self.arguments() | shared | moved)
+
+    def footprint(self, shape: Shape) -> float:
+        terms = self.kernels.shape[:3].numel()
+        return _BYTES_A_TERM * terms * np.add(shape, self.psf_shape).prod(dtype=float)
 
     def _layers(self, like: Tensor) -> list[Terms]:
-        def build() -> list[Terms]:
-            parts = self.kernels, self.before, self.after
-            kernels, before, after = (part.to(like.dtype).to(like.device) for part in parts)
-            return [
-                layer_terms(kernels[i], before[i], after[i], self.shape, self.boundary, later)
-                for i, later in enumerate(reversed(range(len(kernels))))
-            ]
+        return self.cached("layers", like, lambda: self._terms(like, self.shape, self.place))
 
-        return self.cached("layers", like, build)
+    def _terms(self, like: Tensor, shape: Shape, place: Place | None) -> list[Terms]:
+        parts = self.kernels, self.before, self.after
+        kernels, before, after = (part.to(like.dtype).to(like.device) for part in parts)
+        return [
+            layer_terms(kernels[i], before[i], after[i], shape, self.boundary, later, place)
+            for i, later in enumerate(reversed(range(len(kernels))))
+        ]
 
 
 def layer_terms(
-    kernels: Tensor, before: Tensor, after: Tensor, shape: Shape, boundary: Boundary, later: int = 0
+    kernels: Tensor,
+    before: Tensor,
+    after: Tensor,
+    shape: Shape,
+    boundary: Boundary,
+    later: int = 0,
+    place: Place | None = None,
 ) -> Terms:
     """One ``(R, C, ·, ·)`` layer. Its output keeps the margin that so many ``later`` ones need."""
     margins = [Margin(shape, _reach(kernels, layers)) for layers in (later + 1, later)]
+    place = _placed(shape, boundary, place)
     sides: list[Tensor | None] = []
     for maps, margin in zip((before, after), margins, strict=True):
         constant = maps.shape[2:] == (1, 1)  # It joins the kernel, which halves the work.
         kernels = kernels * maps if constant else kernels
-        sides.append(None if constant else margin.extend_weights(upsample(maps, shape), boundary))
+        sides.append(None if constant else _over_scene(maps, margin, place))
     taps = kernels.shape[2], kernels.shape[3]
     return Terms(kernels, sides[0], sides[1], Margin(margins[1].scene, taps))
+
+
+def _placed(shape: Shape, boundary: Boundary, place: Place | None) -> Place:
+    return place or Place((0, 0), shape, boundary == "circular")
+
+
+def _over_scene(maps: Tensor, margin: Margin, place: Place) -> Tensor:
+    """What `upsample` gives for the whole frame, at the pixels of this scene alone."""
+    for axis in (-1, -2):
+        last = maps.shape[axis] - 1
+        knots = place.sources(margin.coordinates[axis], axis) * last / max(place.whole[axis] - 1, 1)
+        low, high = (
+            maps.index_select(axis, torch.from_numpy(side(knots).astype(int)).to(maps.device))
+            for side in (np.floor, np.ceil)
+        )
+        share = torch.from_numpy(knots % 1).to(maps.dtype).to(maps.device)
+        maps = low.lerp(high, share if axis == -1 else share[:, None])
+    return maps
 
 
 def _reach(kernels: Tensor, layers: int) -> Shape:

@@ -9,7 +9,7 @@ from scipy.spatial import Delaunay
 from torch import Tensor
 from torch.fft import rfft2
 
-from pnp_sv.physics.boundary import Boundary, Margin, Shape
+from pnp_sv.physics.boundary import Boundary, Margin, Place, Shape
 from pnp_sv.physics.strips import StripFilter, convolution_segment
 from pnp_sv.physics.tiles import TiledFilter, Window
 
@@ -18,13 +18,16 @@ Hat = tuple[int, int, np.ndarray]
 
 
 class Nodes(ABC):
-    """Weights over the plane, one for each node: 1 at its own node, and summing to 1 everywhere."""
+    """Weights over the plane, one for each node: 1 at its own node, and summing to 1 everywhere.
 
-    def __init__(self, positions: np.ndarray) -> None:
-        self.positions = positions
+    In a crop of a circular frame, which lies at ``place``, they repeat with that frame.
+    """
 
-    def __identity__(self) -> np.ndarray:
-        return self.positions
+    def __init__(self, positions: np.ndarray, place: Place | None = None) -> None:
+        self.positions, self.place = positions, place
+
+    def __identity__(self) -> tuple[np.ndarray, Place | None]:
+        return self.positions, self.place
 
     @abstractmethod
     def mix(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -42,18 +45,22 @@ class Nodes(ABC):
         """The filter from scene to frame, given the nodes' ``(n, C, h, w)`` PSFs."""
         return TiledFilter(self.windows(margin, boundary), psfs, margin)
 
+    def _stretches(
+        self, margin: Margin, boundary: Boundary, axis: int
+    ) -> list[tuple[int, np.ndarray]]:
+        """The stretches of the scene that emit light: where each begins, and its coordinates."""
+        corner, period = 0, margin.frame[axis]
+        if boundary == "open" and self.place:
+            corner, period = self.place.corner[axis], self.place.whole[axis]
+        elif boundary in ("open", "reflect"):
+            return [(0, margin.coordinates[axis])]
+        # Only the frame emits light. On a torus, so do its copies, each pixel with its own PSF.
+        laps, pixels = np.divmod(margin.coordinates[axis] + corner, period)
+        emitting = [0] if boundary == "zero" else np.unique(laps)
+        return [(int(np.argmax(laps == lap)), pixels[laps == lap] - corner) for lap in emitting]
 
-def _stretches(margin: Margin, boundary: Boundary, axis: int) -> list[tuple[int, np.ndarray]]:
-    """The stretches of the scene that emit light: where each begins, and its frame coordinates."""
-    if boundary in ("open", "reflect"):
-        return [(0, margin.coordinates[axis])]
-    # Only the frame emits light. On a torus, so do its copies, each pixel with its own PSF.
-    laps, pixels = np.divmod(margin.coordinates[axis], margin.frame[axis])
-    emitting = np.unique(laps) if boundary == "circular" else [0]
-    return [(int(np.argmax(laps == lap)), pixels[laps == lap]) for lap in emitting]
 
-
-def nodes_at(positions: np.ndarray) -> Nodes:
+def nodes_at(positions: np.ndarray, place: Place | None = None) -> Nodes:
     """Bilinear weights if the ``(n, 2)`` positions fill a grid, in any order; else triangles."""
     positions = positions.round(6)
     unique, counts = np.unique(positions, axis=0, return_counts=True)
@@ -63,7 +70,7 @@ def nodes_at(positions: np.ndarray) -> Nodes:
             "give one PSF for each position"
         )
     rows, cols = (len(np.unique(axis)) for axis in positions.T)
-    return GridNodes(positions) if rows * cols == len(positions) else ScatteredNodes(positions)
+    return (GridNodes if rows * cols == len(positions) else ScatteredNodes)(positions, place)
 
 
 def hats(knots: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -90,8 +97,8 @@ def corner_to_corner(grid: tuple[int, ...], shape: tuple[int, int]) -> np.ndarra
 class GridNodes(Nodes):
     """Bilinear weights on a grid with any spacing."""
 
-    def __init__(self, positions: np.ndarray) -> None:
-        super().__init__(positions)
+    def __init__(self, positions: np.ndarray, place: Place | None = None) -> None:
+        super().__init__(positions, place)
         self.knots = [np.unique(axis) for axis in positions.T]
         self.index = np.lexsort(positions.T[::-1]).reshape(len(self.knots[0]), -1)
 
@@ -124,7 +131,7 @@ class GridNodes(Nodes):
         """`windows` along one axis."""
         return [
             (knot, first + start, weights)
-            for first, pixels in _stretches(margin, boundary, axis)
+            for first, pixels in self._stretches(margin, boundary, axis)
             for knot, start, weights in trimmed(hats(self.knots[axis], pixels))
         ]
 
@@ -144,8 +151,8 @@ def trimmed(weights: np.ndarray) -> list[Hat]:
 class ScatteredNodes(Nodes):
     """Linear weights on Delaunay triangles. Outside them, the nearest point of their rim holds."""
 
-    def __init__(self, positions: np.ndarray) -> None:
-        super().__init__(positions)
+    def __init__(self, positions: np.ndarray, place: Place | None = None) -> None:
+        super().__init__(positions, place)
         _, extents, axes = np.linalg.svd(positions - positions.mean(0), full_matrices=False)
         if extents[1] > 1e-6 * extents[0]:
             self.mesh = Delaunay(positions)
@@ -178,7 +185,7 @@ class ScatteredNodes(Nodes):
         return nodes, weights
 
     def windows(self, margin: Margin, boundary: Boundary) -> list[Window]:
-        windows, stretches = [], [_stretches(margin, boundary, axis) for axis in (0, 1)]
+        windows, stretches = [], [self._stretches(margin, boundary, axis) for axis in (0, 1)]
         for (top, rows), (left, cols) in product(*stretches):
             mixed = self.mix(grid_positions(rows, cols))
             nodes, weights = (part.reshape(len(rows), len(cols), 3) for part in mixed)

@@ -41,7 +41,7 @@ class BlurOperator(LinearPhysics, ABC):
     #: Whether it has ``cropped(offset, shape)``, so that a frame can be solved in blocks.
     croppable: ClassVar[bool] = False
     #: Whether light from one channel reaches another.
-    mixes_channels: ClassVar[bool] = False
+    mixes_channels = False
 
     def __init__(
         self,
@@ -135,6 +135,10 @@ class BlurOperator(LinearPhysics, ABC):
     def variation_length(self) -> tuple[float, float]:
         """The distance in rows and in columns over which the PSF changes noticeably."""
         return self.shape[0] / 8, self.shape[1] / 8
+
+    def footprint(self, shape: Shape) -> float:
+        """The bytes that a crop of this shape holds, where that is far more than a few images."""
+        return 0
 
     def local_power(self, like: Tensor) -> StripFilter:
         """|H|² of each part of the field: the local model of A Aᵀ."""

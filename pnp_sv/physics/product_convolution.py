@@ -140,8 +140,9 @@ class ProductConvolution(BlurOperator):
         for start, n, (before, after), covered, whole in zip(
             offset, shape, pads, weights.shape[2:], self.shape, strict=True
         ):
-            first = start - before * (covered == whole)
-            spans.append(np.arange(first, first + before + n + after).clip(0, covered - 1))
+            pixels = np.arange(before + n + after) + start - before * (covered == whole)
+            wraps = self.boundary == "circular"
+            spans.append(pixels % covered if wraps else pixels.clip(0, covered - 1))
         changes = {"weights": weights[:, :, spans[0][:, None], spans[1]], "shape": shape}
         return ProductConvolution.rebuild(self.arguments() | changes | {"boundary": "open"})
 

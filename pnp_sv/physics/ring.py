@@ -19,6 +19,8 @@ from pnp_sv.physics.tiles import fast_length
 _GUARD = 8  # Pixels around the scene, into which its spline coefficients fade.
 _RINGS_A_BAND = 32
 _MOST_TRANSFER_VALUES = 2**30
+# Measured. A polar cell also takes 3 bytes of transfer function for each ring within its reach.
+_BYTES_A_CELL = 100
 
 
 class RingConvolution(BlurOperator):
@@ -41,6 +43,7 @@ class RingConvolution(BlurOperator):
     """
 
     channel_axes: ClassVar = {"psfs": 1}
+    croppable = True
     psfs: Tensor
 
     def __init__(
@@ -68,11 +71,6 @@ class RingConvolution(BlurOperator):
         self.radii = checks.real_tensor(radii, "radii").numpy()
         if self.radii.shape != (len(psfs),) or (np.diff(self.radii) <= 0).any():
             raise ValueError(f"got radii {self.radii} for {len(psfs)} PSFs; give one each, rising")
-        if np.pi * (furthest + size) ** 2 * size * self.channels > _MOST_TRANSFER_VALUES:
-            raise ValueError(
-                f"rings out to {furthest:.0f} pixels with PSFs of {size} would need over 8 GiB; "
-                "use ShiftVaryingBlur, whose memory does not depend on the radius"
-            )
 
     @classmethod
     def from_lens(
@@ -129,18 +127,45 @@ class RingConvolution(BlurOperator):
         own = {"psfs": self.psfs, "radii": torch.from_numpy(self.radii), "centre": self.centre}
         return super().arguments() | own
 
+    def cropped(self, offset: tuple[int, int], shape: Shape) -> Self:
+        """The operator of the part of the sensor whose first pixel is ``offset``, as (row, col).
+
+        It has a polar grid of its own, and so equals the whole up to their interpolation.
+        """
+        checks.check_crop(offset, shape, self.shape)
+        moved = {"shape": shape, "centre": np.subtract(self.centre, offset), "boundary": "open"}
+        return self.rebuild(self.arguments() | moved)
+
+    def footprint(self, shape: Shape) -> float:
+        # The largest polar grid is that of a crop with the optical centre in its corner.
+        radius = min(np.hypot(*shape), _furthest(self.shape, self.centre)) + self.psf_shape[0]
+        return 2 * np.pi * radius**2 * self.channels * (3 * self.psf_shape[0] + _BYTES_A_CELL)
+
 
 class _Rings:
     """The polar grid of one operator, and the transfer functions between its rings.
 
-    Source ring s has radius s + ½ and lights the image rings s − reach to s + reach. Image rings
-    are stored from −reach on: a negative radius is the opposite side of the centre.
+    Source ring s has radius inner + s + ½ and lights the image rings s − reach to s + reach. Image
+    rings are stored from −reach on: a negative radius is the opposite side of the centre.
+
+    If the centre lies outside the scene, the grid is only the sector that holds the scene. Light
+    that wraps round the ends of that sector lands outside the frame.
     """
 
     def __init__(self, blur: RingConvolution, like: Tensor) -> None:
         self.margin, self.reach = blur.margin, blur.psf_shape[0] // 2 + 3
-        self.count = int(_furthest(blur.shape, blur.centre)) + self.reach
-        self.angles = fast_length(int(2 * np.pi * self.count))
+        nearest = np.clip(blur.centre, 0, np.subtract(blur.shape, 1)) - blur.centre
+        self.inner = max(int(np.hypot(*nearest)) - self.reach, 0)
+        outer = int(_furthest(blur.shape, blur.centre)) + self.reach
+        self.count, self.turn = outer - self.inner, fast_length(int(2 * np.pi * outer))
+        self.step = 2 * np.pi / self.turn
+        self.start, width = _sector(self.margin, blur.centre)
+        self.angles = min(fast_length(int(width / self.step) + 1), self.turn)
+        if self.count * self.angles / 2 * blur.psf_shape[0] * blur.channels > _MOST_TRANSFER_VALUES:
+            raise ValueError(
+                f"rings out to {outer} pixels with PSFs of {blur.psf_shape[0]} would need over "
+                "8 GiB; solve in blocks, or use ShiftVaryingBlur"
+            )
         self._place(blur.centre, like)
         self.bands = [
             (first, self._transfer(blur, first, like))
@@ -151,33 +176,34 @@ class _Rings:
         """Where the source rings lie in the scene, and the frame's pixels among the image rings."""
         guarded = Margin(self.margin.scene, (2 * _GUARD + 1,) * 2).scene
         (top, _), (left, _) = self.margin.widths
-        radius, angle = np.arange(self.count)[:, None] + 0.5, np.arange(self.angles) / self.angles
-        rows = (centre[0] + top + _GUARD + radius * np.sin(2 * np.pi * angle)).ravel()
-        cols = (centre[1] + left + _GUARD + radius * np.cos(2 * np.pi * angle)).ravel()
+        radius = self.inner + np.arange(self.count)[:, None] + 0.5
+        angle = self.start + self.step * np.arange(self.angles)
+        rows = (centre[0] + top + _GUARD + radius * np.sin(angle)).ravel()
+        cols = (centre[1] + left + _GUARD + radius * np.cos(angle)).ravel()
         inside = (rows >= 1) & (rows < guarded[0] - 2) & (cols >= 1) & (cols < guarded[1] - 2)
         self.inside = torch.from_numpy(np.flatnonzero(inside)).to(like.device)
         self.to_polar = SplineSampler(rows[inside], cols[inside], guarded, like)
 
         down, across = np.indices(self.margin.frame).reshape(2, -1) - np.array(centre)[:, None]
-        turn = np.arctan2(down, across) / (2 * np.pi) * self.angles % self.angles
+        turn = (np.arctan2(down, across) - self.start) / self.step % self.turn
         self.seam = Margin((self.count + 2 * self.reach, self.angles), (1, 7))
-        ring = np.hypot(down, across) - 0.5 + self.reach
+        ring = np.hypot(down, across) - self.inner - 0.5 + self.reach
         self.to_frame = SplineSampler(ring, turn + 3, self.seam.scene, like)
 
     def _transfer(self, blur: RingConvolution, first: int, like: Tensor) -> Tensor:
         """``(2 reach + 1, C, rings, frequencies)`` for the band of source rings from ``first``."""
-        last = min(first + _RINGS_A_BAND, self.count)
-        kept = min(int(np.pi * 2**0.5 * last) + 16, self.angles // 2)
+        last = self.inner + min(first + _RINGS_A_BAND, self.count)
+        kept = min(int(np.pi * 2**0.5 * last * self.angles / self.turn) + 16, self.angles // 2)
         gaps = np.arange(-self.reach, self.reach + 1)[:, None]
-        turns = np.exp(2j * np.pi * np.arange(self.angles) / self.angles)
+        turns = np.exp(1j * self.step * np.fft.fftfreq(self.angles, 1 / self.angles))
         spectra = []
-        for radius in np.arange(first, last) + 0.5:
+        for radius in np.arange(self.inner + first, last) + 0.5:
             near = abs(turns - 1) * radius < 2 * self.reach if radius > self.reach else slice(None)
             kernel = like.new_zeros(blur.channels, len(gaps), self.angles)
             values = blur.sample(radius, (radius + gaps) * turns[near] - radius)
             kernel[..., near] = torch.from_numpy(values).to(like.dtype).to(like.device)
             # The area of a polar cell, with the midpoint rule's correction at the centre.
-            area = (radius - (radius < 1) / 24) * 2 * np.pi / self.angles
+            area = (radius - (radius < 1) / 24) * self.step
             spectra.append(torch.fft.rfft(prefilter(kernel, -2))[..., :kept] * area)
         spline = (2 + torch.cos(2 * np.pi * torch.arange(kept).to(like) / self.angles)) / 3
         return (torch.stack(spectra) / spline).permute(2, 1, 0, 3).contiguous()
@@ -206,6 +232,19 @@ class _Rings:
                 part = given[:, :, source : source + count, :kept]
                 result[:, :, target : target + count, :kept].addcmul_(part, factors)
         return torch.fft.irfft(result, self.angles)
+
+
+def _sector(margin: Margin, centre: tuple[float, float]) -> tuple[float, float]:
+    """The first angle and the width of the sector that holds the scene and its guard."""
+    rows, cols = (
+        np.array([-before - _GUARD, n + after + _GUARD]) - middle
+        for n, (before, after), middle in zip(margin.frame, margin.widths, centre, strict=True)
+    )
+    if rows.prod() <= 0 and cols.prod() <= 0:
+        return 0, 2 * np.pi
+    corners = cols + 1j * rows[:, None]
+    angles = np.angle(corners / corners.mean())
+    return np.angle(corners.mean()) + angles.min(), np.ptp(angles)
 
 
 def _centre(shape: Shape, centre: Any) -> tuple[float, float]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pnp_sv.optics import Lens, SeidelLens
 from pnp_sv.physics import checks
-from pnp_sv.physics.boundary import Boundary, Shape
+from pnp_sv.physics.boundary import Boundary, Place, Shape
 from pnp_sv.physics.nodes import corner_to_corner, nodes_at
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.resampling import bin_psfs
@@ -32,6 +32,7 @@ class ShiftVaryingBlur(BlurOperator):
         shape: The frame's ``(height, width)``.
         positions: ``(n, 2)`` rows and columns in pixels of the frame, in any order.
         normalize: Scale each PSF to unit sum. False keeps vignetting.
+        place: Set by `cropped`, for a part of a circular frame.
 
     See `BlurOperator` for ``boundary`` and the other settings.
     """
@@ -47,13 +48,14 @@ class ShiftVaryingBlur(BlurOperator):
         *,
         positions: Any = None,
         normalize: bool = True,
+        place: Place | None = None,
         **settings: Any,
     ) -> None:
         psfs = checks.real_tensor(psfs, "PSFs")
         places, layout = _arrange(tuple(psfs.shape), checks.frame_shape(shape), positions)
         super().__init__(shape=shape, psf_shape=layout[2:], channels=layout[1], **settings)
         self.keep("psfs", psfs)
-        self.nodes, self.normalize = nodes_at(places), normalize
+        self.nodes, self.normalize = nodes_at(places, checks.as_place(place)), normalize
         stack = psfs.reshape(layout)
         checks.check_light(stack if normalize else stack.abs().sum(0, keepdim=True))
         checks.check_unwrapped(stack)
@@ -117,17 +119,19 @@ class ShiftVaryingBlur(BlurOperator):
         return float(down), float(across)
 
     def arguments(self) -> dict[str, Any]:
-        return super().arguments() | {
+        own = {
             "psfs": self.psfs.reshape(-1, self.channels, *self.psf_shape),
             "positions": torch.from_numpy(self.positions),
             "normalize": self.normalize,
         }
+        return super().arguments() | own | ({"place": self.nodes.place} if self.nodes.place else {})
 
     def cropped(self, offset: tuple[int, int], shape: Shape) -> Self:
         """The operator of the part of the sensor whose first pixel is ``offset``, as (row, col)."""
         checks.check_crop(offset, shape, self.shape)
-        moved = {"shape": shape, "positions": self.positions - offset}
-        return self.rebuild(self.arguments() | moved | {"boundary": "open"})
+        moved = {"shape": shape, "positions": self.positions - offset, "boundary": "open"}
+        place = Place((0, 0), self.shape, True) if self.boundary == "circular" else self.nodes.place
+        return self.rebuild(self.arguments() | moved | {"place": place and place.moved(offset)})
 
     def binned(self, factor: int) -> Self:
         """The operator of the sensor with ``factor`` × ``factor`` pixels joined into one."""
@@ -137,6 +141,7 @@ class ShiftVaryingBlur(BlurOperator):
             "psfs": bin_psfs(self.kernels.detach(), int(factor)),
             "shape": (int(self.shape[0] // factor), int(self.shape[1] // factor)),
             "positions": (self.positions + 0.5) / factor - 0.5,
+            "place": None,
             "report": {k: v for k, v in self.report.items() if k != "lens" or factor == 1},
         }
         return self.rebuild(self.arguments() | changes)

@@ -3,13 +3,16 @@
 import logging
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise, product
+from typing import Any
 
 import numpy as np
 from deepinv.physics import LinearPhysics
 
+from pnp_sv.physics.joined import Joined
 from pnp_sv.physics.model import described
 from pnp_sv.solvers import Solver
 
@@ -18,7 +21,7 @@ logger = logging.getLogger("pnp_sv")
 Box = tuple[slice, ...]
 
 DEFAULT_MEMORY = "1.5GiB"
-_BYTES_A_PIXEL = 300
+_BYTES_A_PIXEL = 400
 # Blocks begin at multiples of this, where a network's strides begin too.
 GRAIN = 16
 _BLEND = 16
@@ -30,6 +33,7 @@ class Block:
     """The pixels that are ``solved`` together, and those of them that are ``kept``.
 
     The rest is a halo, spoiled by the cut. Each block fades into the next over its last pixels.
+    With a circular boundary the halo reaches beyond the frame, and wraps round.
     """
 
     frame: tuple[int, ...]
@@ -39,6 +43,14 @@ class Block:
     @property
     def whole(self) -> bool:
         return shape_of(self.kept) == self.frame
+
+    def pixels(self, read: Callable[[Box], Any], join: Callable[[list], Any] = np.block) -> Any:
+        """The solved pixels, given ``read(box)``: the ``(..., h, w)`` array of a box in the frame.
+
+        Where they wrap round, ``join`` gets the parts as nested lists.
+        """
+        parts = self._parts(read)
+        return parts.item() if parts.size == 1 else join(parts.tolist())
 
     def trim(self, image: np.ndarray) -> np.ndarray:
         """From the solved pixels to the kept ones."""
@@ -61,9 +73,13 @@ class Block:
         A zero or mirrored boundary still holds at the frame's own edges. Along a cut it is wrong,
         so the pixels within a PSF's reach of a cut are left out.
         """
-        if shape_of(self.solved) == self.frame:
+        if self.solved == tuple(slice(0, n) for n in self.frame):
             return physics, True
-        part = physics.cropped(tuple(span.start for span in self.solved), shape_of(self.solved))
+
+        def crop(box: Box) -> LinearPhysics:
+            return physics.cropped(tuple(span.start for span in box), shape_of(box))
+
+        part = self.pixels(crop, Joined)
         if physics.boundary in ("open", "circular"):
             return part, True
         inside = tuple(
@@ -73,6 +89,17 @@ class Block:
         explained = np.zeros(part.shape, bool)
         explained[inside] = True
         return part.rebuild(part.arguments() | {"boundary": physics.boundary}), explained
+
+    def _parts(self, make: Callable[[Box], Any]) -> np.ndarray:
+        """``make(box)`` for each box of the frame that the solved pixels cover, in their order."""
+        axes = [
+            [
+                slice(max(span.start - lap, 0), min(span.stop - lap, n))
+                for lap in range(span.start // n * n, span.stop, n)
+            ]
+            for span, n in zip(self.solved, self.frame, strict=True)
+        ]
+        return np.fromiter(map(make, product(*axes)), object).reshape(list(map(len, axes)))
 
 
 def shape_of(box: Box) -> tuple[int, ...]:
@@ -95,15 +122,21 @@ def cut_frame(
     halos = [GRAIN * (-(-k // GRAIN) + 1) for k in physics.psf_shape]
     most = [max(n // (halo + _BLEND), 1) for n, halo in zip(frame, halos, strict=True)]
     most = most if physics.croppable and solver.works_in_blocks else list(counts)
+    circular = getattr(physics, "boundary", None) == "circular"
+    footprint, plans = getattr(physics, "footprint", lambda shape: 0), []
     while True:
-        axes = list(map(_spans, frame, counts, halos))
+        wraps = circular and max(counts) > 1
+        axes = [_spans(*axis, wraps) for axis in zip(frame, counts, halos, strict=True)]
         sides = [max(solved.stop - solved.start for solved, _ in spans) for spans in axes]
-        needed = _BYTES_A_PIXEL * colours * np.add(sides, physics.psf_shape).prod(dtype=float)
+        pixels = np.add(sides, physics.psf_shape).prod(dtype=float)
+        needed = _BYTES_A_PIXEL * colours * pixels + footprint(sides)
+        plans.append((needed, sides, axes))
         if needed <= budget or counts == most:
             break
         counts[int(np.argmax(np.multiply(sides, np.less(counts, most))))] += 1
 
-    what = "plane" if max(counts) == 1 else "block"
+    needed, sides, axes = min(plans, key=lambda plan: plan[0])
+    what = "plane" if max(map(len, axes)) == 1 else "block"
     cause = f"a {'×'.join(map(str, sides))} {what} needs about {needed / 2**30:.2g} GiB"
     if needed > machine:
         raise ValueError(f"{cause}, and this machine has {machine / 2**30:.0f}; crop it")
@@ -118,15 +151,16 @@ def _machine_memory() -> float:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def _spans(n: int, count: int, halo: int) -> list[tuple[slice, slice]]:
+def _spans(n: int, count: int, halo: int, wraps: bool) -> list[tuple[slice, slice]]:
     """The solved and the kept pixels of each block along one axis.
 
     A block also ends a whole number of grains from the frame's end, since DPIR flips the image.
     """
     cuts = [GRAIN * round(i * (n - _BLEND) / count / GRAIN) for i in range(count)] + [n]
+    beyond = halo * wraps
     return [
         (
-            slice(max(first - halo, 0), min(last + _BLEND + halo + n % GRAIN, n)),
+            slice(max(first - halo, -beyond), min(last + _BLEND + halo + n % GRAIN, n + beyond)),
             slice(first, min(last + _BLEND, n)),
         )
         for first, last in pairwise(cuts)

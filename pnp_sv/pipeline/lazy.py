@@ -86,8 +86,12 @@ class _Source:
         other.values = bind(self.values, after) if is_dask_collection(self.values) else self.values
         return other
 
-    def part(self, image: int, channels: slice, box: Box, after: Any = None) -> Any:
-        """It is not read before the task ``after``, so that it need not wait in memory."""
+    def pixels(self, image: int, channels: slice, block: Block, after: Any) -> Any:
+        """They are not read before the task ``after``, so that they need not wait in memory."""
+        read = partial(self._part, image, channels, after)
+        return block.pixels(read, delayed(np.block)) if self.axes else read(block.kept)
+
+    def _part(self, image: int, channels: slice, after: Any, box: Box) -> Any:
         places = {"B": image, "C": channels, "H": box[0], "W": box[1]}
         index: Any = tuple(places[axis] for axis in self.axes)
         if isinstance(self.values, np.ndarray) and not isinstance(self.values, np.memmap):
@@ -116,7 +120,7 @@ def _tasks(arrays: list[_Source], plane: tuple[int, slice], shared: Any) -> Call
     arrays = arrays if after is None else [array.again(after) for array in arrays]
 
     def task(block: Block) -> Any:
-        parts = (array.part(image, channels, block.solved, after) for array in arrays)
+        parts = (array.pixels(image, channels, block, after) for array in arrays)
         return delayed(Task)(_opaque(block), channels.start, *parts, _opaque(shared))
 
     return task

@@ -87,6 +87,9 @@ def spread_windows(solver: Solver, frame: tuple[int, ...]) -> list[Block]:
 
 def extremes(solver: Solver, task: Task) -> list[Extreme]:
     """Windows at a block's brightest and darkest place. Lone pixels do not count."""
+    frame, solved = task.block.frame, task.block.solved
+    ends = zip(solved, frame, strict=True)
+    task = _window(task, tuple(slice(max(span.start, 0), min(span.stop, n)) for span, n in ends))
     usable, solved = np.isfinite(task.y) & (np.asarray(task.weights) > 0), task.block.solved
     found = []
     for sign in (1, -1):
@@ -94,13 +97,7 @@ def extremes(solver: Solver, task: Task) -> list[Extreme]:
         for axis in range(light.ndim):
             light = np.minimum(light, np.roll(light, 1, axis))
         place = np.add(np.unravel_index(light.argmax(), light.shape), [s.start for s in solved])
-        box = _around(solver, place, solved)
-        parts = {
-            name: _part(getattr(task, name), within(box, solved))
-            for name in ("y", "weights", "background")
-        }
-        window = replace(task, block=Block(task.block.frame, box, box), **parts)
-        found.append(Extreme(float(light.max()), window))
+        found.append(Extreme(float(light.max()), _window(task, _around(solver, place, solved))))
     return found
 
 
@@ -139,5 +136,9 @@ def _around(solver: Solver, centre: Any, outer: Box) -> Box:
     return tuple(spans)
 
 
-def _part(values: Any, box: Box) -> Any:
-    return values[..., *box].copy() if np.ndim(values) else values
+def _window(task: Task, box: Box) -> Task:
+    """The task of a box within the solved pixels of ``task``."""
+    index = ..., *within(box, task.block.solved)
+    whole = {name: getattr(task, name) for name in ("y", "weights", "background")}
+    parts = {name: values[index].copy() for name, values in whole.items() if np.ndim(values)}
+    return replace(task, block=Block(task.block.frame, box, box), **parts)

@@ -1,6 +1,7 @@
 """Blocks against the same frame in one piece."""
 
 import json
+import tracemalloc
 from pathlib import Path
 
 import dask.array as da
@@ -12,24 +13,26 @@ import zarr
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
 from pnp_sv.pipeline import deblur_image, survey
-from pnp_sv.pipeline.blocks import cut_frame, in_bytes, shape_of
+from pnp_sv.pipeline.blocks import Block, cut_frame, in_bytes, shape_of
 from tests.helpers import apply, gaussian, lens_blur, observe, photo
+from tests.physics.test_operators import OPERATORS, assert_adjoint, deep, make, noise
 
 PHYSICS = lens_blur(235)
 SHARP, Y = observe(PHYSICS, photo(251), noise=0.01)
-FOUR = 13_000_000
+FOUR = 17_400_000
 MILD = ps.ShiftVaryingBlur(np.array([[gaussian(5, 0.8), gaussian(5, 1.1)]]), (21, 300))
-STRIP, THREE = observe(MILD, photo(304)[60:85], noise=0.01)[1], 1_550_000
+STRIP, THREE = observe(MILD, photo(304)[60:85], noise=0.01)[1], 2_070_000
 
 
 @pytest.mark.parametrize("frame", [(64, 700), (333, 1001), (8192, 8192), (129, 127)])
-@pytest.mark.parametrize("memory", ["20MB", "100MB", "1.5GiB"])
-def test_blocks_fit_their_budget_and_their_weights_add_up_to_one(frame, memory):
-    solver = ps.Wiener(ps.ShiftVaryingBlur(gaussian(21, 2), frame))
+@pytest.mark.parametrize("memory", ["27MB", "100MB", "1.5GiB"])
+@pytest.mark.parametrize("boundary", ["open", "circular"])
+def test_blocks_fit_their_budget_and_their_weights_add_up_to_one(frame, memory, boundary):
+    solver = ps.Wiener(ps.ShiftVaryingBlur(gaussian(21, 2), frame, boundary=boundary))
     total = np.zeros(frame, np.float32)
     for block in cut_frame(solver, frame, 1, memory):
         total[block.kept] += block.fade()
-        assert 300 * np.prod(shape_of(block.solved)) < in_bytes(memory)
+        assert 400 * np.prod(shape_of(block.solved)) < in_bytes(memory)
     assert total.min() == total.max() == 1
 
 
@@ -167,7 +170,7 @@ def test_the_command_resumes_from_its_blocks_and_then_tidies_up(run, counted, mo
     monkeypatch.setitem(ps.denoisers.registry.TRAINING_FREE, "counted", counting)
     MILD.save("scope.safetensors"), ps.write_image("y.tif", STRIP)
     command = ["deblur", "y.tif", "--psf", "scope.safetensors", "--denoiser", "counted"]
-    command += ["--iterations", 1, "--memory", "1.55MB", "-o", "x.ome.zarr"]
+    command += ["--iterations", 1, "--memory", "2.07MB", "-o", "x.ome.zarr"]
     TALLY.fails_at = 3
     assert run(*command, refused=...).exit_code != 0
     assert not Path("x.ome.zarr").exists()
@@ -180,7 +183,141 @@ def test_the_command_resumes_from_its_blocks_and_then_tidies_up(run, counted, mo
     )
 
 
+class Uncut(ps.ShiftVaryingBlur):
+    croppable = False
+
+
 def test_an_operator_that_cannot_be_cut_is_solved_whole(caplog):
-    physics = ps.ShiftVaryingNeuralOperator.untrained((21, 300), psf_size=5, rank=1)
+    physics = Uncut(gaussian(5, 1), (21, 300))
     assert len(cut_frame(ps.Wiener(physics), physics.shape, 1, "0.2MB")) == 1
     assert "cannot be cut" in caplog.text
+
+
+def ring(rng, shape, k, **settings):
+    psfs = [gaussian(13, 1.2), gaussian(13, 1.2, 2)]
+    return ps.RingConvolution(psfs, shape, centre=(0.3 * shape[0], 0.6 * shape[1]), **settings)
+
+
+def deeper(rng, shape, k, **settings):
+    return ps.ShiftVaryingNeuralOperator.untrained(
+        shape, psf_size=3, rank=2, layers=3, downsample=7, **settings
+    )
+
+
+CUTTABLE = [*(build for build in OPERATORS if build.__name__ != "ring"), deeper, ring]
+# The rings of a crop lie elsewhere than those of the whole. Both are within 0.006 of the truth.
+TOLERANCES = dict.fromkeys(CUTTABLE, 1e-12) | {ring: 0.006}
+
+
+@pytest.mark.filterwarnings("ignore::pnp_sv.physics.PSFWarning")
+@pytest.mark.parametrize("build", CUTTABLE)
+@pytest.mark.parametrize("boundary", ["open", "circular"])
+def test_a_crop_is_that_part_of_the_whole(build, boundary, tmp_path):
+    physics, tolerance = make(build, (70, 90), boundary=boundary), TOLERANCES[build]
+    scene = torch.from_numpy(np.random.default_rng(0).random((1, 1, *physics.margin.scene)))
+    for (top, left), shape in [((0, 0), (20, 25)), ((10, 40), (30, 30)), ((55, 1), (15, 89))]:
+        physics.cropped((0, left), (70, 90 - left)).cropped((top, 0), shape).save(tmp_path / "a")
+        part = ps.load_physics(tmp_path / "a")
+        seen = part.observe(scene[..., top:, left:][..., *map(slice, part.margin.scene)])
+        expected = physics.observe(scene)[..., top:, left:][..., *map(slice, shape)]
+        np.testing.assert_allclose(seen, expected, rtol=0, atol=tolerance)
+        psfs = (
+            part.psfs_at(np.array([[7.0, 9]])),
+            physics.psfs_at(np.array([[top + 7.0, left + 9]])),
+        )
+        np.testing.assert_allclose(*psfs, atol=1e-7)
+        assert_adjoint(part)
+
+
+@pytest.mark.filterwarnings("ignore::pnp_sv.physics.PSFWarning")
+@pytest.mark.parametrize("build", CUTTABLE)
+@pytest.mark.parametrize("solved", [np.s_[-9:12, 20:47], np.s_[-40:35, -5:10]])
+def test_a_block_that_wraps_round_sees_what_the_circular_frame_sees(build, solved):
+    physics = make(build, (30, 40), boundary="circular")
+    block, x = Block((30, 40), solved, np.s_[0:5, 0:5]), np.random.default_rng(0).random((30, 40))
+    part, _ = block.operator(physics)
+    rows, cols = (
+        axis + span.start for axis, span in zip(part.margin.coordinates, solved, strict=True)
+    )
+    seen = part.observe(torch.from_numpy(x[rows[:, None] % 30, cols % 40])[None, None])
+    y = apply(physics, x)
+    expected = block.pixels(lambda box: y[box])
+    np.testing.assert_array_equal(
+        expected, y[np.r_[solved[0]][:, None] % 30, np.r_[solved[1]] % 40]
+    )
+    np.testing.assert_allclose(seen[0, 0], expected, rtol=0, atol=TOLERANCES[build])
+    np.testing.assert_allclose(
+        part.psf_at(-solved[0].start - 3, -solved[1].start + 25 * (solved[1].start > 0) + 5),
+        physics.psfs_at(np.array([[27.0, 25 * (solved[1].start > 0) + 5]]))[0, 0],
+        atol=1e-7,
+    )
+    assert_adjoint(part)
+
+
+def test_a_circular_frame_in_blocks_is_restored_as_well_at_its_edges():
+    psfs = np.array([[gaussian(9, 1), gaussian(9, 1.4, 0.8)]])
+    physics = ps.ShiftVaryingBlur(psfs, (96, 400), boundary="circular")
+    # A scene that does repeat. A step between opposite edges would be a border to the prior in one
+    # piece, and an edge in a block.
+    sharp = np.roll(photo(400)[100:196], (40, 150), (0, 1))
+    y = apply(physics, sharp) + np.random.default_rng(0).normal(0, 0.003, sharp.shape)
+    solver, settings = ps.DPIR(physics), {"memory": "13MB", "weights": np.ones(y.shape)}
+    lazy = ps.reconstruct_blocks(solver, y, **settings)
+    assert lazy.numblocks[1] > 1
+    blocks, whole = lazy.compute(), solver.reconstruct(y)
+    for part in (..., np.pad(np.zeros((88, 392), bool), 4, constant_values=True)):
+        assert psnr(blocks[part], sharp[part]) > psnr(whole[part], sharp[part]) - 0.05
+    streamed = deblur_image(ps.Image(y, "YX"), solver, **settings).data
+    np.testing.assert_allclose(streamed, blocks, atol=1e-5)
+
+
+def test_the_channels_of_a_circular_frame_keep_their_psfs_in_blocks():
+    psfs = np.array([[[gaussian(5, width) for width in (0.6, 0.8, 1)]]])
+    physics = ps.ShiftVaryingBlur(psfs, (21, 400), boundary="circular")
+    y = physics.A(torch.tensor(photo(400)[:63].reshape(1, 3, 21, 400)))[0].numpy()
+    solver = ps.Wiener(physics, noise=0.01, colour=False)
+    block = Block((21, 400), np.s_[-32:53, -32:64], np.s_[0:21, 0:32])
+    part = solver.through(block.operator(physics)[0]).reconstruct(block.pixels(lambda b: y[:, *b]))
+    assert psnr(block.trim(part), solver.reconstruct(y)[..., :32]) > 40
+
+
+def smooth_layers(rng, shape, k, **settings):
+    kernels = np.array([[gaussian(5, 0.7), gaussian(5, 1, 0.6)]] * 2)[:, :, None]
+    share = rng.random((2, 1, 1, 2, 5))
+    maps = np.concatenate([share, 1 - share], 1), np.ones((2, 2, 1, 1, 1))
+    return ps.ShiftVaryingNeuralOperator(kernels, *maps, shape, **settings)
+
+
+@pytest.mark.parametrize(("build", "memory"), [(ring, "48MB"), (smooth_layers, "6MB")])
+@pytest.mark.parametrize("boundary", ["open", "zero"])
+def test_ring_and_learned_operators_in_blocks_equal_one_piece(build, memory, boundary):
+    physics, sharp = make(build, (40, 400), boundary=boundary), photo(400)[100:140]
+    y = apply(physics, sharp) + np.random.default_rng(0).normal(0, 0.01, sharp.shape)
+    solver = ps.DPIR(physics)
+    lazy = ps.reconstruct_blocks(solver, y, memory=memory)
+    assert lazy.numblocks[1] > 1
+    assert psnr(lazy.compute(), sharp) == pytest.approx(
+        psnr(solver.reconstruct(y), sharp), abs=0.05
+    )
+
+
+@pytest.mark.filterwarnings("ignore::pnp_sv.physics.PSFWarning")
+@pytest.mark.parametrize("build", [ring, smooth_layers, deep])
+@pytest.mark.parametrize("corner", [(0, 0), (29_990, 60_000), (99_000, 45_000)])
+def test_the_memory_of_a_block_does_not_follow_the_frame(build, corner):
+    physics = make(build, (100_000, 100_000))
+    tracemalloc.start()  # It sees NumPy's memory, and the profiler sees torch's.
+    with torch.profiler.profile(profile_memory=True) as profile:
+        part = physics.cropped(corner, (48, 48))
+        part.A(noise(1, 1, 48, 48, dtype=torch.float32))
+        part.psf_grid((2, 2))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    held = sum(event.self_cpu_memory_usage for event in profile.events())
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    assert 0 < max(held, largest, peak) < physics.footprint((48, 48)) + 400 * 64**2
+
+
+def test_a_ring_too_large_for_one_piece_says_so():
+    with pytest.raises(ValueError, match="solve in blocks"):
+        make(ring, (20_000, 20_000)).observe(torch.zeros(()).expand(1, 1, 20_016, 20_016))
