@@ -107,10 +107,13 @@ def deblur_image(
     background = planes.fitted("background", solver.background)
 
     def read(index: Index, shared: Shared, block: Block) -> Task:
-        own, ground = (m[..., *block.solved] if np.ndim(m) else m for m in (trust, background))
-        y, alpha = planes.read(index, block.solved), image.stack[index][image.colours :]
+        def cut(values: Any) -> Any:
+            return block.pixels(lambda box: np.asarray(values[..., *box]))
+
+        own, ground = (cut(m) if np.ndim(m) else m for m in (trust, background))
+        y, alpha = block.pixels(partial(planes.read, index)), image.stack[index][image.colours :]
         if len(alpha):  # A transparent pixel was not measured.
-            own = own * (np.asarray(alpha[0][*block.solved]) != 0)
+            own = own * (cut(alpha[0]) != 0)
         return Task(block, planes.channel(index), y, own, ground, shared)
 
     plan = Plan(solver, blocks, lambda index, shared: partial(read, index, shared), call, solver)
