@@ -44,12 +44,13 @@ def frame_shape(shape: Any) -> Shape:
     return height, width
 
 
-def as_place(place: Any) -> Place | None:
-    """A `Place` from its fields, as a saved operator holds them."""
+def as_place(place: Any, shape: Shape) -> Place | None:
+    """The `Place` of a frame from its fields, as a saved operator holds them."""
     if place is None:
         return None
-    corner, whole, circular = place
-    return Place((index(corner[0]), index(corner[1])), frame_shape(whole), bool(circular))
+    (row, col), whole, circular = place
+    check_crop((row, col), shape, frame_shape(whole))
+    return Place((index(row), index(col)), frame_shape(whole), bool(circular))
 
 
 def check_light(psfs: Tensor) -> None:

@@ -1,13 +1,13 @@
 """Open a saved operator."""
 
 from pnp_sv.physics.neural import ShiftVaryingNeuralOperator
-from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.physics.operator import OPERATORS, BlurOperator
 from pnp_sv.physics.product_convolution import MaskedMotionBlur, ProductConvolution
 from pnp_sv.physics.ring import RingConvolution
 from pnp_sv.physics.shift_varying import ShiftVaryingBlur
 from pnp_sv.storage import StrPath, load_tensors
 
-OPERATORS: dict[str, type[BlurOperator]] = {
+OPERATORS |= {
     kind.__name__: kind
     for kind in (
         ShiftVaryingBlur,
@@ -17,6 +17,8 @@ OPERATORS: dict[str, type[BlurOperator]] = {
         ShiftVaryingNeuralOperator,
     )
 }
+# What NumPy, SciPy and torch raise for arguments of the wrong kind.
+_MALFORMED = LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError
 
 
 def load_physics(path: StrPath) -> BlurOperator:
@@ -24,6 +26,6 @@ def load_physics(path: StrPath) -> BlurOperator:
     tensors, settings = load_tensors(path, "operator")
     try:
         return OPERATORS[settings["class"]].rebuild(settings["arguments"] | tensors)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except _MALFORMED as error:
         message = f"{path} is not an operator that this release knows ({error!r})"
         raise ValueError(message) from error

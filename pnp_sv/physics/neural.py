@@ -64,7 +64,7 @@ class ShiftVaryingNeuralOperator(BlurOperator):
         super().__init__(shape=shape, psf_shape=reach, channels=channels, **settings)
         for name, part in parts.items():
             self.keep(name, part if part.requires_grad else nn.Parameter(part.float(), False))
-        self.place = checks.as_place(place)
+        self.place = checks.as_place(place, self.shape)
 
     @classmethod
     def untrained(

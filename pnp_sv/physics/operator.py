@@ -1,5 +1,7 @@
 """What every blur operator shares: boundaries, caching, the data step and saving."""
 
+import inspect
+import json
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +21,9 @@ from pnp_sv.physics.strips import StripFilter
 from pnp_sv.storage import StrPath, save_tensors
 
 T = TypeVar("T")
+
+#: The classes that can be saved and loaded, by name. `pnp_sv.physics.loading` lists ours.
+OPERATORS: dict[str, type["BlurOperator"]] = {}
 
 
 class BlurOperator(LinearPhysics, ABC):
@@ -57,16 +62,18 @@ class BlurOperator(LinearPhysics, ABC):
         # deepinv's defaults are lambdas, which could not be sent to another process.
         super().__init__(A=None, noise_model=ZeroNoise(), sensor_model=nn.Identity())
         self.noise_model.noise_model = nn.Identity()
-        if boundary not in PAD_MODES:
+        if not isinstance(boundary, str) or boundary not in PAD_MODES:
             raise ValueError(f"got boundary={boundary!r}; use one of {', '.join(PAD_MODES)}")
         if not 0 <= error < 1:
             raise ValueError(f"got error={error}; give a share of the intensity range, 0 to 1")
         self.shape, self.psf_shape = frame_shape(shape), psf_shape
         self.boundary, self.channels, self.error = boundary, channels, float(error)
         self.offset: list[float] = np.broadcast_to(np.asarray(offset, float), channels).tolist()
+        if not np.isfinite(self.offset).all():
+            raise ValueError(f"got offset={offset}; give a finite number, or one for each channel")
         self.report = dict(report or {})
         self.margin = Margin(self.shape, psf_shape)
-        self._cache: dict[Any, tuple[Any, Any]] = {}
+        self._cache: dict[Any, tuple[Any, Any, list[Tensor]]] = {}
 
     @property
     def sharp_shape(self) -> Shape:
@@ -82,12 +89,22 @@ class BlurOperator(LinearPhysics, ABC):
         """The exact transpose of `observe`."""
 
     def A(self, x: Tensor, **kwargs: Any) -> Tensor:
-        """Blur a ``(B, C, H, W)`` frame, continued outward as the boundary says."""
-        return self.observe(self.margin.extend(self._checked(x), PAD_MODES[self.boundary]))
+        """Blur a ``(B, C, H, W)`` frame, continued outward as the boundary says.
+
+        Keywords such as ``psfs=`` hold for this call alone, here and in the methods below.
+        """
+        own = self.changed(**kwargs)
+        return own.observe(own.margin.extend(own._checked(x), PAD_MODES[own.boundary]))
 
     def A_adjoint(self, y: Tensor, **kwargs: Any) -> Tensor:
         """The exact transpose of `A`."""
-        return self.margin.fold(self.backproject(self._checked(y)), PAD_MODES[self.boundary])
+        own = self.changed(**kwargs)
+        return own.margin.fold(own.backproject(own._checked(y)), PAD_MODES[own.boundary])
+
+    def A_dagger(self, y: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """deepinv's least-squares solution."""
+        rest = {name: kwargs[name] for name in kwargs.keys() - self._own(kwargs).keys()}
+        return LinearPhysics.A_dagger(self.changed(**kwargs), y, *args, **rest)
 
     def prox_l2(
         self,
@@ -100,6 +117,8 @@ class BlurOperator(LinearPhysics, ABC):
         **kwargs: Any,
     ) -> Tensor:
         """Minimise γ/2 ‖Ax − y‖² + ½ ‖x − z‖², at any scale of the data, with gradients."""
+        if (own := self.changed(**kwargs)) is not self:
+            return own.prox_l2(z, y, gamma, solver, max_iter, tol)
         z = z if isinstance(z, Tensor) else torch.full_like(y, z or 0)
         rho = 1 / torch.as_tensor(gamma).to(y)
         rho = rho.reshape(rho.shape + (1,) * (4 - rho.ndim))
@@ -160,6 +179,31 @@ class BlurOperator(LinearPhysics, ABC):
                 arguments[name] = arguments[name].narrow(axis, index, 1)
         return self.rebuild(arguments)
 
+    def changed(self, **keywords: Any) -> Self:
+        """The operator with other values of its constructor's arguments, such as ``psfs=``.
+
+        Other keywords are ignored, since deepinv also passes those of the noise model.
+        """
+        if not (changes := self._own(keywords)):
+            return self
+        # The tensors themselves, so that those which are being trained go on being trained.
+        arguments = self.arguments()
+        arguments |= {name: part for name, part in self.named_parameters() if name in arguments}
+        self._check_rebuilds(arguments)
+        try:
+            return self.rebuild(arguments | changes)
+        except TypeError as error:
+            raise ValueError(f"cannot change {', '.join(changes)} ({error})") from error
+
+    def update_parameters(self, **kwargs: Any) -> None:
+        """Become the `changed` operator, as deepinv's ``update`` asks. The noise model stays."""
+        if (other := self.changed(**kwargs)) is self:
+            return
+        other.noise_model, other.sensor_model = self.noise_model, self.sensor_model
+        other._device_holder = self._device_holder
+        kept = vars(LinearPhysics()).keys() - {"_parameters", "_buffers", "_modules"}
+        self.__dict__.update({name: part for name, part in vars(other).items() if name not in kept})
+
     @classmethod
     def rebuild(cls, arguments: Mapping[str, Any]) -> Self:
         """The inverse of `arguments`. It does not repeat the warnings of the first building."""
@@ -168,10 +212,19 @@ class BlurOperator(LinearPhysics, ABC):
 
     def save(self, path: StrPath) -> None:
         """Write a safetensors file for `load_physics`."""
-        arguments = self.arguments()
+        kind, arguments = type(self).__name__, self.arguments()
+        if OPERATORS.get(kind) is not type(self):
+            raise ValueError(
+                f"load_physics could not open a saved {kind}; first add the class to "
+                "pnp_sv.physics.loading.OPERATORS, under its name"
+            )
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-        plain = {name: value for name, value in arguments.items() if name not in tensors}
-        save_tensors(path, "operator", tensors, {"class": type(self).__name__, "arguments": plain})
+        try:
+            plain = json.loads(json.dumps({k: v for k, v in arguments.items() if k not in tensors}))
+        except TypeError as error:
+            raise ValueError(f"a saved {kind} holds only tensors and JSON ({error})") from error
+        self._check_rebuilds(plain | tensors)
+        save_tensors(path, "operator", tensors, {"class": kind, "arguments": plain})
 
     def cached(self, name: str, like: Tensor, build: Callable[[], T]) -> T:
         """Build once for each dtype and device, and again when the operator's tensors change."""
@@ -182,7 +235,8 @@ class BlurOperator(LinearPhysics, ABC):
         stamp = [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
         if key not in self._cache or self._cache[key][0] != stamp:
             with torch.inference_mode(False), torch.no_grad():
-                self._cache[key] = stamp, build()
+                # Holding the tensors' memory keeps new ones from taking the same addresses.
+                self._cache[key] = stamp, build(), [tensor.detach() for tensor in tensors]
         return self._cache[key][1]
 
     def keep(self, name: str, tensor: Tensor) -> None:
@@ -197,6 +251,30 @@ class BlurOperator(LinearPhysics, ABC):
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, psf_shape={self.psf_shape}, boundary={self.boundary!r}"
+
+    def _own(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the ``keywords`` that name an argument or a tensor of this operator."""
+        if not keywords:
+            return {}
+        names = {*self.arguments(), *inspect.signature(type(self)).parameters, *self.state_dict()}
+        return {k: value for k, value in keywords.items() if k in names and value is not None}
+
+    @torch.no_grad()
+    def _check_rebuilds(self, arguments: Mapping[str, Any]) -> None:
+        """Refuse a user's class if its `arguments` build an operator that blurs differently."""
+        if type(self).__module__.startswith("pnp_sv."):
+            return
+        x = torch.rand(1, self.channels, *self.shape, generator=torch.Generator().manual_seed(0))
+        x = x.to(self._device_holder.device)
+        try:
+            same = self.rebuild(arguments).to(x.device).A(x).allclose(self.A(x), atol=1e-6)
+        except (TypeError, ValueError):
+            same = False
+        if not same:
+            raise ValueError(
+                f"{type(self).__name__}.arguments() does not rebuild this operator; add to it "
+                "every argument of the constructor"
+            )
 
     def _checked(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or x.ndim != 4 or x.shape[2:] != self.shape:

@@ -201,10 +201,17 @@ class MaskedMotionBlur(ProductConvolution):
         kernels = torch.stack([kernel / kernel.sum(), still])
         super().__init__(kernels, torch.stack([mask, 1 - mask]), **settings)
 
+    def changed(self, **keywords: Any) -> Self:
+        if any(keywords.get(name) is not None for name in self.channel_axes):
+            raise ValueError("a MaskedMotionBlur takes a new kernel= or mask=, and not its terms")
+        return super().changed(**keywords)
+
     @classmethod
     def rebuild(cls, arguments: Mapping[str, Any]) -> Self:
         rest = dict(arguments)
-        return cls(rest.pop("kernels")[0, 0], rest.pop("weights")[0, 0], **rest)
+        return cls(
+            **{"kernel": rest.pop("kernels")[0, 0], "mask": rest.pop("weights")[0, 0]} | rest
+        )
 
 
 def motion_kernel(length: float, angle: float = 0.0) -> np.ndarray:

@@ -249,8 +249,8 @@ def _sector(margin: Margin, centre: tuple[float, float]) -> tuple[float, float]:
 
 def _centre(shape: Shape, centre: Any) -> tuple[float, float]:
     place = (np.array(shape) - 1) / 2 if centre is None else np.asarray(centre, float)
-    if place.shape != (2,) or not np.isfinite(place).all():
-        raise ValueError(f"got centre={centre}; give its (row, col)")
+    if place.shape != (2,) or not (abs(place) < checks.MAX_FRAME_PIXELS**0.5 * 2).all():
+        raise ValueError(f"got centre={centre}; give its (row, col), in or near the frame")
     return float(place[0]), float(place[1])
 
 

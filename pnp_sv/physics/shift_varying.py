@@ -55,7 +55,9 @@ class ShiftVaryingBlur(BlurOperator):
         places, layout = _arrange(tuple(psfs.shape), checks.frame_shape(shape), positions)
         super().__init__(shape=shape, psf_shape=layout[2:], channels=layout[1], **settings)
         self.keep("psfs", psfs)
-        self.nodes, self.normalize = nodes_at(places, checks.as_place(place)), normalize
+        if normalize not in (True, False):
+            raise ValueError(f"got normalize={normalize!r}; give True or False")
+        self.nodes, self.normalize = nodes_at(places, checks.as_place(place, self.shape)), normalize
         stack = psfs.reshape(layout)
         checks.check_light(stack if normalize else stack.abs().sum(0, keepdim=True))
         checks.check_unwrapped(stack)

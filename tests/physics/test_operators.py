@@ -9,6 +9,7 @@ import torch
 from deepinv.tests import test_physics as deepinv_tests
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import signal
 
 import pnp_sv as ps
 from tests.helpers import gaussian, matrix
@@ -176,6 +177,102 @@ def test_a_trained_parameter_is_not_served_from_the_cache():
         first = physics.A(x)
         psfs *= 2
         torch.testing.assert_close(physics.A(x), 2 * first)
+
+
+def other_tensors(build):
+    """Another operator of the same layout, and the keywords that make ours into it."""
+    ours, other = make(build).arguments(), build(np.random.default_rng(1), (12, 11), (4, 5))
+    if build is motion:
+        return other, {"kernel": other.kernels[0], "mask": other.weights[0]}
+    given = {name: other.arguments()[name].flip(0) for name in other.channel_axes}
+    return type(other)(**ours | given), given
+
+
+@every_operator
+def test_update_brings_new_psfs_to_every_method_and_keeps_the_noise_model(build):
+    physics, (other, given), (z, y) = make(build), other_tensors(build), noise(2, 1, 1, 12, 11)
+    physics.set_noise_model(deepinv.physics.GaussianNoise(0.1))
+    assert not torch.allclose(physics.prox_l2(z, y, 5), other.prox_l2(z, y, 5))
+    physics.update(**given, sigma=torch.tensor(0.25), factor=2)
+    torch.testing.assert_close(physics.A(z), other.A(z))
+    torch.testing.assert_close(physics.prox_l2(z, y, 5), other.prox_l2(z, y, 5))
+    torch.testing.assert_close(physics.psf_at(3, 4), other.psf_at(3, 4))
+    assert physics.noise_model.sigma == 0.25
+
+
+@every_operator
+def test_keywords_hold_for_one_call(build):
+    physics, (other, given), (z, y) = make(build), other_tensors(build), noise(2, 1, 1, 12, 11)
+    before = physics.A(z)
+    for name, arguments in {
+        "A": [z],
+        "forward": [z],
+        "A_adjoint": [y],
+        "prox_l2": [z, y, 5],
+    }.items():
+        result = getattr(physics, name)(*arguments, **given, seed=1)
+        torch.testing.assert_close(result, getattr(other, name)(*arguments))
+    torch.testing.assert_close(physics.A_dagger(y, **given), other.A_dagger(y))
+    torch.testing.assert_close(physics.A(z), before, rtol=0, atol=0)
+
+
+def test_new_psfs_may_have_another_size_and_take_gradients():
+    physics, x = ps.ShiftVaryingBlur(gaussian(3, 1), (9, 9), boundary="zero"), noise(1, 1, 9, 9)
+    psf = noise(5, 4).abs().requires_grad_()
+    physics.update(psfs=psf)
+    expected = signal.convolve(x[0, 0], psf.detach() / psf.detach().sum())[2:11, 2:11]
+    np.testing.assert_allclose(physics.A(x).detach()[0, 0], expected, atol=1e-12)
+    assert torch.autograd.grad(physics.A(x).square().sum(), psf)[0].all()
+
+
+@pytest.mark.parametrize(
+    ("build", "given", "cause"),
+    [
+        (grid, {"psfs": torch.ones(4, 1, 3, 3)}, "one position a PSF"),
+        (grid, {"psfs": torch.full((6, 3, 3), torch.nan)}, "NaN"),
+        (motion, {"weights": torch.ones(2, 12, 11)}, "mask="),
+    ],
+)
+def test_an_update_that_does_not_fit_is_refused_and_changes_nothing(build, given, cause):
+    physics, x = make(build), noise(1, 1, 12, 11)
+    with pytest.raises(ValueError, match=cause):
+        physics.update(**given)
+    torch.testing.assert_close(physics.A(x), make(build).A(x))
+
+
+def test_replaced_tensors_are_not_served_from_the_cache():
+    physics, x = ps.ShiftVaryingBlur(np.ones((1, 1)), (6, 6), normalize=False), noise(1, 1, 6, 6)
+    for gain in range(2, 12):
+        physics.psfs = None  # The next tensor is likely to take the address of this one.
+        physics.psfs = torch.full((1, 1), gain, dtype=torch.float64)
+        torch.testing.assert_close(physics.A(x), gain * x)
+
+
+def test_deepinvs_trainer_measures_through_the_psfs_of_each_sample():
+    x, psfs = noise(3, 1, 9, 9).float(), noise(3, 3, 3).abs()
+    physics, seen = ps.ShiftVaryingBlur(gaussian(5, 1), (9, 9), boundary="zero"), []
+
+    class Model(torch.nn.Conv2d):
+        def forward(self, y, physics, **keywords):
+            seen.append((y, physics.psf_at(4, 4)))
+            return super().forward(physics.A_adjoint(y))
+
+    model = Model(1, 1, 1)
+    samples = deepinv.datasets.TensorDataset(x=x, params={"psfs": psfs})
+    deepinv.Trainer(
+        model=model,
+        physics=physics,
+        optimizer=torch.optim.SGD(model.parameters(), 0.1),
+        train_dataloader=torch.utils.data.DataLoader(samples),
+        online_measurements=True,
+        epochs=1,
+        device="cpu",
+        save_path=None,
+        verbose=False,
+    ).train()
+    for image, psf, (y, used) in zip(x, psfs / psfs.sum((1, 2), True), seen, strict=True):
+        np.testing.assert_allclose(y[0, 0], signal.convolve(image[0], psf, "same"), atol=1e-5)
+        np.testing.assert_allclose(used, psf, atol=1e-7)
 
 
 @every_operator

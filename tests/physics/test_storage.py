@@ -6,7 +6,8 @@ import safetensors.torch
 import torch
 
 import pnp_sv as ps
-from pnp_sv.storage import atomic, save_tensors
+from pnp_sv.physics.loading import OPERATORS
+from pnp_sv.storage import atomic, load_tensors, save_tensors
 
 SAVED = Path(__file__).parents[1] / "data"
 
@@ -40,6 +41,67 @@ def test_a_frame_beyond_the_limit_is_refused(tmp_path):
     save_tensors(tmp_path / "a", "operator", {"psfs": torch.ones(3, 3)}, arguments)
     with pytest.raises(ValueError, match="the limit is"):
         ps.load_physics(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        ("ShiftVaryingBlur", "normalize", "no"),
+        ("ShiftVaryingBlur", "offset", 10**400),
+        ("ShiftVaryingBlur", "offset", float("nan")),
+        ("ShiftVaryingBlur", "error", torch.ones(3)),
+        ("ShiftVaryingBlur", "boundary", ["zero"]),
+        ("ProductConvolution", "shape", "6x5"),
+        ("RingConvolution", "centre", [1e30, 1e30]),
+        ("ShiftVaryingNeuralOperator", "place", [[10**30, 0], [9, 9], True]),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_a_malformed_setting_is_refused_in_one_line(kind, name, value, tmp_path):
+    tensors, header = load_tensors(SAVED / f"format-1/operators/{kind}.safetensors", "operator")
+    (tensors if torch.is_tensor(value) else header["arguments"])[name] = value
+    save_tensors(tmp_path / "a", "operator", tensors, header)
+    with pytest.raises(ValueError, match=r"\A.*is not an operator.*\Z"):
+        ps.load_physics(tmp_path / "a")
+
+
+class Dimmer(ps.BlurOperator):
+    def __init__(self, shape, share=1.0, **settings):
+        super().__init__(shape=shape, psf_shape=(1, 1), **settings)
+        self.share = share
+
+    def observe(self, scene):
+        return self.share * scene
+
+    backproject = observe
+
+
+class Complete(Dimmer):
+    def arguments(self):
+        return super().arguments() | {"share": self.share}
+
+
+def test_a_users_operator_is_saved_only_if_it_can_be_loaded(tmp_path, monkeypatch):
+    path, x = tmp_path / "a", torch.ones(1, 1, 2, 2)
+    with pytest.raises(ValueError, match="OPERATORS"):
+        Complete((2, 2), 0.5).save(path)
+    monkeypatch.setitem(OPERATORS, "Dimmer", Dimmer)
+    monkeypatch.setitem(OPERATORS, "Complete", Complete)
+    with pytest.raises(ValueError, match="every argument of the constructor"):
+        Dimmer((2, 2), 0.5).save(path)
+    with pytest.raises(ValueError, match="tensors and JSON"):
+        Complete((2, 2), np.array(0.5)).save(path)
+    assert not path.exists()
+    Complete((2, 2), 0.5).save(path)
+    torch.testing.assert_close(ps.load_physics(path).A(x), x / 2)
+
+
+def test_a_users_operator_is_updated_only_if_it_can_be_rebuilt():
+    physics, x = Complete((2, 2), 0.5), torch.ones(1, 1, 2, 2)
+    physics.update(share=0.25)
+    torch.testing.assert_close(physics.A(x), x / 4)
+    with pytest.raises(ValueError, match="every argument of the constructor"):
+        Dimmer((2, 2), 0.5).update(boundary="zero")
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
