@@ -9,6 +9,7 @@ import torch
 
 import pnp_sv as ps
 from pnp_sv.networks import Trained
+from pnp_sv.storage import load_tensors
 from pnp_sv.training import Schedule, train_denoiser
 
 
@@ -62,3 +63,16 @@ def test_a_checkpoint_resumes_to_the_weights_of_the_unbroken_run(folder, tmp_pat
     )
     assert steps == [5, 6, 7, 8]
     assert_recorded(1000 * network.predict[2].bias.view(6, 6), file, atol=0.1)
+
+
+def test_a_checkpoint_without_a_digest_is_a_marked_start_and_never_a_result(tmp_path, caplog):
+    file = Path(__file__).parent / "data" / "format-1" / "checkpoint.safetensors"
+    settings = {"layer": "svt", "patch": 32, "scenes": 2, "batch": 1}
+    settings["checkpoint"] = Path(shutil.copyfile(file, tmp_path / "checkpoint"))
+    with pytest.raises(ValueError, match="does not record the images"):
+        train_denoiser({}, tmp_path / "w", Schedule(steps=4), **settings)
+    for steps in (5, 6):
+        train_denoiser({}, tmp_path / "w", Schedule(steps=steps), **settings)
+        record = load_tensors(tmp_path / "w", "denoiser")[1]["training"]
+        assert (record["steps"], record["unverified_steps"]) == (steps, 4)
+    assert caplog.text.count("unverified") == 1

@@ -104,6 +104,7 @@ def train_denoiser(
         validate=partial(validate, network),
         checkpoint=checkpoint,
         recipe=recipe,
+        inputs=(patches, start and Path(start), search if layer == "density" else None),
         callback=callback,
     )
     if Team.of_launcher().leads:

@@ -8,6 +8,7 @@ from numpy.random import Generator
 from skimage.transform import rescale
 from torch import Tensor
 
+from pnp_sv.digest import digest
 from pnp_sv.training.scenes import DARK_SCENES, dead_leaves
 
 _SCENE_SIZE, _SMALLEST_MIRRORED = 192, 32
@@ -32,6 +33,7 @@ class Patches:
         mirror: bool = False,
     ) -> None:
         self.channels, self.size = channels, size
+        self._source = digest(list(images.values()), channels, size, scenes, mirror)
         if not images and not scenes:
             raise ValueError("got no images and no synthetic scenes to train on")
         smallest = min(size, _SMALLEST_MIRRORED) if mirror else size
@@ -57,6 +59,10 @@ class Patches:
         self.images = [image for group, _ in shares for image in group]
         odds = np.array([share / len(group) for group, share in shares for _ in group])
         self.odds = odds / odds.sum()
+
+    def __identity__(self) -> str:
+        """What it was made from. The synthetic scenes' last bits may differ between machines."""
+        return self._source
 
     def draw(self, rng: Generator, count: int) -> Tensor:
         """A ``(count, channels, size, size)`` batch."""

@@ -60,6 +60,10 @@ class SimulatedPairs:
         held_out = torch.cat(self.patches.validation[:_VALIDATION_FRAMES])
         self.validation = self._measure(np.random.default_rng(0), operators[0], held_out)
 
+    def __identity__(self) -> dict[str, Any]:
+        """A run may go on with another device, which rounds the validation frames differently."""
+        return vars(self) | {"device": None, "validation": None}
+
     def draw(self, rng: Generator, count: int) -> Frames:
         physics = self.operators[int(rng.integers(len(self.operators)))]
         return self._measure(rng, physics, self.patches.draw(rng, count))

@@ -39,7 +39,9 @@ def train_shivanet(
     response = fingerprint(physics)
     recipe = model.settings | {"operator": f"{response.square().sum():.4g}", "noise": pairs.noise}
     flat = physics.A(torch.ones(1, pairs.channels, *physics.shape)).detach()
-    outcome = train_network(model, pairs, schedule, given=(flat,), recipe=recipe, **settings)
+    outcome = train_network(
+        model, pairs, schedule, given=(flat,), recipe=recipe, origin=physics, **settings
+    )
     trained = Trained(model, physics.shape, response, pairs.noise, asdict(schedule) | outcome)
     if Team.of_launcher().leads:
         trained.save(output)
@@ -55,10 +57,15 @@ def train_network(
     device: str = "cpu",
     given: tuple[Tensor, ...] = (),
     recipe: dict[str, Any] | None = None,
+    origin: Any = None,
     checkpoint: Path | None = None,
     callback: Callable[[Report], None] | None = None,
 ) -> dict[str, float]:
-    """Fit any ``model(blurred, *given)`` in place. Each process takes ``batch`` frames a step."""
+    """Fit any ``model(blurred, *given)`` in place. Each process takes ``batch`` frames a step.
+
+    A checkpoint knows ``model`` and ``given`` by their values, or else by the ``origin`` from which
+    the ``recipe`` and the seed made them.
+    """
     where = pick_device(device)
     model.to(where)
     given = tuple(tensor.to(where) for tensor in given)
@@ -81,6 +88,7 @@ def train_network(
         validate=validate,
         checkpoint=checkpoint,
         recipe=(recipe or {}) | {"batch": batch},
+        inputs=(pairs, (model, given) if origin is None else origin),
         callback=callback,
     )
     return outcome | {"batch": batch}

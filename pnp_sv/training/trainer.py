@@ -1,10 +1,13 @@
 """The one training loop: a schedule, a budget, validation and exact resumption."""
 
+import atexit
+import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,8 +17,13 @@ from numpy.random import Generator
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
+from pnp_sv.digest import digest
 from pnp_sv.storage import load_tensors, save_tensors
 from pnp_sv.training.muon import optimisers
+
+logger = logging.getLogger("pnp_sv")
+
+_BUDGET = "steps", "minutes"
 
 
 @dataclass(frozen=True)
@@ -36,16 +44,11 @@ class Team:
         """Whether this is the one process that writes files and reports."""
         return self.rank == 0
 
-    @contextmanager
-    def joined(self, device: torch.device) -> Iterator[None]:
-        ours = self.size > 1 and not distributed.is_initialized()
-        if ours:
+    def join(self, device: torch.device) -> None:
+        """Meet the others, until this process ends: under one launcher they cannot meet twice."""
+        if self.size > 1 and not distributed.is_initialized():
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        try:
-            yield
-        finally:
-            if ours:
-                distributed.destroy_process_group()
+            atexit.register(distributed.destroy_process_group)
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the team, in one exchange."""
@@ -75,11 +78,18 @@ class Schedule:
     report_every: int = 500
 
     def __post_init__(self) -> None:
-        limits = [limit for limit in (self.steps, self.minutes) if limit is not None]
-        if not limits or min(limits) <= 0:
-            raise ValueError(
-                f"got steps={self.steps} and minutes={self.minutes}; give a positive budget"
-            )
+        if self.steps is None and self.minutes is None:
+            raise ValueError("got neither steps nor minutes; give a positive budget")
+        for name, value in asdict(self).items():
+            zero = name in ("weight_decay", "seed")
+            valid = isinstance(value, Real) and (0 < float(value) < np.inf or (zero and value == 0))
+            if not valid and not (value is None and name in _BUDGET):
+                kind = "budget" if name in _BUDGET else "number" + " or 0" * zero
+                raise ValueError(f"got {name}={value!r}; give a positive {kind}")
+
+    def __identity__(self) -> dict[str, Any]:
+        """A run stays the same one when its budget, or how often it reports, is changed."""
+        return asdict(self) | dict.fromkeys([*_BUDGET, "report_every"])
 
     def fraction(self, step: int, seconds: float) -> float:
         """The share of the budget that is spent."""
@@ -109,53 +119,60 @@ def train(
     validate: Callable[[], float],
     checkpoint: Path | None = None,
     recipe: Mapping[str, Any] | None = None,
+    inputs: Any = None,
     callback: Callable[[Report], None] | None = None,
 ) -> dict[str, float]:
     """Fit ``model`` in place, and return its size, the steps, the seconds and the last score.
 
     ``loss`` draws its batch from the generator that it is given. That generator depends only on
     the seed, the step and the process, so a run resumed from ``checkpoint`` equals an unbroken
-    one. ``recipe`` describes the run; a checkpoint of another recipe is refused.
+    one. A checkpoint of another run is refused. A run is known by its schedule, its ``recipe`` of
+    plain settings, and the content of its ``inputs``: by default, the model and the loss.
 
     Under ``torchrun`` the processes average their gradients. On a GPU that has bfloat16, the loss
     is computed in mixed precision.
     """
     steppers = optimisers(model, schedule.weight_decay)
-    step, seconds = 0, 0.0
-    if checkpoint is not None and checkpoint.exists():
-        step, seconds = _resume(checkpoint, model, steppers, recipe)
+    progress: dict[str, Any] = {"step": 0, "seconds": 0.0, "recipe": recipe}
+    if checkpoint is not None:
+        progress["digest"] = digest(schedule, recipe, (model, loss) if inputs is None else inputs)
+        if checkpoint.exists():
+            progress = _resume(checkpoint, model, steppers, schedule, progress)
+    step, seconds = progress["step"], progress["seconds"]
 
     team, device = Team.of_launcher(), next(model.parameters()).device
     mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    team.join(device)
     score = None
-    with team.joined(device):
-        while schedule.fraction(step, seconds) < 1:
-            started = time.perf_counter()
-            model.zero_grad()
-            with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
-                value = loss(np.random.default_rng([schedule.seed, step, team.rank]))
-            value.backward()
-            team.average([p.grad for p in model.parameters() if p.grad is not None])
-            if not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
-                raise ValueError(f"the loss is not finite at step {step}; lower the learning rate")
-            for optimiser in steppers:
-                optimiser.param_groups[0]["lr"] = schedule.rate(step, seconds)
-                optimiser.step()
-            # The time is shared too, so that all keep one learning rate and stop together.
-            shared = torch.tensor([value.item(), time.perf_counter() - started], device=device)
-            team.average([shared])
-            step, seconds = step + 1, seconds + float(shared[1])
+    while schedule.fraction(step, seconds) < 1:
+        started = time.perf_counter()
+        model.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16) if mixed else nullcontext():
+            value = loss(np.random.default_rng([schedule.seed, step, team.rank]))
+        value.backward()
+        team.average([p.grad for p in model.parameters() if p.grad is not None])
+        if not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            raise ValueError(f"the loss is not finite at step {step}; lower the learning rate")
+        for optimiser in steppers:
+            optimiser.param_groups[0]["lr"] = schedule.rate(step, seconds)
+            optimiser.step()
+        # The time is shared too, so that all keep one learning rate and stop together.
+        shared = torch.tensor([value.item(), time.perf_counter() - started], device=device)
+        team.average([shared])
+        step, seconds = step + 1, seconds + float(shared[1])
 
-            fraction, score = schedule.fraction(step, seconds), None
-            if team.leads and (step % schedule.report_every == 0 or fraction >= 1):
-                score = _score(model, validate)
-                if checkpoint is not None:
-                    progress = {"step": step, "seconds": seconds, "recipe": recipe}
-                    _save(checkpoint, model, steppers, progress)
-            if team.leads and callback is not None:
-                callback(Report(step, seconds, min(fraction, 1), float(shared[0]), score))
-    score = _score(model, validate) if score is None else score
-    outcome = {"steps": step, "seconds": seconds, "score": score}
+        fraction, score = schedule.fraction(step, seconds), None
+        if team.leads and (step % schedule.report_every == 0 or fraction >= 1):
+            score = _score(model, validate)
+            if checkpoint is not None:
+                _save(checkpoint, model, steppers, progress | {"step": step, "seconds": seconds})
+        if team.leads and callback is not None:
+            callback(Report(step, seconds, min(fraction, 1), float(shared[0]), score))
+    # All return one score, so that a search takes the same path in each process.
+    last = torch.tensor([_score(model, validate) if score is None else score], device=device)
+    team.average([last])
+    outcome = {"steps": step, "seconds": seconds, "score": float(last)}
+    outcome |= {name: progress[name] for name in progress.keys() & {"unverified_steps"}}
     return outcome | {"parameters": sum(p.numel() for p in model.parameters())}
 
 
@@ -178,13 +195,26 @@ def _save(
 
 
 def _resume(
-    path: Path, model: nn.Module, steppers: list[Optimizer], recipe: Mapping[str, Any] | None
-) -> tuple[int, float]:
+    path: Path,
+    model: nn.Module,
+    steppers: list[Optimizer],
+    schedule: Schedule,
+    run: dict[str, Any],
+) -> dict[str, Any]:
+    """Load the checkpoint of this ``run``, and return its progress."""
     tensors, progress = load_tensors(path, "checkpoint")
-    if progress["recipe"] != recipe:
+    advice = "name another checkpoint, or delete it to start again"
+    if "digest" not in progress and progress["recipe"] == run["recipe"]:
+        # Earlier releases kept only the recipe. Such weights are a start, and never a result.
+        unknown = f"{path} does not record the images and settings of its {progress['step']} steps"
+        if schedule.fraction(progress["step"], progress["seconds"]) >= 1:
+            raise ValueError(f"{unknown}; give a larger budget to go on from it, {advice}")
+        logger.warning("%s; going on from it, with those steps marked as unverified", unknown)
+        progress |= {"digest": run["digest"], "unverified_steps": progress["step"]}
+    if progress.get("digest") != run["digest"]:
         raise ValueError(
-            f"{path} belongs to the run {progress['recipe']}, not to {recipe}; "
-            "name another checkpoint, or delete it to start again"
+            f"{path} belongs to the run {progress['recipe']}, whose images, operator, starting "
+            f"weights, settings or version differ from this one's; {advice}"
         )
 
     def under(prefix: str) -> dict[str, Tensor]:
@@ -196,4 +226,4 @@ def _resume(
         state = {index: under(f"optimiser/{which}/{index}/") for index in groups[0]["params"]}
         used = {index: values for index, values in state.items() if values}
         optimiser.load_state_dict({"state": used, "param_groups": groups})
-    return progress["step"], progress["seconds"]
+    return progress

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import pnp_sv as ps
+from pnp_sv.denoisers.trainable import load_network
 from pnp_sv.evaluation import psnr
 from pnp_sv.evaluation.suite import Entry, parse_suite
 from pnp_sv.networks import Restorer, Trained
@@ -66,6 +67,20 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
         train_shivanet(lens_blur(16, widen=1.2, boundary="zero"), *arguments, checkpoint=kept)
 
 
+def test_a_checkpoint_knows_its_images_its_operators_and_the_weights_it_began_with(tmp_path):
+    def run(frames, bias=0):
+        model = torch.nn.Conv2d(1, 1, 1)
+        torch.nn.init.ones_(model.weight), torch.nn.init.constant_(model.bias, bias)
+        return train_network(model, frames, Schedule(steps=1), checkpoint=tmp_path / "checkpoint")
+
+    assert run(pairs()) == run(pairs())
+    others = [pairs(noise=0.02), pairs(lens_blur(16, widen=1.00001, boundary="zero"))]
+    others.append(SimulatedPairs([PHYSICS], {"photo": photo(41)[None]}, noise=0.01, scenes=0))
+    for arguments in [(pairs(), 1), *zip(others)]:
+        with pytest.raises(ValueError, match="belongs to the run"):
+            run(*arguments)
+
+
 def test_scenes_are_turned_before_they_are_blurred():
     physics = lens_blur(40, boundary="zero")
     sharp, blurred = pairs(physics, noise=0).draw(np.random.default_rng(0), 24)
@@ -93,13 +108,19 @@ def test_random_lenses_stay_within_their_spread():
 TEAM = """
 import os
 import torch
-from pnp_sv.training import Schedule, train
+from pathlib import Path
+from pnp_sv.training import Schedule, train, train_denoiser
 
 model = torch.nn.Linear(3, 1)
 torch.nn.init.zeros_(model.weight), torch.nn.init.zeros_(model.bias)
 loss = lambda rng: (model(torch.tensor(rng.random(3)).float()) - 0.1).square().sum()
 train(model, loss, Schedule(steps=5, warmup=1), validate=float)
 open(f"rank{os.environ['RANK']}.txt", "w").write(" ".join(map(str, model.weight[0].tolist())))
+
+# The search for a density trains many times in each process.
+tiny = {"search": 4, "patch": 16, "scenes": 1, "checkpoint": Path("checkpoint")}
+network = train_denoiser({}, Path("w"), Schedule(steps=2), layer="density", **tiny)
+network.save(f"density{os.environ['RANK']}")
 """
 
 
@@ -120,6 +141,8 @@ def test_two_processes_equal_one_that_takes_both_batches(tmp_path):
     for rank in (0, 1):
         result = np.loadtxt(tmp_path / f"rank{rank}.txt")
         np.testing.assert_allclose(result, model.weight[0].detach(), rtol=1e-5)
+    first, second = (load_network(tmp_path / f"density{rank}").state_dict() for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("source", ["simulated", "measured"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pnp_sv as ps
-from pnp_sv.denoisers.trainable import load_network
+from pnp_sv.denoisers.trainable import load_network, new_network
 from pnp_sv.evaluation import psnr
 from pnp_sv.training import Schedule, train_denoiser
 from pnp_sv.training.muon import Muon
@@ -33,6 +33,37 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
     with pytest.raises(ValueError, match="belongs to the run"):
         train_denoiser(images, tmp_path / "b", schedule, channels=3, **settings)
+
+
+@pytest.mark.parametrize("change", ["images", "start", "seed", "learning_rate", "scenes"])
+def test_a_checkpoint_serves_a_larger_budget_and_no_other_run(tmp_path, change):
+    def run(steps, images=0, seed=0, learning_rate=1e-3, scenes=0):
+        done, schedule = [], Schedule(steps=steps, seed=seed, learning_rate=learning_rate)
+        train_denoiser(
+            {"photo": photo(20)[None] ** (1 + images)},
+            tmp_path / "w",
+            schedule,
+            **{"layer": "conv", "patch": 16, "scenes": scenes, "start": tmp_path / "start"},
+            checkpoint=tmp_path / "checkpoint",
+            callback=lambda report: done.append(report.step),
+        )
+        return done
+
+    new_network(1, "conv").save(tmp_path / "start")
+    assert (run(2), run(3)) == ([1, 2], [3])
+    weights = (tmp_path / "w").read_bytes()
+    if change == "start":
+        new_network(1, "conv").save(tmp_path / "start")
+    with pytest.raises(ValueError, match="belongs to the run"):
+        run(3, **({} if change == "start" else {change: 1}))
+    assert (tmp_path / "w").read_bytes() == weights
+
+
+@pytest.mark.parametrize("option", ["--learning-rate", "--minutes"])
+@pytest.mark.parametrize("value", ["-1", "nan", "inf"])
+def test_a_rate_or_a_budget_that_is_not_positive_is_refused(run, option, value):
+    run("train", "denoiser", "-o", "w", "--steps", 1, option, value, refused="give a positive")
+    assert list(Path().iterdir()) == []
 
 
 def test_the_command_trains_a_denoiser_that_works(run):
