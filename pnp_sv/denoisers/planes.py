@@ -24,9 +24,11 @@ class PlaneDenoiser:
 
     def __call__(self, x: Tensor, sigma: Tensor | float) -> Tensor:
         levels = noise_levels(x, sigma).flatten().repeat_interleave(x.shape[1])
-        planes = mix_colours(x, OPPONENT).flatten(0, 1)
-        result = torch.stack([self._plane(*pair) for pair in zip(planes, levels, strict=True)])
-        return mix_colours(result.view(x.shape), OPPONENT.T)
+        # Decompositions and distances between patches need more than half precision.
+        with torch.autocast(x.device.type, enabled=False):
+            planes = mix_colours(x, OPPONENT).flatten(0, 1)
+            result = torch.stack([self._plane(*pair) for pair in zip(planes, levels, strict=True)])
+            return mix_colours(result.view(x.shape), OPPONENT.T)
 
     def _plane(self, plane: Tensor, sigma: Tensor) -> Tensor:
         contrast, (height, width) = plane - plane.mean(), plane.shape

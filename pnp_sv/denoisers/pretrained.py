@@ -1,6 +1,7 @@
 """Published networks: deepinv's architectures, with weights from the hub or from a file."""
 
 import pickle
+import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from deepinv import models
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from pnp_sv.denoisers.adapter import NetworkDenoiser
 from pnp_sv.storage import StrPath
@@ -72,16 +74,29 @@ class Pretrained:
             ) from error
 
 
+class _Skipped:
+    """Stands in for any object that is saved beside the weights, so that none is ever built."""
+
+    def __init__(self, *arguments: object) -> None: ...
+
+    def __setstate__(self, state: object) -> None: ...
+
+
 def _read_weights(path: Path) -> dict[str, Tensor]:
+    """A training checkpoint also holds its settings and scores, as objects of any class."""
+    refusal = ValueError(f"{path} is damaged, or holds more than plain weights")
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+        others = get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+        with safe_globals([(_Skipped, name) for name in others]):
+            saved = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, SafetensorError) as error:
-        raise ValueError(f"{path} is damaged, or holds more than plain weights") from error
-    if not isinstance(saved, dict):
-        raise ValueError(f"{path} holds a {type(saved).__name__}, not a dictionary of weights")
-    return saved.get("state_dict") or saved.get("params") or saved
+        raise refusal from error
+    state = isinstance(saved, dict) and (saved.get("state_dict") or saved.get("params") or saved)
+    if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
+        raise refusal
+    return state
 
 
 def _shapes(state: Mapping[str, Tensor]) -> dict[str, object]:

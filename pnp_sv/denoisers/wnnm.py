@@ -74,7 +74,8 @@ class LearnedThresholds(Trainable):
     def thresholds(self, values: Tensor, count: int) -> Tensor:
         # Measured against the largest singular value that noise alone would give.
         excess = (values / (count**0.5 + SIZE)).clamp(0.05, 50).log()
-        return values * torch.sigmoid(self.predict(excess) - 6 * excess)
+        learned = self.predict(excess.to(next(self.parameters())))
+        return values * torch.sigmoid(learned.to(excess) - 6 * excess)
 
     def forward(self, x: Tensor, sigma: Tensor | float) -> Tensor:
         def shrink(values: Tensor, count: int) -> Tensor:

@@ -1,3 +1,5 @@
+import argparse
+import json
 import shutil
 from importlib.metadata import EntryPoint, EntryPoints
 from importlib.util import find_spec
@@ -169,6 +171,23 @@ def test_a_file_with_objects_in_it_is_not_loaded(tmp_path):
     torch.save({"weights": Path("x")}, tmp_path / "w.pth")
     with pytest.raises(ValueError, match="more than plain weights"):
         ps.get_denoiser("ffdnet", weights=tmp_path / "w.pth")
+
+
+class Trap:
+    def __reduce__(self):
+        return json.loads, ("This fails if it is ever run.",)
+
+
+def test_gray_gsdrunet_weights_load_from_a_training_checkpoint(tmp_path):
+    model, x = (
+        deepinv.models.GSDRUNet(in_channels=1, out_channels=1),
+        NOISY[:, :1, :16, :16].float(),
+    )
+    beside = {"settings": argparse.Namespace(nb=2), "best": np.float64(31), "callback": Trap()}
+    torch.save({"state_dict": model.state_dict(), **beside}, tmp_path / "gray.ckpt")
+    denoise = ps.get_denoiser("gsdrunet", weights=tmp_path / "gray.ckpt")
+    with torch.no_grad():
+        torch.testing.assert_close(denoise(x, 0.1), model(x, 0.1))
 
 
 def plugin(channels, weights):

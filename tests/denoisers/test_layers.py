@@ -180,5 +180,21 @@ def test_each_layer_learns_and_opens_from_its_file(name, patches, tmp_path):
     new_network(3, name).start_from(load_network(tmp_path / "w"))
 
 
+@pytest.mark.parametrize("name", list_layers())
+def test_each_layer_trains_in_mixed_precision(name):
+    network, x = new_network(3, name), torch.rand(2, 3, 20, 20)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = network(x, 0.1)
+    close(mixed.float(), network(x, 0.1), atol=0.01, rtol=0)
+    mixed.square().mean().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
+
+
+def test_learned_thresholds_can_be_kept_in_bfloat16():
+    network, x = new_network(1, "svt"), torch.rand(1, 1, 20, 20).bfloat16()
+    expected = network(x.float(), 0.125)
+    close(network.bfloat16()(x, 0.125), expected.bfloat16(), atol=0.02, rtol=0)
+
+
 def test_an_unknown_layer_is_refused_with_the_known_ones(run):
     run("train", "denoiser", "--layer", "cordconv", "-o", "w", refused="coordconv")

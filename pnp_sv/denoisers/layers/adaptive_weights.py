@@ -42,7 +42,7 @@ class DynamicConv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         shares = self.shares(x.mean((2, 3)))
         kernels, biases = (
-            torch.tensordot(shares, bank.unflatten(0, (_KERNELS, -1)), 1)
+            torch.einsum("bk,k...->b...", shares, bank.unflatten(0, (_KERNELS, -1)))
             for bank in self.kernels.parameters()
         )
         images = zip(x.split(1), kernels, biases, strict=True)
@@ -60,4 +60,6 @@ class DeformableConv(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.convolve(x, self.offsets(x))
+        offsets, weight = self.offsets(x), self.convolve.weight
+        with torch.autocast(x.device.type, enabled=False):  # It has no bfloat16 kernel.
+            return self.convolve(x.to(weight), offsets.to(weight))
