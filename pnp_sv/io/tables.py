@@ -10,6 +10,9 @@ import numpy as np
 from pnp_sv.storage import StrPath
 
 MAX_TEXT_BYTES = 2**24
+# Digits, delimiters and column names are the same in every Windows code page, so Latin-1, which
+# decodes any byte, reads a table in any of them.
+_ENCODINGS = ["utf_8", "utf_16", "latin_1"]
 
 # Column names, as (vertical, horizontal), in the order in which they are trusted.
 _COORDINATES = [
@@ -21,19 +24,10 @@ _COORDINATES = [
 ]
 _NUMBERING = ("slice", "psf", "index", "frame", "id", "")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
-_GROUPED = re.compile(r"[1-9]\d?[.,]\d{3}")
+_GROUPED = re.compile(r"[+-]?[1-9]\d?([.,])\d{3}")
 _COMMENT = re.compile(r"#(?!N/[AV]|[A-Z/0]+[!?])")  # But not a spreadsheet's #VALUE!.
 
 Row = tuple[int, list[str]]
-
-
-def read_text(path: StrPath) -> str:
-    if Path(path).stat().st_size > MAX_TEXT_BYTES:
-        raise ValueError(f"{path} is larger than 16 MiB, the limit for a text file")
-    match = charset_normalizer.from_path(path).best()
-    if match is None:
-        raise ValueError(f"{path} is not a text file")
-    return str(match).removeprefix("\ufeff")
 
 
 def read_positions(path: StrPath) -> np.ndarray:
@@ -42,7 +36,10 @@ def read_positions(path: StrPath) -> np.ndarray:
     Without a header, its two columns are x and y. Line i belongs to PSF i, unless a column such as
     Fiji's ``Slice`` numbers the lines.
     """
-    lines = read_text(path).splitlines()
+    if Path(path).stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(f"{path} is larger than 16 MiB, the limit for a table")
+    text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=np.inf).best()
+    lines = re.split(r"\r\n?|\n", str(text))
     try:
         for delimiter in "\t;,| ":
             rows = _rows(lines, delimiter)
@@ -101,7 +98,7 @@ def _under_header(
     positions = _numbers(rows, columns[0], delimiter)
     for column in (names.index(name) for name in _NUMBERING if name in names):
         cells = [cells[column] if column < len(cells) else "" for _, cells in rows]
-        order = np.array([int(cell) if cell.isdecimal() else -9 for cell in cells])
+        order = np.array([_value(cell) if _is_number(cell) else np.nan for cell in cells])
         if order.min() in (0, 1) and (np.sort(order) - order.min() == np.arange(len(rows))).all():
             return positions[order.argsort()]
     return positions
@@ -129,13 +126,22 @@ def _numbers(rows: list[Row], columns: tuple[int, int], delimiter: str) -> np.nd
     for line, cell in cells:
         if not _is_number(cell):
             raise ValueError(f"line {line} has {cell!r} where a number should be")
-    marked = [(line, cell) for line, cell in cells if not cell.lstrip("+-").isdecimal()]
-    # Among whole numbers, 1,024 may be a thousand and twenty-four.
-    if marked and len(marked) < len(cells) and all(_GROUPED.fullmatch(c) for _, c in marked):
-        line, cell = marked[0]
-        if "," in cell or delimiter != ",":
-            raise ValueError(f"line {line} has {cell}, which is ambiguous; remove thousands marks")
-    return np.array([float(cell.replace(",", ".")) for _, cell in cells]).reshape(-1, 2)
+    # 1,024 may be a thousand and twenty-four, unless another cell shows that mark to be decimal.
+    # A point is also decimal where commas separate the cells or, as in Fiji's tables, all have one.
+    plain = "".join(cell for _, cell in cells if not _GROUPED.fullmatch(cell))
+    if delimiter == "," or (delimiter != ";" and all("." in cell for _, cell in cells)):
+        plain += "."
+    for line, cell in cells:
+        if (grouped := _GROUPED.fullmatch(cell)) and grouped[1] not in plain:
+            raise ValueError(
+                f"line {line} has {cell}, which is ambiguous; remove thousands marks, or give "
+                "another number of decimals"
+            )
+    return np.array([_value(cell) for _, cell in cells]).reshape(-1, 2)
+
+
+def _value(cell: str) -> float:
+    return float(cell.replace(",", "."))
 
 
 def _is_number(cell: str) -> bool:
