@@ -24,7 +24,8 @@ def bench(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Compare solvers, and learned operators with true ones. Run it again to resume."""
-    from pnp_sv.pipeline.bench import bench, read_suite
+    from pnp_sv.evaluation.suite import read_suite
+    from pnp_sv.pipeline.bench import bench
     from pnp_sv.reports.tables import as_markdown
 
     chosen = read_suite(suite)

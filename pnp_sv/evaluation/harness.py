@@ -27,6 +27,7 @@ from pnp_sv.evaluation.results import Case, OperatorScore, Results
 from pnp_sv.evaluation.suite import BUILT, Entry, Suite
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_physics
 from pnp_sv.registry import make_solver
+from pnp_sv.solvers import Solver
 from pnp_sv.storage import load_tensors, save_tensors
 
 
@@ -53,7 +54,7 @@ class _Run:
         self.methods, self.folder, self.results = methods, methods.folder, methods.results
         self.name, self.noise, self.perceptual = truth.name, truth.noise or suite.noise, perceptual
         self.problem = ReferenceProblem(_built(truth, suite.size), 0)
-        self.key = digest(truth.kind, truth.settings, suite.size, suite.seed)
+        self.key = digest(_identity(truth, self.problem.physics), suite.size, suite.seed)
         methods.check(self.problem.physics)
         self.layout = self.problem.scene_shape, methods.channels
         self.scenes = {name: catalogue.fitted(x, *self.layout) for name, x in images.items()}
@@ -86,8 +87,8 @@ class _Run:
         if entry.kind == "true":
             return physics, key
         if entry.kind in BUILT:  # Its key omits the true operator, so networks are trained once.
-            size = self.suite.size
-            return _built(entry, size), digest(entry.kind, entry.settings, size)
+            built = _built(entry, self.suite.size)
+            return built, digest(_identity(entry, built), self.suite.size)
         if entry.kind == "centre":
             psfs = physics.psfs_at((np.array([physics.shape]) - 1) / 2)[None].detach()
             arguments = {"psfs": psfs, "shape": physics.shape, "boundary": physics.boundary}
@@ -111,25 +112,24 @@ class _Run:
         self, method: Entry, repeat: int, physics: BlurOperator | None, assumed: str, key: str
     ) -> Iterator[Case]:
         """One method on each image at each noise. Without ``physics``, the measurement itself."""
+        solver = None if physics is None else make_solver(method.kind, physics, **method.settings)
+        key = digest(self.key, key, solver and _method_identity(solver, self.methods.channels))
         for noise, (image, scene) in product(self.noise, self.scenes.items()):
-            name = digest(self.key, key, method.kind, method.settings, noise, scene)
+            name = digest(key, noise, scene, self.perceptual is None)
             if (file := self.folder / f"{name}.case").exists():
                 self.results.reused += 1
             else:
-                self._solve(file, method, physics, noise, scene)
+                self._solve(file, solver, noise, scene)
             kept = load_tensors(file, "case")[1]
             kept.update(file=file, repeat=repeat)
             yield Case(self.name, assumed, noise, method.name, image, **kept)
 
-    def _solve(
-        self, file: Path, method: Entry, physics: Any, noise: float, scene: np.ndarray
-    ) -> None:
+    def _solve(self, file: Path, solver: Solver | None, noise: float, scene: np.ndarray) -> None:
         # The noise depends on the image alone, so every method meets the same measurement.
         seed = self.suite.seed + zlib.crc32(scene.tobytes())
         sharp, result = self.problem.measure(scene, seed=seed, noise=noise)
         scores: dict[str, Any] = {"seconds": 0.0, "applications": 0}
-        if physics is not None:
-            solver = make_solver(method.kind, physics, **method.settings)
+        if solver is not None:
             started = time.perf_counter()
             solved = solver.solve(result)
             result, scores["seconds"] = solved.image, time.perf_counter() - started
@@ -138,6 +138,20 @@ class _Run:
         scores["lpips"] = self.perceptual(result, sharp) if self.perceptual else None
         pictures = {"result": torch.tensor(result).half(), "sharp": torch.tensor(sharp).half()}
         save_tensors(file, "case", pictures, scores)
+
+
+def _identity(entry: Entry, physics: BlurOperator) -> Any:
+    """A saved operator counts by its content, and ours by the settings that build them.
+
+    The last bits of those depend on the number of threads.
+    """
+    return physics if entry.kind == "file" else (entry.kind, entry.settings)
+
+
+def _method_identity(solver: Solver, channels: int) -> Any:
+    """A solver with its weights read in, however they were named, and without its operator."""
+    loaded = solver.portable(solver.together(channels))
+    return type(solver), loaded.identity() | {"physics": None}, solver.given, solver.background
 
 
 def _built(entry: Entry, size: int) -> BlurOperator:

@@ -18,6 +18,7 @@ from pnp_sv.evaluation.metrics import psnr
 from pnp_sv.evaluation.results import PriorScore, Results, Training
 from pnp_sv.evaluation.suite import SCHEDULE_KEYS, Entry
 from pnp_sv.networks import ShiVaNet
+from pnp_sv.networks.restorer import check_design
 from pnp_sv.physics import BlurOperator
 from pnp_sv.registry import make_solver, solver_class
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
@@ -60,9 +61,10 @@ class Methods:
         solver = make_solver(method.kind, physics, **method.settings)
         if not isinstance(solver, PlugAndPlay) or solver.denoiser is None:
             return
-        name = digest(solver.denoiser, solver.weights, sigma, dict(scenes))
+        prior = solver.prior(self.channels)
+        name = digest(prior, sigma, list(scenes.values()), self.suite.seed)
         if not (file := self.folder / f"{name}.prior").exists():
-            prior, rng = solver.prior(self.channels), np.random.default_rng(self.suite.seed)
+            rng = np.random.default_rng(self.suite.seed)
             clean = torch.from_numpy(np.stack(list(scenes.values())))
             noisy = clean + sigma * torch.from_numpy(rng.standard_normal(clean.shape, np.float32))
             started = time.perf_counter()
@@ -82,7 +84,9 @@ class Methods:
     def _trained(self, method: Entry, repeat: int, physics: BlurOperator, key: str) -> Path:
         settings, seed, network = dict(method.train), self.suite.seed + repeat, _is_network(method)
         if network:
-            rate = LEARNING_RATES.get(str(settings.get("preset", "small")), 0)
+            preset = str(settings.get("preset", "small"))
+            check_design(str(settings.get("network", "shivanet")), preset)
+            rate = LEARNING_RATES[preset]
             settings = {"noise": self.suite.noise[0], "learning_rate": rate} | settings
         name = digest(key * network, settings, seed, self._images_key)
         file, checkpoint = (self.folder / f"{name}.{end}" for end in ("safetensors", "checkpoint"))

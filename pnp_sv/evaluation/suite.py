@@ -1,5 +1,6 @@
 """A suite: which images, operators, noise levels and methods to compare. It is read from TOML."""
 
+import re
 import tomllib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +17,35 @@ _BUILT_IN = Path(__file__).with_name("suites")
 #: Operators that are built from their own settings, and those that follow from the true one.
 BUILT, DERIVED = (*KINDS, *PROBLEMS, "file"), ("true", "centre", "single", "learned")
 MAX_CASES, MAX_SEEDS = 100_000, 100
-_RANGES = {"size": (16, 8192), "pairs": (1, 4096), "seed": (0, 2**32), "limit": (1, MAX_CASES)}
+MAX_BYTES = 2**20
+# The least and the most of each number, wherever it stands. With whole limits, it must be whole.
+_RANGES: dict[str, tuple[float, float]] = {
+    "size": (16, 8192),
+    "pairs": (1, 4096),
+    "seed": (0, 2**32),
+    "limit": (1, MAX_CASES),
+    "psf_size": (1, 1025),
+    "nodes": (1, 64),
+    "scale": (-100.0, 100.0),
+    "rms": (0.0, 100.0),
+    "shrink": (0.01, 100.0),
+    "length": (0.0, 1024.0),
+    "angle": (-360.0, 360.0),
+    "feather": (0.0, 1024.0),
+    "rank": (1, 4096),
+    "layers": (1, 64),
+    "downsample": (1, 8192),
+    "max_parameters": (1.0, 1e10),
+    "pair_noise": (0.0, 1.0),
+    "seconds": (0.001, 1e7),
+    "steps": (1, 10**9),
+    "batch": (1, 4096),
+    "patch": (1, 8192),
+    "scenes": (0, 10**4),
+    "search": (0, 1000),
+}
+# A key of over 16 parts. The memory that tomllib takes grows with the square of their number.
+_LONG_KEY = re.compile(r"""(\.[ \t]*+([\w-]++|"([^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}""")
 # Settings whose values are paths, relative to the suite's file.
 _PATHS = ("file", "psfs", "weights")
 # The keys of a method's ``train`` table.
@@ -103,9 +132,27 @@ def built_in_suites() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_BUILT_IN.glob("*.toml"))}
 
 
+def read_suite(name: str | Path) -> Suite:
+    """A built-in suite by name, or a TOML file."""
+    known = built_in_suites()
+    path = Path(name) if Path(name).is_file() else known.get(str(name))
+    if path is None:
+        names = ", ".join(known)
+        raise ValueError(f"got the suite {str(name)!r}; give a TOML file, or one of {names}")
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is larger than 1 MiB, the limit for a suite")
+    try:
+        return parse_suite(path.read_text("utf-8-sig"), path)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8, as TOML must be; save it as UTF-8") from error
+
+
 def parse_suite(text: str, path: Path) -> Suite:
     """Check everything that can be checked before any work. ``path`` is where ``text`` is from."""
     try:
+        if key := _LONG_KEY.search(text):
+            line = text.count("\n", 0, key.start()) + 1
+            raise ValueError(f"line {line} has a key of over 16 dotted parts")
         return _parse(tomllib.loads(text), path)
     except (ValueError, RecursionError) as error:
         bad_escape = "scape" in str(error) or "hex value" in str(error)
@@ -121,9 +168,7 @@ def _parse(table: dict[str, Any], path: Path) -> Suite:
         raise ValueError("it has no [[true]] operator")
     for key, kind in {"name": str, "notes": str, "colour": bool}.items():
         _expect(key, table.get(key, kind()), kind)
-    for key, (least, most) in _RANGES.items():
-        if not least <= _expect(key, table.get(key, least), int) <= most:
-            raise ValueError(f"got {key} = {table[key]}; give {least} to {most}")
+    _check_ranges(table)
 
     for key in table.keys() & {"images", "training_images"}:
         table[key] = [_path(_expect(key, value, str), path) for value in _listed(key, table[key])]
@@ -146,6 +191,13 @@ def _parse(table: dict[str, Any], path: Path) -> Suite:
     if unknown := sorted({name for method in suite.methods for name in method.assumed} - names):
         raise ValueError(f"a method assumes {unknown[0]!r}; use one of {', '.join(sorted(names))}")
     return suite
+
+
+def _check_ranges(table: dict[str, Any]) -> None:
+    for key in sorted(table.keys() & _RANGES):
+        least, most = _RANGES[key]
+        if not least <= _expect(key, table[key], type(least) | int) <= most:
+            raise ValueError(f"got {key} = {table[key]}; give {least:g} to {most:.10g}")
 
 
 def _listed(key: str, value: Any) -> list[Any]:
@@ -176,6 +228,7 @@ def _entry(key: str, value: Any, path: Path) -> Entry:
     for name in settings.keys() & _PATHS:
         settings[name] = _path(_expect(name, settings[name], str), path)
     own = _method_keys(kind, settings) if key == "methods" else {}
+    _check_ranges(own.get("train", settings))
     if key == "true" and "noise" in settings:
         own["noise"] = _levels("noise", settings.pop("noise"))
     return Entry(_expect("name", settings.pop("name", kind), str), kind, settings, **own)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 _LARGEST_PSF = 1025
-_THESIS_SAMPLES = 256
+_THESIS_SAMPLES, _MOST_SAMPLES = 256, 2**14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +78,11 @@ class Lens(ABC):
         else:
             # A sampled pupil gives a periodic image: keep its copies far from the box.
             period = size + 2 * self.spot_radius(field) + 64 * self.resolution
+            if not (period - size) / self.resolution <= _MOST_SAMPLES:
+                raise ValueError(
+                    f"rays land up to {self.spot_radius(field):.3g} pixels from the ideal point, "
+                    "too far to sample the pupil; give the aberrations in waves"
+                )
             count = math.ceil(max(period / self.resolution, 128))
             step = 2 / count
             axis = step * (torch.arange(count + 1).double() - count / 2)

@@ -8,22 +8,11 @@ import numpy as np
 
 from pnp_sv.evaluation.harness import run_suite
 from pnp_sv.evaluation.results import Results
-from pnp_sv.evaluation.suite import Entry, Suite, built_in_suites, parse_suite
+from pnp_sv.evaluation.suite import Entry, Suite
 from pnp_sv.io import read_image
 from pnp_sv.io.files import read_planes
-from pnp_sv.io.tables import read_text
 from pnp_sv.pipeline.batch import check_output
 from pnp_sv.reports.suite import OUTPUTS, write_reports
-
-
-def read_suite(name: str | Path) -> Suite:
-    """A built-in suite by name, or a TOML file."""
-    known = built_in_suites()
-    path = Path(name) if Path(name).is_file() else known.get(str(name))
-    if path is None:
-        names = ", ".join(known)
-        raise ValueError(f"got the suite {str(name)!r}; give a TOML file, or one of {names}")
-    return parse_suite(read_text(path), path)
 
 
 def bench(

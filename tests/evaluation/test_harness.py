@@ -1,4 +1,5 @@
 import csv
+import tracemalloc
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -9,10 +10,10 @@ import torch
 import torchvision
 
 import pnp_sv as ps
+from pnp_sv.denoisers.trainable import new_network
 from pnp_sv.evaluation import problem, psnr
 from pnp_sv.evaluation.metrics import lpips_metric, spot_shapes
-from pnp_sv.evaluation.suite import built_in_suites
-from pnp_sv.pipeline.bench import read_suite
+from pnp_sv.evaluation.suite import built_in_suites, read_suite
 from tests.helpers import gaussian, photo
 
 SUITE = """
@@ -75,11 +76,59 @@ def test_a_report_of_the_users_own_is_not_replaced(run):
     run("bench", "solvers", "-o", ".", refused="--overwrite")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_suite_saved_on_windows_reads_the_same(tmp_path, encoding):
+@pytest.mark.parametrize("changed", ["operator", "denoiser", "weights"])
+def test_a_changed_file_gives_new_scores(run, changed):
+    def write(name, seed):
+        if name == "operator":
+            return ps.ShiftVaryingBlur(gaussian(9, 1 + seed / 2), (24, 24)).save(name)
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            return new_network(1, "conv").save(name)
+
+    def scores(folder):
+        run("bench", "s.toml", "-o", folder)
+        table = Path(folder, "results.md").read_text(encoding="utf-8")
+        ranking = [line.split("|")[2:5] for line in table.splitlines() if "| by " in line]
+        return [row["psnr"] for row in rows(folder)], sorted(ranking[-2:])
+
+    Path("s.toml").write_text(
+        "limit = 1\ndenoising = 0.1\ntrue = {file = 'operator'}\nmethods = [\n"
+        "{solver = 'hqs', name = 'by name', iterations = 2, denoiser = 'denoiser'},\n"
+        "{solver = 'hqs', name = 'by path', iterations = 2, weights = 'weights'}]"
+    )
+    for name in ("operator", "denoiser", "weights"):
+        write(name, 0)
+    before = scores("out")
+    write(changed, 1)
+    assert before != scores("out") == scores("fresh")
+
+
+def test_a_suite_is_utf_8(tmp_path):
+    path = tmp_path / "a.toml"
+    path.write_text("name = '🔭'\ntrue = 'ring'", encoding="utf-8")
+    assert read_suite(path).name == "🔭"
+    for encoding in ("utf-16", "cp1252"):
+        path.write_text("name = 'été'\ntrue = 'ring'", encoding=encoding)
+        with pytest.raises(ValueError, match="save it as UTF-8"):
+            read_suite(path)
+
+
+@pytest.mark.parametrize("part", ["a.", '"a\\"" . ', "'.'\t."])
+@pytest.mark.parametrize("form", ["{}a = 1", "[{}a]", "x = {{{}a = 1}}"])
+def test_a_key_of_very_many_parts_is_refused_before_it_takes_memory(tmp_path, part, form):
+    (tmp_path / "a.toml").write_text("size = 16\n" + form.format(part * 5000))
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="line 2 has a key of over 16"):
+        read_suite(tmp_path / "a.toml")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1e6
+
+
+def test_a_suite_saved_on_windows_reads_the_same(tmp_path):
     text = SUITE + "notes = 'été, µm'\nimages = 'data\\test'\n"
     (tmp_path / "a.toml").write_text(text, encoding="utf-8")
-    (tmp_path / "b.toml").write_text(text, encoding=encoding, newline="\r\n")
+    (tmp_path / "b.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert read_suite(tmp_path / "a.toml") == read_suite(tmp_path / "b.toml")
     assert read_suite(tmp_path / "b.toml").images == [tmp_path / "data" / "test"]
 
@@ -95,6 +144,13 @@ def test_a_suite_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("true = 'motion'\nmethods = ['rl', 'rl']", "same name"),
         ("true = 'motion'\nmethods = [{solver = 'rl', strenght = 2}]", "strenght"),
         ("true = {kind = 'motion', lenght = 3}", "lenght"),
+        ("true = {kind = 'seidel', scale = 1e30}", "scale"),
+        ("true = {kind = 'ring', psf_size = '9'}", "psf_size"),
+        ("true = {kind = 'motion', feather = inf}", "feather"),
+        ("true = {kind = 'wide-field', shrink = 0}", "shrink"),
+        ("true = 'motion'\nassumed = {kind = 'learned', downsample = 0}", "downsample"),
+        ("true = 'motion'\nassumed = {kind = 'learned', seconds = nan}", "seconds"),
+        ("true = 'motion'\nmethods = {solver = 'dpir', train = {steps = -1}}", "steps"),
         ('true = "motion"\nimages = "C:\\data"', "single quotes"),
     ],
 )

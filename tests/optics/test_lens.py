@@ -92,3 +92,9 @@ def test_zernike_terms_equal_the_seidel_ones_that_they_amount_to():
 def test_bad_lenses_are_refused(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         ps.SeidelLens(**bad)
+
+
+@pytest.mark.parametrize("waves", [1e9, float("nan")])
+def test_aberrations_too_large_to_sample_are_refused(waves):
+    with pytest.raises(ValueError, match=r"waves|finite"):
+        ps.SeidelLens(defocus=waves).psf(size=9)
