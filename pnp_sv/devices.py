@@ -19,3 +19,8 @@ def pick_device(name: torch.device | str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0].partition(". ")[0]
         raise ValueError(f"cannot use the device {name!r} ({reason}); try auto or cpu") from error
+
+
+def has_double(device: torch.device) -> bool:
+    """Whether the device can hold float64, which Apple's GPUs cannot."""
+    return device.type != "mps"

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pnp_sv.devices import has_double
+
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """The ascending eigenvalues and the eigenvectors of symmetric matrices of any rank and scale.
@@ -12,7 +14,7 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     Each matrix is therefore scaled to a largest entry of 1 and shifted by a small multiple of the
     identity, in double precision. Neither changes the eigenvectors.
     """
-    exact, shift = matrices.double(), 1e-6
+    exact, shift = (matrices if has_double(matrices.device) else matrices.cpu()).double(), 1e-6
     size = exact.abs().amax((-2, -1), keepdim=True).clamp_min(1e-300)
     identity = torch.eye(exact.shape[-1]).to(exact)
     values, vectors = torch.linalg.eigh(exact / size + shift * identity)

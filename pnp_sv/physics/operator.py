@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from deepinv.physics import LinearPhysics, ZeroNoise
 from torch import Tensor, nn
 
+from pnp_sv.devices import has_double
 from pnp_sv.physics.boundary import PAD_MODES, Boundary, Margin, Shape
 from pnp_sv.physics.checks import PSFWarning, frame_shape
 from pnp_sv.physics.data_step import local_power, proximal
@@ -245,6 +246,12 @@ class BlurOperator(LinearPhysics, ABC):
             self.register_parameter(name, tensor)
         else:
             self.register_buffer(name, tensor)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Serves ``to(device)``. PSFs are float64 only where the device can hold that."""
+        if not has_double(fn(torch.empty(0)).device):
+            super()._apply(lambda part: part.float() if part.dtype == torch.float64 else part)
+        return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cache": {}}

@@ -179,7 +179,7 @@ def train(
 @torch.no_grad()
 def _score(model: nn.Module, validate: Callable[[], float]) -> float:
     model.eval()
-    score = validate()
+    score = float(validate())
     model.train()
     return score
 
