@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 #: The classes that can be saved and loaded, by name. `pnp_sv.physics.loading` lists ours.
 OPERATORS: dict[str, type["BlurOperator"]] = {}
+# What our blurs and deepinv's call their PSFs. Such a keyword is never meant for a noise model.
+_PSF_KEYWORDS = {"psfs", "kernel", "kernels", "filter", "filters"}
 
 
 class BlurOperator(LinearPhysics, ABC):
@@ -263,8 +265,15 @@ class BlurOperator(LinearPhysics, ABC):
         """Those of the ``keywords`` that name an argument or a tensor of this operator."""
         if not keywords:
             return {}
-        names = {*self.arguments(), *inspect.signature(type(self)).parameters, *self.state_dict()}
-        return {k: value for k, value in keywords.items() if k in names and value is not None}
+        parameters = inspect.signature(type(self)).parameters
+        names = {*self.arguments(), *parameters, *self.state_dict()}
+        given = {name: value for name, value in keywords.items() if value is not None}
+        if misnamed := sorted(given.keys() & (_PSF_KEYWORDS - names)):
+            raise ValueError(
+                f"got {misnamed[0]}=, which a {type(self).__name__} does not have; give an "
+                f"argument of its constructor: {', '.join(parameters)}"
+            )
+        return {name: value for name, value in given.items() if name in names}
 
     @torch.no_grad()
     def _check_rebuilds(self, arguments: Mapping[str, Any]) -> None:

@@ -231,6 +231,8 @@ def test_new_psfs_may_have_another_size_and_take_gradients():
         (grid, {"psfs": torch.ones(4, 1, 3, 3)}, "one position a PSF"),
         (grid, {"psfs": torch.full((6, 3, 3), torch.nan)}, "NaN"),
         (motion, {"weights": torch.ones(2, 12, 11)}, "mask="),
+        (grid, {"filter": torch.ones(1, 1, 3, 3)}, "constructor: psfs"),
+        (neural, {"psfs": torch.ones(3, 3)}, "constructor: kernels"),
     ],
 )
 def test_an_update_that_does_not_fit_is_refused_and_changes_nothing(build, given, cause):
@@ -242,9 +244,9 @@ def test_an_update_that_does_not_fit_is_refused_and_changes_nothing(build, given
 
 def test_replaced_tensors_are_not_served_from_the_cache():
     physics, x = ps.ShiftVaryingBlur(np.ones((1, 1)), (6, 6), normalize=False), noise(1, 1, 6, 6)
-    for gain in range(2, 12):
-        physics.psfs = None  # The next tensor is likely to take the address of this one.
-        physics.psfs = torch.full((1, 1), gain, dtype=torch.float64)
+    for gain in range(2, 50):
+        for _ in range(2):  # The second tensor may take the address of the one that was cached.
+            physics.psfs = torch.full((1, 1), gain, dtype=torch.float64)
         torch.testing.assert_close(physics.A(x), gain * x)
 
 
