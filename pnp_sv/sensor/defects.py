@@ -63,14 +63,21 @@ def faultiness(y: np.ndarray, psfs: np.ndarray, least: float = 0.0) -> np.ndarra
     return ramp(worst, 1, 2)
 
 
-def with_lines(faults: np.ndarray, y: np.ndarray, psfs: np.ndarray, least: float) -> np.ndarray:
-    """Adds the `faultiness` of whole rows and columns, whose means show a far smaller fault."""
+def with_lines(
+    faults: np.ndarray, y: np.ndarray, psfs: np.ndarray, least: float, sites: np.ndarray
+) -> np.ndarray:
+    """Adds the `faultiness` of whole rows and columns, whose means show a far smaller fault.
+
+    The means are over the ``sites``, which leave out the holes in a mosaic's planes.
+    """
     worst = faults
     for axis in space(y):
         along = tuple(other for other in space(y) if other != axis)
         # A few hot pixels must not condemn their line.
         lone = (faults == 1) & (faults.mean(along, keepdims=True) < 0.05)
-        means = faultiness(fill(y, ~lone).mean(along), psfs.sum(along), least)
+        counts = sites.sum(along)
+        profile = fill((fill(y, ~lone) * sites).sum(along) / counts.clip(1), counts > 0)
+        means = faultiness(profile, psfs.sum(along), least)
         worst = np.maximum(worst, np.expand_dims(means, along))
     return worst
 

@@ -6,7 +6,6 @@ Lucy, "Image Restorations of High Photometric Quality", split a scene in two for
 """
 
 import numpy as np
-import torch
 from scipy import ndimage
 from torch import Tensor
 
@@ -43,6 +42,13 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
         """The detail of ``image``, carried back to the scene. A point gives a peak at its place."""
         return model.array(model.At(model.tensor(image - smooth(image, width))))
 
+    def aligned(light: np.ndarray) -> Tensor:
+        """One colour of a mosaic has too few pixels to place a point, so all share its shape."""
+        if model.tile is not None:
+            colour = smooth(light, width)
+            light = light.sum(0) * colour / colour.sum(0).clip(1e-30)
+        return model.tensor(light)
+
     def refit(points: Tensor, guide: Tensor, steps: int) -> Tensor:
         """Accelerated projected descent on the misfit, with a free ground in each small window.
 
@@ -63,7 +69,7 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
         return points
 
     peaks = Peaks.through(model, grain)
-    points, residual, response = torch.zeros_like(model.ones), y, matched(y)
+    residual, response = y, matched(y)
     shares, heights, light = 0 * peaks.seen, 0 * peaks.seen, 0 * response
     for steps in _STEPS:
         # A point's light lies within a pixel of its peak. What a resolved object leaves around
@@ -75,7 +81,8 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
             return None
         grown = light + _DIFFUSION * smooth(light, 0.8) + _GROWTH * response.clip(0)
         heights = heights + (new > 0) * response.mean(0)
-        points = refit(points, model.tensor(support * grown + (new > 0) * response.clip(0)), steps)
+        guide = support * grown + (new > 0) * response.clip(0)
+        points = refit(aligned(light), aligned(guide), steps)
         last, residual = residual, y - model.array(model.A(points))
         residual = model.interpolated(np.where(known, residual, ground(residual)))
         response, light = matched(residual), model.array(points)

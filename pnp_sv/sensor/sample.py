@@ -73,7 +73,7 @@ class Sample:
                 y, known = fill(y, model.sites & ~blank), known & ~blank
             faults = known * _faults(y, model, blocking)
             if faults.any():
-                y = y + faults * (fill(y, known & (faults == 0)) - y)
+                y = model.interpolated(y + faults * (fill(y, known & (faults == 0)) - y))
         sound = known & (faults < 1)
         if saturation is None:
             saturation = defects.clipping_level(raw[sound], suspected) if screen else np.inf
@@ -132,7 +132,7 @@ def _faults(y: np.ndarray, model: Model, least: float) -> np.ndarray:
     """The `faultiness` of single pixels and of whole lines."""
     psfs = model.psfs.reshape(-1, *model.psfs.shape[1 - y.ndim :])
     if model.tile is None:
-        return defects.with_lines(defects.faultiness(y, psfs, least), y, psfs, least)
+        return defects.with_lines(defects.faultiness(y, psfs, least), y, psfs, least, model.sites)
     least = max(least, defects.quantum(y[model.sites]) / 2)
     faults = defects.faultiness(colours.gray(y, model), psfs, least) * colours.unconfirmed(y, model)
-    return defects.with_lines(faults * model.sites, y, psfs, least).max(0)
+    return defects.with_lines(faults * model.sites, y, psfs, least, model.sites).max(0)
