@@ -81,6 +81,8 @@ def _updates(
     divisor = seen.clamp_min(max(1e-3 * float(seen.max()), -30 * float(seen.min())))
     tiny = 1e-7 * float(counts.max()) + 1e-30
     x = torch.ones_like(ground) * ((weights * light).sum() / weights.sum()).clamp_min(1e-3)
+    if model.tile is not None:  # Under a narrow PSF, no step reaches a colour between its pixels.
+        x = (problem.start - ground).maximum(1e-2 * x)
     ahead, last_step = x, None
     while True:
         expected = (model.A(ahead) + shift).clamp_min(tiny)

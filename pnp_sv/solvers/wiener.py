@@ -13,6 +13,10 @@ from pnp_sv.solvers.base import Solver, number, optional
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.results import Step
 
+# Above this frequency, in cycles a pixel, R, G and B have most of their detail in common. Each
+# pixel of a mosaic then tells of all three.
+_SHARED = 0.2
+
 
 class Wiener(Solver):
     """x = m + C Aᵀ (A C Aᵀ + ρ)⁻¹ (y − A m), for a scene of mean m and covariance C.
@@ -60,15 +64,23 @@ class Wiener(Solver):
 
         sides, axes = problem.start.shape[2:], tuple(range(2, problem.start.ndim))
         along = torch.meshgrid(*map(fftfreq, sides[:-1]), rfftfreq(sides[-1]), indexing="ij")
-        prior = spectrum(torch.stack(along).square().sum(0)).to(problem.y)
+        f2 = torch.stack(along).square().sum(0)
+        prior, own = spectrum(f2).to(problem.y), (1 / (1 + f2 / _SHARED**2)).to(problem.y)
         mean = torch.ones_like(problem.start) * problem.start.mean(axes, keepdim=True)
         if sides != problem.y.shape[2:]:  # The scene goes on beyond the frame, and so may a slope.
             mean = mean + problem.model.tensor(slope(problem.model.array(problem.start)))
+
+        def covariance(x: Tensor) -> Tensor:
+            spectra = rfftn(x, dim=axes)
+            if problem.model.tile is not None:
+                spectra = own * spectra + (1 - own) * spectra.sum(1, keepdim=True)
+            return irfftn(spectra * prior, sides, axes)
+
         step = problem.correction(
             problem.residual(mean),
             rho * self.corner**2,
             accuracy=self.accuracy,
-            covariance=lambda x: irfftn(rfftn(x, dim=axes) * prior, sides, axes),
+            covariance=covariance,
             spectrum=spectrum,
         )
         x = problem.project(mean + step.x)
