@@ -12,9 +12,9 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from pnp_sv.calibration.bead import without_bead
-from pnp_sv.calibration.photometry import Stamps, centroids, measure, shifted, smoothed
+from pnp_sv.calibration.photometry import Stamps, anchor, centroids, measure, shifted, smoothed
 from pnp_sv.calibration.seidel_fit import FITTED, fit_seidel
-from pnp_sv.calibration.sources import Plane, Source, Verdict, read_plane
+from pnp_sv.calibration.sources import Plane, Source, Verdict, read_mosaic, read_plane
 from pnp_sv.channels import channels_last
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics import PSFWarning, ShiftVaryingBlur
@@ -68,6 +68,7 @@ def fit_beads(
     bead_diameter: float = 0.0,
     lens: SeidelLens | None = None,
     saturation: float | None = None,
+    mosaic: str | None = None,
     progress: Callable[[float], object] = lambda fraction: None,
 ) -> Calibration:
     """Fit the PSF field of each channel.
@@ -78,21 +79,37 @@ def fit_beads(
         lens: Gives the wavelength, f-number and pixel size. With it, Seidel coefficients and the
             optical centre are fitted, which needs only a few sources. Without, a free-form field.
         saturation: Pixels at or above this are saturated. By default it is detected.
+        mosaic: The pattern, as `Mosaic` takes it, if the images are raw frames of a colour camera.
+            The result is then the blur of R, G and B.
     """
     images = _images(beads)
     if psf_size is not None and not (3 <= psf_size <= MAX_PSF_SIZE and psf_size % 2 == 1):
         raise ValueError(f"got psf_size={psf_size}; give an odd size from 3 to {MAX_PSF_SIZE}")
     if not 0 <= bead_diameter <= MAX_PSF_SIZE / 4:
         raise ValueError(f"got bead_diameter={bead_diameter}; give 0 to 32 pixels")
-    count, shape = images.shape[1], (images.shape[2], images.shape[3])
+    if mosaic is not None and images.shape[1] > 1:
+        raise ValueError(f"got {images.shape[1]} channels; give mosaics as (H, W) or (N, 1, H, W)")
+    read = [
+        [read_plane(plane, index, saturation) for plane in image]
+        if mosaic is None
+        else read_mosaic(image[0], index, saturation, mosaic)
+        for index, image in enumerate(images)
+    ]
+    count, shape = len(read[0]), (images.shape[2], images.shape[3])
     names = [f" in channel {c}" if count > 1 else "" for c in range(count)]
-    found = [_find(images[:, c], saturation, name) for c, name in enumerate(names)]
+    found = [_pooled([image[c] for image in read], name) for c, name in enumerate(names)]
     size = psf_size or max(_box(sources, shape) for _, sources in found)
 
-    channels = []
-    for c, (planes, sources) in enumerate(found):
-        progress((c + 0.2) / count)
-        channels.append(_fit_channel(planes, sources, size, lens, bead_diameter))
+    # The channel with the most pixels goes first, and tells a mosaic's others where the sources are.
+    order = np.argsort([-planes[0].sites.sum() for planes, _ in found], kind="stable").tolist()
+    fits: dict[int, ChannelFit] = {}
+    for c in order:
+        progress((len(fits) + 0.2) / count)
+        planes, sources = found[c]
+        if mosaic is not None and fits:
+            anchor(sources, fits[order[0]].sources)
+        fits[c] = _fit_channel(planes, sources, size, lens, bead_diameter)
+    channels = [fits[c] for c in range(count)]
     if share := max(channel.summary["uncovered"] for channel in channels):
         message = f"{share:.0%} of the field is far from any source; its PSFs are extrapolated"
         warnings.warn(message, CoverageWarning, stacklevel=2)
@@ -129,12 +146,9 @@ def _images(beads: Any) -> np.ndarray:
     return stack
 
 
-def _find(
-    images: np.ndarray, saturation: float | None, where: str
-) -> tuple[list[Plane], list[Source]]:
+def _pooled(read: list[tuple[Plane, list[Source]]], where: str) -> tuple[list[Plane], list[Source]]:
     planes, sources = [], []
-    for index, image in enumerate(images):
-        plane, own = read_plane(image, index, saturation)
+    for plane, own in read:
         hot = [source for source in own if source.verdict == Verdict.HOT]
         own = sorted((s for s in own if s.verdict != Verdict.HOT), key=lambda source: -source.flux)
         planes.append(plane)

@@ -1,18 +1,24 @@
 """Sources and their PSF field, fitted in turn. Neighbours are subtracted, not dropped."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from scipy import fft, ndimage, sparse
-from scipy.sparse.linalg import spsolve
+from scipy.sparse.linalg import LinearOperator, cg, spsolve
 from scipy.spatial import KDTree
 
 from pnp_sv.calibration.smooth_field import SmoothField
 from pnp_sv.calibration.sources import Plane, Source, Verdict, find_sources, smooth_background
+from pnp_sv.filters import fill
 
 _ROUNDS = 7
 # Even the brightest source differs from the smooth field by about this share of its PSF.
 _MODEL_FLOOR = 0.03
+# In a mosaic, detail that less than this share of the sources show is left to interpolation.
+_RIDGE = 0.1
+# A source's images in two colours lie within this many pixels. An affine map needs several.
+_TWIN, _FEWEST_TWINS = 3, 6
 
 
 @dataclass(frozen=True)
@@ -83,8 +89,11 @@ class Scene:
         psfs = field(self.places)
         index, usable = self._pixels()
         drawn = shifted(psfs, self.places - self.places.round())
-        slopes = np.gradient(-drawn, axis=(1, 2))
-        columns = np.stack([drawn, *slopes], 1) * usable[:, None]
+        free = np.reshape([not source.anchored for source in self.sources], (-1, 1, 1))
+        slopes = np.gradient(-drawn * free, axis=(1, 2))
+        columns = (
+            np.stack([drawn, *slopes], 1) * (usable & self.plane.sites.ravel()[index])[:, None]
+        )
         count, pixels = 3 * len(drawn), self.size**2
         rows = np.broadcast_to(index[:, None], columns.shape).ravel()
         design = sparse.csr_array(
@@ -111,7 +120,8 @@ class Scene:
     def stamps(self) -> np.ndarray:
         """Each source with its neighbours taken away, centred and at unit flux.
 
-        What the model leaves unexplained is shared among the sources by their light there.
+        What the model leaves unexplained is shared among the sources by their light there. Only that
+        misfit is carried across a mosaic's holes, so the rounds converge on the measured pixels.
         """
         index, usable = self._pixels()
         if self.own.any():
@@ -120,8 +130,13 @@ class Scene:
             radius = np.hypot(*(np.indices((self.size,) * 2) - self.size // 2))
             claim = self._fluxes() * np.exp(-radius)
         total = np.bincount(index.ravel(), (claim * usable).ravel())[index]
-        alone = self.own + self.residual.ravel()[index] * usable * claim / np.maximum(total, 1e-300)
-        return shifted(alone, self.places.round() - self.places) / np.maximum(self._fluxes(), 1e-30)
+        left = self.residual.ravel()[index] * usable * claim / np.maximum(total, 1e-300)
+        offsets, fluxes = self.places - self.places.round(), np.maximum(self._fluxes(), 1e-30)
+        if not (sites := self.plane.sites.ravel()[index]).all():
+            used = np.reshape([s.verdict == Verdict.USED for s in self.sources], (-1, 1, 1))
+            weights = used * usable * (fluxes / np.median(fluxes)).clip(max=1) ** 2
+            left = fluxes * _completed(left / fluxes, sites, offsets, weights)
+        return shifted(self.own + left, -offsets) / fluxes
 
     def revealed(self) -> list[Source]:
         """The new sources that the residual shows. They are too doubtful to fit the field to."""
@@ -129,11 +144,34 @@ class Scene:
         np.maximum.at(peak, self._pixels()[0].ravel(), nearby.ravel())
         # A misfit under a source is not a source, unless it rivals it.
         doubt = 0.3 * peak.reshape(self.residual.shape)
-        excess = np.where(self.residual > 0, (self.residual - doubt).clip(0), self.residual)
+        left = fill(self.residual[None], self.plane.sites[None])[0]
+        excess = np.where(left > 0, (left - doubt).clip(0), left)
         found, tree = find_sources(self.plane, excess, self.sources[0].plane), KDTree(self.places)
         for source in found:
             source.verdict = Verdict.FAINT if source.verdict == Verdict.USED else source.verdict
         return [source for source in found if tree.query(source.place)[0] > 3]
+
+
+def _completed(
+    stamps: np.ndarray, sites: np.ndarray, offsets: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """``stamps`` that are known only at their ``sites``, with the holes filled.
+
+    Sources fall on different places of a mosaic's tile, so together they show all the detail of
+    what they have in common. That is fitted by least squares, and only the rest is interpolated.
+    """
+    shares = weights / weights.max((1, 2)).sum().clip(1e-30)
+
+    def drawn(common: np.ndarray) -> np.ndarray:
+        return shifted(common.reshape(1, *stamps.shape[1:]), offsets)
+
+    def averaged(images: np.ndarray) -> np.ndarray:
+        return shifted(shares * images, -offsets).sum(0).ravel()
+
+    start = averaged(fill(stamps, sites))
+    normal = LinearOperator((start.size,) * 2, lambda v: averaged(sites * drawn(v)) + _RIDGE * v)
+    common = drawn(cg(normal, averaged(sites * stamps) + _RIDGE * start, start, rtol=1e-3)[0])
+    return common + fill(stamps - common, sites)
 
 
 def measure(
@@ -173,6 +211,24 @@ def measure(
             scene.fit(field)
     hot = [source for source in sources if source.verdict == Verdict.HOT]
     return field, stamps, everyone + hot
+
+
+def anchor(sources: list[Source], known: list[Source]) -> None:
+    """Put ``sources`` where their ``known`` twins in another colour are, but for an affine map.
+
+    A mosaic's red pixels are too few to place a sharp source: it would be drawn to the nearest.
+    """
+    own, known = ([s for s in group if s.verdict == Verdict.USED] for group in (sources, known))
+    # The planes of several images are kept far apart.
+    places, others = (
+        np.array([[*s.place, 1e6 * s.plane] for s in group]) for group in (own, known)
+    )
+    distance, nearest = KDTree(others).query(places)
+    if (twins := distance < _TWIN).sum() >= _FEWEST_TWINS:
+        terms = np.c_[others[nearest[twins], :2], np.ones(twins.sum())]
+        mapped = terms @ np.linalg.lstsq(terms, places[twins, :2])[0]
+        for source, place in zip(compress(own, twins), mapped, strict=True):
+            source.place, source.anchored = place, True
 
 
 def _outliers(

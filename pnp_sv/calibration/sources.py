@@ -4,13 +4,18 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
+import torch
 from scipy import ndimage
 from skimage.measure import block_reduce
 from skimage.morphology import reconstruction
 from skimage.segmentation import watershed
 
-from pnp_sv.sensor import noise_of
+from pnp_sv.filters import fill
+from pnp_sv.physics import Mosaic, ShiftVaryingBlur
+from pnp_sv.physics.model import model_of
+from pnp_sv.sensor import PoissonGaussian, noise_of
 from pnp_sv.sensor.defects import clipping_level, faultiness
+from pnp_sv.sensor.sample import find_faults
 
 _SIGNIFICANT = 6
 # The PSF is not known yet. This is the narrowest that is not taken for a hot pixel, with a margin.
@@ -35,6 +40,8 @@ class Source:
     flux: float
     reach: float = 0.0
     verdict: Verdict = Verdict.USED
+    #: Whether its place is known from another colour, and so is not fitted.
+    anchored: bool = False
 
 
 @dataclass
@@ -42,6 +49,8 @@ class Plane:
     """An image of sources. ``valid`` is False at saturated, hot and missing pixels."""
 
     pixels: np.ndarray
+    #: Where the sensor has a pixel of this colour. The other ``pixels`` are interpolated.
+    sites: np.ndarray
     valid: np.ndarray
     saturated: np.ndarray
     background: np.ndarray
@@ -59,23 +68,61 @@ class Plane:
 def read_plane(
     pixels: np.ndarray, index: int, saturation: float | None
 ) -> tuple[Plane, list[Source]]:
+    known, saturated = _measured(pixels, saturation)
+    noise = noise_of(pixels[None])
+    pixels = np.where(known, pixels, np.median(pixels[known]))
+    spikes = faultiness(pixels[None], _FINEST[None])[0] > 0
+    pixels[spikes] = ndimage.median_filter(pixels, 3)[spikes]
+    return _searched(pixels, index, known, saturated, spikes, noise, np.ones_like(known))
+
+
+def read_mosaic(
+    pixels: np.ndarray, index: int, saturation: float | None, pattern: str
+) -> list[tuple[Plane, list[Source]]]:
+    """As `read_plane`, for each of R, G and B. Sources are sought in the interpolated planes."""
+    known, saturated = _measured(pixels, saturation)
+    finest = Mosaic(ShiftVaryingBlur(np.pad(_FINEST, 1), pixels.shape), pattern)
+    model = model_of(finest, torch.ones(1, 1, *pixels.shape))
+    planes = np.broadcast_to(pixels, model.sites.shape)
+    noise = noise_of(planes, model)
+    spikes = find_faults(fill(planes, model.sites & known), model) > 0
+    planes = fill(planes, model.sites & known & ~spikes)
+    return [
+        _searched(plane, index, known | ~own, saturated & own, spikes & own, noise, own)
+        for plane, own in zip(planes, model.sites, strict=True)
+    ]
+
+
+def _measured(pixels: np.ndarray, saturation: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels that have a value, and those of them that are saturated."""
     known = np.isfinite(pixels)
     if not known.any() or not np.ptp(pixels[known]):
         raise ValueError("found no sources: the image is blank")
     saturation = clipping_level(pixels[known]) if saturation is None else saturation
-    saturated = known & (pixels >= saturation)
-    noise = noise_of(pixels[None])
-    pixels = np.where(known, pixels, np.median(pixels[known]))
+    return known, known & (pixels >= saturation)
+
+
+def _searched(
+    pixels: np.ndarray,
+    index: int,
+    known: np.ndarray,
+    saturated: np.ndarray,
+    spikes: np.ndarray,
+    noise: PoissonGaussian,
+    sites: np.ndarray,
+) -> tuple[Plane, list[Source]]:
+    """The plane and its sources, from ``pixels`` in which the ``spikes`` are already replaced."""
+    # Over an area, an interpolated plane is as noisy as a full one with this many times the variance.
+    sparsity = sites.size / sites.sum()
     background = smooth_background(pixels, 0.2, 32)
-    deviation = max(float(noise.variance(np.median(background))) ** 0.5, 1e-5 * np.ptp(pixels))
+    variance = sparsity * float(noise.variance(np.median(background)))
+    deviation = max(variance**0.5, 1e-5 * np.ptp(pixels))
     # The lower fifth of a block is 0.84 σ below its mean.
     lift = min(0.84 * deviation, np.median(pixels - background))
 
-    spikes = faultiness(pixels[None], _FINEST[None])[0] > 0
-    pixels[spikes] = ndimage.median_filter(pixels, 3)[spikes]
-    saturated &= ~spikes
+    valid, saturated = known & ~spikes & ~saturated, saturated & ~spikes
     plane = Plane(
-        pixels, known & ~spikes & ~saturated, saturated, background + lift, deviation, noise.gain
+        pixels, sites, valid, saturated, background + lift, deviation, sparsity * noise.gain
     )
     sources = find_sources(plane, plane.light, index)
     if reach := [source.reach for source in sources if source.verdict == Verdict.USED]:

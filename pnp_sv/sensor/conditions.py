@@ -8,7 +8,7 @@ import torch
 from deepinv.physics import LinearPhysics
 
 from pnp_sv.filters import slope, smooth
-from pnp_sv.physics.model import model_of
+from pnp_sv.physics.model import Model, model_of
 from pnp_sv.sensor.camera import Camera, fit_camera
 from pnp_sv.sensor.noise import PoissonGaussian
 from pnp_sv.sensor.reading import read
@@ -61,13 +61,14 @@ def estimate(samples: Sequence[Sample], given: Given) -> Conditions:
     return Conditions(camera, given.scale or _scale(samples, camera, given.data_range))
 
 
-def noise_of(y: np.ndarray) -> PoissonGaussian:
-    """The noise of a ``(C, *space)`` image whose blur is unknown, and taken to be slight."""
+def noise_of(y: np.ndarray, model: Model | None = None) -> PoissonGaussian:
+    """The noise of a ``(C, *space)`` image. Without a ``model``, its blur is taken to be slight."""
 
     def blur(x: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(smooth(x[0].numpy(), 0.6))[None]
 
-    model, ones = model_of(LinearPhysics(blur, blur), torch.ones(1, *y.shape)), np.ones(y.shape)
+    ones = np.ones(y.shape)
+    model = model or model_of(LinearPhysics(blur, blur), torch.ones(1, *y.shape))
     return fit_camera([Sample.of(model, y, ones, 0 * ones, screen=False)], None, False).noise
 
 

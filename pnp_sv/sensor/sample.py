@@ -71,7 +71,7 @@ class Sample:
             blank = defects.blank_pixels(*map(model.merged, (y, known)), blocking) & model.sites
             if blank.any():
                 y, known = fill(y, model.sites & ~blank), known & ~blank
-            faults = known * _faults(y, model, blocking)
+            faults = known * find_faults(y, model, blocking)
             if faults.any():
                 y = model.interpolated(y + faults * (fill(y, known & (faults == 0)) - y))
         sound = known & (faults < 1)
@@ -128,7 +128,7 @@ class Sample:
         return self.model.interpolated(self.y - self.gray + clean)
 
 
-def _faults(y: np.ndarray, model: Model, least: float) -> np.ndarray:
+def find_faults(y: np.ndarray, model: Model, least: float = 0.0) -> np.ndarray:
     """The `faultiness` of single pixels and of whole lines."""
     psfs = model.psfs.reshape(-1, *model.psfs.shape[1 - y.ndim :])
     if model.tile is None:
