@@ -138,13 +138,26 @@ def proximal(
     steps: int | None = None,
     tolerance: float | None = None,
 ) -> Tensor:
-    """The data step to a relative ``tolerance``, differentiable in z, y, ρ and the operator."""
+    """The data step to a relative ``tolerance``, differentiable in z, y, ρ and the operator.
+
+    A ρ for each pixel of x is a typical ρ̄ over a map C: x = z + C Aᵀ u, with A C Aᵀ + ρ̄.
+    """
+    if rho.ndim != z.ndim or any(n not in (1, m) for n, m in zip(rho.shape, z.shape, strict=True)):
+        raise ValueError(
+            f"got a gamma that does not fit x of shape {tuple(z.shape)}; give a number, one for "
+            "each image, or a tensor with as many axes as x"
+        )
+    learned = rho.requires_grad
+    covariance: Tensor | float = 1.0
+    if rho[0].numel() > 1:
+        typical = 1 / (1 / rho.detach()).mean(tuple(range(1, z.ndim)), keepdim=True)
+        rho, covariance = typical, typical / rho
     limit = steps or 500
     relative = tolerance or (1e-10 if y.dtype == torch.float64 else 1e-5)
     precondition = preconditioner(power, rho.detach().mean())
 
     def system(u: Tensor) -> Tensor:
-        return physics.A(physics.A_adjoint(u)) + rho * u
+        return physics.A(covariance * physics.A_adjoint(u)) + rho * u
 
     @torch.no_grad()
     def solve(b: Tensor) -> Tensor:
@@ -159,12 +172,12 @@ def proximal(
 
     b = y - physics.A(z)
     u = solve(b)
-    if torch.is_grad_enabled() and (b.requires_grad or rho.requires_grad):
+    if torch.is_grad_enabled() and (b.requires_grad or learned):
         # Implicit differentiation: du = system⁻¹ d(residual), without unrolling the iteration.
         residual = b - system(u)
         residual.register_hook(lambda gradient: None if gradient is None else solve(gradient))
         u = u + (residual - residual.detach())
-    return z + physics.A_adjoint(u)
+    return z + covariance * physics.A_adjoint(u)
 
 
 def local_power(field: "BlurOperator", like: Tensor) -> StripFilter:
@@ -216,7 +229,8 @@ def aliased(power: StripFilter, tile: np.ndarray, spectrum: Linear | None = None
         for col, part in zip(band.cols, spectra.split(band.counts, 1), strict=True):
             size = row.size, col.size
             down, across = ((np.fft.fftfreq(n) * n).round().astype(int) % side for n in size)
-            kernel = irfft2(part.mT, size) * part.new_tensor(shares[:, down][..., across])
+            kept = torch.tensor(shares[:, down][..., across], dtype=part.dtype).to(part.device)
+            kernel = irfft2(part.mT, size) * kept
             parts.append(rfft2(kernel).real.clamp_min(0).mT)
         return torch.cat(parts, 1)
 
