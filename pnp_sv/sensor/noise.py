@@ -8,6 +8,8 @@ from torch import Tensor
 
 from pnp_sv.physics.operator import BlurOperator
 
+_LARGEST = 1e150  # Its square is still a number.
+
 
 @dataclass(frozen=True)
 class PoissonGaussian:
@@ -18,10 +20,11 @@ class PoissonGaussian:
     offset: float = 0.0
 
     def __post_init__(self) -> None:
-        finite = np.isfinite([self.gain, self.read_noise, self.offset]).all()
-        if not finite or min(self.gain, self.read_noise) < 0:
+        terms = self.gain, self.read_noise, self.offset
+        if not all(abs(term) <= _LARGEST for term in terms) or min(terms[:2]) < 0:
             raise ValueError(
-                f"got {self}; all must be finite, and gain and read_noise not negative"
+                f"got {self}; all must be finite and within {_LARGEST:g}, and gain and read_noise "
+                "not negative"
             )
 
     def variance(self, mean: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, astuple, dataclass, fields
 from functools import partial
 from itertools import product
 from typing import Any, ClassVar, Self
@@ -29,6 +29,9 @@ logger = logging.getLogger("pnp_sv")
 
 # In standard units a scene lies within [0, 1], and a sharpened point within the area of a PSF.
 _DIVERGED = 1e8
+# Single precision holds no solution under more noise, in the units of y, or a greater strength.
+_NOISIEST, _STRONGEST = 1e35, 1e6
+_COARSEST = 1e4  # A resolution, in pixels, that leaves nothing of any frame.
 
 
 class DivergenceError(ValueError):
@@ -87,7 +90,9 @@ class Solver(ABC):
             )
         noise, iterations, ends = self.noise, self.iterations, self.data_range
         if noise is not None and not isinstance(noise, PoissonGaussian):
-            noise = PoissonGaussian(0, number("noise", noise, zero=True))
+            noise = PoissonGaussian(0, number("noise", noise, zero=True, most=_NOISIEST))
+        if noise is not None and max(map(abs, astuple(noise))) > _NOISIEST:
+            raise ValueError(f"got noise={noise}; give terms of at most {_NOISIEST:g}")
         if iterations is not None and number("iterations", iterations) % 1:
             raise ValueError(f"got iterations={iterations}; give a whole number")
         if ends is not None:
@@ -96,8 +101,8 @@ class Solver(ABC):
         if self.device is not None and self.device != "auto":
             self.device = pick_device(self.device)
         self.iterations = None if iterations is None else int(iterations)
-        self.strength = number("strength", self.strength)
-        self.resolution = number("resolution", self.resolution, zero=True)
+        self.strength = number("strength", self.strength, most=_STRONGEST)
+        self.resolution = number("resolution", self.resolution, zero=True, most=_COARSEST)
         self.given = Given(
             noise=noise, saturation=self.saturation, screen=self.screen, data_range=ends
         )
@@ -247,15 +252,17 @@ class Solver(ABC):
                 return
 
 
-def number(name: str, value: Any, *, zero: bool = False) -> float:
-    """``value`` as a finite float above zero, or at zero if that is allowed."""
+def number(name: str, value: Any, *, zero: bool = False, most: float = math.inf) -> float:
+    """``value`` as a finite float above zero, or at zero if that is allowed, and up to ``most``."""
     try:
         result = float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         result = math.nan
     if not (0 < result < math.inf or (zero and result == 0)):
         kind = "non-negative" if zero else "positive"
         raise ValueError(f"got {name}={value!r}; give a {kind} number")
+    if result > most:
+        raise ValueError(f"got {name}={value!r}; give a number of at most {most:g}")
     return result
 
 
