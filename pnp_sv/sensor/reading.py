@@ -46,7 +46,7 @@ def read(sample: Sample, camera: Camera) -> Reading:
     ground = light
     noise = variance = grain = noise_at(sample.level)
     if sample.points is not None:
-        width, level = ground_width(model), sample.level - smooth(stars, 1.5)
+        width, level = ground_width(model), sample.level - sample.averaged(stars)
         ground, grain, noise = (
             fill(light, sample.measured),
             noise_at(level),

@@ -106,7 +106,11 @@ class Sample:
     @cached_property
     def level(self) -> np.ndarray:
         """Each pixel's expected value. A pixel's own would trust those that happen to be low."""
-        return smooth(self.y, 1.5)
+        return self.averaged(self.y)
+
+    def averaged(self, image: np.ndarray) -> np.ndarray:
+        """A local mean that leaves a fifth of the noise. It is wider where a plane has holes."""
+        return smooth(image, 1.5 / self.model.sites.mean() ** 0.5)
 
     @cached_property
     def starlight(self) -> np.ndarray:
