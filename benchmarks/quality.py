@@ -7,11 +7,13 @@ import io
 import sys
 import time
 import warnings
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import skimage
 import torch
 from scipy import ndimage
 from scipy.io import loadmat
@@ -25,6 +27,7 @@ from pnp_sv.denoisers.registry import TRAINING_FREE
 from pnp_sv.evaluation import problem, psnr
 from pnp_sv.evaluation.metrics import spot_shapes
 from pnp_sv.registry import SOLVERS
+from pnp_sv.sensor import simulate
 
 
 def images(folder):
@@ -181,6 +184,61 @@ def beads(data):
     print("Seidel errors:", {name: round(found[name] - getattr(lens, name), 3) for name in FITTED})
 
 
+def mosaic(data):
+    """The joint solve with nothing set, against demosaicing and then DPIR at its best.
+
+    That DPIR is told the noise, and gets the best strength for each image. Needs the package
+    colour-demosaicing.
+    """
+    import colour_demosaicing as peers
+
+    scenes = images(data / "test/set3c") + [
+        getattr(skimage.data, name)().transpose(2, 0, 1) / 255
+        for name in ("astronaut", "chelsea", "coffee", "rocket")
+    ]
+    shape, point = (160, 160), np.pad([[1.0]], 8)
+    spot = partial(ndimage.gaussian_filter, point)
+    blurs = {f"Gaussian {s}": ps.ShiftVaryingBlur(spot(s), shape) for s in (0.6, 1, 2)}
+    blurs["per channel"] = ps.ShiftVaryingBlur(
+        np.array([[[spot(1.6), spot(0.9), spot(1.3)]]]), shape
+    )
+    lens = ps.SeidelLens.zemax_f5().scaled(0.25)
+    blurs["lens"] = ps.ShiftVaryingBlur.from_lens(lens, shape, psf_size=41)
+    noises = {s: ps.PoissonGaussian(0, s) for s in (0.003, 0.01, 0.03)}
+    noises["2000 photons"] = ps.PoissonGaussian(1 / 2000)
+
+    def at_its_best(blur, noise, image, x):
+        @cache
+        def at(k):
+            return psnr(ps.DPIR(blur, noise=noise, strength=1.25**k).reconstruct(image), x)
+
+        k = 4
+        while (best := max((k, k - 1, k + 1), key=at)) != k:
+            k = best
+        return at(k)
+
+    for (name, blur), (level, noise) in product(blurs.items(), noises.items()):
+        rng, rows = np.random.default_rng(0), []
+        for scene in scenes:
+            (top, left), side = (
+                (np.array(scene.shape[1:]) - blur.margin.scene) // 2,
+                blur.margin.scene[0],
+            )
+            middle = torch.tensor(scene[None, :, top : top + side, left : left + side])
+            x, full = (part[0].numpy() for part in simulate(blur, middle, noise, rng))
+            y = peers.mosaicing_CFA_Bayer(full.transpose(1, 2, 0), "RGGB")
+            methods = peers.demosaicing_CFA_Bayer_Malvar2004, peers.demosaicing_CFA_Bayer_Menon2007
+            staged = [at_its_best(blur, noise, f(y).transpose(2, 0, 1), x) for f in methods]
+            joint = psnr(ps.DPIR(ps.Mosaic(blur, "RGGB")).reconstruct(y), x)
+            # The same noise for each area, but with every colour at every pixel.
+            thirds = ps.PoissonGaussian(3 * noise.gain, 3**0.5 * noise.read_noise)
+            _, full = simulate(blur, middle, thirds, rng)
+            rows.append([*staged, joint, psnr(ps.DPIR(blur).reconstruct(full[0].numpy()), x)])
+        means = zip(("Malvar", "Menon", "joint", "no mosaic"), np.mean(rows, 0), strict=True)
+        least = min(row[2] - max(row[:2]) for row in rows)
+        print(f"{name}, {level}:", *(f"{n} {v:.2f}," for n, v in means), f"least gain {least:.2f}")
+
+
 def cut_out(image, places, half):
     return np.stack(
         [image[r - half : r + half + 1, c - half : c + half + 1] for r, c in places]
@@ -235,10 +293,8 @@ def stars(data):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ps.physics.PSFWarning)
-    sections = {
-        f.__name__: f
-        for f in (denoiser, priors, solvers, strength, photons, hard, shake, beads, fibre, stars)
-    }
+    simulated = denoiser, priors, solvers, strength, photons, hard, mosaic, beads
+    sections = {f.__name__: f for f in (*simulated, shake, fibre, stars)}
     for name in sys.argv[2:] or sections:
         print(f"== {name}")
         sections[name](Path(sys.argv[1]))

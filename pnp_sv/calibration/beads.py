@@ -100,7 +100,7 @@ def fit_beads(
     found = [_pooled([image[c] for image in read], name) for c, name in enumerate(names)]
     size = psf_size or max(_box(sources, shape) for _, sources in found)
 
-    # The channel with the most pixels goes first, and tells a mosaic's others where the sources are.
+    # A mosaic's densest colour goes first, and tells the others where the sources are.
     order = np.argsort([-planes[0].sites.sum() for planes, _ in found], kind="stable").tolist()
     fits: dict[int, ChannelFit] = {}
     for c in order:

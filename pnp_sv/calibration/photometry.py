@@ -120,8 +120,8 @@ class Scene:
     def stamps(self) -> np.ndarray:
         """Each source with its neighbours taken away, centred and at unit flux.
 
-        What the model leaves unexplained is shared among the sources by their light there. Only that
-        misfit is carried across a mosaic's holes, so the rounds converge on the measured pixels.
+        What the model leaves unexplained is shared among the sources by their light there. Only
+        that is carried across a mosaic's holes, so the rounds converge on the measured pixels.
         """
         index, usable = self._pixels()
         if self.own.any():

@@ -112,7 +112,7 @@ def _searched(
     sites: np.ndarray,
 ) -> tuple[Plane, list[Source]]:
     """The plane and its sources, from ``pixels`` in which the ``spikes`` are already replaced."""
-    # Over an area, an interpolated plane is as noisy as a full one with this many times the variance.
+    # Over an area, an interpolated plane is like a full one with this many times the variance.
     sparsity = sites.size / sites.sum()
     background = smooth_background(pixels, 0.2, 32)
     variance = sparsity * float(noise.variance(np.median(background)))

@@ -132,7 +132,7 @@ class Model:
 
     @cached_property
     def blind(self) -> np.ndarray:
-        """Sensor pixels that no scene can light, such as the holes of an inpainting mask."""
+        """Sensor pixels that say nothing of any scene, such as the holes of an inpainting mask."""
         return self.array(self.flat.abs() + self.A(self._noise()).abs()) < 1e-5
 
     def undershoot(self) -> float:

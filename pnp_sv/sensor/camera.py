@@ -48,8 +48,12 @@ class Camera:
 
 def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen: bool) -> Camera:
     """A ``noise`` that is given is used as given. Without ``screen``, only the noise is sought."""
-    images, given = [sample.gray for sample in samples], noise or PoissonGaussian(0)
-    stripes = tuple(patterns.stripe_deviation(images, axis) for axis in space(images[0]) if screen)
+    given = noise or PoissonGaussian(0)
+    stripes = tuple(
+        patterns.stripe_deviation([colours.lines(s.y, s.model, axis) for s in samples], axis)
+        for axis in space(samples[0].y)
+        if screen
+    )
     camera = Camera(
         noise=given,
         stripes=stripes,
@@ -76,10 +80,11 @@ def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen:
 
     if noise is None:
         rounding = max(defects.quantum(sample.y[sample.measured]) for sample in samples) ** 2 / 12
-        start, free = first_guess(blocks), ("floor", "gain", "decay")
-        if model.tile is not None:  # Nothing has smoothed the noise of a raw frame.
-            start, free = start._replace(decay=0), ("floor", "gain")
-        fit = fit_spectra(blocks, start, free, rounding)
+        terms = first_guess(blocks)
+        if model.tile is None:
+            fit = fit_spectra(blocks, terms, ("floor", "gain", "decay"), rounding)
+        else:  # Nothing has smoothed the noise of a raw frame.
+            fit = fit_spectra(blocks, terms._replace(decay=0), ("floor", "gain"), rounding)
         white = max(rounding, float(np.median([sample.blocking for sample in samples])) ** 2)
         camera = _with_noise(camera, fit, darkest, float(blocks.levels.mean()), white)
     else:

@@ -1,4 +1,4 @@
-"""A mosaic as one gray image, in which the sensor's own flaws show at the scale of its pixels.
+"""Views of a mosaic in which the sensor's own flaws show at the scale of its pixels.
 
 A hot pixel or a stripe is blurred in an interpolated colour plane, and in the raw frame it hides
 among the steps from one colour to the next.
@@ -12,7 +12,7 @@ from pnp_sv.physics.model import Model
 
 # The span of the medians. It is over twice that of one pixel in an interpolated plane.
 _SPAN = 9
-# A pixel confirms nothing of a point if it gets less than this share of the point's peak.
+# A pixel that gets less than this share of a point's peak says little about it.
 _TELLING = 0.05
 
 
@@ -24,11 +24,24 @@ def gray(y: np.ndarray, model: Model) -> np.ndarray:
     return model.merged(y - ground) + ground.mean(0)
 
 
+def lines(y: np.ndarray, model: Model, axis: int) -> np.ndarray:
+    """A mosaic's densest colour, with its holes filled only along each line across ``axis``.
+
+    Every line then keeps its own offset. Any other ``y`` is returned as it is.
+    """
+    if model.tile is None:
+        return y
+    densest, span = [model.tile.sum((1, 2)).argmax()], model.tile.shape[-1]
+    plane, sites = y[densest], 1.0 * model.sites[densest]
+    total, count = (ndimage.uniform_filter1d(a, span, 3 - axis) for a in (plane * sites, sites))
+    return np.divide(total, count, out=plane, where=count > 0.5 / span)
+
+
 def unconfirmed(y: np.ndarray, model: Model) -> np.ndarray:
     """From 0 to 1, how far each pixel stands out by more than the others of its colour explain.
 
     A point of one pure colour looks like a hot pixel in `gray`, but it also lights the nearest
-    pixels of that colour. Least squares on those predicts its peak.
+    pixels of that colour. Least squares on those predicts its peak; half of it is enough.
     """
     spot = np.exp(-2 * np.square(np.indices((1, 7, 7))[1:] - 3).sum(0) / model.spot_radius**2)
     spot[0, 3, 3] = 0

@@ -68,7 +68,8 @@ class Sample:
         y, blank, faults = fill(raw, known), np.zeros_like(known), np.zeros(raw.shape)
         blocking = compression_deviation(colours.gray(y, model))
         if screen:
-            blank = defects.blank_pixels(*map(model.merged, (y, known)), blocking) & model.sites
+            blank = defects.blank_pixels(model.merged(y), model.merged(known), blocking)
+            blank = blank & model.sites
             if blank.any():
                 y, known = fill(y, model.sites & ~blank), known & ~blank
             faults = known * find_faults(y, model, blocking)
@@ -119,17 +120,15 @@ class Sample:
             return np.zeros(self.y.shape)
         return self.model.interpolated(self.model.array(self.model.A(self.points)))
 
-    @cached_property
-    def gray(self) -> np.ndarray:
-        """``y`` without a mosaic's checkerboard."""
-        return colours.gray(self.y, self.model)
-
     def without_stripes(self, deviations: Sequence[float]) -> np.ndarray:
         """``y``, less the offsets of its lines. In a mosaic, all colours of a line share one."""
-        clean = without_stripes(self.gray, deviations)
-        if self.model.tile is None:
-            return clean
-        return self.model.interpolated(self.y - self.gray + clean)
+        if self.model.tile is None or not any(deviations):
+            return without_stripes(self.y, deviations)
+        y = self.y
+        for axis, own in enumerate(np.diag(deviations), 1):
+            lines = colours.lines(self.y, self.model, axis)
+            y = y - lines + without_stripes(lines, own)
+        return self.model.interpolated(y)
 
 
 def find_faults(y: np.ndarray, model: Model, least: float = 0.0) -> np.ndarray:

@@ -228,6 +228,7 @@ class Solver(ABC):
 
         problem = measurement.problem
         budget = self.iterations or self.budget(problem)
+        unit = measurement.unit / float(problem.model.sites.mean()) ** 0.5  # Holes do not count.
         for iteration, step in enumerate(self.iterate(problem), 1):
             if not step.x.abs().max() < _DIVERGED:
                 raise DivergenceError(
@@ -240,7 +241,7 @@ class Solver(ABC):
             yield Progress(
                 part=part,
                 iteration=iteration,
-                residual=measurement.unit * rms(residual * (problem.weights > 0)),
+                residual=unit * rms(residual * (problem.weights > 0)),
                 objective=step.objective,
                 inner_steps=problem.model.tally["inner_steps"],
                 seconds=time.perf_counter() - started,

@@ -64,7 +64,9 @@ class HQSplitting(PlugAndPlay):
             # σ starts nearly the same everywhere, and ends in proportion to the local noise.
             power = (k + 1) / count
             accuracy = self.accuracy * sigma
-            fit = problem.fit(z, rho, accuracy=accuracy, power=power, residual=residual, after=fit)
+            fit = problem.fit(
+                z, rho, accuracy=accuracy, power=power, residual=residual, after=fit, tied=True
+            )
             z = problem.project(self.denoise_at(k, fit.x, sigma, problem.spread(power)))
             residual = problem.residual(z)
             yield Step(z, k == count - 1, residual, accurate=fit.accurate, settings=settings)

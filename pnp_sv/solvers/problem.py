@@ -7,12 +7,20 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
+from pnp_sv.filters import ramp
 from pnp_sv.physics.data_step import Linear, conjugate_gradients
 from pnp_sv.physics.model import Model
 
 _MOST_STEPS = 60
 _MOST_PLAIN_STEPS = 200
+# Fitted on CID22's photographs: the variance of brightness, the share of it that colour has in the
+# finest detail, and the frequency, in cycles a pixel, at which that share is halfway to 1.
+_BRIGHTNESS, _FINE_COLOUR, _COLOUR_CORNER = 0.8, 0.15, 0.13
+# Between these noise levels, the error in x turns from missing detail to noise, which no two
+# colours share.
+_LOOSENING = 0.008, 0.04
 
 
 class Fit(NamedTuple):
@@ -99,9 +107,11 @@ class Problem:
         power: float = 1.0,
         residual: Tensor | None = None,
         after: Fit | None = None,
+        tied: bool = False,
     ) -> Fit:
         """argmin ‖A x − y‖²_weights + ρ ‖(x − z) / s‖², where s is ``spread(power)``.
 
+        With ``tied``, a mosaic's colours are weighed by their covariance, `shared_detail`.
         ``accuracy`` is about the rms error in x / s. The ``residual`` of z, and the step that this
         one comes ``after``, save work.
         """
@@ -109,6 +119,10 @@ class Problem:
         uneven: dict[str, Any] = {}
         if self.grain is not None:
             uneven = {"covariance": (self._spread ** (2 * power)).mul, "size": self.grain**power}
+        if tied and self.model.tile is not None:
+            s = 1 if self.grain is None else self._spread**power
+            loose = float(ramp(self.sigma, *_LOOSENING))
+            uneven["covariance"] = lambda x: s * shared_detail(s * x).lerp(s * x, loose)
         step = self.correction(residual, rho, accuracy=accuracy, after=after, **uneven)
         return step._replace(x=z + step.x)
 
@@ -153,6 +167,17 @@ class Problem:
         )
         model.tally["inner_steps"] += solution.steps
         return Fit(covariance(model.At(solution.u)), solution.u, solution.converged)
+
+
+def shared_detail(x: Tensor) -> Tensor:
+    """The covariance of R, G and B, by which each pixel of a mosaic tells of all three.
+
+    Brightness varies at every scale, and the differences between the colours mainly at large ones.
+    """
+    sides, brightness = x.shape[2:], x.mean(1, keepdim=True)
+    f2 = (fftfreq(sides[0])[:, None] ** 2 + rfftfreq(sides[1]) ** 2).to(x)
+    share = _FINE_COLOUR + (1 - _FINE_COLOUR) / (1 + f2 / _COLOUR_CORNER**2)
+    return _BRIGHTNESS * (brightness + irfft2(rfft2(x - brightness) * share, sides))
 
 
 def rms(x: Tensor) -> float:

@@ -10,12 +10,8 @@ from torch.fft import fftfreq, irfftn, rfftfreq, rfftn
 
 from pnp_sv.filters import slope
 from pnp_sv.solvers.base import Solver, number, optional
-from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.problem import Problem, shared_detail
 from pnp_sv.solvers.results import Step
-
-# Above this frequency, in cycles a pixel, R, G and B have most of their detail in common. Each
-# pixel of a mosaic then tells of all three.
-_SHARED = 0.2
 
 
 class Wiener(Solver):
@@ -64,17 +60,15 @@ class Wiener(Solver):
 
         sides, axes = problem.start.shape[2:], tuple(range(2, problem.start.ndim))
         along = torch.meshgrid(*map(fftfreq, sides[:-1]), rfftfreq(sides[-1]), indexing="ij")
-        f2 = torch.stack(along).square().sum(0)
-        prior, own = spectrum(f2).to(problem.y), (1 / (1 + f2 / _SHARED**2)).to(problem.y)
+        prior = spectrum(torch.stack(along).square().sum(0)).to(problem.y)
         mean = torch.ones_like(problem.start) * problem.start.mean(axes, keepdim=True)
         if sides != problem.y.shape[2:]:  # The scene goes on beyond the frame, and so may a slope.
             mean = mean + problem.model.tensor(slope(problem.model.array(problem.start)))
 
         def covariance(x: Tensor) -> Tensor:
-            spectra = rfftn(x, dim=axes)
-            if problem.model.tile is not None:
-                spectra = own * spectra + (1 - own) * spectra.sum(1, keepdim=True)
-            return irfftn(spectra * prior, sides, axes)
+            # The colours of a mosaic share their detail, and each keeps about its own variance.
+            x = x if problem.model.tile is None else 2 * shared_detail(x)
+            return irfftn(rfftn(x, dim=axes) * prior, sides, axes)
 
         step = problem.correction(
             problem.residual(mean),

@@ -225,3 +225,15 @@ def test_real_camera_shake_needs_no_chosen_noise(shared):
             )
             scores.append(psnr(ndimage.shift(x, shift)[inner], file["x"][inner]))
     assert np.mean(scores[::2]) > np.mean(scores[1::2]) - 0.5
+
+
+@pytest.mark.parametrize("name", ["noise", "strength", "resolution"])
+def test_a_setting_too_large_to_compute_with_is_refused(name):
+    with pytest.raises(ValueError, match=f"got {name}=1e.300; give a number of at most"):
+        solve(Y, **{name: 1e300})
+
+
+@pytest.mark.parametrize("terms", [(0, 1e300), (1e300, 0), (1, 1, -1e300), (1e60, 0)])
+def test_a_sensor_too_noisy_to_compute_with_is_refused(terms):
+    with pytest.raises(ValueError, match=r"got .*PoissonGaussian"):
+        solve(Y, noise=ps.PoissonGaussian(*terms))
