@@ -209,11 +209,12 @@ class Solver(ABC):
                 model = model_of(own, like)
                 maps = (part[image, first : first + size] for part in (data, trust, background))
                 raw, wanted, ground = (np.broadcast_to(m, model.like.shape[1:]) for m in maps)
+                offset = np.reshape(described(own).offset, (-1, *(1 for _ in frame)))
                 sample = Sample.of(
                     model,
                     raw,
                     wanted,
-                    model.interpolated(ground) + np.reshape(described(own).offset, (-1, 1, 1)),
+                    model.interpolated(ground) + offset,
                     saturation=given.saturation,
                     suspected=given.camera.saturation if given.camera else np.inf,
                     screen=given.screen,
