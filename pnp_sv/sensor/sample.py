@@ -68,12 +68,13 @@ class Sample:
         y, blank, faults = fill(raw, known), np.zeros_like(known), np.zeros(raw.shape)
         blocking = compression_deviation(colours.gray(y, model))
         if screen:
-            blank = defects.blank_pixels(*map(model.merged, (y, known)), blocking) & model.sites
+            blank = defects.blank_pixels(model.merged(y), model.merged(known), blocking)
+            blank = blank & model.sites
             if blank.any():
                 y, known = fill(y, model.sites & ~blank), known & ~blank
-            faults = known * _faults(y, model, blocking)
+            faults = known * find_faults(y, model, blocking)
             if faults.any():
-                y = y + faults * (fill(y, known & (faults == 0)) - y)
+                y = model.interpolated(y + faults * (fill(y, known & (faults == 0)) - y))
         sound = known & (faults < 1)
         if saturation is None:
             saturation = defects.clipping_level(raw[sound], suspected) if screen else np.inf
@@ -106,7 +107,11 @@ class Sample:
     @cached_property
     def level(self) -> np.ndarray:
         """Each pixel's expected value. A pixel's own would trust those that happen to be low."""
-        return smooth(self.y, 1.5)
+        return self.averaged(self.y)
+
+    def averaged(self, image: np.ndarray) -> np.ndarray:
+        """A local mean that leaves a fifth of the noise. It is wider where a plane has holes."""
+        return smooth(image, 1.5 / self.model.sites.mean() ** 0.5)
 
     @cached_property
     def starlight(self) -> np.ndarray:
@@ -115,24 +120,22 @@ class Sample:
             return np.zeros(self.y.shape)
         return self.model.interpolated(self.model.array(self.model.A(self.points)))
 
-    @cached_property
-    def gray(self) -> np.ndarray:
-        """``y`` without a mosaic's checkerboard."""
-        return colours.gray(self.y, self.model)
-
     def without_stripes(self, deviations: Sequence[float]) -> np.ndarray:
         """``y``, less the offsets of its lines. In a mosaic, all colours of a line share one."""
-        clean = without_stripes(self.gray, deviations)
-        if self.model.tile is None:
-            return clean
-        return self.model.interpolated(self.y - self.gray + clean)
+        if self.model.tile is None or not any(deviations):
+            return without_stripes(self.y, deviations)
+        y = self.y
+        for axis, own in enumerate(np.diag(deviations), 1):
+            lines = colours.lines(self.y, self.model, axis)
+            y = y - lines + without_stripes(lines, own)
+        return self.model.interpolated(y)
 
 
-def _faults(y: np.ndarray, model: Model, least: float) -> np.ndarray:
+def find_faults(y: np.ndarray, model: Model, least: float = 0.0) -> np.ndarray:
     """The `faultiness` of single pixels and of whole lines."""
     psfs = model.psfs.reshape(-1, *model.psfs.shape[1 - y.ndim :])
     if model.tile is None:
-        return defects.with_lines(defects.faultiness(y, psfs, least), y, psfs, least)
+        return defects.with_lines(defects.faultiness(y, psfs, least), y, psfs, least, model.sites)
     least = max(least, defects.quantum(y[model.sites]) / 2)
     faults = defects.faultiness(colours.gray(y, model), psfs, least) * colours.unconfirmed(y, model)
-    return defects.with_lines(faults * model.sites, y, psfs, least).max(0)
+    return defects.with_lines(faults * model.sites, y, psfs, least, model.sites).max(0)

@@ -10,7 +10,7 @@ from torch.fft import fftfreq, irfftn, rfftfreq, rfftn
 
 from pnp_sv.filters import slope
 from pnp_sv.solvers.base import Solver, number, optional
-from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.problem import Problem, shared_detail
 from pnp_sv.solvers.results import Step
 
 
@@ -64,11 +64,17 @@ class Wiener(Solver):
         mean = torch.ones_like(problem.start) * problem.start.mean(axes, keepdim=True)
         if sides != problem.y.shape[2:]:  # The scene goes on beyond the frame, and so may a slope.
             mean = mean + problem.model.tensor(slope(problem.model.array(problem.start)))
+
+        def covariance(x: Tensor) -> Tensor:
+            # The colours of a mosaic share their detail, and each keeps about its own variance.
+            x = x if problem.model.tile is None else 2 * shared_detail(x)
+            return irfftn(rfftn(x, dim=axes) * prior, sides, axes)
+
         step = problem.correction(
             problem.residual(mean),
             rho * self.corner**2,
             accuracy=self.accuracy,
-            covariance=lambda x: irfftn(rfftn(x, dim=axes) * prior, sides, axes),
+            covariance=covariance,
             spectrum=spectrum,
         )
         x = problem.project(mean + step.x)
