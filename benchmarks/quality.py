@@ -227,16 +227,17 @@ def mosaic(data):
             middle = torch.tensor(scene[None, :, top : top + side, left : left + side])
             x, full = (part[0].numpy() for part in simulate(blur, middle, noise, rng))
             y = peers.mosaicing_CFA_Bayer(full.transpose(1, 2, 0), "RGGB")
-            methods = peers.demosaicing_CFA_Bayer_Malvar2004, peers.demosaicing_CFA_Bayer_Menon2007
-            staged = [at_its_best(blur, noise, f(y).transpose(2, 0, 1), x) for f in methods]
+            # Mirrored about its last pixels, the frame keeps its pattern up to the border.
+            malvar = peers.demosaicing_CFA_Bayer_Malvar2004(np.pad(y, 8, "reflect"))[8:-8, 8:-8]
+            filled = malvar, peers.demosaicing_CFA_Bayer_Menon2007(y)
+            staged = [at_its_best(blur, noise, image.transpose(2, 0, 1), x) for image in filled]
             joint = psnr(ps.DPIR(ps.Mosaic(blur, "RGGB")).reconstruct(y), x)
             # The same noise for each area, but with every colour at every pixel.
             thirds = ps.PoissonGaussian(3 * noise.gain, 3**0.5 * noise.read_noise)
             _, full = simulate(blur, middle, thirds, rng)
             rows.append([*staged, joint, psnr(ps.DPIR(blur).reconstruct(full[0].numpy()), x)])
         means = zip(("Malvar", "Menon", "joint", "no mosaic"), np.mean(rows, 0), strict=True)
-        least = min(row[2] - max(row[:2]) for row in rows)
-        print(f"{name}, {level}:", *(f"{n} {v:.2f}," for n, v in means), f"least gain {least:.2f}")
+        print(f"{name}, {level}:", ", ".join(f"{n} {v:.2f}" for n, v in means))
 
 
 def cut_out(image, places, half):
