@@ -125,7 +125,7 @@ class Sample:
         if self.model.tile is None or not any(deviations):
             return without_stripes(self.y, deviations)
         y = self.y
-        for axis, own in enumerate(np.diag(deviations), 1):
+        for axis, own in enumerate(np.diag(deviations).tolist(), 1):
             lines = colours.lines(self.y, self.model, axis)
             y = y - lines + without_stripes(lines, own)
         return self.model.interpolated(y)
