@@ -38,6 +38,11 @@ class _UnreadableError(Exception):
 
 def digest(*parts: Any) -> str:
     """The same for the same ``parts`` and version of pnp-sv, in any process."""
+    return content_hash([version("pnp-sv"), *parts])
+
+
+def content_hash(whole: Any) -> str:
+    """The same for the same content, in any version."""
     seen: dict[int | str, tuple[Any, str]] = {}
 
     def name(value: Any, depth: int) -> str:
@@ -54,7 +59,7 @@ def digest(*parts: Any) -> str:
         return seen[key][1]
 
     try:
-        return name([version("pnp-sv"), *parts], 0)[:20]
+        return name(whole, 0)[:20]
     except _UnreadableError as error:
         logger.warning("work that uses a %s cannot be resumed: its state cannot be read", error)
         return secrets.token_hex(10)

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import settings
 from typer.testing import CliRunner
@@ -39,3 +40,15 @@ def run(tmp_path, monkeypatch):
         return result
 
     return invoke
+
+
+@pytest.fixture
+def through(run):
+    """Sends a file through the command with a one-pixel PSF, which must change nothing."""
+    np.save("point.npy", np.ones((1, 1)))
+
+    def send(source, target, *options):
+        run("simulate", source, "--psf", "point.npy", "-o", target, *options)
+        return target
+
+    return send

@@ -22,6 +22,7 @@ def blocks(page, language):
         "solvers.md",
         "calibration.md",
         "large-frames.md",
+        "mosaics.md",
         "shivanet.md",
     ],
 )

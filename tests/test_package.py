@@ -9,7 +9,7 @@ import pnp_sv as ps
 
 PACKAGE = Path(ps.__file__).parent
 LAYERS = [
-    *("channels", "devices", "digest", "filters", "linalg", "storage"),
+    *("atomic", "channels", "devices", "digest", "filters", "linalg", "storage"),
     *("optics", "physics", "sensor", "denoisers", "solvers", "networks", "registry", "calibration"),
     *("training", "evaluation", "reports", "io", "pipeline", "cli"),
 ]

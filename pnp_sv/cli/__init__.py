@@ -6,7 +6,7 @@ inside the functions.
 
 import typer
 
-from pnp_sv.cli import bench, images, operators, pictures, train
+from pnp_sv.cli import bench, images, info, operators, pictures, train
 from pnp_sv.cli.messages import OneLineErrors
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(pictures.demo)
 app.command()(images.deblur)
 app.command()(images.simulate)
+app.command()(info.info)
 app.command()(pictures.show)
 app.command()(operators.calibrate)
 app.command()(operators.learn)

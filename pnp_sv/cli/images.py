@@ -1,18 +1,23 @@
 """The commands that turn images into images."""
 
-import shutil
+import os
 import threading
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import pnp_sv as ps
+from pnp_sv.atomic import beside, located, remove
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
 from pnp_sv.cli.options import option
+
+# These options say where files are and how work is shared out. They do not make it another job.
+_PLACES = {"images", "output", "suffix", "overwrite", "preview", "scheduler", "device", "memory"}
 
 solving = partial(option, rich_help_panel="The solver")
 
@@ -62,6 +67,7 @@ def deblur(
         str | None, option("A dask.distributed cluster to solve on.", metavar="ADDRESS")
     ] = None,
     axes: o.Axes = None,
+    mosaic: o.Mosaic = None,
     dtype: o.Dtype = None,
     suffix: o.Suffix = None,
     linearize: o.Linearize = None,
@@ -71,9 +77,8 @@ def deblur(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Restore images that were blurred by a known PSF field."""
-    from pnp_sv.pipeline.batch import check_output
     from pnp_sv.pipeline.blocks import in_bytes
-    from pnp_sv.pipeline.workers import blocks_folder, workers_at
+    from pnp_sv.pipeline.workers import workers_at
     from pnp_sv.registry import make_solver, solver_class
     from pnp_sv.reports.figures import comparison_figure, save_figure
 
@@ -83,16 +88,13 @@ def deblur(
     settings |= {"any_operator": any_operator or None, "noise": o.noise_model(noise)}
     recorded = {"background": background, "resolution": resolution}
     record = {"psf": psf.name, "weights": weights and weights.name, **recorded}
-    used = None if mask is None else ps.read_image(mask, large=True).planes[0] != 0
+    used = None if mask is None else ps.read_image(mask, large=True)
     built: list[ps.Solver] = []  # One solver, and so one denoiser, serves every image.
 
-    def restore(source: Path, target: Path, image: ps.Image, physics: ps.BlurOperator) -> ps.Image:
-        picture = target.with_name(target.name + ".preview.png")
-        if preview:
-            check_output(picture, overwrite=overwrite, inputs=[source, psf])
+    def restore(job: Any, image: ps.Image, physics: ps.BlurOperator) -> ps.Image:
         if not built:
             built.append(make_solver(solver, physics, weights=weights, **settings, **recorded))
-        with progress_bar(source.name) as progress:
+        with progress_bar(job.source.name) as progress:
             result = ps.pipeline.deblur_image(
                 image,
                 built[0].through(physics),
@@ -100,19 +102,22 @@ def deblur(
                 linearize=linearize,
                 memory=memory,
                 workers=workers,
-                checkpoint=blocks_folder(target),
+                checkpoint=beside(job.target, "blocks"),
                 record=record,
                 progress=progress,
             )
         if preview:
             middle = tuple(n // 2 for n in image.stack.shape[:-3])
-            both = {"Before": image, "After": result}
-            planes = {name: i.stack[middle][: i.colours] for name, i in both.items()}
-            save_figure(comparison_figure(planes), picture)
+            planes = {"Before": image.plane(middle), "After": result.plane(middle)}
+            save_figure(comparison_figure(planes), job.extras[0])
         return result
 
+    inputs = {"mask": mask, "weights": weights}
+    if denoiser and Path(denoiser).is_file():
+        inputs["denoiser"] = Path(denoiser)
     with workers_at(scheduler) as workers:
-        _process(ctx, restore, [mask, weights], large=True, at_once=workers.files_at_once)
+        extras = [".preview.png"] * preview
+        _process(ctx, restore, inputs, extras=extras, large=True, at_once=workers.files_at_once)
 
 
 def simulate(
@@ -140,48 +145,68 @@ def simulate(
 ) -> None:
     """Blur sharp images through a PSF field."""
     sensor, record = o.noise_model(noise), {"psf": psf.name}
-    blur = partial(ps.pipeline.blur_image, noise=sensor, seed=seed, linearize=linearize)
-    _process(ctx, lambda source, target, image, physics: blur(image, physics, record=record), [])
+
+    def blur(job: Any, image: ps.Image, physics: ps.BlurOperator) -> ps.Image:
+        # In a folder each name has noise of its own, whichever other files are there.
+        own = seed if job.target == output else [seed, zlib.crc32(os.fsencode(job.target.name))]
+        settings = {"linearize": linearize, "folder": located(job.target).parent, "record": record}
+        return ps.pipeline.blur_image(image, physics, noise=sensor, seed=own, **settings)  # type: ignore[arg-type]
+
+    _process(ctx, blur, {})
 
 
 def _process(
     ctx: typer.Context,
-    transform: Callable[[Path, Path, "ps.Image", "ps.BlurOperator"], "ps.Image"],
-    inputs: list[Path | None],
+    transform: Callable[[Any, "ps.Image", "ps.BlurOperator"], "ps.Image"],
+    inputs: dict[str, Path | None],
     *,
+    extras: Sequence[str] = (),
     large: bool = False,
     at_once: int = 1,
 ) -> None:
     """Read, transform and write each image, with the options that both commands have."""
-    from pnp_sv.io.files import check_writable
-    from pnp_sv.pipeline.batch import plan, run_batch
-    from pnp_sv.pipeline.workers import blocks_folder
+    from pnp_sv.io.writing import check_writable
+    from pnp_sv.pipeline.assembly import outline
+    from pnp_sv.pipeline.batch import Batch, Job
 
     given = ctx.params
-    psf, positions = Path(given["psf"]), given["positions"] and Path(given["positions"])
-    images, output = [Path(image) for image in given["images"]], Path(given["output"])
-    overwrite, dtype, others = given["overwrite"], given["dtype"], [psf, positions, *inputs]
-    jobs, batch = plan(images, output, overwrite=overwrite, suffix=given["suffix"], others=others)
+    inputs = inputs | o.values(ctx, "psf", "positions")
+    others = {name: Path(path) for name, path in inputs.items() if path}
+    batch = Batch(
+        list(map(Path, given["images"])),
+        Path(given["output"]),
+        others=others,
+        settings=o.values(ctx, *given.keys() - _PLACES),
+        extras=extras,
+        **o.values(ctx, "overwrite", "suffix"),
+    )
     settings = o.values(ctx, "boundary", "normalize", "binning", "psf_background")
     settings |= {name: o.pair(name, given[name]) for name in ("grid", "offset")}
-    blur = ps.pipeline.OperatorSource(psf=psf, positions=positions, **settings)
+    blur = ps.pipeline.OperatorSource(
+        psf=others["psf"], positions=others.get("positions"), **settings
+    )
     files = threading.Lock()  # Threads solve side by side, but read and write one at a time.
 
-    def work(source: Path, target: Path) -> None:
+    def work(job: Job) -> None:
         with files:
-            image = ps.read_image(source, axes=given["axes"], large=large)
-            check_writable(target, image, dtype)
+            image = ps.read_image(
+                job.source, axes=given["axes"], mosaic=given.get("mosaic"), large=large
+            )
+            check_writable(job.target, outline(image), given["dtype"])
             physics = blur.operator(image)
-        result = transform(source, target, image, physics)
+        result = transform(job, image, physics)
         with files:
-            ps.write_image(target, result, dtype=dtype, overwrite=overwrite)
-            shutil.rmtree(blocks_folder(target), ignore_errors=True)
-            say(f"wrote {target}")
+            # The batch's guard decides what may be replaced.
+            ps.write_image(job.target, result, dtype=given["dtype"], overwrite=True)
+            remove(beside(job.target, "blocks"))
+            say(f"wrote {job.target}")
 
-    if not batch:
-        work(*jobs[0])
-        return
-    count = run_batch(jobs, work, overwrite=overwrite, at_once=at_once)
-    say("{written} written, {skipped} skipped as already done, {failed} failed".format_map(count))
+    count = batch.run(work, at_once)
+    if not batch.single:
+        say(
+            "{written} written, {skipped} skipped as already done, {failed} failed".format_map(
+                count
+            )
+        )
     if count["failed"]:
         raise typer.Exit(1)

@@ -39,6 +39,11 @@ class OneLineErrors(TyperGroup):
         except (ValueError, OSError, MemoryError) as error:
             say(f"error: {str(error) or 'out of memory'}", error=True)
             raise typer.Exit(1) from None
+        except RuntimeError as error:
+            if not isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
+                raise
+            say("error: the GPU ran out of memory; ask for less, or give --device cpu", error=True)
+            raise typer.Exit(1) from None
         finally:
             logger.removeHandler(handler)
 

@@ -1,5 +1,6 @@
 """The commands that make an operator from data."""
 
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -33,6 +34,7 @@ def calibrate(
         float | None, lens_option("In µm; for a microscope, at the sample.")
     ] = None,
     axes: o.Axes = None,
+    mosaic: o.Mosaic = None,
     linearize: o.Linearize = None,
     overwrite: o.Overwrite = False,
 ) -> None:
@@ -47,13 +49,15 @@ def calibrate(
     elif (wavelength, f_number, pixel_size) != (None, None, None):
         raise ValueError("to fit a lens, give all of --wavelength, --f-number and --pixel-size")
     files, report = ps.io.find_images(images), output.with_suffix(".report.png")
-    _check_outputs([output, report], overwrite, files)
-    frames = read_frames(files, axes=axes, linearize=linearize, depth=False)
     settings = o.values(ctx, "psf_size", "bead_diameter", "saturation")
-    with progress_bar("Calibrating") as progress:
-        calibration = ps.calibration.fit_beads(frames, lens=lens, progress=progress, **settings)
-    calibration.physics.save(output)
-    save_figure(calibration_report.figure(calibration), report)
+    with _writing([output, report], overwrite, files):
+        light, read = read_frames(files, axes=axes, mosaic=mosaic, linearize=linearize, depth=False)
+        with progress_bar("Calibrating") as progress:
+            calibration = ps.calibration.fit_beads(
+                light, lens=lens, mosaic=read.mosaic, progress=progress, **settings
+            )
+        _save(calibration.physics, output, read.row_order)
+        save_figure(calibration_report.figure(calibration), report)
     for line in calibration_report.summary(calibration):
         say(line)
     say(f"wrote {output} and {report}")
@@ -81,12 +85,12 @@ def learn(
     """Learn the operator from pairs of sharp and blurred images."""
     from pnp_sv.pipeline.datasets import read_pairs
 
-    _check_outputs([output], overwrite, [sharp, blurred])
-    x, y = read_pairs(sharp, blurred, axes=axes, linearize=linearize)
     settings = o.values(ctx, "rank", "max_parameters", "method", "layers", "downsample", "seconds")
-    with progress_bar("Learning") as progress:
-        physics = ps.learn_operator(x, y, psf_size, seed=seed, progress=progress, **settings)
-    physics.save(output)
+    with _writing([output], overwrite, ps.io.find_images([sharp, blurred])):
+        (x, _), (y, read) = read_pairs(sharp, blurred, axes=axes, linearize=linearize)
+        with progress_bar("Learning") as progress:
+            physics = ps.learn_operator(x, y, psf_size, seed=seed, progress=progress, **settings)
+        _save(physics, output, read.row_order)
     report = physics.report
     say("{pairs} pairs, rank {rank}, {parameters} parameters".format_map(report))
     say("held-out MSE {held_out_mse:.3g}, of which noise {noise_variance:.3g}".format_map(report))
@@ -94,10 +98,14 @@ def learn(
     say(f"wrote {output}")
 
 
-def _check_outputs(paths: list[Path], overwrite: bool, inputs: list[Path]) -> None:
-    from pnp_sv.pipeline.batch import check_output
+def _writing(paths: list[Path], overwrite: bool, inputs: list[Path]) -> AbstractContextManager:
+    from pnp_sv.pipeline.outputs import Guard
 
     if paths[0].suffix.lower() != ".safetensors":
         raise ValueError(f"got the output {paths[0]}; an operator's name must end in .safetensors")
-    for path in paths:
-        check_output(path, overwrite=overwrite, inputs=inputs)
+    return Guard(inputs, overwrite=overwrite).writing(*paths)
+
+
+def _save(physics: "ps.BlurOperator", path: Path, row_order: str | None) -> None:
+    physics.report |= {"row_order": row_order} if row_order else {}
+    physics.save(path)

@@ -54,6 +54,13 @@ PsfBackground = Annotated[float, blur("A level to take off the PSFs.")]
 Axes = Annotated[
     str | None, files("The image's axes, such as TYX or ZCYX, if its file is wrong or silent.")
 ]
+Mosaic = Annotated[
+    str | None,
+    files(
+        "The colour filters, such as RGGB or none, if the file is wrong or silent.",
+        metavar="PATTERN",
+    ),
+]
 Dtype = Annotated[
     str | None,
     files("The output's type, such as uint16. By default float32 where the format has it."),

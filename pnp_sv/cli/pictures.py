@@ -1,5 +1,8 @@
 """The commands that draw."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -19,13 +22,12 @@ def demo(
     from pnp_sv.reports.demo import demo
     from pnp_sv.reports.figures import save_figure
 
-    output = _figure_path(output, "demo", overwrite)
-    with progress_bar("Restoring") as progress:
-        figure, scores = demo(progress)
-    for name, score in scores.items():
-        say(f"{name:<16} PSNR {score:.2f} dB")
-    save_figure(figure, output)
-    say(f"wrote {output}")
+    with _figure_path(output, "demo", overwrite) as path:
+        with progress_bar("Restoring") as progress:
+            figure, scores = demo(progress)
+        for name, score in scores.items():
+            say(f"{name:<16} PSNR {score:.2f} dB")
+        save_figure(figure, path)
 
 
 def show(
@@ -47,19 +49,24 @@ def show(
 
     if not (path := file or psf):
         raise ValueError("name a PSF file or a saved operator")
-    output = _figure_path(output, "psfs", overwrite, path)
-    source = ps.pipeline.OperatorSource(psf=path, positions=positions, grid=o.pair("grid", grid))
-    save_figure(field_figure(source.standalone(o.pair("shape", shape)), count), output)
-    say(f"wrote {output}")
+    with _figure_path(output, "psfs", overwrite, path, positions) as picture:
+        source = ps.pipeline.OperatorSource(
+            psf=path, positions=positions, grid=o.pair("grid", grid)
+        )
+        save_figure(field_figure(source.standalone(o.pair("shape", shape)), count), picture)
 
 
-def _figure_path(given: Path | None, stem: str, overwrite: bool, *inputs: Path) -> Path:
-    from pnp_sv.pipeline.batch import check_output
+@contextmanager
+def _figure_path(
+    given: Path | None, stem: str, overwrite: bool, *inputs: Path | None
+) -> Iterator[Path]:
+    from pnp_sv.pipeline.outputs import Guard
 
     path, number = given or Path(f"{stem}.png"), 1
-    while given is None and path.exists() and not overwrite:
+    while given is None and os.path.lexists(path) and not overwrite:
         path = Path(f"{stem}-{(number := number + 1)}.png")
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg", ".webp"):
         raise ValueError(f"got the output {path}; name a PNG, JPEG, WebP, PDF or SVG file")
-    check_output(path, overwrite=overwrite, inputs=inputs)
-    return path
+    with Guard(inputs, overwrite=overwrite).writing(path):
+        yield path
+    say(f"wrote {path}")

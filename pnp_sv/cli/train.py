@@ -1,13 +1,14 @@
 """The commands that train networks."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import pnp_sv as ps
+from pnp_sv.atomic import located
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
 from pnp_sv.cli.options import option
@@ -57,7 +58,7 @@ def denoiser(
     from pnp_sv.io.files import read_planes
 
     settings = o.values(ctx, "channels", "layer", "search", "unrolled", "batch", "patch", "scenes")
-    with _training(ctx, learning_rate, images or []) as common:
+    with _training(ctx, learning_rate, [start, *(images or [])]) as common:
         planes = read_planes(images or [])
         ps.training.train_denoiser(planes, output, start=start, **settings, **common)
 
@@ -116,7 +117,8 @@ def shivanet(
     check_design(network, preset)
     rate = learning_rate or LEARNING_RATES[preset]
     with _training(ctx, rate, [psf, positions, blurred, *(images or [])]) as common:
-        measured = read_pairs(images[0], blurred) if images and blurred else None
+        found = read_pairs(images[0], blurred) if images and blurred else ()
+        measured = [frames.light for frames in found]
         if psf is not None:
             source = ps.pipeline.OperatorSource(
                 psf=psf, positions=positions, grid=o.pair("grid", grid), boundary=boundary
@@ -147,7 +149,7 @@ def _training(
     ctx: typer.Context, rate: float, inputs: Sequence[Path | None]
 ) -> Iterator[dict[str, Any]]:
     """Yields the keywords that both trainers take, from the options that both commands have."""
-    from pnp_sv.pipeline.batch import check_output
+    from pnp_sv.pipeline.outputs import Guard
     from pnp_sv.training.trainer import Report, Schedule, Team
 
     given, output = ctx.params, Path(ctx.params["output"])
@@ -155,8 +157,16 @@ def _training(
     schedule = Schedule(minutes=minutes, learning_rate=rate, **o.values(ctx, "steps", "seed"))
     checkpoint = Path(given["checkpoint"] or f"{output}.checkpoint")
     common = {"schedule": schedule, "checkpoint": checkpoint, "device": given["device"]}
-    check_output(output, overwrite=given["overwrite"], inputs=inputs)
-    with progress_bar("Training") as progress:
+    files, leads = ps.io.find_images(filter(None, inputs), recursive=True), Team.of_launcher().leads
+    with ExitStack() as held, progress_bar("Training") as progress:
+        if leads:
+            if located(output) == located(checkpoint):
+                raise ValueError(
+                    f"got {output} as output and as checkpoint; give each its own name"
+                )
+            # The trainer replaces a checkpoint only after it has found it to be of this very run.
+            held.enter_context(Guard(files, overwrite=given["overwrite"]).writing(output))
+            held.enter_context(Guard(files, overwrite=True).writing(checkpoint))
 
         def report(state: Report) -> None:
             progress(state.fraction)
@@ -164,5 +174,5 @@ def _training(
                 say(f"step {state.step}, {state.seconds / 60:.1f} min: {state.score:.2f} dB")
 
         yield common | {"callback": report}
-    if Team.of_launcher().leads:
+    if leads:
         say(f"wrote {output}")

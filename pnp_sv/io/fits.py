@@ -1,77 +1,115 @@
-"""FITS."""
+"""FITS: plain, with compressed tiles, or inside gzip or bzip2."""
 
+import bz2
+import gzip
+import shutil
+import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from astropy.io import fits
 from astropy.utils.exceptions import AstropyWarning
-from astropy.wcs import WCS
 
-from pnp_sv.io.image import Image, Metadata, check_declared, choose, scratch
+from pnp_sv.io.fits_cards import described, header_for
+from pnp_sv.io.image import MAX_SAMPLES, Image, check_declared, choose
+from pnp_sv.io.lazy import pieces, scratch, stored, write_values
 
-# Cards that describe the stored values, and would be wrong for the new ones.
-_STALE = ("BZERO", "BSCALE", "BLANK", "DATAMIN", "DATAMAX", "CHECKSUM", "DATASUM")
+_WRAPPERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
+
+
+class Neighbours(NamedTuple):
+    """The bytes of the other extensions, which are written back as they are."""
+
+    before: np.ndarray
+    after: np.ndarray
 
 
 def read(path: Path, array: str | None) -> Image:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", AstropyWarning)
         warnings.filterwarnings("error", "File may have been truncated")
-        with fits.open(path, memmap=False) as file:
-            for hdu in file:
+        with fits.open(path, memmap=False, do_not_scale_image_data=True) as file:
+            images = []
+            for i, hdu in enumerate(file):
                 if hdu.is_image and len(hdu.shape) >= 2:
                     check_declared(hdu.shape, float, "Q" * (len(hdu.shape) - 2) + "YX")
+                    images.append(i)
             names = [hdu.name for hdu in file]
-            images = {
-                name if name and names.count(name) == 1 else str(i): i
-                for i, (name, hdu) in enumerate(zip(names, file, strict=True))
-                if hdu.is_image and len(hdu.shape) >= 2
-            }
+            keys = [names[i] if names[i] and names.count(names[i]) == 1 else str(i) for i in images]
             # By convention the science frame comes with error and quality frames beside it.
-            index = images[choose(list(images), array or ("SCI" if "SCI" in images else None))]
-            hdu = file[index]
-            header = hdu.header.copy()
-            first = hdu.section[0]
-            data = scratch(hdu.shape, first.dtype.newbyteorder("="))
-            for plane in np.ndindex(hdu.shape[:-2]):
-                data[plane] = hdu.section[(*plane, slice(None), slice(None))]
-            if "BLANK" in header and data.dtype.kind == "u":  # Astropy leaves these as numbers.
-                data = np.where(data == header["BLANK"] + header.get("BZERO", 0), np.nan, data)
-            others = [None if i == index else other.copy() for i, other in enumerate(file)]
-        size, unit = _pixel_size(header)
-    metadata = Metadata(pixel_size=size, unit=unit, native={"fits": (header, others)})
-    return Image(data, header.get("PNPAXES", "Q" * (data.ndim - 2) + "YX"), metadata)
+            wanted = array or ("SCI" if "SCI" in keys else None)
+            known = dict(zip(map(str, images), images, strict=True))
+            index = known[wanted] if wanted in known else images[keys.index(choose(keys, wanted))]
+            header = file[index].header.copy()
+            data, others = _physical(file[index], header), _neighbours(file, index)
+    return described(data, header, native={"fits neighbours": others})
 
 
-def _pixel_size(header: Any) -> tuple[Any, str]:
-    for card in ("PIXSCALE", "PIXELSCL"):
-        if isinstance(header.get(card), int | float) and header[card] > 0:
-            return (header[card],) * 2, "arcsec"
-    if all(isinstance(header.get(card), int | float) for card in ("YPIXSZ", "XPIXSZ")):
-        return (header["YPIXSZ"], header["XPIXSZ"]) if header["XPIXSZ"] > 0 else None, "µm"
-    try:
-        across, down = WCS(header, naxis=2).celestial.proj_plane_pixel_scales()
-        return (down.to_value("arcsec"), across.to_value("arcsec")), "arcsec"
-    except (ValueError, LookupError, MemoryError):  # No usable WCS. Its cards are still kept.
-        return None, "µm"
+def _physical(hdu: Any, header: fits.Header) -> np.ndarray:
+    """BZERO + BSCALE · stored, and NaN for BLANK. Unsigned integers stay integers."""
+    bits, zero, scale = header["BITPIX"], header.get("BZERO", 0), header.get("BSCALE", 1)
+    blank = header.get("BLANK") if bits > 0 else None
+    kind = np.dtype(f"{'f' if bits < 0 else 'u' if bits == 8 else 'i'}{abs(bits) // 8}")
+    shifted = bits > 0 and (scale, zero) == (1, -128 if bits == 8 else 2 ** (bits - 1))
+    if blank is not None or not (shifted or (scale, zero) == (1, 0)):
+        kind = np.promote_types(kind, np.float32)
+    elif shifted:
+        kind = np.dtype(f"{'i' if bits == 8 else 'u'}{bits // 8}")
+    data = scratch(hdu.shape, kind)
+    for plane in np.ndindex(hdu.shape[:-2]):
+        values = hdu.section[(*plane, slice(None), slice(None))]
+        if kind.kind == "f" and (blank, scale, zero) != (None, 1, 0):
+            data[plane] = np.where(values == blank, np.nan, values.astype(float) * scale + zero)
+        else:
+            data[plane] = values.astype(kind) + kind.type(zero)  # Integers wrap round into place.
+    return data
+
+
+def _neighbours(file: fits.HDUList, index: int) -> Neighbours:
+    own, last = file[index].fileinfo(), file[-1].fileinfo()
+    stream, end = own["file"], last["datLoc"] + last["datSpan"]
+    if end > 8 * MAX_SAMPLES:
+        raise ValueError(f"it declares {end} bytes; the limit is 2³⁵ values")
+    parts = []
+    for start, stop in (0, own["hdrLoc"]), (own["datLoc"] + own["datSpan"], end):
+        stream.seek(start)
+        parts.append(copy := scratch([stop - start], np.uint8))
+        for (span,) in pieces(copy.shape):
+            if len(chunk := stream.read(span.stop - span.start)) < span.stop - span.start:
+                raise ValueError("it is truncated inside an extension")
+            copy[span] = np.frombuffer(chunk, np.uint8)
+    # Astropy stops in silence at a header that is not whole.
+    if (rest := stream.read(8)) and b"XTENSION".startswith(rest):
+        raise ValueError("it is truncated or damaged inside the header of an extension")
+    return Neighbours(*parts)
 
 
 def write(path: Path, image: Image, name: str) -> None:
-    meta = image.metadata
-    header, hdus = meta.native.get("fits", (fits.Header(), [None]))
-    header = header.copy()
-    if "fits" not in meta.native:
-        image = image.arranged("QTZCSYX")
-        if meta.pixel_size and meta.unit == "µm":
-            header["YPIXSZ"], header["XPIXSZ"] = meta.pixel_size
-    for card in _STALE:
-        header.remove(card, ignore_missing=True, remove_all=True)
-    if set(image.axes) - set("QYX"):
-        header["PNPAXES"] = image.axes, "array axes, slowest first"
-    for line in meta.history:
-        header.add_history(line.encode("unicode_escape").decode())
-    kind = fits.PrimaryHDU if hdus[0] is None else fits.ImageHDU
-    result = [kind(image.data, header) if hdu is None else hdu for hdu in hdus]
-    fits.HDUList(result).writeto(path, output_verify="silentfix+ignore")
+    meta, suffix = image.metadata, Path(name).suffix.lower()
+    if "fits header" not in meta.native:
+        image = image.arranged("QTZCSYX" if image.rows == "Y" else "QTYCSZX")
+    empty = np.empty(0, np.uint8)
+    before, after = meta.native.get("fits neighbours", (empty, empty))
+    checksum = any(card in meta.native.get("fits header", ()) for card in ("CHECKSUM", "DATASUM"))
+    data, header = stored(image.data), header_for(image)
+    if suffix == ".fz":  # Without the usual rounding of floats.
+        own = fits.CompImageHDU(data, header, compression_type="GZIP_2", quantize_level=0)
+    else:
+        own = (fits.ImageHDU if len(before) else fits.PrimaryHDU)(data, header)
+    hdus = fits.HDUList([own] if isinstance(own, fits.PrimaryHDU) else [fits.PrimaryHDU(), own])
+    if len(after):
+        hdus[0].header.set("EXTEND", True, after=f"NAXIS{hdus[0].header['NAXIS'] or ''}")
+    if not (len(before) or len(after) or suffix in _WRAPPERS):
+        hdus.writeto(path, output_verify="silentfix+ignore", checksum=checksum)
+        return
+    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+        hdus.writeto(
+            alone := Path(folder, "own"), output_verify="silentfix+ignore", checksum=checksum
+        )
+        with alone.open("rb") as own, _WRAPPERS.get(suffix, open)(path, "wb") as file:
+            own.seek(len(hdus[0].header.tostring()) if len(before) else 0)
+            write_values(before, file)
+            shutil.copyfileobj(own, file)
+            write_values(after, file)

@@ -1,23 +1,20 @@
 """An image with what its file said about it, and the limits on what a file may declare."""
 
 import math
-import os
-import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import product
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from pnp_sv.channels import channels_last
+from pnp_sv.io.colour import LINEAR, SRGB, Curve, tabulated
+from pnp_sv.io.lazy import Array, Box, flipped, part, with_last_axis
+from pnp_sv.io.metadata import FIELDS, Metadata, pair
 
 #: The side of the largest square plane, and of the largest that is restored block by block.
 MAX_SIDE, MAX_SIDE_IN_BLOCKS = 16384, 131072
 MAX_SAMPLES = 2**35
-# Arrays beyond this many bytes are kept in a temporary file rather than in memory.
-IN_MEMORY_BYTES = 2**27
-_PIECE_VALUES = 2**22
 
 AXES = {
     "T": "time",
@@ -29,58 +26,59 @@ AXES = {
     "Q": "any other stack",
 }
 
-
-@dataclass(frozen=True, kw_only=True)
-class Metadata:
-    """What is carried from an input file to its output.
-
-    Attributes:
-        pixel_size: Height and width of a pixel, in ``unit``, which is "µm" or "arcsec".
-        dpi: The print resolution across and down, which says nothing about the optics.
-        white: The value of full brightness, if it is not the integer type's largest, or 1.
-        srgb: Whether the file declares sRGB encoding.
-        exif: As Pillow serialises it. It includes the orientation, which is never applied.
-        history: What has been done to the image, one line each.
-        native: What only the same format can hold, by format name.
-    """
-
-    pixel_size: tuple[float, float] | None = None
-    unit: str = "µm"
-    dpi: tuple[float, float] | None = None
-    channel_names: tuple[str, ...] | None = None
-    white: float | None = None
-    srgb: bool = False
-    icc_profile: bytes | None = None
-    exif: bytes | None = None
-    history: tuple[str, ...] = ()
-    native: dict[str, Any] = field(default_factory=dict)
+Index = tuple[int, ...]
+WHOLE = slice(None), slice(None)
 
 
 @dataclass(frozen=True)
 class Image:
-    """Pixels in the file's own type and axis order, with one letter of `AXES` for each axis."""
+    """Values in the file's own type and axis order, with one letter of `AXES` for each axis.
 
-    data: np.ndarray
+    ``data`` is a NumPy array, or a `LazyArray` that leaves a large file on disk. Whatever the
+    ``metadata`` says of channels or planes that the data do not have is dropped.
+    """
+
+    data: Any
     axes: str
     metadata: Metadata = field(default_factory=Metadata)
 
     def __post_init__(self) -> None:
         known = self.axes.replace("Q", "")
-        valid = len(set(known)) == len(known) and {"X", "Y"} <= set(known) <= set(AXES)
-        if not valid or len(self.axes) != self.data.ndim:
+        valid = len(set(known)) == len(known) and set(known) <= set(AXES)
+        if not valid or len(self.axes) != self.data.ndim or {self.rows, "X"} - set(known):
             raise ValueError(
                 f"got axes {self.axes!r} for an array of shape {self.data.shape}; give one letter "
                 f"of {''.join(AXES)} for each axis, with Y and X among them"
             )
         if self.size("S") > 4:
             raise ValueError(f"got {self.size('S')} colour samples; name that axis C, not S")
+        meta = self.metadata
+        stated = meta.stated().items()
+        unfit = [k for k, v in stated if FIELDS[k].get("each") and len(v) != self.size("C")]
+        if meta.stamps is not None and meta.stamps.shape != self.plane_counts:
+            unfit.append("stamps")
+        if meta.mosaic and self.size("S") > 1:
+            unfit.append("mosaic")
+        if unfit:
+            object.__setattr__(self, "metadata", replace(meta, **dict.fromkeys(unfit)))  # type: ignore[arg-type]
 
     def size(self, axis: str) -> int:
         return self.data.shape[self.axes.index(axis)] if axis in self.axes else 1
 
     @property
+    def rows(self) -> str:
+        """The axis down a plane. A scanning microscope's vertical section has Z there."""
+        return "Z" if self.size("Y") == 1 < self.size("Z") else "Y"
+
+    @property
     def shape(self) -> tuple[int, int]:
-        return self.size("Y"), self.size("X")
+        return self.size(self.rows), self.size("X")
+
+    @property
+    def spacing(self) -> tuple[float, float] | None:
+        """The distance between a plane's rows and between its columns, in µm."""
+        down, across = self.metadata.pixel_size or (None, None)
+        return pair(down if self.rows == "Y" else self.metadata.z_step, across)
 
     @property
     def colours(self) -> int:
@@ -94,30 +92,109 @@ class Image:
 
     @property
     def stack_axes(self) -> str:
-        return "".join(axis for axis in self.axes if axis not in "SYX")
+        return "".join(axis for axis in self.axes if axis not in ("S", self.rows, "X"))
 
     @property
-    def stack(self) -> np.ndarray:
-        """A view of the data as ``(*stack_axes, S, Y, X)``."""
-        data, axes = self.data, self.axes
-        if "S" not in axes:
-            data, axes = data[..., None], axes + "S"
-        return np.moveaxis(data, [axes.index(axis) for axis in "SYX"], [-3, -2, -1])
+    def plane_counts(self) -> tuple[int, ...]:
+        """The shape of the data, with 1 for the axes within a plane."""
+        sides = zip(self.axes, self.data.shape, strict=True)
+        return tuple(n if axis in self.stack_axes else 1 for axis, n in sides)
 
-    def indices(self) -> Iterator[tuple[int, ...]]:
+    @property
+    def stack(self) -> Any:
+        """A view of the data as ``(*stack_axes, S, rows, X)``."""
+        return self.stacked(self.data)
+
+    def stacked(self, data: Array) -> Any:
+        """Any array that has these axes, arranged like `stack`."""
+        data, axes = (
+            (data, self.axes) if "S" in self.axes else (with_last_axis(data), self.axes + "S")
+        )
+        last = [axes.index(axis) for axis in ("S", self.rows, "X")]
+        return data.transpose([i for i in range(len(axes)) if i not in last] + last)
+
+    def indices(self) -> Iterator[Index]:
         """The place of each plane in `stack`."""
         return np.ndindex(self.stack.shape[:-3])
 
+    def plane(self, index: Index) -> Any:
+        """A view of one plane, as ``(S, rows, X)``."""
+        return part(self.stack, index)
+
     @property
     def planes(self) -> np.ndarray:
-        """Every plane but alpha, as ``(n, Y, X)``."""
+        """Every plane but alpha, as ``(n, rows, X)``."""
         return self.stack[..., : self.colours, :, :].reshape(-1, *self.shape)
+
+    def curve(self, linearize: bool | None = None) -> Curve:
+        """How the values encode light. ``linearize`` overrides the file: sRGB, or linear."""
+        meta = self.metadata
+        if linearize is None and meta.curve:
+            return tabulated(meta.curve)
+        return SRGB if (meta.srgb if linearize is None else linearize) else LINEAR
+
+    def light(self, index: Index, box: Box = WHOLE, linearize: bool | None = None) -> np.ndarray:
+        """Part of a plane, as ``(1 or 3, h, w)`` floats in linear light. White keeps its value."""
+        values, curve = np.asarray(self.plane(index)[: self.colours, *box]), self.curve(linearize)
+        if curve is LINEAR:
+            return values.astype(np.promote_types(values.dtype, np.float32))
+        return self.white * curve.decode(values / self.white)
+
+    def opaque(self, index: Index, box: Box = WHOLE) -> Any:
+        """Which pixels of that part were measured: all but the transparent ones."""
+        return self.size("S") == self.colours or self.plane(index)[self.colours, *box] != 0
 
     def arranged(self, order: str) -> "Image":
         """A view with the axes sorted as in ``order``."""
-        permutation = sorted(range(len(self.axes)), key=lambda i: order.index(self.axes[i]))
+        return self.transposed(self.permutation(order))
+
+    def permutation(self, order: str) -> list[int]:
+        return sorted(range(self.data.ndim), key=lambda i: order.index(self.axes[i]))
+
+    def transposed(self, permutation: Sequence[int]) -> "Image":
         axes = "".join(self.axes[i] for i in permutation)
-        return Image(self.data.transpose(permutation), axes, self.metadata)
+        return self._viewed(lambda array: array.transpose(permutation), axes)
+
+    def in_row_order(self, order: str | None) -> "Image":
+        """A view turned upside down, if its file states the opposite `Metadata.row_order`."""
+        if None in (order, self.metadata.row_order) or order == self.metadata.row_order:
+            return self
+        if self.metadata.mosaic:
+            raise ValueError(f"got mosaics whose rows run both ways; make all {order}")
+        data = flipped(self.data, self.axes.index(self.rows))
+        return Image(data, self.axes, replace(self.metadata, row_order=order))
+
+    def including(self, axis: str) -> "Image":
+        """A view that has this axis, if only of length 1."""
+        return self if axis in self.axes else self._viewed(with_last_axis, self.axes + axis)
+
+    def record(self, without: Collection[str] = ()) -> dict[str, Any]:
+        """The layout and the `Metadata.record`, for a writer to keep beside the values."""
+        return {"axes": self.axes, "shape": self.data.shape, **self.metadata.record(without)}
+
+    def _viewed(self, view: Any, axes: str) -> "Image":
+        meta = self.metadata
+        if meta.stamps is not None:
+            meta = replace(meta, stamps=view(meta.stamps))
+        return Image(view(self.data), axes, meta)
+
+
+def recorded(data: Array, axes: str, stated: Metadata, record: Mapping[str, Any]) -> Image:
+    """What a file states, completed from the `Image.record` in it.
+
+    Other programs copy a header to data that they have cut or binned. A record of another number
+    of values is therefore ignored.
+    """
+    shape = tuple(record.get("shape", data.shape))
+    if math.prod(shape) != data.size:
+        return Image(data, axes, stated)
+    if stated.stamps is not None:
+        sides = zip(record.get("axes", axes), shape, strict=True)
+        counts = [1 if axis in "SYX" else n for axis, n in sides]
+        fits = math.prod(counts) == stated.stamps.size
+        stated = replace(stated, stamps=stated.stamps.reshape(counts) if fits else None)
+    data = data if shape == data.shape else data.reshape(shape)
+    return Image(data, record.get("axes", axes), stated.completed(record))
 
 
 def check_declared(shape: Sequence[int], dtype: Any, axes: str, *, large: bool = False) -> None:
@@ -127,34 +204,14 @@ def check_declared(shape: Sequence[int], dtype: Any, axes: str, *, large: bool =
         raise ValueError(f"it holds values of type {dtype}, and an image needs real numbers")
     if len(shape) < 2 or min(shape) < 1:
         raise ValueError(f"it holds an array of shape {shape}, which is not an image")
-    plane = math.prod(n for n, axis in zip(shape, axes, strict=True) if axis in "YX")
+    within = "YX" if "Y" in axes else "ZX"
+    plane = math.prod(n for n, axis in zip(shape, axes, strict=True) if axis in within)
     side = MAX_SIDE_IN_BLOCKS if large else MAX_SIDE
     if plane > side**2 or math.prod(shape) > MAX_SAMPLES:
         raise ValueError(
             f"it declares a shape of {shape}; the limits are {side}×{side} pixels a plane and "
             "2³⁵ values in all"
         )
-
-
-def scratch(shape: Sequence[int], dtype: Any) -> np.ndarray:
-    """An array to fill. A large one is backed by a temporary file, so stacks need little memory."""
-    if (size := math.prod(shape) * np.dtype(dtype).itemsize) <= IN_MEMORY_BYTES:
-        return np.zeros(shape, dtype)
-    with tempfile.TemporaryFile() as file:
-        if hasattr(os, "posix_fallocate"):  # A full disk is then an error, not a crash.
-            os.posix_fallocate(file.fileno(), 0, size)
-        return np.memmap(file, dtype, "w+", shape=tuple(shape))
-
-
-def pieces(
-    shape: Sequence[int], chunks: Sequence[int] | None = None
-) -> Iterator[tuple[slice, ...]]:
-    """Boxes of whole ``chunks`` and a few million values, which together cover ``shape``."""
-    steps = list(chunks or [1] * len(shape))
-    for axis in reversed(range(len(shape))):
-        steps[axis] = min(steps[axis] * max(_PIECE_VALUES // math.prod(steps), 1), shape[axis])
-    spans = ([slice(i, i + step) for i in range(0, shape[a], step)] for a, step in enumerate(steps))
-    return product(*spans)
 
 
 def guess_axes(shape: Sequence[int]) -> str:
@@ -164,6 +221,19 @@ def guess_axes(shape: Sequence[int]) -> str:
     return "Q" * (len(shape) - 2) + "YX"
 
 
+def known_axes(names: Collection[str]) -> str:
+    """Another library's names for axes, with Q for those that mean nothing to us."""
+    return "".join(name if name in AXES else "Q" for name in names)
+
+
+class SeveralArraysError(ValueError):
+    """A file holds several images, and the path does not say which."""
+
+    def __init__(self, message: str, names: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.names = names
+
+
 def choose(names: Sequence[str], wanted: str | None) -> str:
     """The one array of a file that is meant."""
     if not names:
@@ -171,5 +241,19 @@ def choose(names: Sequence[str], wanted: str | None) -> str:
     if wanted in names or (wanted is None and len(names) == 1):
         return wanted or names[0]
     listed = ", ".join(names[:20]) + (", …" if len(names) > 20 else "")
-    problem = "several arrays could be meant" if wanted is None else f"it has no array {wanted!r}"
-    raise ValueError(f"{problem}; add one of these to the path after '::' ({listed})")
+    advice = f"add one of these to the path after '::' ({listed})"
+    if wanted is None:
+        raise SeveralArraysError(f"several arrays could be meant; {advice}", names)
+    raise ValueError(f"it has no array {wanted!r}; {advice}")
+
+
+def choose_scene(names: Sequence[str | None], wanted: str | None) -> int:
+    """Scenes go by their number from 0, and by their name if all have different ones."""
+    numbers = list(map(str, range(len(names))))
+    named = [name for name in dict.fromkeys(names) if name]
+    keys = (
+        named
+        if len(named) == len(names) and (wanted in named or wanted not in numbers)
+        else numbers
+    )
+    return keys.index(choose(keys, wanted))

@@ -1,15 +1,20 @@
-"""OME-Zarr 0.4 and 0.5, and bare Zarr arrays. Only the full resolution is read and written."""
+"""OME-Zarr 0.4 and 0.5, and bare Zarr arrays. Chunks are read and written as they are needed."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pnp_sv.io.image import Image, Metadata, check_declared, choose, guess_axes, pieces, scratch
-from pnp_sv.io.units import MICROMETRES
+from pnp_sv.io.image import Image, check_declared, choose, guess_axes, recorded
+from pnp_sv.io.lazy import Box, LazyArray, pieces
+from pnp_sv.io.metadata import Metadata, each, pair, positive
+from pnp_sv.io.units import MICROMETRES, SECONDS
 
 _CHUNK, _LARGEST_CHUNK_BYTES = 1024, 2**31
+# The pyramid halves the planes until they are no larger than this.
+_TOP_OF_PYRAMID = 256
 _ORDER, _TYPES = "TCZYX", {"T": "time", "C": "channel"}
 _OWN = "pnp_sv"
 
@@ -24,6 +29,7 @@ def read(path: Path, array: str | None, large: bool = False) -> Image:
     node: Any = zarr.open(path.absolute(), mode="r")
     if isinstance(node, zarr.Group) and (array or "multiscales" not in _ome(node)):
         node = node[choose(sorted(name for name in node if name != "OME"), array)]
+    record = node.attrs.get(_OWN, {})
     if isinstance(node, zarr.Array):
         axes, metadata = guess_axes(node.shape), Metadata()
     elif "multiscales" in _ome(node):
@@ -36,10 +42,7 @@ def read(path: Path, array: str | None, large: bool = False) -> Image:
         raise ValueError("its chunks are pickled, and could run code; save it with another codec")
     if math.prod(node.chunks) * node.dtype.itemsize > _LARGEST_CHUNK_BYTES:
         raise ValueError(f"it declares chunks of {node.chunks}; the limit is 2 GiB each")
-    data = scratch(node.shape, node.dtype)
-    for box in pieces(node.shape, node.chunks):
-        data[box] = node[box]
-    return Image(data, axes, metadata)
+    return recorded(LazyArray(node.shape, node.dtype, node.__getitem__), axes, metadata, record)
 
 
 def _ome(group: Any) -> Any:
@@ -47,13 +50,12 @@ def _ome(group: Any) -> Any:
 
 
 def _full_resolution(group: Any) -> tuple[Any, str, Metadata]:
-    ome, own = _ome(group), group.attrs.get(_OWN, {})
+    ome = _ome(group)
     scales = ome["multiscales"][0]
     data = group[scales["datasets"][0]["path"]]
     listed = scales.get("axes", _ORDER.lower()[-data.ndim :])
     described = [{"name": axis} if isinstance(axis, str) else axis for axis in listed]
-    names = [axis["name"].upper() for axis in described]
-    axes = "".join(name if name in set(_ORDER) else "Q" for name in names)
+    axes = _letters(described)
 
     scale, shift = np.ones(data.ndim), np.zeros(data.ndim)
     for owner in scales["datasets"][0], scales:
@@ -64,18 +66,43 @@ def _full_resolution(group: Any) -> tuple[Any, str, Metadata]:
         letter: (axis.get("unit", ""), float(step), float(start))
         for letter, axis, step, start in zip(axes, described, scale, shift, strict=True)
     }
-    down, across = (geometry[a][1] * MICROMETRES.get(geometry[a][0], 0) for a in "YX")
-    labels = [channel.get("label") for channel in ome.get("omero", {}).get("channels", [])]
+    steps = {a: positive(step, _units(a).get(unit)) for a, (unit, step, _) in geometry.items()}
+    channels = (ome.get("omero") or {}).get("channels", [])
+    colours = tuple(_colour(channel.get("color")) for channel in channels)
     native = {"geometry": geometry, "omero": ome.get("omero"), "new": "ome" in group.attrs}
     metadata = Metadata(
-        pixel_size=(down, across) if down and across else None,
-        channel_names=tuple(map(str, labels)) if labels and all(labels) else None,
-        white=own.get("white"),
-        srgb=own.get("srgb", False),
-        history=tuple(own.get("history", ())),
+        pixel_size=pair(steps.get("Y"), steps.get("X")),
+        z_step=steps.get("Z"),
+        time_step=steps.get("T"),
+        channel_names=each(str(channel.get("label") or "") for channel in channels),
+        colours=None if set(colours) <= {"FFFFFF", None} else colours,
+        inverted=bool(channels) and all(channel.get("inverted") for channel in channels),
         native={"zarr": native},
     )
-    return data, own.get("axes", axes), metadata
+    return data, axes, metadata
+
+
+def _letters(axes: list[dict[str, str]]) -> str:
+    """An axis is what its ``type`` says. Those of space are z, y and x, by name or by order."""
+    names = [axis["name"].upper() for axis in axes]
+    by_name = _TYPES | dict.fromkeys("ZYX", "space")
+    kinds = [axis.get("type") or by_name.get(name) for axis, name in zip(axes, names, strict=True)]
+    space = [name for name, kind in zip(names, kinds, strict=True) if kind == "space"]
+    if not {"Y", "X"} <= set(space) <= set("ZYX"):
+        space = list("ZYX".rjust(len(space), "Q")[-len(space) :])
+    letters = {kind: letter for letter, kind in _TYPES.items()}
+    return "".join(
+        space.pop(0) if kind == "space" else letters.get(kind or "", "Q") for kind in kinds
+    )
+
+
+def _units(axis: str) -> dict[str, float]:
+    return SECONDS if axis == "T" else MICROMETRES
+
+
+def _colour(text: Any) -> str | None:
+    match = re.fullmatch("#?([0-9A-F]{6})", str(text).upper())
+    return match and match[1]
 
 
 def stored_axes(image: Image) -> str:
@@ -83,6 +110,7 @@ def stored_axes(image: Image) -> str:
     free = [axis for axis in "ZTC" if axis not in image.axes.replace("S", "C")]
     if image.axes.count("Q") > len(free) or {"S", "C"} <= set(image.axes):
         raise ValueError(f"OME-Zarr cannot hold the axes {image.axes}; write TIFF")
+    free = sorted(free[: image.axes.count("Q")], key=_ORDER.index)
     return "".join(free.pop(0) if a == "Q" else a for a in image.axes.replace("S", "C"))
 
 
@@ -90,38 +118,103 @@ def write(path: Path, image: Image, name: str) -> None:
     """In the input's version, and otherwise in 0.4, which more viewers open."""
     import zarr
 
-    meta, letters = image.metadata, stored_axes(image)
-    native = meta.native.get("zarr", {})
-    order = sorted(range(len(letters)), key=lambda i: _ORDER.index(letters[i]))
-    data, axes = image.data.transpose(order), [letters[i] for i in order]
-    geometry = dict.fromkeys(axes, ("", 1.0, 0.0))
-    if meta.pixel_size and meta.unit == "µm":
-        geometry |= {a: ("micrometer", s, 0.0) for a, s in zip("YX", meta.pixel_size, strict=True)}
-    geometry |= native.get("geometry", {})
-    units, scale, shift = zip(*(geometry[a] for a in axes), strict=True)
-    described = [
-        {"name": a.lower(), "type": _TYPES.get(a, "space")} | ({"unit": unit} if unit else {})
-        for a, unit in zip(axes, units, strict=True)
-    ]
-    steps = [{"type": "scale", "scale": scale}, {"type": "translation", "translation": shift}]
-    scales = {"axes": described, "datasets": [{"path": "0", "coordinateTransformations": steps}]}
-    window = {"min": 0, "max": image.white, "start": 0, "end": image.white}
-    channels = [{"label": n, "color": "FFFFFF", "window": window} for n in meta.channel_names or ()]
-    omero = native.get("omero") or (channels and {"channels": channels})
-    ome = {"omero": omero} if omero else {}
-    own: dict[str, Any] = {"history": meta.history, "white": meta.white, "srgb": meta.srgb}
-    own["axes"] = "".join(image.axes[i] for i in order)
+    image = image.including("Y")
+    letters = stored_axes(image)
+    image = image.transposed(sorted(range(len(letters)), key=lambda i: _ORDER.index(letters[i])))
+    axes = sorted(letters, key=_ORDER.index)
+    levels = 1 + max(math.ceil(math.log2(max(image.data.shape[-2:]) / _TOP_OF_PYRAMID)), 0)
+    scales, ome = _multiscales(image, axes, levels), _omero(image)
 
-    version: Any = 3 if native.get("new") else 2  # Of Zarr itself, under OME-Zarr 0.5 and 0.4.
+    version: Any = 3 if image.metadata.native.get("zarr", {}).get("new") else 2
     options: dict[str, Any]
-    if version == 3:
+    if version == 3:  # That of Zarr itself, under OME-Zarr 0.5.
         ome = {"ome": ome | {"version": "0.5", "multiscales": [scales]}}
         options = {"dimension_names": [axis.lower() for axis in axes]}
     else:
         ome |= {"multiscales": [scales | {"version": "0.4"}]}
         options = {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
+    own = image.record({"pixel_size", "channel_names"})
     group = zarr.create_group(path, zarr_format=version, attributes=ome | {_OWN: own})
-    chunks = (1,) * (data.ndim - 2) + tuple(min(n, _CHUNK) for n in data.shape[-2:])
-    stored = group.create_array("0", shape=data.shape, dtype=data.dtype, chunks=chunks, **options)
-    for box in pieces(data.shape, chunks):
-        stored[box] = data[box]
+    data = image.data
+    for level in range(levels):
+        chunks = (1,) * (data.ndim - 2) + tuple(min(n, _CHUNK) for n in data.shape[-2:])
+        layout = {"shape": data.shape, "dtype": data.dtype, "chunks": chunks}
+        stored = group.create_array(str(level), **layout, **options)
+        for box in pieces(data.shape, chunks):
+            values = np.asarray(data[box])
+            # One chunk a call: after an error, Zarr would go on writing the others.
+            for chunk in pieces(values.shape, chunks, values=1):
+                at = (
+                    slice(a.start + b.start, a.start + b.stop)
+                    for a, b in zip(box, chunk, strict=True)
+                )
+                stored[*at] = values[chunk]
+        data = _halved(stored)
+
+
+def _halved(data: Any) -> LazyArray:
+    """The means of 2×2 pixels. An odd last row or column counts twice."""
+
+    def read(box: Box) -> np.ndarray:
+        part = data[*box[:-2], *(slice(2 * span.start, 2 * span.stop) for span in box[-2:])]
+        part = np.pad(
+            part, [(0, 0)] * (part.ndim - 2) + [(0, n % 2) for n in part.shape[-2:]], "edge"
+        )
+        mean = sum(part[..., i::2, j::2] / 4 for i in (0, 1) for j in (0, 1))
+        return np.round(mean) if part.dtype.kind in "iu" else np.asarray(mean)
+
+    return LazyArray((*data.shape[:-2], *(-(-n // 2) for n in data.shape[-2:])), data.dtype, read)
+
+
+def _multiscales(image: Image, axes: list[str], levels: int) -> dict[str, Any]:
+    """Steps are in the units that the input had, so that its translations still hold."""
+    meta = image.metadata
+    old = meta.native.get("zarr", {}).get("geometry", {})
+    down, across = meta.pixel_size or (None, None)
+    known = {"T": meta.time_step, "Z": meta.z_step, "Y": down, "X": across}
+    described, scale, shift = [], np.ones(len(axes)), np.zeros(len(axes))
+    for i, axis in enumerate(axes):
+        unit, scale[i], shift[i] = old.get(axis, ("", 1, 0))
+        if known.get(axis):
+            unit = unit if unit in _units(axis) else "second" if axis == "T" else "micrometer"
+            scale[i] = positive(known[axis], 1 / _units(axis)[unit])
+        elif unit in _units(axis):
+            unit = ""
+        kind = {"name": axis.lower(), "type": _TYPES.get(axis, "space")}
+        described.append(kind | ({"unit": unit} if unit else {}))
+    datasets = []
+    for level in range(levels):
+        step = scale * [2**level if axis in "YX" else 1 for axis in axes]
+        centre = shift + (step - scale) / 2
+        moves = [
+            {"type": "scale", "scale": list(step)},
+            {"type": "translation", "translation": list(centre)},
+        ]
+        datasets.append({"path": str(level), "coordinateTransformations": moves})
+    return {"axes": described, "datasets": datasets, "type": "mean"}
+
+
+def _omero(image: Image) -> dict[str, Any]:
+    meta, count = image.metadata, image.size("C")
+    omero = dict(meta.native.get("zarr", {}).get("omero") or {})
+    if not (meta.channel_names or meta.colours):
+        return {}
+    window = {"min": 0, "max": image.white, "start": 0, "end": image.white}
+    old: list[dict[str, Any]] = omero.get("channels", [])
+    old = old if len(old) == count else [{}] * count
+    omero["channels"] = [
+        {
+            "window": window,
+            **kept,
+            "label": name,
+            "color": colour or "FFFFFF",
+            "inverted": meta.inverted,
+        }
+        for kept, name, colour in zip(
+            old,
+            meta.channel_names or [""] * count,
+            meta.colours or [None] * count,
+            strict=True,
+        )
+    ]
+    return {"omero": omero}

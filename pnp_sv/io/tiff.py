@@ -2,31 +2,33 @@
 
 import json
 import logging
+import math
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import PIL.Image
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from pnp_sv.io.colour import declares_srgb
-from pnp_sv.io.image import AXES, IN_MEMORY_BYTES, Image, Metadata, check_declared, choose, scratch
-from pnp_sv.io.units import MICROMETRES
+from pnp_sv.io import imagej, lazy, ome_xml
+from pnp_sv.io.colour import display, encoding, exif_tags, tables_of
+from pnp_sv.io.image import Image, check_declared, choose, known_axes, recorded
+from pnp_sv.io.lazy import Box, LazyArray, scratch, write_values
+from pnp_sv.io.metadata import Metadata
 
 # A resolution tag that makes pixels larger than this, in µm, is meant for a printer.
 _LARGEST_SENSOR_PIXEL = 30
-# Make, model, orientation, date, artist and copyright: the tags that EXIF shares with TIFF.
-_EXIF_TAGS = (271, 272, 274, 306, 315, 33432)
-_IMAGEJ_LAYOUT = {"ImageJ", "images", "channels", "slices", "frames", "hyperstack", "min", "max"}
-_OME_PIXELS = ("PhysicalSizeZ", "PhysicalSizeZUnit", "TimeIncrement", "TimeIncrementUnit")
-_OME_CHANNEL = ("Color", "Fluor", "EmissionWavelength", "ExcitationWavelength")
+# Make, model, date, artist and copyright: the texts that EXIF shares with TIFF.
+_EXIF_TEXTS, _ORIENTATION = (271, 272, 306, 315, 33432), 274
 _OWN_TAG = 65123  # In the range that TIFF leaves for private use. It holds JSON.
+_PLAIN = "generic", "uniform", "shaped"  # The kinds of series that no instrument's software made.
+_ALPHAS = (EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,)
 
 
 def read(path: Path, array: str | None, large: bool = False) -> Image:
@@ -34,26 +36,36 @@ def read(path: Path, array: str | None, large: bool = False) -> Image:
         full = {str(i): s for i, s in enumerate(file.series) if not (i and s.keyframe.is_reduced)}
         index = choose(list(full), array)
         series = full[index]
-        page, axes = series.keyframe, "".join(a if a in AXES else "Q" for a in series.axes)
+        page, axes = series.keyframe, _axes(series)
         check_declared(series.shape, series.dtype, axes, large=large)
-        if not _is_complete(series, file):
+        if not _is_complete(series):
             raise ValueError("it is truncated: its header declares more data than the file holds")
-        data = series.asarray(out="memmap" if series.nbytes > IN_MEMORY_BYTES else None)
-        metadata = _metadata(file, page, int(index))
+        data, record = _values(series), json.loads(page.tags.valueof(_OWN_TAG, "{}"))
+        fields, table = _fields(file, page, record), _table(page)
+        if file.is_ome:
+            fields |= _known(ome_xml.read(file.ome_metadata, int(index), axes, series.shape))
 
-    unspecified = page.extrasamples and page.extrasamples[0] == EXTRASAMPLE.UNSPECIFIED
-    if page.photometric == PHOTOMETRIC.PALETTE and not file.is_imagej:  # ImageJ's is for display.
-        data, axes = np.moveaxis(page.colormap[:, data], 0, -1), axes + "S"
-        data, metadata = (data >> 8).astype(np.uint8), replace(metadata, white=None)
-    elif page.photometric == PHOTOMETRIC.MINISWHITE:
-        top = metadata.white or (np.iinfo(data.dtype).max if data.dtype.kind in "iu" else 1)
-        data = np.subtract(top, data, out=scratch(data.shape, data.dtype), casting="unsafe")
-    elif page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.PALETTE):
-        if page.samplesperpixel > 2 or unspecified:
-            axes = axes.replace("S", "Q" if "C" in axes else "C")
-    elif page.photometric != PHOTOMETRIC.RGB and page.compression != tifffile.COMPRESSION.JPEG:
-        raise ValueError("its colours are not gray, RGB or a palette; convert it to one of those")
-    return Image(data, axes, metadata)
+    inverted = page.photometric == PHOTOMETRIC.MINISWHITE
+    # An instrument's values are measurements, whatever their display.
+    if record or series.kind not in _PLAIN:
+        if table is not None:
+            count = data.shape[axes.index("C")] if "C" in axes else 1
+            shown = table[:, np.linspace(0, table.shape[1] - 1, 256, dtype=int)]
+            fields = display([shown] * count) | fields
+        image = recorded(data, axes, Metadata(**fields, inverted=inverted), record)
+        return _unmultiplied(image, page)
+    # Those of a plain picture mean nothing but the colour that they are displayed in.
+    if page.photometric == PHOTOMETRIC.PALETTE and table is not None:
+        return Image(_looked_up(data, table), axes + "S", replace(Metadata(**fields), white=None))
+    image = _unmultiplied(Image(data, axes, Metadata(**fields)), page)
+    return _negative(image) if inverted else image
+
+
+def other_files(path: Path) -> list[Path]:
+    """The further files of an OME-TIFF set."""
+    with _errors_raised(), tifffile.TiffFile(path) as file:
+        names = ome_xml.other_files(file.ome_metadata) if file.is_ome else []
+    return [path.parent / name for name in names]
 
 
 @contextmanager
@@ -66,13 +78,13 @@ def _errors_raised() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
     for record in handler.buffer:
-        if record.levelno >= logging.ERROR:
+        if record.levelno >= logging.ERROR and record.thread == threading.get_ident():
             raise ValueError(f"it is damaged ({record.getMessage()})")
 
 
-def _is_complete(series: Any, file: Any) -> bool:
+def _is_complete(series: Any) -> bool:
     if series.dataoffset is not None:
-        return series.dataoffset + series.nbytes <= file.filehandle.size
+        return series.dataoffset + series.nbytes <= series.keyframe.parent.filehandle.size
     return all(
         page is not None
         and any(page.databytecounts)
@@ -82,118 +94,154 @@ def _is_complete(series: Any, file: Any) -> bool:
     )
 
 
-def _metadata(file: Any, page: Any, index: int) -> Metadata:
-    across, down = page.resolution
-    per_unit = {2: 25400.0, 3: 1e4}.get(page.resolutionunit) if 282 in page.tags else None
-    native: dict[str, Any] = {}
-    pixel_size = dpi = names = None
-    if file.is_imagej:
-        fields = file.imagej_metadata.items()
-        native["imagej"] = {key: value for key, value in fields if key not in _IMAGEJ_LAYOUT}
-        native["resolution"] = across, down
-        per_unit = MICROMETRES.get(native["imagej"].get("unit"))
-    if per_unit and across > 0 and down > 0:
-        if file.is_imagej or per_unit / across < _LARGEST_SENSOR_PIXEL:
-            pixel_size = per_unit / down, per_unit / across
-        else:
-            dpi = across * 25400 / per_unit, down * 25400 / per_unit
-    if file.is_ome:
-        native["ome"], size, names = _ome(file.ome_metadata, index)
-        pixel_size = size or pixel_size
+def _axes(series: Any) -> str:
+    """Samples beyond the colours that are not one alpha make all of them channels."""
+    page, axes = series.keyframe, known_axes(series.axes)
+    as_rgb = page.photometric == PHOTOMETRIC.YCBCR and page.compression == tifffile.COMPRESSION.JPEG
+    if page.photometric > PHOTOMETRIC.PALETTE and not as_rgb:
+        name = getattr(page.photometric, "name", page.photometric)
+        name = "CMYK" if name == "SEPARATED" else name
+        raise ValueError(f"its colours are {name}; convert it to gray or RGB")
+    colours = 3 if as_rgb or page.photometric == PHOTOMETRIC.RGB else 1
+    if page.samplesperpixel > colours and tuple(page.extrasamples) not in _ALPHAS:
+        return axes.replace("S", "Q" if "C" in axes else "C")
+    return axes
 
-    own = json.loads(page.tags.valueof(_OWN_TAG, "{}"))
+
+def _values(series: Any) -> np.ndarray:
+    if series.dataoffset is None or series.nbytes <= lazy.IN_MEMORY_BYTES:
+        return series.asarray(out=scratch(series.shape, series.dtype)).reshape(series.shape)
+    file = series.keyframe.parent
+    dtype = np.dtype(file.byteorder + series.dtype.char)
+    return np.memmap(file.filehandle.path, dtype, "r", series.dataoffset, series.shape)
+
+
+def _table(page: Any) -> np.ndarray | None:
+    """TIFF asks for 16 bits. As libtiff does, take a table that never exceeds 255 to have 8."""
+    if (table := page.colormap) is None:
+        return None
+    return (table >> 8 if table.max() > 255 else table).astype(np.uint8)
+
+
+def _looked_up(indices: np.ndarray, table: np.ndarray) -> LazyArray:
+    def read(box: Box) -> np.ndarray:
+        return table.T[indices[box[:-1]].astype(int), box[-1]]
+
+    return LazyArray((*indices.shape, 3), table.dtype, read)
+
+
+def _known(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _of_colours(image: Image, dtype: Any, function: Any) -> Image:
+    """Replace the colours by ``function(colours, alpha)``, as they are read."""
+    source = image.including("S")
+    axis = source.axes.index("S")
+
+    def read(box: Box) -> np.ndarray:
+        box = (*box, slice(0, 1))[: source.data.ndim]
+        values = np.moveaxis(source.data[*box[:axis], :, *box[axis + 1 :]], axis, 0).astype(dtype)
+        values[: image.colours] = function(values[: image.colours], values[-1])
+        return np.moveaxis(values[box[axis]], 0, axis).reshape(
+            lazy.shape_of(box[: image.data.ndim])
+        )
+
+    metadata = replace(image.metadata, white=image.white)
+    return Image(LazyArray(image.data.shape, np.dtype(dtype), read), image.axes, metadata)
+
+
+def _negative(image: Image) -> Image:
+    dtype = np.promote_types(image.data.dtype, np.uint8)
+    return _of_colours(image, dtype, lambda values, _: dtype.type(image.white) - values)
+
+
+def _unmultiplied(image: Image, page: Any) -> Image:
+    """Associated alpha is already multiplied into the colours."""
+    if tuple(page.extrasamples) != (EXTRASAMPLE.ASSOCALPHA,):
+        return image
+
+    def divided(values: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+        return values * image.white / np.where(alpha > 0, alpha, image.white)
+
+    return _of_colours(image, np.promote_types(image.data.dtype, np.float32), divided)
+
+
+def _fields(file: Any, page: Any, record: dict[str, Any]) -> dict[str, Any]:
+    """The `Metadata` in the tags."""
     exif = PIL.Image.Exif()
-    exif.update({code: page.tags[code].value for code in _EXIF_TAGS if code in page.tags})
-    if exif.get(274) == 1:
-        del exif[274]
-    packed = bytes.fromhex(own["exif"]) if own.get("exif") else exif.tobytes() if exif else None
+    texts = {code: page.tags[code].value for code in _EXIF_TEXTS if code in page.tags}
+    exif.update({code: text.encode() for code, text in texts.items() if isinstance(text, str)})
+    if page.tags.valueof(_ORIENTATION, 1) != 1:
+        exif[_ORIENTATION] = int(page.tags[_ORIENTATION].value)
     icc = page.tags.valueof(34675)
-    names = names or own.get("channel_names")
-    odd_depth = page.dtype.kind == "u" and page.bitspersample not in (8, 16, 32, 64)
-    return Metadata(
-        pixel_size=pixel_size,
-        dpi=dpi,
-        channel_names=tuple(names) if names else None,
-        white=2**page.bitspersample - 1 if odd_depth else own.get("white"),
-        srgb=own.get("srgb", declares_srgb(icc, packed)),
-        icc_profile=icc,
-        exif=packed,
-        history=tuple(own.get("history", ())),
-        native=native,
-    )
+    packed = None if "exif" in record or not exif else exif.tobytes()
+    fields: dict[str, Any] = {"icc_profile": icc, "exif": packed, **encoding(icc, None)}
+    if page.dtype.kind == "u" and page.bitspersample not in (8, 16, 32, 64):
+        fields["white"] = 2**page.bitspersample - 1
 
-
-def _ome(xml: str, index: int) -> tuple[dict[str, Any], Any, list[str] | None]:
-    images = ElementTree.fromstring(xml).findall("{*}Image")
-    pixels = images[index].find("{*}Pixels") if index < len(images) else None
-    if pixels is None:
-        return {}, None, None
-    given, channels = pixels.attrib, [c.attrib for c in pixels.findall("{*}Channel")]
-    kept: dict[str, Any] = {name: given[name] for name in _OME_PIXELS if name in given}
-    kept["Name"] = images[index].get("Name", "")
-    kept["Channel"] = {
-        name: [channel[name] for channel in channels]
-        for name in _OME_CHANNEL
-        if channels and all(name in channel for channel in channels)
-    }
-    size = [
-        float(given[name]) * MICROMETRES.get(given.get(name + "Unit", "µm"), 0)
-        for name in ("PhysicalSizeY", "PhysicalSizeX")
-        if name in given
-    ]
-    names = [channel.get("Name", "") for channel in channels]
-    pixel_size = tuple(size) if len(size) == 2 and all(size) else None
-    return kept, pixel_size, names if any(names) else None
+    across, down = page.resolution
+    unit = {2: 25400.0, 3: 1e4}.get(page.resolutionunit) if 282 in page.tags else None
+    if file.is_imagej:
+        fields |= imagej.read(file.imagej_metadata, (across, down))
+    elif unit and across > 0 and down > 0 and not record.keys() & {"pixel_size", "dpi"}:
+        if unit / across < _LARGEST_SENSOR_PIXEL:
+            fields["pixel_size"] = unit / down, unit / across
+        else:
+            fields["dpi"] = across * 25400 / unit, down * 25400 / unit
+    return _known(fields)
 
 
 def write(path: Path, image: Image, name: str) -> None:
     """In the input's own flavour where that can hold the result, and otherwise as plain TIFF."""
-    meta = image.metadata
-    image = image.arranged("QTZCYXS")
-    size = meta.pixel_size if meta.unit == "µm" else None
-    names = meta.channel_names
-    options: dict[str, Any] = {"metadata": {"axes": image.axes}, "ome": False}
-    if size:
+    ome = ".ome." in name.lower() or "ome" in image.metadata.native
+    image, order = image.including("Y"), ome_xml.ORDER if ome else "QTZCYXS"
+    numbers = np.arange(math.prod(image.plane_counts)).reshape(image.plane_counts)
+    origins = numbers.transpose(image.permutation(order))
+    image = image.arranged(order)
+    meta, samples = image.metadata, image.size("S")
+    tables = tables_of(meta.tables, meta.colours)
+    options: dict[str, Any] = {"metadata": {"axes": image.axes}}
+    if size := meta.pixel_size:
         options |= {"resolution": (1e4 / size[1], 1e4 / size[0]), "resolutionunit": "CENTIMETER"}
     elif meta.dpi:
         options |= {"resolution": meta.dpi, "resolutionunit": "INCH"}
 
-    fits_imagej = image.data.dtype.char in "BHf" and not set("QS") & set(image.axes)
-    if ".ome." in name.lower() or "ome" in meta.native:
-        fields = dict(meta.native.get("ome", {}))
-        fields["Channel"] = fields.get("Channel", {}) | ({"Name": list(names)} if names else {})
-        fields |= {"PhysicalSizeY": size[0], "PhysicalSizeX": size[1]} if size else {}
-        fields |= {"Description": "\n".join(meta.history), "axes": image.axes}
-        options |= {"ome": True, "metadata": fields}
-    elif fits_imagej and ("imagej" in meta.native or image.stack_axes):
-        fields = dict(meta.native.get("imagej", {}))
-        fields.pop("Ranges", None)  # The old display range would clip the sharpened image.
-        fields["Info"] = "\n".join([*filter(None, [fields.get("Info")]), *meta.history[-1:]])
-        if "resolution" in meta.native:
-            options |= {"resolution": meta.native["resolution"], "resolutionunit": None}
-        elif size:
-            options |= {"resolution": (1 / size[1], 1 / size[0]), "resolutionunit": None}
-            fields["unit"] = "um"
-        if names and "Labels" not in fields:
-            fields["Labels"] = list(names) * (image.data.size // np.prod(image.shape) // len(names))
-        options |= {"imagej": True, "metadata": fields | {"axes": image.axes}}
+    mapped_fields = {"icc_profile"}
+    if ome:
+        options |= {"metadata": None, "description": ome_xml.write(image)}
+        mapped_fields |= ome_xml.MAPPED - ({"stamps"} if image.rows == "Z" else set())
+    elif imagej.holds(image) and ("imagej" in meta.native or image.stack_axes or tables):
+        options = imagej.options(image, origins)
+        mapped_fields |= imagej.MAPPED
+    photometric = "rgb" if image.colours == 3 else "miniswhite" if meta.inverted else "minisblack"
+    if len(tables) == samples == 1 and not meta.inverted:
+        if image.data.dtype == np.uint8:
+            photometric = "palette"
+        if photometric == "palette" or "imagej" in options:
+            options["colormap"] = tables[0].astype(np.uint16) * 257
 
-    own = {"history": meta.history, "channel_names": names, "white": meta.white, "srgb": meta.srgb}
-    exif = PIL.Image.Exif()
-    exif.load(meta.exif or b"")
-    record = json.dumps(own | {"exif": meta.exif.hex()} if meta.exif else own)
-    tags: list[Any] = [(_OWN_TAG, "s", 0, record, True)]
-    for code in (code for code in _EXIF_TAGS if code in exif):
-        value = ("H", 1, int(exif[code])) if code == 274 else ("s", 0, str(exif[code]).encode())
-        tags.append((code, *value, True))
-    tifffile.imwrite(
+    tags: list[Any] = [(_OWN_TAG, "s", 0, json.dumps(image.record(mapped_fields)), True)]
+    exif = exif_tags(meta.exif)
+    # Pillow hands over the bytes of a text as Latin-1.
+    texts = {code: exif[code] for code in _EXIF_TEXTS if isinstance(exif.get(code), str)}
+    tags += [(code, "s", 0, text.encode("latin-1"), True) for code, text in texts.items()]
+    tags += [(_ORIENTATION, "H", 1, int(exif[_ORIENTATION]), True)] if _ORIENTATION in exif else []
+    # tifffile lays out an empty file, into which the values then go piece by piece.
+    offset, _ = tifffile.imwrite(
         path,
-        image.data,
-        photometric="rgb" if image.colours == 3 else "minisblack",
-        planarconfig="contig" if image.size("S") > 1 else None,
-        extrasamples=["unassalpha"] if image.size("S") in (2, 4) else None,
+        shape=image.data.shape,
+        dtype=image.data.dtype,
+        ome=False,
+        photometric=photometric,
+        planarconfig="contig" if samples > 1 else None,
+        extrasamples=["unassalpha"] if samples in (2, 4) else None,
         iccprofile=meta.icc_profile,
         extratags=tags,
         software="pnp-sv",
+        returnoffset=True,
         **options,
     )
+    with path.open("r+b") as file:
+        file.seek(offset)
+        write_values(image.data, file)

@@ -95,7 +95,9 @@ class ShiVaNet(Solver):
 
     def _check(self, physics: LinearPhysics) -> None:
         if not isinstance(physics, BlurOperator):
-            raise ValueError(f"got {type(physics).__name__}; a network needs one of our operators")
+            raise ValueError(
+                f"got {type(physics).__name__}; a network needs one of our operators, and no mosaic"
+            )
         if self.trained and not self.any_operator and (cause := self.trained.mismatch(physics)):
             raise ValueError(
                 f"the weights were trained for another operator than this one: {cause}; train "

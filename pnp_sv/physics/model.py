@@ -235,7 +235,10 @@ class Foreign:
     physics: LinearPhysics
     #: The frame is unknown, and the operator may mix channels.
     shape, channels, mixes_channels = None, 1, True
-    psf_shape, offset, croppable = (1, 1), (0.0,), False
+    psf_shape, offset, croppable, boundary = (1, 1), (0.0,), False, None
+
+    def footprint(self, shape: tuple[int, int]) -> float:
+        return 0
 
     def channel(self, index: int) -> LinearPhysics:
         return self.physics

@@ -1,7 +1,7 @@
 """A colour camera's raw frame: a blurred colour image, of which each pixel records one colour."""
 
-from collections.abc import Mapping
 from math import isqrt
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -36,21 +36,34 @@ class Mosaic(LinearPhysics):
             )
         if physics.channels not in (1, 3):
             raise ValueError(f"got a blur of {physics.channels} channels; a mosaic needs 1 or 3")
-        self.blur, self.shape, self.psf_shape = physics, physics.shape, physics.psf_shape
-        self.boundary, self.croppable = physics.boundary, physics.croppable
-        self.offset = physics.offset
+        self.blur = physics
         #: The ``(3, n, n)`` pixels of each colour in one tile.
         self.tile, self.pattern = tile_of(pattern), pattern.upper()
         if not tiled(self.tile, tuple(np.minimum(self.shape, len(pattern)))).any((1, 2)).all():
             raise ValueError(f"a frame of shape {self.shape} lacks a colour of {pattern}")
 
+    shape = property(attrgetter("blur.shape"))
+    psf_shape = property(attrgetter("blur.psf_shape"))
+    boundary = property(attrgetter("blur.boundary"))
+    offset = property(attrgetter("blur.offset"))
+    footprint = property(attrgetter("blur.footprint"))
+
+    @property
+    def croppable(self) -> bool:
+        """A block can wrap round a circular frame only if the pattern does so too."""
+        broken = self.boundary == "circular" and np.mod(self.shape, self.tile.shape[1:]).any()
+        return self.blur.croppable and not broken
+
     def A(self, x: Tensor, **kwargs: Any) -> Tensor:
-        """Blur an RGB frame, and keep each pixel's own colour."""
-        return (self._mask(x, 3) * self.blur.A(x)).sum(1, keepdim=True)
+        """Blur an RGB frame, and keep each pixel's own colour. Keywords are for the blur."""
+        return (self._mask(x, 3) * self.blur.A(x, **kwargs)).sum(1, keepdim=True)
 
     def A_adjoint(self, y: Tensor, **kwargs: Any) -> Tensor:
         """The exact transpose of `A`."""
-        return self.blur.A_adjoint(self._mask(y, 1) * y)
+        return self.blur.A_adjoint(self._mask(y, 1) * y, **kwargs)
+
+    def update_parameters(self, **kwargs: Any) -> None:
+        self.blur.update_parameters(**kwargs)
 
     def over(self, part: BlurOperator, offset: tuple[int, int]) -> Self:
         """The same filters on a blur whose first pixel is at ``offset``, as (row, col), of ours."""
@@ -60,15 +73,6 @@ class Mosaic(LinearPhysics):
     def cropped(self, offset: tuple[int, int], shape: Shape) -> Self:
         """The operator of the part of the sensor whose first pixel is ``offset``."""
         return self.over(self.blur.cropped(offset, shape), offset)
-
-    def arguments(self) -> dict[str, Any]:
-        """Those of the blur, with its class and the pattern: all that decides the operator."""
-        return self.blur.arguments() | {"blur": type(self.blur).__name__, "pattern": self.pattern}
-
-    def rebuild(self, arguments: Mapping[str, Any]) -> Self:
-        """The inverse of `arguments`, for a blur of the same class."""
-        own = {name: value for name, value in arguments.items() if name not in ("blur", "pattern")}
-        return type(self)(self.blur.rebuild(own), arguments["pattern"])
 
     def extra_repr(self) -> str:
         return f"pattern={self.pattern!r}"

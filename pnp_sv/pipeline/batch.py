@@ -1,99 +1,119 @@
-"""Many files: where each result goes, and what happens when one fails."""
+"""Many files: where each result goes, what counts as done, and what happens when one fails."""
 
 import logging
 import os
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pnp_sv.io import find_images
-from pnp_sv.io.files import FORMATS, format_of, is_folder, split_path
+from pnp_sv.atomic import located
+from pnp_sv.digest import digest
+from pnp_sv.io.files import files_of, find_images, is_folder, split_path
+from pnp_sv.io.formats import extension, format_of, stem
+from pnp_sv.io.writing import writable_format
+from pnp_sv.pipeline.outputs import Guard
 
 logger = logging.getLogger("pnp_sv")
 
 
 class Job(NamedTuple):
+    """``extras`` are further outputs, such as a preview."""
+
     source: Path
     target: Path
+    extras: tuple[Path, ...]
 
 
-def check_output(path: Path, *, overwrite: bool, inputs: Iterable[Path | None] = ()) -> None:
-    """Refuse, before any work, an output that would destroy something or cannot be made."""
-    if path.exists():
-        files = (split_path(given)[0] for given in inputs if given is not None)
-        if any(file.exists() and _holds(path, file) for file in files):
-            raise ValueError(f"{path} is an input; choose another output")
-        if is_folder(path):
-            raise ValueError(f"{path} is a folder; name a file")
-        if not overwrite:
-            raise ValueError(f"{path} exists; choose another output, or give --overwrite")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ValueError(f"cannot write {path}: {folder} is not a folder that may be written to")
+class Batch:
+    """Images, and where their results go: one file, or a folder in which they keep their names.
 
-
-def _holds(path: Path, file: Path) -> bool:
-    return path.samefile(file) or (not is_folder(path) and path.resolve() in file.resolve().parents)
-
-
-def plan(
-    sources: Sequence[Path],
-    output: Path,
-    *,
-    overwrite: bool,
-    suffix: str | None = None,
-    others: Sequence[Path | None] = (),
-) -> tuple[list[Job], bool]:
-    """The jobs, and whether they are a batch: many files, or a folder, going into a folder.
-
-    In a batch each result keeps its input's name, with another ``suffix`` if one is given.
-    ``others`` are further inputs, such as the PSF, which are neither processed nor overwritten.
+    Args:
+        others: Further inputs by name, such as the PSF. They are not processed.
+        settings: All else that decides a result.
+        suffix: The extension of the results in a folder.
+        extras: What is added to a result's name, for each further output.
     """
-    reserved = {split_path(path)[0].resolve() for path in others if path is not None}
-    found = dict.fromkeys(find_images(sources))
-    files = [file for file in found if file in sources or file.resolve() not in reserved]
-    if len(sources) == 1 and not is_folder(sources[0]) and output.suffix and not is_folder(output):
-        format_of(output)
-        check_output(output, overwrite=overwrite, inputs=[*files, *others])
-        return [Job(files[0], output)], False
 
-    if output.is_file() or (output.suffix.lower() in FORMATS and not is_folder(output)):
-        raise ValueError(f"got {len(files)} images and the output {output}; name a folder for them")
-    reserved |= {split_path(file)[0].resolve() for file in files}
-    jobs: dict[str, Job] = {}
-    for source in files:
-        target = output / split_path(source)[0].name
-        if suffix:
-            target = target.with_suffix("." + suffix.lstrip("."))
-            format_of(target)
-        if target.resolve() in reserved:
-            raise ValueError(f"{target} is an input; choose another output folder")
-        # Without case, since some file systems ignore it.
-        if (first := jobs.setdefault(target.name.casefold(), Job(source, target))).source != source:
-            raise ValueError(f"{first.source} and {source} would both be written to {target}")
-    return list(jobs.values()), True
+    def __init__(
+        self,
+        sources: Sequence[Path],
+        output: Path,
+        *,
+        others: dict[str, Path],
+        settings: dict[str, Any],
+        overwrite: bool = False,
+        suffix: str | None = None,
+        extras: Sequence[str] = (),
+    ) -> None:
+        named = set(sources)
+        reserved = {os.path.realpath(file) for path in others.values() for file in files_of(path)}
+        found = dict.fromkeys(find_images(sources))
+        files = [file for file in found if file in named or os.path.realpath(file) not in reserved]
+        into_folder = not output.suffix or is_folder(located(output))
+        self.single = len(sources) == 1 and not is_folder(sources[0]) and not into_folder
+        if not self.single and not is_folder(output) and (output.is_file() or extension(output)):
+            raise ValueError(
+                f"got {len(files)} images and the output {output}; name a folder for them"
+            )
 
+        self.guard, self.jobs = Guard([*files, *others.values()], overwrite=overwrite), []
+        taken: dict[str, Path] = {}
+        for source in files:
+            target = output if self.single else output / _result_name(source, suffix)
+            if self.single or suffix:
+                writable_format(target, settings.get("dtype"))
+            self.jobs.append(Job(source, target, tuple(Path(f"{target}{end}") for end in extras)))
+            for path in target, *self.jobs[-1].extras:
+                self.guard.check(path)
+                # Without case, since some file systems ignore it.
+                if (first := taken.setdefault(path.name.casefold(), source)) != source:
+                    raise ValueError(f"{first} and {source} would both be written to {path}")
+        contents = {name: _content(path) for name, path in others.items()}
+        self._common = None if self.single else digest(settings | contents)
 
-def run_batch(
-    jobs: Sequence[Job], work: Callable[[Path, Path], object], *, overwrite: bool, at_once: int = 1
-) -> Counter[str]:
-    """Do each job that is not done yet, and count those "written", "skipped" and "failed"."""
+    def run(self, work: Callable[[Job], object], at_once: int = 1) -> Counter[str]:
+        """Do each job that is not done yet, and count those "written", "skipped" and "failed".
 
-    def attempt(job: Job) -> str:
-        if job.target.exists() and not overwrite:  # Writes are atomic, so that file is whole.
-            return "skipped"
+        In a folder, a job that fails does not stop the rest.
+        """
+
+        def do(job: Job) -> str:
+            identity = self._common and digest(self._common, _content(job.source))
+            with self.guard.writing(job.target, *job.extras, job=identity) as done:
+                if not done:
+                    work(job)
+            return "skipped" if done else "written"
+
+        def attempt(job: Job) -> str:
+            try:
+                return do(job)
+            except (ValueError, OSError, MemoryError) as error:
+                named = str(split_path(job.source)[0]) in str(error)
+                logger.error("%s", error if named else f"{job.source}: {error}")
+                return "failed"
+
+        if self.single or at_once == 1:
+            return Counter(map(do if self.single else attempt, self.jobs))
+        pool = ThreadPoolExecutor(at_once)
         try:
-            work(*job)
-            return "written"
-        except (ValueError, OSError, MemoryError) as error:
-            named = str(job.source) in str(error)
-            logger.error("%s", error if named else f"{job.source}: {error}")
-            return "failed"
+            return Counter(pool.map(attempt, self.jobs))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # An interruption must not wait for all.
 
-    pool = ThreadPoolExecutor(at_once)
-    try:
-        return Counter(pool.map(attempt, jobs) if at_once > 1 else map(attempt, jobs))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # An interruption must not wait for all.
+
+def _content(source: Path) -> Any:
+    """What `digest` needs to know an input by its content."""
+    return files_of(source), split_path(source)[1]
+
+
+def _result_name(source: Path, suffix: str | None) -> str:
+    """An instrument's own format is not written, and each of its scenes gets a name of its own."""
+    file, scene = split_path(source)
+    output = format_of(file).output if extension(file) else None
+    name = stem(file) + (re.sub(r"[^\w.-]+", "_", f"-{scene}") if output and scene else "")
+    if suffix:
+        return f"{name}.{suffix.lstrip('.')}"
+    return name + output if output else file.name

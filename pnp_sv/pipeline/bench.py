@@ -1,5 +1,6 @@
 """A suite's files in, its reports out."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +10,9 @@ import numpy as np
 from pnp_sv.evaluation.harness import run_suite
 from pnp_sv.evaluation.results import Results
 from pnp_sv.evaluation.suite import Entry, Suite
-from pnp_sv.io import read_image
+from pnp_sv.io import find_images, read_image
 from pnp_sv.io.files import read_planes
-from pnp_sv.pipeline.batch import check_output
+from pnp_sv.pipeline.outputs import Guard
 from pnp_sv.reports.suite import OUTPUTS, write_reports
 
 
@@ -23,8 +24,17 @@ def bench(
     progress: Callable[[float], object] = lambda fraction: None,
 ) -> Results:
     """Run what is not yet done in ``folder``, and write the reports there."""
-    for name in OUTPUTS:  # Reports beside kept cases are an earlier run's, and can be made again.
-        check_output(folder / name, overwrite=overwrite or (folder / "cases").is_dir())
+    entries = *suite.true, *suite.assumed, *suite.methods
+    inputs = [value for e in entries for value in e.settings.values() if isinstance(value, Path)]
+    inputs += find_images([*suite.images, *suite.training_images], recursive=True)
+    # The reports are made again from the kept cases, so any earlier run's may be replaced.
+    with Guard(inputs, overwrite=overwrite).writing(*(folder / n for n in OUTPUTS), job="bench"):
+        results = _run(suite, folder, progress)
+        write_reports(results, folder)
+    return results
+
+
+def _run(suite: Suite, folder: Path, progress: Callable[[float], object]) -> Results:
     true, assumed = list(map(_with_psfs, suite.true)), list(map(_with_psfs, suite.assumed))
     suite = replace(suite, true=true, assumed=assumed)
     images, training = _unit_images(suite.images), _unit_images(suite.training_images)
@@ -32,22 +42,21 @@ def bench(
         raise ValueError(f"{shared[0]} is both a test and a training image; keep the two apart")
     if len({Path(name).name for name in images}) == len(images):
         images = {Path(name).name: image for name, image in images.items()}
-    results = run_suite(suite, folder, images, training, progress)
-    write_reports(results, folder)
-    return results
+    return run_suite(suite, folder, images, training, progress)
 
 
 def _with_psfs(entry: Entry) -> Entry:
     if "psfs" not in entry.settings:
         return entry
-    psfs = read_image(entry.settings["psfs"]).planes
+    image = read_image(entry.settings["psfs"])
+    psfs = np.concatenate([image.light(i) * image.opaque(i) for i in image.indices()])
     return replace(entry, settings=entry.settings | {"psfs": psfs})
 
 
 def _unit_images(sources: Sequence[Path]) -> dict[str, np.ndarray]:
     """Bytes are divided by 255, and anything else that exceeds 1 by its peak."""
     images = {}
-    for name, plane in read_planes(source.resolve() for source in sources).items():
+    for name, plane in read_planes(os.path.realpath(source) for source in sources).items():
         if not np.isfinite(plane).all():
             raise ValueError(
                 f"{name} has NaN or infinite pixels, so it cannot serve as a sharp image"

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise, product
@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from deepinv.physics import LinearPhysics
 
+from pnp_sv.io.lazy import Box, shape_of
+from pnp_sv.physics import Mosaic
 from pnp_sv.physics.joined import Joined
 from pnp_sv.physics.model import described
 from pnp_sv.solvers import Solver
 
 logger = logging.getLogger("pnp_sv")
-
-Box = tuple[slice, ...]
 
 DEFAULT_MEMORY = "1.5GiB"
 _BYTES_A_PIXEL = 400
@@ -56,8 +56,8 @@ class Block:
         """From the solved pixels to the kept ones."""
         return image[(slice(None), *within(self.kept, self.solved))]
 
-    def fade(self) -> np.ndarray:
-        """The weights of the kept pixels. Those of all blocks add up to one."""
+    def fade(self, box: Box) -> np.ndarray:
+        """The weights in a ``box`` of the kept pixels. Those of all blocks add up to one."""
         rise, ramps = (np.arange(_BLEND, dtype=np.float32) + 0.5) / _BLEND, []
         for span, n in zip(self.kept, self.frame, strict=True):
             ramps.append(ramp := np.ones(span.stop - span.start, np.float32))
@@ -65,7 +65,9 @@ class Block:
                 ramp[:_BLEND] *= rise
             if span.stop < n:
                 ramp[-_BLEND:] *= 1 - rise
-        return reduce(np.multiply.outer, ramps)
+        return reduce(
+            np.multiply.outer, (ramp[span] for ramp, span in zip(ramps, box, strict=True))
+        )
 
     def operator(self, physics: LinearPhysics) -> tuple[LinearPhysics, np.ndarray | bool]:
         """This block's part of the PSF field, and the pixels that it explains.
@@ -75,6 +77,9 @@ class Block:
         """
         if self.solved == tuple(slice(0, n) for n in self.frame):
             return physics, True
+        if isinstance(physics, Mosaic):
+            blur, explained = self.operator(physics.blur)
+            return physics.over(blur, (self.solved[0].start, self.solved[1].start)), explained
 
         def crop(box: Box) -> LinearPhysics:
             return physics.cropped(tuple(span.start for span in box), shape_of(box))
@@ -102,10 +107,6 @@ class Block:
         return np.fromiter(map(make, product(*axes)), object).reshape(list(map(len, axes)))
 
 
-def shape_of(box: Box) -> tuple[int, ...]:
-    return tuple(span.stop - span.start for span in box)
-
-
 def within(box: Box, outer: Box) -> Box:
     """``box``, counted from the first pixel of ``outer``."""
     return tuple(
@@ -122,14 +123,13 @@ def cut_frame(
     halos = [GRAIN * (-(-k // GRAIN) + 1) for k in physics.psf_shape]
     most = [max(n // (halo + _BLEND), 1) for n, halo in zip(frame, halos, strict=True)]
     most = most if physics.croppable and solver.works_in_blocks else list(counts)
-    circular = getattr(physics, "boundary", None) == "circular"
-    footprint, plans = getattr(physics, "footprint", lambda shape: 0), []
+    circular = physics.boundary == "circular"
+    plans = []
     while True:
         wraps = circular and max(counts) > 1
         axes = [_spans(*axis, wraps) for axis in zip(frame, counts, halos, strict=True)]
         sides = [max(solved.stop - solved.start for solved, _ in spans) for spans in axes]
-        pixels = np.add(sides, physics.psf_shape).prod(dtype=float)
-        needed = _BYTES_A_PIXEL * colours * pixels + footprint(sides)
+        needed = needed_bytes(solver, sides, colours)
         plans.append((needed, sides, axes))
         if needed <= budget or counts == most:
             break
@@ -143,6 +143,12 @@ def cut_frame(
     if needed > budget:
         logger.warning("%s, and this operator and solver cannot be cut smaller", cause)
     return [Block(frame, *zip(*spans, strict=True)) for spans in product(*axes)]
+
+
+def needed_bytes(solver: Solver, sides: Sequence[int], colours: int) -> float:
+    physics = described(solver.physics)
+    pixels = np.add(sides, physics.psf_shape).prod(dtype=float)
+    return _BYTES_A_PIXEL * colours * pixels + physics.footprint((sides[0], sides[1]))
 
 
 def _machine_memory() -> float:

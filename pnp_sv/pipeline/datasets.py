@@ -1,59 +1,90 @@
 """Files as the arrays that calibration and learning take."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from pnp_sv.io import find_images, read_image
-from pnp_sv.pipeline.planes import linear_light
+from pnp_sv.io import Metadata, find_images, read_image
+from pnp_sv.io.files import is_folder
+from pnp_sv.io.formats import stem
+
+
+class Frames(NamedTuple):
+    """``(N, C, H, W)`` in linear light, with NaN for transparent pixels, and the first's record."""
+
+    light: np.ndarray
+    metadata: Metadata
 
 
 def read_frames(
-    files: list[Path], *, axes: str | None = None, linearize: bool | None = None, depth: bool = True
-) -> np.ndarray:
-    """Every frame of the files, as ``(N, C, H, W)`` in linear light. ``depth`` allows Z stacks."""
-    stacks: list[np.ndarray] = []
+    files: list[Path],
+    *,
+    linearize: bool | None = None,
+    depth: bool = True,
+    row_order: str | None = None,
+    **overrides: str | None,
+) -> Frames:
+    """Every frame of the files, all the same way up. ``depth`` allows Z stacks.
+
+    ``overrides`` are for `read_image`.
+    """
+    found: list[Frames] = []
     for file in files:
-        image = read_image(file, axes=axes)
-        if image.size("Z") > 1 and not depth:
+        image = read_image(file, large=False, **overrides).in_row_order(row_order)
+        row_order = row_order or image.metadata.row_order
+        if "Z" in image.stack_axes and image.size("Z") > 1 and not depth:
             raise ValueError(
                 f"{file} is a stack of {image.size('Z')} depths; give the plane in focus, or "
                 "--axes QYX if these are separate pictures"
             )
-        channels = image.size("C") * image.colours
-        planes = image.arranged("QTZCSYX").planes.reshape(-1, channels, *image.shape)
-        stacks.append(linear_light(planes, image, linearize))
-        if stacks[-1].shape[1:] != stacks[0].shape[1:]:
-            raise ValueError(f"{file} is {_size(stacks[-1])}, but {files[0]} is {_size(stacks[0])}")
-    return np.concatenate(stacks)
+        image = image.arranged("QTZYCSX")
+        planes = [
+            np.where(image.opaque(index), image.light(index, linearize=linearize), np.nan)
+            for index in image.indices()
+        ]
+        light = np.array(planes, float).reshape(-1, image.size("C") * image.colours, *image.shape)
+        found.append(Frames(light, image.metadata))
+        if _kind(found[-1]) != _kind(found[0]):
+            raise ValueError(f"{file} is {_kind(found[-1])}, but {files[0]} is {_kind(found[0])}")
+    light = np.concatenate([frames.light for frames in found])
+    return Frames(light, replace(found[0].metadata, row_order=row_order))
 
 
 def read_pairs(
     sharp: Path, blurred: Path, *, axes: str | None = None, linearize: bool | None = None
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Frames, Frames]:
     """Two stacks, or two folders whose files are matched by name, whatever their extensions."""
     sides = [find_images([sharp]), find_images([blurred])]
-    if sharp.is_dir() or blurred.is_dir():
-        named = [{file.stem: file for file in files} for files in sides]
+    if is_folder(sharp) or is_folder(blurred):
+        named = [{stem(file): file for file in files} for files in sides]
         lonely = [
             file
             for files, own, other in zip(sides, named, named[::-1], strict=True)
             for file in files
-            if file.stem not in other or own[file.stem] != file
+            if stem(file) not in other or own[stem(file)] != file
         ]
         if lonely:
             more = f" and {len(lonely) - 5} more" * (len(lonely) > 5)
             names = ", ".join(map(str, lonely[:5]))
             raise ValueError(f"no single file is named like {names}{more}")
-        sides = [[files[stem] for stem in sorted(files)] for files in named]
-    x, y = (read_frames(files, axes=axes, linearize=linearize) for files in sides)
-    if x.shape != y.shape:
+        sides = [[files[name] for name in sorted(files)] for files in named]
+    y = read_frames(sides[1], axes=axes, linearize=linearize)
+    x = read_frames(sides[0], axes=axes, linearize=linearize, row_order=y.metadata.row_order)
+    if x.metadata.mosaic or y.metadata.mosaic:
+        raise ValueError("pairs cannot be colour mosaics; use calibrate, or develop them linearly")
+    if x.light.shape != y.light.shape:
         raise ValueError(
-            f"{sides[0][0]} is one of {len(x)} frames of {_size(x)}, "
-            f"but {sides[1][0]} one of {len(y)} of {_size(y)}"
+            f"{sides[0][0]} is one of {len(x.light)} frames of {_kind(x)}, "
+            f"but {sides[1][0]} one of {len(y.light)} of {_kind(y)}"
         )
     return x, y
 
 
-def _size(stack: np.ndarray) -> str:
-    return "{1}×{2} with {0} channel(s)".format(*stack.shape[1:])
+def _kind(frames: Frames) -> str:
+    channels, height, width = frames.light.shape[1:]
+    mosaic = frames.metadata.mosaic
+    return f"{height}×{width} with " + (
+        f"the mosaic {mosaic}" if mosaic else f"{channels} channel(s)"
+    )

@@ -12,11 +12,14 @@ import numpy as np
 import torch
 from dask import delayed, is_dask_collection
 from dask.graph_manipulation import bind
+from distributed import get_worker, warn
 
+from pnp_sv.io.lazy import Box, shape_of
+from pnp_sv.physics import Mosaic
 from pnp_sv.physics.model import described
-from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, Block, Box, cut_frame, shape_of, within
+from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, Block, cut_frame, within
 from pnp_sv.pipeline.survey import Plan
-from pnp_sv.pipeline.tasks import Done, Task, name_of, solve_task
+from pnp_sv.pipeline.tasks import Done, Task, held_notes, name_of, solve_task
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.arrays import Layout
 from pnp_sv.storage import StrPath
@@ -47,7 +50,8 @@ def reconstruct_blocks(
     arrays = [_Source(v, layout) for v in (y, 1 if weights is None else weights, solver.background)]
     count, channels = layout.counts
     colours = solver.together(channels)
-    blocks, common = cut_frame(solver, frame, colours, memory), solver.portable(colours)
+    restored = 3 if isinstance(solver.physics, Mosaic) else colours
+    blocks, common = cut_frame(solver, frame, restored, memory), solver.portable(restored)
     folder = None if checkpoint is None else Path(checkpoint).absolute()
     # The solver is one key of the graph, which each worker fetches once.
     sent, key = _opaque(common), name_of(common) if folder else ""
@@ -57,9 +61,10 @@ def reconstruct_blocks(
     for image, first in product(range(count), range(0, channels, colours)):
         tasks = plan.tasks([(image, slice(first, first + colours))])
         solved = [_call(_solve_block, sent, task, folder, key) for *_, task in tasks]
-        planes.append(_joined(blocks, solved, colours, arrays[0].dtype))
-    result = da.concatenate(planes).reshape(count, channels, *frame)
-    result = result[(0,) * (4 - len(layout.shape))]
+        planes.append(_joined(blocks, solved, restored, arrays[0].dtype))
+    result = da.concatenate(planes).reshape(count, -1, *frame)
+    for _ in range(4 - len(layout.shape)):
+        result = result[0] if len(result) == 1 else result
     return da.moveaxis(result, 0, -1) if layout.channels_last else result
 
 
@@ -153,8 +158,16 @@ def _opaque(value: Any) -> Any:
 def _solve_block(solver: Solver, task: Task, folder: Path | None, key: str) -> np.ndarray:
     file = folder and task.file(folder, key)
     if file and file.exists():
-        return Done.load(file).image
-    done = solve_task(solver, task)
+        return np.asarray(Done.load(file).image)
+    try:
+        get_worker()
+    except ValueError:  # This is the user's own process.
+        done = solve_task(solver, task)
+    else:
+        with held_notes() as notes:
+            done = solve_task(solver, task)
+        for _, text in notes:
+            warn(text)  # Dask raises it in the client.
     if file:
         done.save(file)
     return done.image
@@ -162,7 +175,7 @@ def _solve_block(solver: Solver, task: Task, folder: Path | None, key: str) -> n
 
 def _faded(image: np.ndarray, block: Block, box: Box) -> np.ndarray:
     part = within(box, block.kept)
-    return image[(slice(None), *part)] * block.fade()[part]
+    return image[(slice(None), *part)] * block.fade(part)
 
 
 def _added(own: np.ndarray, *earlier: np.ndarray) -> np.ndarray:

@@ -1,16 +1,15 @@
 """From the files that describe a blur to the operator for one image."""
 
 import logging
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pnp_sv.io import Image, read_image, read_positions
+from pnp_sv.io import Image
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_physics
-from pnp_sv.physics.resampling import resample_psfs
+from pnp_sv.pipeline.psf_stack import PSFStack
 
 logger = logging.getLogger("pnp_sv")
 
@@ -41,11 +40,8 @@ class OperatorSource:
         self._latest: tuple[Any, BlurOperator] | None = None
         self.saved: BlurOperator | None = None
         if self.psf.suffix.lower() != ".safetensors":
-            self.stack = read_image(self.psf)
-            self.places = None if self.positions is None else read_positions(self.positions)
-            if self.grid and self.positions:
-                raise ValueError("got both a grid and positions; give one of them")
-            if self.offset and self.places is None and self.stack.planes.shape[0] > 1:
+            self.stack = PSFStack.read(self.psf, self.positions, self.grid)
+            if self.offset and self.stack.places is None and self.stack.count > 1:
                 raise ValueError("a crop needs a saved operator or PSF positions on the sensor")
         elif self.positions or self.grid or self.psf_background or not self.normalize:
             raise ValueError(
@@ -56,10 +52,13 @@ class OperatorSource:
 
     def operator(self, image: Image) -> BlurOperator:
         meta = image.metadata
-        channels = max(image.size("C"), image.colours)
-        key = image.shape, channels, meta.pixel_size, meta.unit
+        channels = 3 if meta.mosaic else max(image.size("C"), image.colours)
+        key = image.shape, channels, image.spacing, meta.sky_scale, meta.row_order
         if self._latest is None or self._latest[0] != key:
-            whole = self._from_stack(image, channels) if self.saved is None else self.saved
+            saved = self.saved
+            whole = (
+                self._from_stack(image, channels) if saved is None else self._upright(saved, image)
+            )
             physics = self._fitted(whole, image.shape)
             if physics.channels not in (1, channels):
                 raise ValueError(
@@ -75,10 +74,10 @@ class OperatorSource:
         if shape is None and not guess:
             raise ValueError(f"{self.psf} does not say how large the frame is; give --shape HxW")
         if shape is None:
-            places = self.places
+            places = self.stack.places
             ends = (511, 511) if places is None else places.max(0) + places.min(0).clip(0)
             shape = int(ends[0]) + 1, int(ends[1]) + 1
-        return self.operator(Image(np.broadcast_to(0, (self.stack.colours, *shape)), "SYX"))
+        return self.operator(Image(np.broadcast_to(0, (self.stack.image.colours, *shape)), "SYX"))
 
     def _sensor(self, shape: tuple[int, int]) -> tuple[int, int]:
         return shape[0] * self.binning, shape[1] * self.binning
@@ -101,57 +100,45 @@ class OperatorSource:
         return physics
 
     def _from_stack(self, image: Image, channels: int) -> BlurOperator:
-        psfs = self._arranged(channels).astype(float)
-        if self.psf_background:
-            psfs = np.maximum(psfs - self.psf_background, 0)
-        own, wanted = self.stack.metadata, image.metadata
-        convertible = own.unit == wanted.unit and np.isfinite(psfs).all()
-        if own.pixel_size and wanted.pixel_size and convertible:
-            down, across = np.divide(wanted.pixel_size, own.pixel_size) / self.binning
-            if max(abs(down - 1), abs(across - 1)) > 0.005:
-                psfs = resample_psfs(psfs, (down, across))
-                message = "resampled the PSF from pixels of %.4g %s to the image's %.4g"
-                logger.warning(message, own.pixel_size[1], own.unit, wanted.pixel_size[1])
-
-        shape, places = self._sensor(image.shape), self.places
-        if places is None:
-            psfs = psfs.reshape(*self._grid(len(psfs)), *psfs.shape[1:])
-        elif len(places) != len(psfs):
-            raise ValueError(
-                f"{self.psf} has {len(psfs)} PSFs, but {self.positions} has {len(places)} positions"
-            )
-        elif self.offset:
+        stack, shape = self.stack, self._sensor(image.shape)
+        psfs, places = (
+            stack.for_image(image, channels, self.binning, self.psf_background),
+            stack.places,
+        )
+        if (
+            places is not None
+            and not stack.table
+            and _opposite(stack.image.metadata.row_order, image)
+        ):
+            if self.offset:
+                raise ValueError(
+                    f"the rows of {self.psf} run the other way; a crop needs --positions"
+                )
+            places = _turned(places, shape)
+        if places is not None and self.offset:
             places = places - self.offset
-        elif (abs(places / shape - 0.5) > 0.75).any():
+        elif places is not None and len(places) > 1 and (abs(places / shape - 0.5) > 0.75).any():
             raise ValueError(
-                f"{self.positions} reaches x = {places[:, 1].max():g}, y = {places[:, 0].max():g}, "
-                f"far outside the {image.shape[0]}×{image.shape[1]} image; give positions in its "
-                "pixels, or --offset for a crop of the sensor, or --binning"
+                f"{stack.table or self.psf} reaches x = {places[:, 1].max():g}, y = "
+                f"{places[:, 0].max():g}, far outside the {image.shape[0]}×{image.shape[1]} image; "
+                "give positions in its pixels, or --offset for a crop of the sensor, or --binning"
             )
         return ShiftVaryingBlur(psfs, shape, positions=places, normalize=self.normalize)
 
-    def _arranged(self, channels: int) -> np.ndarray:
-        """The PSFs as ``(n, C, h, w)``."""
-        stack, placed = self.stack, self.grid or self.positions
-        if stack.axes == "SYX" and (placed or stack.size("S") != channels):
-            return stack.data[:, None]  # Some writers label any three or four planes as colour.
-        one_for_each_place = self.places is not None and len(self.places) == len(stack.data)
-        if stack.axes == "QQQYX" or (stack.axes == "QQYX" and one_for_each_place):
-            return stack.data.reshape(-1, *stack.data.shape[-3:])
-        if stack.colours == 3:
-            psfs = stack.planes.reshape(-1, 3, *stack.shape)
-            return psfs if channels == 3 else psfs.mean(1, keepdims=True)
-        # Others label a plain stack as channels, so that counts only where the image agrees.
-        alone = stack.stack_axes == "C" and (placed or stack.size("C") != channels)
-        own = 1 if alone else stack.size("C")
-        return stack.arranged("QTZCSYX").planes.reshape(-1, own, *stack.shape)
+    def _upright(self, saved: BlurOperator, image: Image) -> BlurOperator:
+        """An operator has the row order of the frames that it was measured in."""
+        if not _opposite(saved.report.get("row_order"), image):
+            return saved
+        if not isinstance(saved, ShiftVaryingBlur) or saved.psf_shape[0] % 2 == 0:
+            raise ValueError(f"{self.psf} is for frames whose rows run {saved.report['row_order']}")
+        logger.warning("turned the operator over: its rows run the other way than the image's")
+        arguments, places = saved.arguments(), _turned(saved.positions, saved.shape)
+        return saved.rebuild(arguments | {"psfs": arguments["psfs"].flip(-2), "positions": places})
 
-    def _grid(self, count: int) -> tuple[int, int]:
-        side = math.isqrt(count)
-        bare_grid = self.stack.axes in ("QQYX", "QQQYX")
-        rows, cols = self.grid or (self.stack.data.shape[:2] if bare_grid else (side, side))
-        if rows * cols != count:
-            square = "a square grid; give --grid RxC or --positions"
-            wanted = f"a {rows}×{cols} grid" if self.grid else square
-            raise ValueError(f"{self.psf} has {count} PSFs, which do not fill {wanted}")
-        return rows, cols
+
+def _opposite(order: str | None, image: Image) -> bool:
+    return len({order, image.metadata.row_order} - {None}) == 2
+
+
+def _turned(places: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    return places * (-1, 1) + (shape[0] - 1, 0)

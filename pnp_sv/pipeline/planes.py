@@ -1,10 +1,9 @@
 """Blur or restore every plane of an image."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from importlib.metadata import version
 from itertools import chain
 from operator import call
 from pathlib import Path
@@ -15,71 +14,19 @@ import torch
 
 from pnp_sv.filters import fill
 from pnp_sv.io import Image
-from pnp_sv.io.colour import decode_srgb, encode_srgb
-from pnp_sv.io.image import scratch
-from pnp_sv.physics import BlurOperator
-from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, Block, Box, cut_frame
+from pnp_sv.io.image import Index
+from pnp_sv.io.lazy import shape_of
+from pnp_sv.physics import BlurOperator, Mosaic
+from pnp_sv.pipeline.assembly import Assembly, outline
+from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, Block, cut_frame, needed_bytes
+from pnp_sv.pipeline.masks import map_over
 from pnp_sv.pipeline.survey import Plan
-from pnp_sv.pipeline.tasks import Shared, Task, as_json
+from pnp_sv.pipeline.tasks import Shared, Task
 from pnp_sv.pipeline.workers import Workers
 from pnp_sv.sensor import NoDataError, PoissonGaussian, simulate
 from pnp_sv.solvers import Solver
 
-Index = tuple[int, ...]
-_ALL = slice(None), slice(None)
-
-
-class Planes:
-    """An image's planes as ``(1 or 3, H, W)`` floats, in linear light, and a place for results."""
-
-    def __init__(self, image: Image, linearize: bool | None) -> None:
-        self.image, self.indices = image, list(image.indices())
-        self.srgb = image.metadata.srgb if linearize is None else linearize
-        exact = np.can_cast(image.data.dtype, np.float32)
-        output = scratch(image.data.shape, np.float32 if exact else np.float64)
-        self.output = Image(output, image.axes, replace(image.metadata, white=image.white))
-
-    def channel(self, index: Index) -> int:
-        axes = self.image.stack_axes
-        return index[axes.index("C")] if "C" in axes else 0
-
-    def series(self) -> list[list[Index]]:
-        """The planes that one camera took: those that differ only in time and depth."""
-        groups = defaultdict(list)
-        for index in self.indices:
-            places = zip(index, self.image.stack_axes, strict=True)
-            groups[tuple(i for i, axis in places if axis not in "TZ")].append(index)
-        return list(groups.values())
-
-    def read(self, index: Index, box: Box = _ALL) -> np.ndarray:
-        pixels = np.asarray(self.image.stack[index][: self.image.colours, *box])
-        return linear_light(pixels, self.image, self.srgb)
-
-    def fitted(self, name: str, values: Any) -> Any:
-        """A number as it is, and a map in the shape of a plane."""
-        shape = self.image.colours, *self.image.shape
-        try:
-            return np.broadcast_to(values, shape) if np.ndim(values) else values
-        except ValueError:
-            raise ValueError(f"got {name} of shape {np.shape(values)} for y of {shape}") from None
-
-    def add(self, index: Index, plane: np.ndarray, box: Box = _ALL, share: Any = 1) -> None:
-        white, colours, output = self.image.white, self.image.colours, self.output.stack[index]
-        output[:colours, *box] += share * (
-            white * encode_srgb(plane / white) if self.srgb else plane
-        )
-        output[colours:, *box] = self.image.stack[index][colours:, *box]  # Alpha.
-
-    def result(self, action: str, settings: dict[str, Any]) -> Image:
-        record = as_json(settings | {"linearized": self.srgb})
-        history = *self.image.metadata.history, f"pnp-sv {version('pnp-sv')} {action} {record}"
-        return replace(self.output, metadata=replace(self.output.metadata, history=history))
-
-
-def linear_light(pixels: np.ndarray, image: Image, linearize: bool | None) -> np.ndarray:
-    """Pixels of ``image`` as floats, decoded if they are sRGB. White keeps its value."""
-    srgb = image.metadata.srgb if linearize is None else linearize
-    return image.white * decode_srgb(pixels / image.white) if srgb else pixels.astype(np.float64)
+logger = logging.getLogger("pnp_sv")
 
 
 def deblur_image(
@@ -96,45 +43,85 @@ def deblur_image(
 ) -> Image:
     """Restore each plane in 2-D. The planes of a channel's time or depth series share a camera.
 
-    ``linearize`` says whether the values are sRGB; by default the file does. A plane that would
-    take more than ``memory`` is solved in blocks. Finished planes and blocks are kept in the folder
-    ``checkpoint``. The settings, with ``record``, join the result's history.
+    Args:
+        weights: As for `Solver.solve`, in the shape of a plane or of the data, or a mask `Image`.
+        linearize: Whether the values are sRGB. By default the file says how they encode light.
+        memory: A plane that would take more than this is solved in blocks.
+        checkpoint: A folder in which finished planes and blocks are kept. A large result is read
+            from there, so write it before you delete the folder.
+        record: What the result's history should say besides the solver's settings.
     """
-    solver.layout(image.stack[(0,) * len(image.stack_axes)][None])
-    planes, blocks = Planes(image, linearize), cut_frame(solver, image.shape, image.colours, memory)
-    total, done = len(planes.indices) * len(blocks), 0
-    trust = planes.fitted("weights", 1.0 if weights is None else weights)
-    background = planes.fitted("background", solver.background)
+    if image.metadata.mosaic and not isinstance(solver.physics, Mosaic):
+        solver = solver.through(Mosaic(solver.physics, image.metadata.mosaic))
+    solver.layout(np.broadcast_to(0, (1, image.colours, *image.shape)))
+    trust = map_over(image, 1.0 if weights is None else weights, "weights")
+    background = map_over(image, solver.background, "background")
+
+    colours = outline(image).colours
 
     def read(index: Index, shared: Shared, block: Block) -> Task:
-        def cut(values: Any) -> Any:
-            return block.pixels(lambda box: np.asarray(values[..., *box]))
+        y = block.pixels(lambda box: image.light(index, box, linearize))
+        own = block.pixels(lambda box: trust(index, box) * image.opaque(index, box), _joined)
+        ground = block.pixels(partial(background, index), _joined)
+        return Task(block, _channel(image, index), y, own, ground, shared)
 
-        own, ground = (cut(m) if np.ndim(m) else m for m in (trust, background))
-        y, alpha = block.pixels(partial(planes.read, index)), image.stack[index][image.colours :]
-        if len(alpha):  # A transparent pixel was not measured.
-            own = own * (cut(alpha[0]) != 0)
-        return Task(block, planes.channel(index), y, own, ground, shared)
+    def restored(blocks: Sequence[Block]) -> Image:
+        plan = Plan(
+            solver, blocks, lambda index, shared: partial(read, index, shared), call, solver
+        )
+        tasks = chain.from_iterable(map(plan.tasks, series := _series(image)))
+        assembly = Assembly(image, blocks, linearize, checkpoint and checkpoint.parent)
+        total, done = sum(map(len, series)) * len(blocks), 0
+        chosen: dict[int, dict[str, Any]] = {}
+        for (index, block), result in (workers or Workers()).run(
+            solver,
+            (((index, block), task) for index, block, task in tasks),
+            colours=colours,
+            folder=checkpoint if total > 1 else None,
+            callback=lambda step: progress((done + step.fraction) / total),
+        ):
+            assembly.add(index, block, result.image)
+            if result.settings is not None:
+                channel = _channel(image, index)
+                chosen[channel] = _merged(chosen.get(channel, result.settings), result.settings)
+            progress((done := done + 1) / total)
+        if not chosen:
+            raise NoDataError
+        settings = {"solver": type(solver).__name__, **(record or {}), "blocks": len(blocks)}
+        return assembly.result(
+            "deblur", settings | {"channels": [chosen[c] for c in sorted(chosen)]}
+        )
 
-    plan = Plan(solver, blocks, lambda index, shared: partial(read, index, shared), call, solver)
-    tasks = chain.from_iterable(map(plan.tasks, planes.series()))
-    chosen: dict[int, dict[str, Any]] = {}
-    for (index, block), result in (workers or Workers()).run(
-        solver,
-        (((index, block), task) for index, block, task in tasks),
-        colours=image.colours,
-        folder=checkpoint if total > 1 else None,
-        callback=lambda step: progress((done + step.fraction) / total),
-    ):
-        planes.add(index, result.image, block.kept, block.fade())
-        if result.settings is not None:
-            channel = planes.channel(index)
-            chosen[channel] = _merged(chosen.get(channel, result.settings), result.settings)
-        progress((done := done + 1) / total)
-    if not chosen:
-        raise NoDataError
-    record = {"solver": type(solver).__name__, **(record or {}), "blocks": len(blocks)}
-    return planes.result("deblur", record | {"channels": [chosen[c] for c in sorted(chosen)]})
+    blocks = cut_frame(solver, image.shape, colours, memory)
+    while True:
+        try:
+            return restored(blocks)
+        except torch.OutOfMemoryError:
+            # What a GPU has free depends on its other users, so it can only be found by trying.
+            half = max(needed_bytes(solver, shape_of(b.solved), colours) for b in blocks) / 2
+        if len(smaller := cut_frame(solver, image.shape, colours, max(int(half), 10**5))) <= len(
+            blocks
+        ):
+            raise MemoryError("the GPU has no room for the smallest block; give --device cpu")
+        logger.warning("the GPU ran out of memory; going on in %d blocks", len(blocks := smaller))
+
+
+def _joined(parts: list[list[Any]]) -> Any:
+    """A map that is one number stays that where a block wraps round."""
+    return np.block(parts) if np.ndim(parts[0][0]) else parts[0][0]
+
+
+def _channel(image: Image, index: Index) -> int:
+    return index[image.stack_axes.index("C")] if "C" in image.stack_axes else 0
+
+
+def _series(image: Image) -> list[list[Index]]:
+    """The planes that one camera took: those that differ only in time and depth."""
+    groups = defaultdict(list)
+    for index in image.indices():
+        places = zip(index, image.stack_axes, strict=True)
+        groups[tuple(i for i, axis in places if axis not in "TZ")].append(index)
+    return list(groups.values())
 
 
 def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
@@ -147,18 +134,26 @@ def blur_image(
     physics: BlurOperator,
     *,
     noise: PoissonGaussian | None = None,
-    seed: int = 0,
+    seed: int | Sequence[int] = 0,
     linearize: bool | None = None,
+    folder: Path | None = None,
     record: dict[str, Any] | None = None,
 ) -> Image:
-    """Simulate a measurement of each plane. NaN pixels stay NaN, and do not spread."""
-    planes = Planes(image, linearize)
+    """Simulate a measurement of each plane. NaN and transparent pixels stay, and do not spread.
+
+    A large result waits in a temporary file in ``folder``.
+    """
+    if image.metadata.mosaic:
+        raise ValueError("a colour mosaic is a measurement, and not a scene; give a colour image")
+    frame = tuple(slice(0, n) for n in image.shape)
+    whole = Block(image.shape, frame, frame)
+    assembly = Assembly(image, [whole], linearize, folder)
     operator = cache(lambda channel: physics if image.colours == 3 else physics.channel(channel))
     rng = np.random.default_rng(seed)
-    for index in planes.indices:
-        plane, own = planes.read(index), operator(planes.channel(index))
-        known = np.isfinite(plane)
+    for index in image.indices():
+        plane = image.light(index, linearize=linearize).astype(float)
+        known = np.isfinite(plane) & image.opaque(index)
         scene = torch.from_numpy(fill(plane, known))[None]
-        _, y = simulate(own, scene, noise or PoissonGaussian(0), rng)
-        planes.add(index, np.where(known, y[0].numpy(), plane))
-    return planes.result("simulate", {**(record or {}), "noise": noise, "seed": seed})
+        _, y = simulate(operator(_channel(image, index)), scene, noise or PoissonGaussian(0), rng)
+        assembly.add(index, whole, np.where(known, y[0].numpy(), plane))
+    return assembly.result("simulate", {**(record or {}), "noise": noise, "seed": seed})

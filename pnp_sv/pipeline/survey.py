@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from pnp_sv.io.lazy import Box, shape_of
 from pnp_sv.physics.model import described
-from pnp_sv.pipeline.blocks import GRAIN, Block, Box, shape_of, within
+from pnp_sv.pipeline.blocks import GRAIN, Block, within
 from pnp_sv.pipeline.tasks import Shared, Task, solve_task
 from pnp_sv.sensor import NoDataError, Sample, estimate
 from pnp_sv.solvers import Solver

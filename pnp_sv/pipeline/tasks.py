@@ -1,9 +1,11 @@
 """One block of one plane: the piece of work that a worker gets, and that survives a restart."""
 
 import json
+import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, is_dataclass
 from functools import cache
 from pathlib import Path
@@ -13,12 +15,14 @@ import numpy as np
 import torch
 
 from pnp_sv.digest import digest
+from pnp_sv.io.lazy import Box, LazyArray
+from pnp_sv.physics import Mosaic
 from pnp_sv.physics.model import described
 from pnp_sv.pipeline.blocks import Block
 from pnp_sv.sensor import Given, NoDataError
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.results import Progress
-from pnp_sv.storage import load_tensors, save_tensors
+from pnp_sv.storage import opened, save_tensors
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Task:
 class Done(NamedTuple):
     """The kept pixels, and the settings that were chosen, if there was anything to solve."""
 
-    image: np.ndarray
+    image: Any
     settings: dict[str, Any] | None
 
     def save(self, file: Path) -> None:
@@ -72,8 +76,15 @@ class Done(NamedTuple):
 
     @classmethod
     def load(cls, file: Path) -> "Done":
-        tensors, saved = load_tensors(file, "block")
-        return cls(tensors["image"].numpy(), saved["of"])
+        """The pixels stay in the file until they are asked for."""
+
+        def read(box: Box) -> np.ndarray:
+            with opened(file, "block") as (content, _):
+                return content.get_slice("image")[box].numpy().copy()
+
+        with opened(file, "block") as (content, saved):
+            shape = tuple(content.get_slice("image").get_shape())
+        return cls(LazyArray(shape, read((slice(0, 1),) * len(shape)).dtype, read), saved["of"])
 
 
 @torch.no_grad()
@@ -86,8 +97,26 @@ def solve_task(
             solver, weights = task.solver(common)
             result = solver.solve(task.y[None], weights=weights, callback=callback)
     except NoDataError:
-        return Done(task.block.trim(task.y).copy(), None)
+        kept = task.block.trim(task.y)
+        return Done(kept.repeat(3, 0) if isinstance(common.physics, Mosaic) else kept.copy(), None)
     return Done(task.block.trim(result.image[0]).copy(), json.loads(as_json(result.settings)))
+
+
+@contextmanager
+def held_notes() -> Iterator[list[tuple[int, str]]]:
+    """Collect this thread's messages, with their levels, for the user who sits elsewhere."""
+    notes, thread, logger = [], threading.get_ident(), logging.getLogger("pnp_sv")
+
+    def passes(record: logging.LogRecord) -> bool:
+        if record.thread == thread:
+            notes.append((record.levelno, record.getMessage()))
+        return record.thread != thread
+
+    logger.addFilter(passes)
+    try:
+        yield notes
+    finally:
+        logger.removeFilter(passes)
 
 
 @cache
@@ -98,7 +127,7 @@ def _seats() -> threading.Semaphore:
 
 def name_of(solver: Solver) -> str:
     """The same for `portable` solvers that give the same results, in any process."""
-    return digest(type(solver).__qualname__, solver.identity())
+    return digest(type(solver), solver.identity())
 
 
 def as_json(settings: dict[str, Any]) -> str:

@@ -1,21 +1,26 @@
 """Who solves the tasks: this process, or a Dask cluster."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from pnp_sv.digest import digest
-from pnp_sv.pipeline.tasks import Done, Task, name_of, solve_task
+from pnp_sv.pipeline.tasks import Done, Task, held_notes, name_of, solve_task
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.results import Progress
+
+logger = logging.getLogger("pnp_sv")
 
 Tag = TypeVar("Tag")
 Callback = Callable[[Progress], object]
 
 _MOST_FILES_AT_ONCE, _KEPT_SOLVERS = 32, 4
+# While no task ends, the cluster is asked this often whether it has grown, in seconds.
+_PATIENCE = 5
 
 
 class Workers:
@@ -33,7 +38,10 @@ class Workers:
         folder: Path | None = None,
         callback: Callback | None = None,
     ) -> Iterator[tuple[Tag, Done]]:
-        """Each task's result, in any order. Those kept in ``folder`` are not solved again."""
+        """Each task's result, in any order.
+
+        With a ``folder``, results stay there, and those that it has are not solved again.
+        """
         solver = solver.portable(colours)
         key = name_of(solver) if folder else ""
         kept: list[tuple[Tag, Path]] = []
@@ -49,7 +57,7 @@ class Workers:
         for (tag, file), done in self._solve(solver, unsolved(), callback):
             if file:
                 done.save(file)
-            yield tag, done
+            yield tag, Done.load(file) if file else done
         for tag, file in kept:
             yield tag, Done.load(file)
 
@@ -63,7 +71,8 @@ class Workers:
 class Cluster(Workers):
     """Feeds a ``dask.distributed`` client a few tasks for each thread of its workers.
 
-    Pixels travel through the scheduler, so workers need no access to the files.
+    Pixels travel through the scheduler, so workers need no access to the files. Only this client
+    is ever used, and never the default one, which the process may lack or use for something else.
     """
 
     def __init__(self, client: Any) -> None:
@@ -74,21 +83,31 @@ class Cluster(Workers):
     def _solve(
         self, solver: Solver, tasks: Iterator[tuple[Tag, Task]], callback: Callback | None
     ) -> Iterator[tuple[Tag, Done]]:
-        from distributed import KilledWorker, wait
+        from distributed import KilledWorker
 
         shared = self._shared(solver)
         pending: dict[Any, Tag] = {}
+        ended: SimpleQueue[Any] = SimpleQueue()
         self._count(1)
         try:
             while True:
                 # Asked each time, since workers come and go.
                 room = 2 * sum(self.client.nthreads().values()) // self._running
                 while len(pending) < max(room, 1) and (item := next(tasks, None)):
-                    pending[self.client.submit(solve_task, shared, item[1], pure=False)] = item[0]
+                    future = self.client.submit(_solve_far_away, shared, item[1], pure=False)
+                    pending[future] = item[0]
+                    future.add_done_callback(ended.put)
                 if not pending:
                     return
-                for future in wait(list(pending), return_when="FIRST_COMPLETED").done:
-                    yield pending.pop(future), future.result()
+                try:
+                    future = ended.get(timeout=_PATIENCE)
+                except Empty:
+                    continue
+                # If the worker that holds the result has died since, this waits for another's.
+                done, notes = future.result()
+                for level, text in notes:
+                    logger.log(level, "%s", text)
+                yield pending.pop(future), done
         except KilledWorker as error:
             raise MemoryError("workers keep dying on one block; give a smaller --memory") from error
         except CancelledError as error:
@@ -113,6 +132,11 @@ class Cluster(Workers):
             return self._solvers[key]
 
 
+def _solve_far_away(solver: Solver, task: Task) -> tuple[Done, list[tuple[int, str]]]:
+    with held_notes() as notes:
+        return solve_task(solver, task), notes
+
+
 @contextmanager
 def workers_at(scheduler: str | None) -> Iterator[Workers]:
     """The cluster at that address or, without one, this process."""
@@ -123,8 +147,3 @@ def workers_at(scheduler: str | None) -> Iterator[Workers]:
 
     with Client(scheduler, set_as_default=False) as client:
         yield Cluster(client)
-
-
-def blocks_folder(output: Path) -> Path:
-    """Where finished blocks wait until ``output`` is written."""
-    return output.with_name(f".{digest(output.name)}.blocks")

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from pnp_sv.atomic import atomic
 from pnp_sv.physics import BlurOperator, ShiftVaryingNeuralOperator
-from pnp_sv.storage import atomic
 
 
 def mosaic(tiles: np.ndarray) -> np.ndarray:
@@ -73,15 +73,20 @@ def field_figure(physics: BlurOperator, count: int = 7) -> Figure:
 
 
 def comparison_figure(images: Mapping[str, np.ndarray]) -> Figure:
-    """Images side by side on one intensity scale, over a magnified corner of each."""
-    height, width = (last := list(images.values())[-1]).shape[-2:]
-    step = max(height, width) // 2000 + 1
-    low, high = np.nanquantile(last[..., ::step, ::step].astype(float), [0.001, 0.999])
+    """``(C, H, W)`` images side by side on one intensity scale, over a magnified corner of each."""
+    height, width = next(iter(images.values())).shape[-2:]
+    step, side = max(height, width) // 2000 + 1, min(max(min(height, width) // 3, 1), 400)
+    # Only what is shown is read, and that is without any alpha.
+    colours = [slice(3 if len(image) >= 3 else 1) for image in images.values()]
+    views = [
+        (image[own, ::step, ::step], image[own, :side, :side])
+        for image, own in zip(images.values(), colours, strict=True)
+    ]
+    low, high = np.nanquantile(views[-1][0].astype(float), [0.001, 0.999])
     figure, axes = panels(2, len(images), 5)
-    for (whole, corner), (title, image) in zip(axes.T, images.items(), strict=True):
-        draw_image(whole, image[..., ::step, ::step], title, (low, high))
-        side = min(max(min(height, width) // 3, 1), 400)
-        draw_image(corner, image[..., :side, :side], "Top left corner", (low, high))
+    for column, title, (whole, corner) in zip(axes.T, images, views, strict=True):
+        draw_image(column[0], whole, title, (low, high))
+        draw_image(column[1], corner, "Top left corner", (low, high))
     return figure
 
 

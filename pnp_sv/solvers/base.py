@@ -16,7 +16,7 @@ import torch
 from deepinv.physics import LinearPhysics
 from torch import Tensor
 
-from pnp_sv.devices import pick_device
+from pnp_sv.devices import has_double, pick_device
 from pnp_sv.physics.model import described, model_of
 from pnp_sv.physics.mosaic import Mosaic
 from pnp_sv.sensor import Given, PoissonGaussian, Sample, estimate
@@ -173,8 +173,7 @@ class Solver(ABC):
 
     def identity(self) -> dict[str, Any]:
         """All that decides the results of a `portable` solver."""
-        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return state | {"physics": (type(self.physics).__name__, self.physics.arguments())}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def describe(self) -> dict[str, Any]:
         """What the recorded settings should say of the solver itself."""
@@ -202,6 +201,8 @@ class Solver(ABC):
         (batch, channels), frame = data.shape[:2], data.shape[2:]
         size = self.together(channels)
         device = layout.device if self.device is None else pick_device(self.device)
+        if self.dtype == torch.float64 and device is not None and not has_double(device):
+            raise ValueError(f"{device} has no float64; leave out dtype, or use another device")
         like = torch.ones(1, size, *frame, dtype=self.dtype, device=device)
         for image, first in product(range(batch), range(0, channels, size)):
             with torch.no_grad():

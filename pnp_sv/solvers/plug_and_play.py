@@ -6,11 +6,11 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
+from pnp_sv.atomic import StrPath
 from pnp_sv.denoisers.prior import Denoiser, Prior, as_prior
 from pnp_sv.denoisers.registry import check_denoiser, get_denoiser
 from pnp_sv.solvers.base import Solver
 from pnp_sv.solvers.problem import Problem
-from pnp_sv.storage import StrPath
 
 
 @dataclass(eq=False)

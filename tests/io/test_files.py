@@ -17,25 +17,14 @@ from PIL import ImageCms, ImageOps
 
 import pnp_sv as ps
 from pnp_sv.io import Metadata
-from pnp_sv.io.files import FORMATS
+from pnp_sv.io.formats import FORMATS
 
 RNG = np.random.default_rng(0)
 GRAY = RNG.integers(0, 65536, (9, 11)).astype(np.uint16)
 RGB = RNG.integers(0, 65536, (9, 11, 3)).astype(np.uint16)
 STACK = RNG.integers(0, 65536, (2, 3, 9, 11)).astype(np.uint16)
+WRITTEN = sorted(suffix for suffix, kind in FORMATS.items() if not kind.output)
 BYTES = (RGB >> 8).astype(np.uint8)
-
-
-@pytest.fixture
-def through(run):
-    """Sends a file through the command with a one-pixel PSF, which must change nothing."""
-    np.save("point.npy", np.ones((1, 1)))
-
-    def send(source, target, *options):
-        run("simulate", source, "--psf", "point.npy", "-o", target, *options)
-        return target
-
-    return send
 
 
 @pytest.mark.parametrize(
@@ -193,7 +182,7 @@ def test_fits_gives_physical_values_and_keeps_every_header(through):
     primary = fits.PrimaryHDU(header=fits.Header({"OBJECT": "M13"}))
     fits.HDUList([primary, science, fits.ImageHDU(GRAY[::-1], name="DQ")]).writeto("in.fits")
     assert fits.getheader("in.fits", 1)["BZERO"] == 32768
-    assert ps.read_image("in.fits").metadata.pixel_size == pytest.approx((1, 1))
+    assert ps.read_image("in.fits").metadata.sky_scale == pytest.approx((1, 1))
     with fits.open(through("in.fits", "out.fits")) as file:
         assert (file[0].header["OBJECT"], file["SCI"].header["BITPIX"]) == ("M13", -32)
         np.testing.assert_allclose(file["SCI"].data, GRAY, atol=0.01)
@@ -226,7 +215,7 @@ def test_numpy_and_matlab_files(through, run):
     run("simulate", "objects.npy", "--psf", "point.npy", "-o", "c.npy", refused="real numbers")
 
 
-@pytest.mark.parametrize("suffix", sorted(FORMATS))
+@pytest.mark.parametrize("suffix", WRITTEN)
 def test_upper_case_extensions_spaces_and_accents(through, suffix):
     smooth = np.add.outer(np.arange(9), 4 * np.arange(11)).astype(np.uint8)
     name = f"mes cellules/été [1]{suffix.upper()}"
@@ -252,8 +241,7 @@ def test_what_a_format_cannot_hold_is_named(tmp_path, caplog):
 
 
 def test_large_stacks_stay_on_disk(through, monkeypatch):
-    for module in (ps.io.image, ps.io.tiff):
-        monkeypatch.setattr(module, "IN_MEMORY_BYTES", 10)
+    monkeypatch.setattr(ps.io.lazy, "IN_MEMORY_BYTES", 10)
     tifffile.imwrite("in.tif", STACK, photometric="minisblack", compression="zlib")
     assert isinstance(ps.read_image("in.tif").data, np.memmap)
     np.testing.assert_allclose(tifffile.imread(through("in.tif", "out.tif")), STACK, atol=0.01)
@@ -345,7 +333,7 @@ def test_a_corrupted_file_is_read_or_refused_but_never_crashes(run, tmp_path, na
 
 
 def test_the_public_samples_come_back_unchanged(shared, through):
-    paths = [path for path in sorted((shared / "formats").iterdir()) if path.suffix in FORMATS]
+    paths = [path for path in sorted((shared / "formats").iterdir()) if path.suffix in WRITTEN]
     assert len(paths) >= 16
     for path in paths:
         source = f"{path}::kernels{{3}}" if path.suffix == ".mat" else path

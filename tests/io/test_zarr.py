@@ -8,6 +8,7 @@ import zarr
 
 import pnp_sv as ps
 from pnp_sv.io import image as image_module
+from tests.helpers import gaussian
 
 STACK = np.random.default_rng(0).integers(0, 4000, (2, 3, 20, 17)).astype(np.uint16)
 AXES = [
@@ -43,7 +44,7 @@ def simulate(run):
 
 @pytest.mark.parametrize("version", ["0.4", "0.5"])
 def test_pixels_and_geometry_survive_in_the_inputs_version(simulate, version, monkeypatch):
-    monkeypatch.setattr(image_module, "_PIECE_VALUES", 100)
+    monkeypatch.setattr(ps.io.lazy, "_PIECE_VALUES", 100)
     store("in/a.ome.zarr", version)
     image = ps.read_image("in/a.ome.zarr")
     assert (image.axes, image.metadata.pixel_size) == ("CZYX", (0.25, 0.25))
@@ -57,6 +58,52 @@ def test_pixels_and_geometry_survive_in_the_inputs_version(simulate, version, mo
     np.testing.assert_array_equal(group[scales["datasets"][0]["path"]], STACK)
     simulate("in/a.ome.zarr", "-o", "a.ome.tif")
     assert ps.read_image("a.ome.tif").metadata.channel_names == ("DAPI", "GFP")
+
+
+def test_axes_are_what_their_type_says(tmp_path):
+    kinds = {"z": "time", "frequency": "spectrum", "row": "space", "col": "space"}
+    axes = [{"name": name, "type": kind} for name, kind in kinds.items()]
+    axes[0]["unit"], axes[2]["unit"], axes[3]["unit"] = "minute", "millimeter", "millimeter"
+    scale = [{"type": "scale", "scale": [2, 1, 3, 4]}]
+    scales = {"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": scale}]}
+    group = zarr.create_group(tmp_path / "a.zarr", attributes={"multiscales": [scales]})
+    group.create_array("0", data=STACK)
+    image = ps.read_image(tmp_path / "a.zarr")
+    meta = image.metadata
+    assert (image.axes, meta.time_step, meta.pixel_size) == ("TQYX", 120, (3000, 4000))
+
+
+def test_the_pyramid_holds_means_that_stay_in_place(tmp_path):
+    plane = np.random.default_rng(0).random((600, 1028), np.float32)
+    ps.write_image(tmp_path / "a.zarr", ps.Image(plane, "YX", ps.io.Metadata(pixel_size=(2, 3))))
+    group = zarr.open_group(tmp_path / "a.zarr")
+    levels = group.attrs["multiscales"][0]["datasets"]
+    assert [group[level["path"]].shape for level in levels[2:]] == [(150, 257), (75, 129)]
+    np.testing.assert_allclose(group["2"], plane.reshape(150, 4, 257, 4).mean((1, 3)), atol=1e-6)
+    scale, shift = levels[2]["coordinateTransformations"]
+    assert (scale["scale"], shift["translation"]) == ([8, 12], [3, 4.5])
+
+
+def test_a_large_store_goes_through_chunk_by_chunk_without_tmpdir(run, monkeypatch):
+    y = np.random.default_rng(0).poisson(50, (2, 24, 500)).astype(np.uint16)
+    ps.write_image("y.zarr", ps.Image(y, "CYX"), dtype="uint16")
+    np.save("psf.npy", gaussian(5, 1))
+    command = ["deblur", "y.zarr", "--psf", "psf.npy", "--solver", "wiener", "--memory", "2MB"]
+    run(*command, "-o", "whole.npy")
+
+    monkeypatch.setattr(ps.io.lazy, "IN_MEMORY_BYTES", 10)
+    monkeypatch.setattr(ps.io.lazy, "_PIECE_VALUES", 100)
+    monkeypatch.setattr(ps.io.ome_zarr, "_CHUNK", 64)
+    monkeypatch.setattr("tempfile.TemporaryFile", None)
+    sizes, read = [], zarr.Array.__getitem__
+    monkeypatch.setattr(
+        zarr.Array, "__getitem__", lambda *given: sizes.append((part := read(*given)).size) or part
+    )
+    ps.read_image("y.zarr")
+    assert not sizes
+    run(*command, "-o", "x.zarr")
+    assert max(sizes) <= y[0].size
+    np.testing.assert_array_equal(zarr.open("x.zarr/0"), np.load("whole.npy"))
 
 
 def test_colour_and_bare_arrays_come_back(tmp_path):

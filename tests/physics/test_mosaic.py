@@ -59,10 +59,10 @@ def test_a_part_of_the_frame_keeps_its_filters(pattern):
 
 def test_a_copy_is_the_same_operator_and_another_pattern_is_not():
     physics, x = mosaic("rggb"), noise(1, 3, 21, 19)
-    for copy in pickle.loads(pickle.dumps(physics)), physics.rebuild(physics.arguments()):
-        assert copy.A(x).equal(physics.A(x))
-        assert digest(copy.arguments()) == digest(physics.arguments())
-    assert digest(mosaic("BGGR").arguments()) != digest(physics.arguments())
+    copy = pickle.loads(pickle.dumps(physics))
+    assert copy.A(x).equal(physics.A(x))
+    assert digest(copy) == digest(physics)
+    assert digest(mosaic("BGGR")) != digest(physics)
 
 
 def test_the_aliased_power_is_a_times_its_transpose_on_a_bayer_frame():
@@ -89,3 +89,14 @@ def test_a_bad_blur_or_image_is_refused():
         mosaic("RGGB", (1, 16))
     with pytest.raises(ValueError, match=r"\(B, 3, 21, 19\)"):
         mosaic("RGGB").A(noise(1, 1, 21, 19))
+
+
+def test_new_psfs_reach_the_blur():
+    x, new = torch.rand(1, 3, 8, 8), torch.tensor(gaussian(5, 1.0))
+    camera, expected = (
+        ps.Mosaic(ps.ShiftVaryingBlur(psf, (8, 8)), "RGGB") for psf in (gaussian(3, 0.4), new)
+    )
+    torch.testing.assert_close(camera.A(x, psfs=new), expected.A(x))
+    camera.update(psfs=new)
+    torch.testing.assert_close(camera.A(x), expected.A(x))
+    assert camera.psf_shape == (5, 5)

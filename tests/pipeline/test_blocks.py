@@ -31,7 +31,7 @@ def test_blocks_fit_their_budget_and_their_weights_add_up_to_one(frame, memory, 
     solver = ps.Wiener(ps.ShiftVaryingBlur(gaussian(21, 2), frame, boundary=boundary))
     total = np.zeros(frame, np.float32)
     for block in cut_frame(solver, frame, 1, memory):
-        total[block.kept] += block.fade()
+        total[block.kept] += block.fade((slice(None),) * len(block.kept))
         assert 400 * np.prod(shape_of(block.solved)) < in_bytes(memory)
     assert total.min() == total.max() == 1
 
@@ -321,3 +321,32 @@ def test_the_memory_of_a_block_does_not_follow_the_frame(build, corner):
 def test_a_ring_too_large_for_one_piece_says_so():
     with pytest.raises(ValueError, match="solve in blocks"):
         make(ring, (20_000, 20_000)).observe(torch.zeros(()).expand(1, 1, 20_016, 20_016))
+
+
+@pytest.mark.parametrize("boundary", ["open", "zero", "circular"])
+def test_a_mosaic_in_blocks_equals_one_piece(boundary):
+    blur = ps.ShiftVaryingBlur(gaussian(5, 0.8), (40, 400), boundary=boundary)
+    scene = torch.tensor(photo(400)[160:200] * np.reshape([1, 0.6, 0.3], (3, 1, 1)))
+    camera = ps.Mosaic(blur, "GRBG")
+    y, solver = camera.A(scene[None])[0, 0].numpy(), ps.Wiener(camera, noise=0.01, rho=0.1)
+    assert len(cut_frame(solver, y.shape, 3, "14MB")) > 1
+    lazy = ps.reconstruct_blocks(solver, y, memory="14MB").compute()
+    np.testing.assert_allclose(lazy, solver.reconstruct(y), atol=0.01)
+    image = ps.Image(y, "YX", ps.io.Metadata(mosaic="GRBG"))
+    streamed = deblur_image(image, solver.through(blur), memory="14MB")
+    np.testing.assert_allclose(streamed.data, lazy, atol=1e-6)
+
+
+def test_a_users_own_operator_is_solved_anew_when_it_has_changed(tmp_path):
+    class Dimmed(ps.ShiftVaryingBlur):
+        def observe(self, scene):
+            return self.share * super().observe(scene)
+
+        def backproject(self, frame):
+            return self.share * super().backproject(frame)
+
+    physics, frames = Dimmed(gaussian(5, 0.8), (24, 24)), ps.Image(np.stack([photo(24)] * 2), "QYX")
+    results = []
+    for physics.share in 1, 0.5:
+        results.append(deblur_image(frames, ps.Wiener(physics), checkpoint=tmp_path).data)
+    np.testing.assert_allclose(results[1], 2 * results[0], atol=1e-3)

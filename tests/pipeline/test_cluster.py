@@ -1,17 +1,24 @@
-"""A real scheduler and two worker processes, on loopback."""
+"""A scheduler, its workers and the command, each a process of its own, on loopback."""
 
+import json
 import os
 import signal
+import subprocess
+import sys
 import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client
 
 import pnp_sv as ps
 from tests.helpers import gaussian, observe, photo
 
+pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+
+RUNS = int(os.environ.get("CLUSTER_RUNS", "2"))
 PHYSICS = ps.ShiftVaryingBlur(np.array([[gaussian(5, 0.8), gaussian(5, 1.1)]]), (21, 400))
 Y = observe(PHYSICS, photo(404)[160:185], noise=0.01)[1]
 
@@ -39,28 +46,91 @@ def prior_that_logs(folder, fatal):
     return Prior()
 
 
-@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
-def test_a_cluster_that_loses_a_worker_gives_the_local_result(run, tmp_path):
+def until(condition):
+    for _ in range(30000):
+        if found := condition():
+            return found
+        time.sleep(0.01)
+    raise TimeoutError
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """A client, and a function that brings its cluster up to two workers and gives their ids."""
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    local += ["--scheduler-file", tmp_path / "scheduler.json"]
+
+    def address():
+        with suppress(OSError, ValueError):
+            return json.loads((tmp_path / "scheduler.json").read_text())["address"]
+
+    with ExitStack() as running:
+
+        def start(*arguments):
+            command = [sys.executable, "-m", "dask", *arguments, *local]
+            process = running.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+            running.callback(process.kill)
+
+        def two_workers():
+            for _ in range(2 - len(client.nthreads())):
+                start(
+                    "worker", "--no-nanny", "--nthreads", "1", "--preload", "pnp_sv.pipeline.tasks"
+                )
+            client.wait_for_workers(2, timeout=300)
+            return client.run(os.getpid)
+
+        start("scheduler", "--port", "0")
+        client = running.enter_context(Client(until(address)))
+        yield client, two_workers
+
+
+def test_the_command_outlives_a_worker_while_another_client_is_connected(run, cluster):
+    client, two_workers = cluster
     PHYSICS.save("scope.safetensors")
-    for name, image in {"a": Y, "b": np.stack([Y, Y[::-1]]), "c": 2 * Y}.items():
+    holed = np.where(np.arange(400) == 7, np.nan, 2 * Y)
+    for name, image in {"a": Y, "b": np.stack([Y, Y[::-1]]), "c": holed}.items():
         ps.write_image(f"in/{name}.tif", image)
-    command = ["deblur", "in", "--psf", "scope.safetensors", "--memory", "2MB", "--iterations", 2]
-    run(*command, "-o", "local")
+    command = ["deblur", "in", "--psf", "scope.safetensors", "--memory", "2MB", "--iterations", "2"]
+    notes = run(*command, "-o", "local").stderr.splitlines()
+    assert any("21 NaN" in note for note in notes)
+    command = [sys.executable, "-m", "pnp_sv", *command, "--scheduler", client.scheduler.address]
+
+    def busy_worker(finished):
+        if process.poll() is not None or len(list(Path().glob(f"{folder}/*/*.block"))) >= finished:
+            return process.poll() is not None or [
+                w for w, tasks in client.processing().items() if tasks
+            ]
+        return None
+
+    for folder in range(RUNS):
+        workers = two_workers()
+        with subprocess.Popen(
+            [*command, "-o", str(folder)], stderr=subprocess.PIPE, text=True
+        ) as process:
+            victims = until(lambda: busy_worker(folder % 5))  # noqa: B023
+            assert process.poll() is None, process.stderr.read()
+            os.kill(workers[victims[0]], signal.SIGKILL)
+            said = process.communicate()[1]
+        assert process.returncode == 0, said
+        assert sorted(said.splitlines()) == sorted(notes)
+        for name in "abc":
+            local, remote = (
+                ps.read_image(f"{place}/{name}.tif").data for place in ("local", folder)
+            )
+            np.testing.assert_allclose(remote, local, atol=1e-4)
+
+
+def test_a_lazy_array_outlives_a_worker_and_tells_its_notes(cluster, tmp_path):
+    holed = np.where(np.arange(400) == 7, np.nan, Y)
 
     def lazy(fatal):
         solver = ps.HQSplitting(PHYSICS, prior_that_logs(tmp_path, fatal), iterations=1)
-        return ps.reconstruct_blocks(solver, Y, memory="1.1MB")
+        return ps.reconstruct_blocks(solver, holed, memory="1.5MB")
 
-    expected = lazy(fatal=False).compute()
-    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    with LocalCluster(n_workers=2, **settings) as cluster, Client(cluster) as client:
-        run(*command, "--scheduler", cluster.scheduler_address, "-o", "cluster")
-        workers = client.run(os.getpid).values()
-        np.testing.assert_allclose(lazy(fatal=True).compute(), expected, atol=1e-5)
-
+    expected, workers = lazy(fatal=False).compute(scheduler="sync"), cluster[1]().values()
+    with pytest.warns(UserWarning, match="21 NaN"):
+        result = lazy(fatal=True).compute()
+    np.testing.assert_allclose(result, expected, atol=1e-5)
     assert (tmp_path / "killed").exists()
     arrivals = [path.read_text() for pid in workers for path in tmp_path.glob(f"arrived-{pid}")]
     assert set(arrivals) == {"x"}
-    for name in "abc":
-        local, remote = (ps.read_image(Path(f, f"{name}.tif")).data for f in ("local", "cluster"))
-        np.testing.assert_allclose(remote, local, atol=1e-4)

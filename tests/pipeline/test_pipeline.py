@@ -140,7 +140,7 @@ def test_one_bad_file_does_not_stop_a_batch_and_a_second_run_skips_the_rest(run,
     good = Path("in/b.tif").read_bytes()
     Path("in/b.tif").write_bytes(good[:100])
     run(*folder, "--preview", refused="b.tif")
-    assert {p.name for p in Path("out").iterdir()} == {
+    assert {p.name for p in Path("out").glob("[!.]*")} == {
         "a.tif",
         "c.tif",
         "a.tif.preview.png",
@@ -148,7 +148,7 @@ def test_one_bad_file_does_not_stop_a_batch_and_a_second_run_skips_the_rest(run,
     }
     Path("in/b.tif").write_bytes(good)
     Path("out/a.tif").write_text("mine")
-    assert "1 written, 2 skipped" in run(*folder).output
+    assert "1 written, 1 skipped" in run(*folder, refused="a.tif exists").output
     assert Path("out/a.tif").read_text() == "mine"
     assert "3 written" in run(*folder, "--overwrite").output
     record = json.loads(ps.read_image("out/a.tif").metadata.history[-1].split(" ", 3)[3])
@@ -178,10 +178,11 @@ import os, signal, tifffile
 from pnp_sv.cli import main
 write = tifffile.imwrite
 def die_in_the_second(path, *args, **kwargs):
-    write(path, *args, **kwargs)
+    place = write(path, *args, **kwargs)
     if "b.tif" in path.name:
         os.truncate(path, 50)
         os.kill(os.getpid(), signal.SIGKILL)
+    return place
 tifffile.imwrite = die_in_the_second
 main()
 """
@@ -197,4 +198,4 @@ def test_a_killed_run_leaves_no_partial_output_and_is_finished_by_the_next(run, 
     )
     assert [p.name for p in Path("out").glob("*.tif")] == ["a.tif"]
     assert "2 written, 1 skipped" in run(*folder).output
-    assert sorted(p.name for p in Path("out").iterdir()) == ["a.tif", "b.tif", "c.tif"]
+    assert sorted(p.name for p in Path("out").iterdir()) == [".pnp-sv", "a.tif", "b.tif", "c.tif"]

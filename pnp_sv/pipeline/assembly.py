@@ -1,0 +1,103 @@
+"""A result as one image, put together from its finished blocks only when it is read."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pnp_sv.io import Image
+from pnp_sv.io.colour import LINEAR
+from pnp_sv.io.image import Index
+from pnp_sv.io.lazy import Array, Box, LazyArray, loaded_if_small, scratch, shape_of
+from pnp_sv.pipeline.blocks import Block, within
+from pnp_sv.pipeline.tasks import as_json
+
+
+def outline(image: Image) -> Image:
+    """The layout and the description of a result, without its values. A mosaic becomes colour."""
+    axes, shape = image.axes, image.data.shape
+    if image.metadata.mosaic and "S" not in axes:
+        at = axes.index(image.rows)
+        order = [*range(at), len(axes), *range(at, len(axes))]
+        image = image.including("S").transposed(order)
+    if image.metadata.mosaic:
+        axes = image.axes
+        shape = tuple(
+            3 if axis == "S" else n for axis, n in zip(axes, image.data.shape, strict=True)
+        )
+    blank = np.broadcast_to(np.zeros((), np.promote_types(image.data.dtype, np.float32)), shape)
+    return Image(blank, axes, replace(image.metadata, white=image.white, mosaic=None))
+
+
+class Assembly:
+    """Collects the restored ``blocks`` of each plane of ``image``, in linear light.
+
+    Those that are already in a file stay there. The rest wait in memory or, if they are large,
+    in a temporary file in ``folder``.
+    """
+
+    def __init__(
+        self, image: Image, blocks: Sequence[Block], linearize: bool | None, folder: Path | None
+    ) -> None:
+        self.image, self.output, self.curve = image, outline(image), image.curve(linearize)
+        self._blocks, self._folder = blocks, folder
+        self._parts: dict[Index, list[tuple[Block, Array]]] = defaultdict(list)
+        self._room: np.ndarray | None = None
+
+    def add(self, index: Index, block: Block, values: Array) -> None:
+        if isinstance(values, np.ndarray):
+            if self._room is None:
+                plane = self.output.colours * sum(math.prod(shape_of(b.kept)) for b in self._blocks)
+                count = plane * math.prod(self.image.plane_counts)
+                self._room = scratch([count], self.output.data.dtype, self._folder)
+            place, self._room = self._room[: values.size], self._room[values.size :]
+            place[:] = values.ravel()
+            values = place.reshape(values.shape)
+        self._parts[index].append((block, values))
+
+    def result(self, action: str, settings: dict[str, Any]) -> Image:
+        """Its history gains a line with the ``action`` and the ``settings``."""
+        output, record = self.output, as_json(settings | {"linearized": self.curve is not LINEAR})
+        history = *output.metadata.history, f"pnp-sv {version('pnp-sv')} {action} {record}"
+        for parts in self._parts.values():  # So that rounding does not depend on who was first.
+            parts.sort(key=lambda part: [span.start for span in part[0].kept])
+        data = loaded_if_small(LazyArray(output.data.shape, output.data.dtype, self._read))
+        return Image(data, output.axes, replace(output.metadata, history=history))
+
+    def _read(self, box: Box) -> np.ndarray:
+        output = self.output
+        result, spans = (
+            np.empty(shape_of(box), output.data.dtype),
+            dict(zip(output.axes, box, strict=True)),
+        )
+        starts = [
+            s.start for axis, s in zip(output.axes, box, strict=True) if axis in output.stack_axes
+        ]
+        stack, area = output.stacked(result), (spans[output.rows], spans["X"])
+        for at in np.ndindex(stack.shape[:-3]):
+            index = tuple(i + start for i, start in zip(at, starts, strict=True))
+            stack[at] = self._samples(index, area)[spans.get("S", slice(None))]
+        return result
+
+    def _samples(self, index: Index, area: Box) -> np.ndarray:
+        colours, white = self.output.colours, self.image.white
+        light = np.zeros((self.output.size("S"), *shape_of(area)), self.output.data.dtype)
+        for block, values in self._parts[index]:
+            ends = (
+                (max(a.start, b.start), min(a.stop, b.stop))
+                for a, b in zip(area, block.kept, strict=True)
+            )
+            common = tuple(slice(*end) for end in ends)
+            if min(shape_of(common)) > 0:
+                inside = within(common, block.kept)
+                light[:colours, *within(common, area)] += values[:, *inside] * block.fade(inside)
+        if self.curve is not LINEAR:
+            light[:colours] = white * self.curve.encode(light[:colours].astype(float) / white)
+        if len(light) > colours:
+            light[colours:] = self.image.plane(index)[colours:, *area]  # Alpha.
+        return light

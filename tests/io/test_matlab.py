@@ -1,0 +1,51 @@
+import h5py
+import numpy as np
+import pytest
+import scipy.io
+
+import pnp_sv as ps
+from pnp_sv.pipeline import OperatorSource
+from tests.helpers import gaussian
+
+PSFS = np.array(
+    [[gaussian(9, 0.5 + row / 3, 0.5 + col / 12) for col in range(8)] for row in range(2)]
+)
+
+
+def cells(*shape, of):
+    array = np.empty(shape, object)
+    for at in np.ndindex(shape):
+        array[at] = of(at)
+    return array
+
+
+def test_a_grid_of_psfs_keeps_its_rows_and_columns(tmp_path):
+    scipy.io.savemat(tmp_path / "cells.mat", {"psfs": cells(2, 8, of=PSFS.__getitem__)})
+    scipy.io.savemat(tmp_path / "array.mat", {"psfs": PSFS.transpose(2, 3, 0, 1)})
+    with h5py.File(tmp_path / "new.mat", "w", userblock_size=512) as file:
+        references = cells(
+            8, 2, of=lambda at: file.create_dataset(f"#refs#/{at}", data=PSFS[at[::-1]].T).ref
+        )
+        file.create_dataset("psfs", data=references, dtype=h5py.ref_dtype)
+    for name in "cells.mat", "array.mat", "new.mat":
+        physics = OperatorSource(psf=tmp_path / name).standalone((30, 71))
+        np.testing.assert_allclose(physics.psf_grid((2, 8))[:, :, 0], PSFS, atol=1e-12)
+    for name in "cells.mat", "new.mat":  # MATLAB counts down the columns first.
+        np.testing.assert_array_equal(
+            ps.read_image(f"{tmp_path / name}::psfs{{4}}").data, PSFS[1, 1]
+        )
+
+
+def test_cells_of_different_sizes_must_be_chosen(tmp_path):
+    scipy.io.savemat(tmp_path / "a.mat", {"k": cells(1, 2, of=lambda at: np.ones((3 + at[1], 3)))})
+    with pytest.raises(ValueError, match=r"differ in size.*::k\{1\}"):
+        ps.read_image(tmp_path / "a.mat")
+
+
+def test_a_cell_that_unpacks_beyond_the_limit_is_refused_before_it_is_loaded(tmp_path, monkeypatch):
+    large = cells(1, 1, of=lambda at: np.zeros((400, 400)))
+    scipy.io.savemat(tmp_path / "a.mat", {"n": 1, "k": large}, do_compression=True)
+    monkeypatch.setattr("pnp_sv.io.matlab._MOST_CELL_BYTES", 10**6)
+    monkeypatch.delattr("scipy.io.loadmat")
+    with pytest.raises(ValueError, match="exceeds the limit"):
+        ps.read_image(f"{tmp_path}/a.mat::k{{1}}")
