@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import dask.array as da
@@ -323,12 +324,16 @@ def test_a_ring_too_large_for_one_piece_says_so():
         make(ring, (20_000, 20_000)).observe(torch.zeros(()).expand(1, 1, 20_016, 20_016))
 
 
-@pytest.mark.parametrize("boundary", ["open", "zero", "circular"])
-def test_a_mosaic_in_blocks_equals_one_piece(boundary):
+@pytest.mark.parametrize(
+    ("boundary", "kind"),
+    [("open", ps.DPIR), ("zero", ps.DPIR), ("circular", partial(ps.Wiener, rho=0.1))],
+)
+def test_a_mosaic_in_blocks_equals_one_piece(boundary, kind):
+    """In one piece, Wiener's prior wraps round the frame and the denoiser does not."""
     blur = ps.ShiftVaryingBlur(gaussian(5, 0.8), (40, 400), boundary=boundary)
     scene = torch.tensor(photo(400)[160:200] * np.reshape([1, 0.6, 0.3], (3, 1, 1)))
     camera = ps.Mosaic(blur, "GRBG")
-    y, solver = camera.A(scene[None])[0, 0].numpy(), ps.Wiener(camera, noise=0.01, rho=0.1)
+    y, solver = camera.A(scene[None])[0, 0].numpy(), kind(camera, noise=0.01)
     assert len(cut_frame(solver, y.shape, 3, "14MB")) > 1
     lazy = ps.reconstruct_blocks(solver, y, memory="14MB").compute()
     np.testing.assert_allclose(lazy, solver.reconstruct(y), atol=0.01)
@@ -346,7 +351,7 @@ def test_a_users_own_operator_is_solved_anew_when_it_has_changed(tmp_path):
             return self.share * super().backproject(frame)
 
     physics, frames = Dimmed(gaussian(5, 0.8), (24, 24)), ps.Image(np.stack([photo(24)] * 2), "QYX")
-    results = []
     for physics.share in 1, 0.5:
-        results.append(deblur_image(frames, ps.Wiener(physics), checkpoint=tmp_path).data)
-    np.testing.assert_allclose(results[1], 2 * results[0], atol=1e-3)
+        kept = deblur_image(frames, ps.Wiener(physics), checkpoint=tmp_path).data
+        np.testing.assert_array_equal(kept, deblur_image(frames, ps.Wiener(physics)).data)
+        assert kept.mean() == pytest.approx(photo(24).mean() / physics.share, rel=0.01)
