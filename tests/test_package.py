@@ -39,3 +39,11 @@ def test_help_does_not_import_torch(command):
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "Usage" in done.stdout
     assert not {"torch", "numpy"} & set(done.stderr.split())
+
+
+def test_info_does_not_import_torch(tmp_path):
+    ps.write_image(tmp_path / "a.tif", [[1, 2], [3, 4]])
+    arguments = [sys.executable, "-X", "importtime", "-m", "pnp_sv", "info", tmp_path / "a.tif"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "Y 2, X 2" in done.stdout
+    assert "torch" not in done.stderr.split()

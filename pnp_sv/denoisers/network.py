@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pnp_sv.storage import StrPath, save_tensors
+from pnp_sv.atomic import StrPath
+from pnp_sv.storage import save_tensors
 
 
 class Trainable(nn.Module):

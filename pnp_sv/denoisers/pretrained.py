@@ -15,8 +15,8 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
+from pnp_sv.atomic import StrPath
 from pnp_sv.denoisers.adapter import NetworkDenoiser
-from pnp_sv.storage import StrPath
 
 
 class WeightsUnavailableError(ValueError):

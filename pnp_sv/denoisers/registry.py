@@ -6,6 +6,7 @@ from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from pnp_sv.atomic import StrPath
 from pnp_sv.denoisers import borrowed
 from pnp_sv.denoisers.adapter import NetworkDenoiser
 from pnp_sv.denoisers.ftransform import ftransform
@@ -19,7 +20,6 @@ from pnp_sv.denoisers.shearlet import shearlet
 from pnp_sv.denoisers.trainable import load_network
 from pnp_sv.denoisers.wavelet import Wavelet
 from pnp_sv.denoisers.wnnm import wnnm
-from pnp_sv.storage import StrPath
 
 ENTRY_POINTS = "pnp_sv.denoisers"
 _BUNDLED = Path(__file__).with_name("weights")

@@ -2,11 +2,12 @@
 
 import torch
 
+from pnp_sv.atomic import StrPath
 from pnp_sv.denoisers.layers import LAYERS
 from pnp_sv.denoisers.network import Trainable
 from pnp_sv.denoisers.unet import UNet
 from pnp_sv.denoisers.wnnm import LearnedThresholds
-from pnp_sv.storage import StrPath, load_tensors
+from pnp_sv.storage import load_tensors
 
 #: Layers that work on the image, and so need no backbone.
 WHOLE = {"svt": LearnedThresholds}

@@ -13,13 +13,14 @@ import torch.nn.functional as F
 from deepinv.physics import LinearPhysics, ZeroNoise
 from torch import Tensor, nn
 
+from pnp_sv.atomic import StrPath
 from pnp_sv.devices import has_double
 from pnp_sv.physics.boundary import PAD_MODES, Boundary, Margin, Shape
 from pnp_sv.physics.checks import PSFWarning, frame_shape
 from pnp_sv.physics.data_step import local_power, proximal
 from pnp_sv.physics.nodes import corner_to_corner
 from pnp_sv.physics.strips import StripFilter
-from pnp_sv.storage import StrPath, save_tensors
+from pnp_sv.storage import save_tensors
 
 T = TypeVar("T")
 

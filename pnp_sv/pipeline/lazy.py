@@ -14,6 +14,7 @@ from dask import delayed, is_dask_collection
 from dask.graph_manipulation import bind
 from distributed import get_worker, warn
 
+from pnp_sv.atomic import StrPath
 from pnp_sv.io.lazy import Box, shape_of
 from pnp_sv.physics import Mosaic
 from pnp_sv.physics.model import described
@@ -22,7 +23,6 @@ from pnp_sv.pipeline.survey import Plan
 from pnp_sv.pipeline.tasks import Done, Task, held_notes, name_of, solve_task
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.arrays import Layout
-from pnp_sv.storage import StrPath
 
 
 def reconstruct_blocks(

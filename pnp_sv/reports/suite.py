@@ -12,10 +12,10 @@ import PIL.Image
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from pnp_sv.atomic import atomic
 from pnp_sv.evaluation.results import Case, Results, Standing, grouped, ranking
 from pnp_sv.reports.figures import mosaic
 from pnp_sv.reports.tables import Table, as_csv, as_markdown, tables
-from pnp_sv.storage import atomic
 
 OUTPUTS = ("results.csv", "results.md", "report.html")
 _SHOWN_IMAGES, _RINGS, _TOP_ERROR = 2, 10, 0.15

@@ -196,8 +196,11 @@ class Solver(ABC):
         layout, physics, given = self.layout(y), described(self.physics), self.given
         data, background = layout.pack(y), layout.pack(self.background, "background")
         trust = layout.pack(1 if weights is None else weights, "weights")
-        if not (np.isfinite(trust) & (trust >= 0)).all() or not np.isfinite(background).all():
-            raise ValueError("weights must be finite and not negative, and the background finite")
+        if not (np.isfinite(trust) & (trust >= 0) & (abs(background) <= _NOISIEST)).all():
+            raise ValueError(
+                "weights must be finite and not negative, and the background finite and within "
+                f"{_NOISIEST:g}"
+            )
         (batch, channels), frame = data.shape[:2], data.shape[2:]
         size = self.together(channels)
         device = layout.device if self.device is None else pick_device(self.device)
