@@ -155,6 +155,8 @@ def scratch(shape: Sequence[int], dtype: Any, folder: Path | None = None) -> np.
     if (size := math.prod(shape) * np.dtype(dtype).itemsize) <= IN_MEMORY_BYTES:
         return np.zeros(shape, dtype)
     try:
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
             if hasattr(os, "posix_fallocate"):  # A full disk is then an error, not a crash.
                 os.posix_fallocate(file.fileno(), 0, size)

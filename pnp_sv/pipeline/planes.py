@@ -56,7 +56,6 @@ def deblur_image(
     solver.layout(np.broadcast_to(0, (1, image.colours, *image.shape)))
     trust = map_over(image, 1.0 if weights is None else weights, "weights")
     background = map_over(image, solver.background, "background")
-
     colours = outline(image).colours
 
     def read(index: Index, shared: Shared, block: Block) -> Task:
@@ -99,9 +98,8 @@ def deblur_image(
         except torch.OutOfMemoryError:
             # What a GPU has free depends on its other users, so it can only be found by trying.
             half = max(needed_bytes(solver, shape_of(b.solved), colours) for b in blocks) / 2
-        if len(smaller := cut_frame(solver, image.shape, colours, max(int(half), 10**5))) <= len(
-            blocks
-        ):
+        smaller = cut_frame(solver, image.shape, colours, max(int(half), 10**5))
+        if len(smaller) <= len(blocks):
             raise MemoryError("the GPU has no room for the smallest block; give --device cpu")
         logger.warning("the GPU ran out of memory; going on in %d blocks", len(blocks := smaller))
 
