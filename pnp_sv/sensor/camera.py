@@ -45,10 +45,6 @@ class Camera:
     operator_error: float = 0.0
     full_weight: float = 1.0
 
-    def variance(self, level: np.ndarray) -> np.ndarray:
-        """That of the noise. Even a pixel that caught no photon may expect a fraction of one."""
-        return np.maximum(self.noise.variance(level), 0.1 * self.noise.gain**2)
-
 
 def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen: bool) -> Camera:
     """A ``noise`` that is given is used as given. Without ``screen``, only the noise is sought."""

@@ -26,7 +26,6 @@ class Reading:
         noise: The variance of the sensor's noise.
         variance: That of the noise and of all that the operator gets wrong.
         grain: The ``variance`` that the extended light would have without the points.
-        level: The expected value, without the points, at which the noise is taken.
     """
 
     light: np.ndarray
@@ -34,21 +33,24 @@ class Reading:
     noise: np.ndarray
     variance: np.ndarray
     grain: np.ndarray
-    level: np.ndarray
 
 
 def read(sample: Sample, camera: Camera) -> Reading:
     model, stars = sample.model, sample.starlight
 
+    def noise_at(level: np.ndarray) -> np.ndarray:
+        # Even a pixel that caught no photon may expect a fraction of one.
+        return np.maximum(camera.noise.variance(level), 0.1 * camera.noise.gain**2)
+
     light = sample.without_stripes(camera.stripes) - camera.offset - sample.background - stars
-    ground, level = light, sample.level
-    noise = variance = grain = camera.variance(level)
+    ground = light
+    noise = variance = grain = noise_at(sample.level)
     if sample.points is not None:
         width, level = ground_width(model), sample.level - sample.averaged(stars)
         ground, grain, noise = (
             fill(light, sample.measured),
-            camera.variance(level),
-            camera.variance(level + stars),
+            noise_at(level),
+            noise_at(level + stars),
         )
         variance = noise + _glare(stars, ground, noise, width)
         # Where the points dominate the variance, the picture continues from around them.
@@ -68,7 +70,7 @@ def read(sample: Sample, camera: Camera) -> Reading:
         picture = fill(ground / np.maximum(sample.flat, 0.05), ~model.blind)
     else:
         picture = model.array(model.At(model.tensor(ground)))
-    return Reading(light, picture / model.gain, noise, variance, grain, level)
+    return Reading(light, picture / model.gain, noise, variance, grain)
 
 
 def _glare(stars: np.ndarray, rest: np.ndarray, noise: np.ndarray, width: float) -> np.ndarray:

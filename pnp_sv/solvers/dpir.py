@@ -8,7 +8,7 @@ from torch import Tensor
 from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.solvers.hqs import HQSplitting, demosaicing
 from pnp_sv.solvers.plug_and_play import denoise
-from pnp_sv.solvers.problem import Evening, Problem
+from pnp_sv.solvers.problem import Problem
 
 
 class DPIR(HQSplitting):
@@ -34,11 +34,9 @@ class DPIR(HQSplitting):
     def sigma_range(self, problem: Problem) -> tuple[float, float]:
         return sigma_range(problem.sigma)
 
-    def denoise_at(
-        self, iteration: int, x: Tensor, sigma: float, evening: Evening | None
-    ) -> Tensor:
+    def denoise_at(self, iteration: int, x: Tensor, sigma: float, spread: Tensor | None) -> Tensor:
         prior = partial(turned, self.prior(x.shape[1]), iteration)
-        return denoise(prior, x, sigma, evening)
+        return denoise(prior, x, sigma, spread)
 
 
 def sigma_range(noise: float) -> tuple[float, float]:

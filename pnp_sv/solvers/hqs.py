@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pnp_sv.solvers.base import number, optional
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
-from pnp_sv.solvers.problem import Evening, Problem
+from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.results import Step
 
 
@@ -67,7 +67,7 @@ class HQSplitting(PlugAndPlay):
             fit = problem.fit(
                 z, rho, accuracy=accuracy, power=power, residual=residual, after=fit, tied=True
             )
-            z = problem.project(self.denoise_at(k, fit.x, sigma, problem.evening(power)))
+            z = problem.project(self.denoise_at(k, fit.x, sigma, problem.spread(power)))
             residual = problem.residual(z)
             yield Step(z, k == count - 1, residual, accurate=fit.accurate, settings=settings)
 
@@ -80,10 +80,8 @@ class HQSplitting(PlugAndPlay):
         first, last = self.sigma_range(problem)
         return max(8, math.ceil(2.5 * math.log(first / last))) + demosaicing(problem)
 
-    def denoise_at(
-        self, iteration: int, x: Tensor, sigma: float, evening: Evening | None
-    ) -> Tensor:
-        return self.denoise(x, sigma, evening)
+    def denoise_at(self, iteration: int, x: Tensor, sigma: float, spread: Tensor | None) -> Tensor:
+        return self.denoise(x, sigma, spread)
 
 
 def demosaicing(problem: Problem) -> int:

@@ -12,7 +12,7 @@ from pnp_sv.filters import smooth
 from pnp_sv.sensor import Conditions, Sample
 from pnp_sv.sensor.reading import Reading, read
 from pnp_sv.solvers.light import lost_light
-from pnp_sv.solvers.problem import Photons, Problem
+from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.reweighting import reweighted
 
 # As shares of the intensity range: the noise of single precision, and a bound that binds nothing.
@@ -61,12 +61,6 @@ class Measurement:
         weights = trust / relative(reading.variance)
         grain = np.sqrt(relative(reading.grain))
         varies = model.carries_light and np.ptp(grain) > 1e-6
-        photons = None
-        if varies and camera.noise.gain:
-            zero = camera.offset + low * model.gain
-            levels = np.linspace(min(zero, reading.level.min()), reading.level.max(), 256)
-            brightness, steps = ((part - zero) / self.unit for part in (reading.level, levels))
-            photons = Photons(brightness, steps, np.sqrt(relative(camera.variance(levels))))
         start = model.tensor((reading.picture - low) / self.span)
         bounded = self.nonnegative and model.carries_light
         lower = max((scale.floor - scale.low) / self.span if bounded else -np.inf, _FAR_BELOW)
@@ -81,7 +75,6 @@ class Measurement:
             lower=model.like.new_tensor(lower),
             background=model.tensor(sample.background / self.unit),
             contrast=scale.contrast,
-            photons=photons,
         )
         return reweighted(problem) if self.screen else problem
 

@@ -10,7 +10,7 @@ from pnp_sv.atomic import StrPath
 from pnp_sv.denoisers.prior import Denoiser, Prior, as_prior
 from pnp_sv.denoisers.registry import check_denoiser, get_denoiser
 from pnp_sv.solvers.base import Solver
-from pnp_sv.solvers.problem import Evening, Problem
+from pnp_sv.solvers.problem import Problem
 
 
 @dataclass(eq=False)
@@ -61,8 +61,8 @@ class PlugAndPlay(Solver):
         name = "unet" if self.denoiser == "default" else self.denoiser
         return {"denoiser": name and Path(name).name}
 
-    def denoise(self, x: Tensor, sigma: float, evening: Evening | None = None) -> Tensor:
-        return denoise(self.prior(x.shape[1]), x, sigma, evening)
+    def denoise(self, x: Tensor, sigma: float, spread: Tensor | None = None) -> Tensor:
+        return denoise(self.prior(x.shape[1]), x, sigma, spread)
 
     def nudge(self, x: Tensor, problem: Problem, distance: float) -> Tensor:
         """A short step towards the denoised image, in place of a proximal map at a small threshold.
@@ -74,11 +74,13 @@ class PlugAndPlay(Solver):
         return x.lerp(self.denoise(x, sigma), min(2 * distance / sigma, 1))
 
 
-def denoise(prior: Denoiser, x: Tensor, sigma: float, evening: Evening | None) -> Tensor:
-    """Remove uneven noise with a denoiser that takes one σ, which sees x with its noise evened."""
-    if evening is None:
-        return prior(x, float(sigma))
-    return evening.scale * (prior(x / evening.scale + evening.shift, float(sigma)) - evening.shift)
+def denoise(prior: Denoiser, x: Tensor, sigma: float, spread: Tensor | None) -> Tensor:
+    """Remove noise of ``sigma`` times the map ``spread``, with a denoiser that takes one σ.
+
+    The denoiser sees x over the map, in which the noise is even. For photon noise that is the
+    square root, as in Anscombe's transform, but linear about the measured brightness.
+    """
+    return prior(x, float(sigma)) if spread is None else spread * prior(x / spread, float(sigma))
 
 
 def steady_sigma(problem: Problem) -> float:

@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.integrate import cumulative_trapezoid
 from torch import Tensor
 from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
@@ -33,21 +31,6 @@ class Fit(NamedTuple):
     accurate: bool = True
 
 
-class Photons(NamedTuple):
-    """Each pixel's expected ``brightness``, and the noise over σ at each of a row of ``steps``."""
-
-    brightness: np.ndarray
-    steps: np.ndarray
-    deviations: np.ndarray
-
-
-class Evening(NamedTuple):
-    """In ``x / scale + shift`` the noise is the same everywhere."""
-
-    scale: Tensor
-    shift: Tensor | float
-
-
 @dataclass(frozen=True, eq=False)
 class Problem:
     """y = A x + noise, with A at unit gain and x within about [0, 1]. Tensors are (1, C, *space).
@@ -62,7 +45,6 @@ class Problem:
         lower: The scene is nowhere below this.
         background: Light that is already taken off y, but still brings its photon noise.
         contrast: About the range of x without any even slope across the frame.
-        photons: How the noise follows the brightness, if it does.
     """
 
     model: Model
@@ -75,7 +57,6 @@ class Problem:
     lower: Tensor
     background: Tensor | float = 0.0
     contrast: float = 1.0
-    photons: Photons | None = None
 
     def residual(self, x: Tensor) -> Tensor:
         """y − A x, `censored`."""
@@ -102,20 +83,6 @@ class Problem:
     def spread(self, power: float = 1.0) -> Tensor | None:
         """`grain` over the scene, to a ``power``: how a prior's σ should vary."""
         return None if self.grain is None else self._spread**power
-
-    def evening(self, power: float = 1.0) -> Evening | None:
-        """Anscombe's transform ∫ dm / s(m), to first order about the measured brightness m.
-
-        That is x / s − ∫ m d(1 / s), with s = ``spread(power)``. Without the second term, the noise
-        in m would reach the result through s, as a mottle that no prior could remove.
-        """
-        if (scale := self.spread(power)) is None or self.photons is None:
-            return None if scale is None else Evening(scale, 0.0)
-        brightness, steps, deviations = self.photons
-        shifts = -cumulative_trapezoid(steps, deviations**-power, initial=0)
-        return Evening(
-            scale, self.model.lift(self.model.tensor(np.interp(brightness, steps, shifts)))
-        )
 
     @cached_property
     def _spread(self) -> Tensor:

@@ -69,7 +69,7 @@ class RED(PlugAndPlay):
             level = min(wider * sigma, 0.3)
             tie = penalty(problem.sigma, level, k, None)
             fit = problem.fit(previous, tie, accuracy=0.1 * level, power=_POWER, after=fit)
-            previous = problem.project(self.denoise(fit.x, level, problem.evening(_POWER)))
+            previous = problem.project(self.denoise(fit.x, level, problem.spread(_POWER)))
         iterates = scheme(problem, previous, sigma, rho)
         for k, ((x, _, accurate), seen, denoised) in enumerate(iterates):
             residual = problem.residual(x)
@@ -83,7 +83,7 @@ class RED(PlugAndPlay):
         """x ← argmin ‖A x − y‖² + ρ ‖x − D(x)‖², with Nesterov's momentum."""
         ahead, fit, accuracy = x, Fit(x), self.tolerance * sigma / 2
         for k in count():
-            denoised = self.denoise(ahead, sigma, problem.evening(_POWER)) if k else ahead
+            denoised = self.denoise(ahead, sigma, problem.spread(_POWER)) if k else ahead
             previous, z = fit.x, problem.project(denoised)
             fit = problem.fit(z, rho, accuracy=accuracy, power=_POWER, after=fit)
             yield fit, ahead, denoised
@@ -94,7 +94,7 @@ class RED(PlugAndPlay):
         v, u, beta, fit, accuracy = x, 0 * x, rho / 2, Fit(x), self.tolerance * sigma / 2
         while True:
             fit = problem.fit(v - u, beta, accuracy=accuracy, power=_POWER, after=fit)
-            seen, denoised = v, self.denoise(v, sigma, problem.evening(_POWER))
+            seen, denoised = v, self.denoise(v, sigma, problem.spread(_POWER))
             v = (rho * problem.project(denoised) + beta * (fit.x + u)) / (rho + beta)
             u = u + fit.x - v
             yield fit._replace(x=v), seen, denoised
@@ -103,7 +103,7 @@ class RED(PlugAndPlay):
         stiffest = float(_pull(problem, torch.ones_like(x), 0 * x).max())
         step = 1.8 / (problem.lipschitz + rho * stiffest)
         while True:
-            seen, denoised = x, self.denoise(x, sigma, problem.evening(_POWER))
+            seen, denoised = x, self.denoise(x, sigma, problem.spread(_POWER))
             pull = _pull(problem, x, problem.project(denoised))
             x = x - step * (problem.gradient(problem.residual(x)) + rho * pull)
             yield Fit(x), seen, denoised

@@ -47,7 +47,7 @@ class Periodic:
     def project(self, x: Tensor) -> Tensor:
         return x.clamp_min(self.lower)
 
-    def evening(self, power: float) -> None:
+    def spread(self, power: float) -> None:
         return None
 
 

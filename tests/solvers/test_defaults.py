@@ -11,7 +11,7 @@ from skimage.registration import phase_cross_correlation
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
 from pnp_sv.pipeline import deblur_image
-from tests.helpers import blurred, gaussian, lens_blur, photo, star_field
+from tests.helpers import blurred, gaussian, photo, star_field
 
 PSF, SHARP = gaussian(15, 1.4), photo(112)
 GRAIN = np.random.default_rng(0).standard_normal(SHARP.shape)
@@ -237,13 +237,3 @@ def test_a_setting_too_large_to_compute_with_is_refused(name):
 def test_a_sensor_too_noisy_to_compute_with_is_refused(terms):
     with pytest.raises(ValueError, match=r"got .*PoissonGaussian"):
         solve(Y, noise=ps.PoissonGaussian(*terms))
-
-
-def test_the_noise_in_the_brightness_leaves_no_mottle_on_an_even_sky():
-    """Photon noise on one level is as even as Gaussian noise, wherever the prior's zero lies."""
-    physics, y = lens_blur(64), np.random.default_rng(0).poisson(20, (64, 64))
-    photons, even = (
-        ps.DPIR(physics, noise=noise, data_range=(-40, 200)).reconstruct(y).std()
-        for noise in (ps.PoissonGaussian(1), 20**0.5)
-    )
-    assert photons < 1.5 * even
