@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import typer
 
 import pnp_sv as ps
-from pnp_sv.atomic import beside, located, remove
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
 from pnp_sv.cli.options import option
@@ -77,6 +76,7 @@ def deblur(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Restore images that were blurred by a known PSF field."""
+    from pnp_sv.atomic import beside
     from pnp_sv.pipeline.blocks import in_bytes
     from pnp_sv.pipeline.workers import workers_at
     from pnp_sv.registry import make_solver, solver_class
@@ -144,13 +144,23 @@ def simulate(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Blur sharp images through a PSF field."""
+    from pnp_sv.atomic import located
+
     sensor, record = o.noise_model(noise), {"psf": psf.name}
 
     def blur(job: Any, image: ps.Image, physics: ps.BlurOperator) -> ps.Image:
         # In a folder each name has noise of its own, whichever other files are there.
         own = seed if job.target == output else [seed, zlib.crc32(os.fsencode(job.target.name))]
-        settings = {"linearize": linearize, "folder": located(job.target).parent, "record": record}
-        return ps.pipeline.blur_image(image, physics, noise=sensor, seed=own, **settings)  # type: ignore[arg-type]
+        folder = located(job.target).parent
+        return ps.pipeline.blur_image(
+            image,
+            physics,
+            noise=sensor,
+            seed=own,
+            linearize=linearize,
+            folder=folder,
+            record=record,
+        )
 
     _process(ctx, blur, {})
 
@@ -165,6 +175,7 @@ def _process(
     at_once: int = 1,
 ) -> None:
     """Read, transform and write each image, with the options that both commands have."""
+    from pnp_sv.atomic import beside, remove
     from pnp_sv.io.writing import check_writable
     from pnp_sv.pipeline.assembly import outline
     from pnp_sv.pipeline.batch import Batch, Job

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import typer
 
 import pnp_sv as ps
-from pnp_sv.atomic import located
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
 from pnp_sv.cli.options import option
@@ -149,6 +148,7 @@ def _training(
     ctx: typer.Context, rate: float, inputs: Sequence[Path | None]
 ) -> Iterator[dict[str, Any]]:
     """Yields the keywords that both trainers take, from the options that both commands have."""
+    from pnp_sv.atomic import located
     from pnp_sv.pipeline.outputs import Guard
     from pnp_sv.training.trainer import Report, Schedule, Team
 

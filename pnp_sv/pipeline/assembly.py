@@ -20,18 +20,14 @@ from pnp_sv.pipeline.tasks import as_json
 
 def outline(image: Image) -> Image:
     """The layout and the description of a result, without its values. A mosaic becomes colour."""
-    axes, shape = image.axes, image.data.shape
-    if image.metadata.mosaic and "S" not in axes:
-        at = axes.index(image.rows)
-        order = [*range(at), len(axes), *range(at, len(axes))]
-        image = image.including("S").transposed(order)
-    if image.metadata.mosaic:
-        axes = image.axes
-        shape = tuple(
-            3 if axis == "S" else n for axis, n in zip(axes, image.data.shape, strict=True)
-        )
+    mosaic = image.metadata.mosaic
+    if mosaic and "S" not in image.axes:
+        at, last = image.axes.index(image.rows), len(image.axes)
+        image = image.including("S").transposed([*range(at), last, *range(at, last)])
+    sides = zip(image.axes, image.data.shape, strict=True)
+    shape = tuple(3 if mosaic and axis == "S" else n for axis, n in sides)
     blank = np.broadcast_to(np.zeros((), np.promote_types(image.data.dtype, np.float32)), shape)
-    return Image(blank, axes, replace(image.metadata, white=image.white, mosaic=None))
+    return Image(blank, image.axes, replace(image.metadata, white=image.white, mosaic=None))
 
 
 class Assembly:

@@ -83,8 +83,9 @@ class Done(NamedTuple):
                 return content.get_slice("image")[box].numpy().copy()
 
         with opened(file, "block") as (content, saved):
-            shape = tuple(content.get_slice("image").get_shape())
-        return cls(LazyArray(shape, read((slice(0, 1),) * len(shape)).dtype, read), saved["of"])
+            image = content.get_slice("image")
+            shape, dtype = tuple(image.get_shape()), image[:1, :1, :1].numpy().dtype
+        return cls(LazyArray(shape, dtype, read), saved["of"])
 
 
 @torch.no_grad()
