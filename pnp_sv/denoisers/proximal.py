@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.denoisers.adapter import noise_levels
@@ -80,18 +79,28 @@ class TotalVariation(ProximalPrior):
         return super().__call__(x, sigma * x.shape[1] ** 0.5)
 
 
-def gradient(x: Tensor) -> Tensor:
-    """Forward differences down and across, stacked first, and zero at the far edges."""
-    return torch.stack([F.pad(x.diff(dim=2), (0, 0, 0, 1)), F.pad(x.diff(dim=3), (0, 1))])
+def gradient(x: Tensor, aspect: float = 1.0) -> Tensor:
+    """Forward differences along each axis, stacked first, and zero at the far edges.
+
+    Those between the planes of a volume are over the voxel's ``aspect``.
+    """
+    field = x.new_zeros(x.ndim - 2, *x.shape)
+    for axis in range(2, x.ndim):
+        field[axis - 2].narrow(axis, 0, x.shape[axis] - 1).copy_(x.diff(dim=axis))
+    if x.ndim == 5:
+        field[0] /= aspect
+    return field
 
 
-def divergence(field: Tensor) -> Tensor:
+def divergence(field: Tensor, aspect: float = 1.0) -> Tensor:
     """Minus the transpose of `gradient`, for fields that are zero at the far edges."""
-    total = field[0] + field[1]
-    total[:, :, 1:] -= field[0, :, :, :-1]
-    total[..., 1:] -= field[1, ..., :-1]
+    total = torch.zeros_like(field[0])
+    for axis, part in enumerate(field, 2):
+        weight, n = 1 / aspect if len(field) == 3 and axis == 2 else 1, part.shape[axis]
+        total.add_(part, alpha=weight)
+        total.narrow(axis, 1, n - 1).sub_(part.narrow(axis, 0, n - 1), alpha=weight)
     return total
 
 
 def _length(field: Tensor) -> Tensor:
-    return (field[0].square() + field[1].square()).sum(1, keepdim=True).sqrt_()
+    return field.square().sum((0, 2)).unsqueeze(1).sqrt_()

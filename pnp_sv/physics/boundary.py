@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Boundary = Literal["open", "zero", "reflect", "circular"]
-Shape = tuple[int, int]
+Shape = tuple[int, ...]
 
 # The numpy.pad mode with which each boundary continues an image.
 PAD_MODES = {"open": "reflect", "zero": "constant", "reflect": "reflect", "circular": "wrap"}
@@ -23,8 +23,7 @@ class Place(NamedTuple):
     circular: bool
 
     def moved(self, offset: Shape) -> "Place":
-        row, col = np.add(self.corner, offset).tolist()
-        return self._replace(corner=(row, col))
+        return self._replace(corner=tuple(np.add(self.corner, offset).tolist()))
 
     def sources(self, pixels: np.ndarray, axis: int) -> np.ndarray:
         """For the frame's rows or columns ``pixels``, those of the whole whose PSFs they have."""
@@ -40,30 +39,32 @@ class Margin:
     psf_shape: Shape
 
     @property
-    def widths(self) -> tuple[Shape, Shape]:
-        """``((top, bottom), (left, right))``. An even PSF reaches one pixel further backwards."""
-        h, w = self.psf_shape
-        return ((h - 1) // 2, h // 2), ((w - 1) // 2, w // 2)
+    def widths(self) -> tuple[tuple[int, int], ...]:
+        """Before and after the frame, on each axis. An even PSF reaches further backwards."""
+        return tuple(((k - 1) // 2, k // 2) for k in self.psf_shape)
 
     @property
     def scene(self) -> Shape:
-        return self.frame[0] + self.psf_shape[0] - 1, self.frame[1] + self.psf_shape[1] - 1
+        return tuple(n + k - 1 for n, k in zip(self.frame, self.psf_shape, strict=True))
 
     @property
-    def coordinates(self) -> tuple[np.ndarray, np.ndarray]:
-        """The scene's rows and columns, in pixels of the frame."""
-        (top, _), (left, _) = self.widths
-        return np.arange(self.scene[0]) - top, np.arange(self.scene[1]) - left
+    def coordinates(self) -> tuple[np.ndarray, ...]:
+        """The scene's pixels along each axis, in pixels of the frame."""
+        return tuple(np.arange(n) - w[0] for n, w in zip(self.scene, self.widths, strict=True))
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        """The frame's place in the scene."""
+        return tuple(slice(w[0], w[0] + n) for n, w in zip(self.frame, self.widths, strict=True))
 
     def crop(self, scene: Tensor) -> Tensor:
-        (top, _), (left, _) = self.widths
-        return scene[..., top : top + self.frame[0], left : left + self.frame[1]]
+        return scene[..., *self.box]
 
     def extend(self, frame: Tensor, mode: Any) -> Tensor:
         """As ``numpy.pad``, whose margins, unlike torch's, may be wider than the frame."""
         if mode == "constant":
-            return F.pad(frame, (*self.widths[1], *self.widths[0]))
-        for axis in (-1, -2):
+            return F.pad(frame, [width for pair in reversed(self.widths) for width in pair])
+        for axis in reversed(range(-len(self.frame), 0)):
             before, after = self._sources(axis, mode, frame.device)
             parts = frame.index_select(axis, before), frame, frame.index_select(axis, after)
             frame = torch.cat(parts, axis)
@@ -77,7 +78,7 @@ class Margin:
         """The transpose of `extend`: each margin pixel is added to the one that it copies."""
         if mode == "constant":
             return self.crop(scene).contiguous()
-        for axis in (-2, -1):
+        for axis in range(-len(self.frame), 0):
             before, after = self._sources(axis, mode, scene.device)
             head, body, tail = scene.split([len(before), self.frame[axis], len(after)], axis)
             scene = body.index_add(axis, before, head).index_add_(axis, after, tail)

@@ -1,6 +1,8 @@
 """What is wrong, or merely suspicious, about the arrays that describe an operator."""
 
+import math
 import warnings
+from collections.abc import Collection, Iterable
 from operator import index
 from typing import Any
 
@@ -10,8 +12,9 @@ from torch import Tensor, nn
 
 from pnp_sv.physics.boundary import Place, Shape
 
-# 2³⁰ pixels. Operators allocate in proportion, so a larger claim is refused before they do.
+# 2³⁴ pixels. Operators allocate in proportion, so a larger claim is refused before they do.
 MAX_FRAME_PIXELS = 131072**2
+_SIDES = {2: "(height, width)", 3: "(depth, height, width)"}
 
 
 class PSFWarning(UserWarning):
@@ -34,29 +37,47 @@ def real_tensor(values: Any, name: str) -> Tensor:
     return tensor
 
 
-def frame_shape(shape: Any) -> Shape:
+def frame_shape(shape: Any, axes: Collection[int] = (2,)) -> Shape:
+    """The sides of a frame that has one of these numbers of ``axes``."""
     sides = np.asarray(shape)
-    if sides.shape != (2,) or sides.dtype.kind not in "iu" or sides.min() < 1:
-        raise ValueError(f"got shape={shape!r}; give the frame's (height, width) in pixels")
-    height, width = sides.tolist()
-    if height * width > MAX_FRAME_PIXELS:
-        raise ValueError(f"got a frame of {height}×{width}; the limit is 131072×131072 pixels")
-    return height, width
+    if sides.ndim != 1 or len(sides) not in axes or sides.dtype.kind not in "iu" or sides.min() < 1:
+        wanted = " or ".join(_SIDES[count] for count in axes)
+        raise ValueError(f"got shape={shape!r}; give the frame's {wanted} in pixels")
+    if math.prod(sides.tolist()) > MAX_FRAME_PIXELS:
+        raise ValueError(f"got a frame of {by(sides)}; the limit is 131072×131072 pixels")
+    return tuple(sides.tolist())
+
+
+def by(sides: Iterable[int]) -> str:
+    """A shape as it is written in a message: 3×4."""
+    return "×".join(map(str, sides))
+
+
+def voxel_sides(size: Any, name: str, axes: int) -> tuple[float, ...] | None:
+    """A voxel's positive sides, one for each axis, if it is given."""
+    if size is None:
+        return None
+    sides = real_tensor(size, name)
+    if sides.shape != (axes,) or sides.min() <= 0:
+        order = ", ".join("zyx"[-axes:])
+        raise ValueError(f"got {name}={size!r}; give ({order}) as positive lengths")
+    return tuple(sides.tolist())
 
 
 def as_place(place: Any, shape: Shape) -> Place | None:
     """The `Place` of a frame from its fields, as a saved operator holds them."""
     if place is None:
         return None
-    (row, col), whole, circular = place
-    check_crop((row, col), shape, frame_shape(whole))
-    return Place((index(row), index(col)), frame_shape(whole), bool(circular))
+    corner, whole, circular = place
+    check_crop(corner, shape, whole := frame_shape(whole, [len(shape)]))
+    return Place(tuple(map(index, corner)), whole, bool(circular))
 
 
 def check_light(psfs: Tensor) -> None:
-    """Refuse ``(n, C, h, w)`` PSFs that carry no light, and so cannot be scaled to unit sum."""
-    sums = psfs.detach().sum((2, 3))
-    dark = sums <= 1e-6 * psfs.detach().abs().sum((2, 3))
+    """Refuse ``(n, C, *taps)`` PSFs that carry no light, and so cannot be scaled to unit sum."""
+    taps = psfs.detach().flatten(2)
+    sums = taps.sum(2)
+    dark = sums <= 1e-6 * taps.abs().sum(2)
     if dark.any():
         node, channel = dark.nonzero()[0].tolist()
         raise ValueError(
@@ -85,24 +106,24 @@ def check_unwrapped(psfs: Tensor) -> None:
 
 
 def warn_if_suspicious(psfs: Tensor) -> None:
-    """Warn of ``(n, C, h, w)`` PSFs that are far off centre, on a pedestal or cut off."""
-    kernels = psfs.detach().flatten(0, 1).cpu().numpy()
-    kernels = kernels[kernels.sum((1, 2)) > 0]
-    height, width = kernels.shape[1:]
-    if min(height, width) < 7 or not len(kernels):
+    """Warn of ``(n, C, *taps)`` PSFs that are far off centre, on a pedestal or cut off."""
+    kernels, taps = psfs.detach().flatten(0, 1).cpu().numpy(), psfs.shape[2:]
+    axes = tuple(range(1, kernels.ndim))
+    kernels = kernels[kernels.sum(axes) > 0]
+    if min(taps) < 7 or not len(kernels):
         return  # A small kernel fills its box by design.
-    total, peak = kernels.sum((1, 2)), kernels.max((1, 2))
-    rim = np.concatenate([kernels[:, 0], kernels[:, -1], kernels[:, :, 0], kernels[:, :, -1]], 1)
+    total, peak = kernels.sum(axes), kernels.max(axes)
+    rim = np.hstack([kernels.take([0, -1], axis).reshape(len(kernels), -1) for axis in axes])
     floor = np.quantile(rim, 0.25, axis=1)
     shift = [
-        abs(kernels.sum(axis) @ (np.arange(n) - n // 2)) / total / n
-        for axis, n in ((2, height), (1, width))
+        abs(kernels.sum(tuple({*axes} - {axis})) @ (np.arange(n) - n // 2)) / total / n
+        for axis, n in enumerate(taps, 1)
     ]
     flat_rim = np.quantile(rim, 0.75, axis=1) < 2 * floor
-    pedestal = flat_rim & (floor * height * width > 0.1 * total) & (floor < 0.1 * peak)
+    pedestal = flat_rim & (floor * math.prod(taps) > 0.1 * total) & (floor < 0.1 * peak)
     findings = {
         "far off centre, which shifts the result; the centre is index size // 2": (
-            np.maximum(*shift) > 0.2
+            np.max(shift, 0) > 0.2
         ),
         "on a pedestal that holds over a tenth of the light; subtract the background": pedestal,
         "cut off by the box, with over a tenth of the peak at its edge; use a larger box": (
@@ -115,9 +136,10 @@ def warn_if_suspicious(psfs: Tensor) -> None:
             warnings.warn(f"{which} {finding}", PSFWarning, stacklevel=3)
 
 
-def check_crop(offset: tuple[int, int], shape: Shape, frame: Shape) -> None:
-    if min(offset) < 0 or (np.add(offset, shape) > frame).any():
+def check_crop(offset: Shape, shape: Shape, frame: Shape) -> None:
+    alike = len(offset) == len(shape) == len(frame)
+    if not alike or min(offset) < 0 or (np.add(offset, shape) > frame).any():
         raise ValueError(
-            f"a {shape[0]}×{shape[1]} crop at {tuple(offset)} does not fit the "
-            f"{frame[0]}×{frame[1]} frame of the operator"
+            f"a {by(shape)} crop at {tuple(offset)} does not fit the {by(frame)} frame of the "
+            "operator"
         )

@@ -10,13 +10,12 @@ from deepinv.physics import LinearPhysics
 from torch import Tensor
 
 from pnp_sv.filters import fill
-from pnp_sv.physics.data_step import Linear, aliased, preconditioner
 from pnp_sv.physics.mosaic import Mosaic, tiled
 from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.physics.strips import StripFilter
+from pnp_sv.physics.power import Linear, LocalPower, Power, aspect
 
-# PSFs are sampled at no more than this many places along each axis.
-_MOST_SAMPLES = 7
+# PSFs are sampled at no more than this many places along each axis, of an image and a volume.
+_MOST_SAMPLES = {2: 7, 3: 2}
 
 
 class Model:
@@ -32,6 +31,8 @@ class Model:
     reach = 8
     #: Of a mosaic, the ``(C, n, n)`` pixels of each colour in its repeating tile.
     tile: np.ndarray | None = None
+    #: Of a volume, a voxel's depth over its width.
+    aspect = aspect(None)
 
     def __init__(self, physics: LinearPhysics, like: Tensor) -> None:
         self.physics, self.like = physics, like
@@ -88,7 +89,7 @@ class Model:
 
     def preconditioner(self, damping: Tensor, spectrum: Linear | None = None) -> Linear | None:
         """An approximate inverse of A C Aᵀ + ``damping``, if A is locally a convolution."""
-        return self.power and preconditioner(self.power, damping, spectrum)
+        return self.power and self.power.inverse(damping, spectrum)
 
     def merged(self, planes: np.ndarray) -> np.ndarray:
         """A map over the sensor in the layout of the user's y."""
@@ -99,7 +100,7 @@ class Model:
         return self._largest_eigenvalue(weights) / self.gain**2
 
     @property
-    def power(self) -> StripFilter | None:
+    def power(self) -> Power | None:
         """|H|² of each part of the field, if A is locally a convolution."""
         return None
 
@@ -171,6 +172,7 @@ class BlurModel(Model):
     def __init__(self, physics: BlurOperator, like: Tensor) -> None:
         self.open, self.error = physics.boundary == "open", physics.error
         self.reach = max(max(physics.psf_shape) // 2, 4)
+        self.aspect = aspect(physics.voxel_size)
         super().__init__(physics, like)
 
     def crop(self, x: Tensor) -> Tensor:
@@ -180,14 +182,15 @@ class BlurModel(Model):
         return self.physics.margin.extend(image, "edge") if self.open else image
 
     @cached_property
-    def power(self) -> StripFilter:
-        return self.physics.local_power(self.like).mapped(lambda power, *_: power / self.gain**2)
+    def power(self) -> Power:
+        return self.physics.local_power(self.like).scaled(1 / self.gain**2)
 
     @cached_property
     def psfs(self) -> np.ndarray:
         physics = self.physics
         lengths = zip(physics.shape, physics.variation_length(), strict=True)
-        grid = tuple(min(1 + round(3 * n / length), _MOST_SAMPLES) for n, length in lengths)
+        most = _MOST_SAMPLES[len(physics.shape)]
+        grid = tuple(min(1 + round(3 * n / length), most) for n, length in lengths)
         psfs = physics.cached("samples", self.like, lambda: physics.psf_grid(grid))
         return psfs.cpu().double().numpy() / self.gain
 
@@ -209,6 +212,7 @@ class MosaicModel(BlurModel):
     """
 
     tile: np.ndarray
+    power: LocalPower
 
     def __init__(self, mosaic: Mosaic, like: Tensor) -> None:
         super().__init__(mosaic.blur, like.expand(-1, 3, -1, -1))
@@ -221,7 +225,7 @@ class MosaicModel(BlurModel):
         return np.take_along_axis(planes, self.sites.argmax(0)[None], 0)
 
     def preconditioner(self, damping: Tensor, spectrum: Linear | None = None) -> Linear:
-        return preconditioner(aliased(self.power, self.tile, spectrum), damping)
+        return self.power.aliased(self.tile, spectrum).inverse(damping)
 
     @cached_property
     def blind(self) -> np.ndarray:
@@ -237,7 +241,7 @@ class Foreign:
     shape, channels, mixes_channels = None, 1, True
     psf_shape, offset, croppable, boundary = (1, 1), (0.0,), False, None
 
-    def footprint(self, shape: tuple[int, int]) -> float:
+    def footprint(self, shape: tuple[int, ...]) -> float:
         return 0
 
     def channel(self, index: int) -> LinearPhysics:

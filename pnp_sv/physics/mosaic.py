@@ -34,6 +34,8 @@ class Mosaic(LinearPhysics):
                 f"got {type(physics).__name__} for a mosaic's blur; give one of our operators, "
                 "such as ShiftVaryingBlur(psfs, shape=(H, W))"
             )
+        if len(physics.shape) != 2:
+            raise ValueError("got a 3-D blur for a mosaic; give one for (H, W) frames")
         if physics.channels not in (1, 3):
             raise ValueError(f"got a blur of {physics.channels} channels; a mosaic needs 1 or 3")
         self.blur = physics

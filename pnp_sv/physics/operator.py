@@ -17,9 +17,9 @@ from pnp_sv.atomic import StrPath
 from pnp_sv.devices import has_double
 from pnp_sv.physics.boundary import PAD_MODES, Boundary, Margin, Shape
 from pnp_sv.physics.checks import PSFWarning, frame_shape
-from pnp_sv.physics.data_step import local_power, proximal
+from pnp_sv.physics.data_step import proximal
 from pnp_sv.physics.nodes import corner_to_corner
-from pnp_sv.physics.strips import StripFilter
+from pnp_sv.physics.power import LocalPower, Power, VolumePower
 from pnp_sv.storage import save_tensors
 
 T = TypeVar("T")
@@ -51,6 +51,8 @@ class BlurOperator(LinearPhysics, ABC):
     croppable: ClassVar[bool] = False
     #: Whether light from one channel reaches another.
     mixes_channels = False
+    #: A pixel's sides in any one unit, if they are known. Priors use their ratio.
+    voxel_size: tuple[float, ...] | None = None
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class BlurOperator(LinearPhysics, ABC):
             raise ValueError(f"got boundary={boundary!r}; use one of {', '.join(PAD_MODES)}")
         if not 0 <= error < 1:
             raise ValueError(f"got error={error}; give a share of the intensity range, 0 to 1")
-        self.shape, self.psf_shape = frame_shape(shape), psf_shape
+        self.shape, self.psf_shape = frame_shape(shape, [len(psf_shape)]), psf_shape
         self.boundary, self.channels, self.error = boundary, channels, float(error)
         self.offset: list[float] = np.broadcast_to(np.asarray(offset, float), channels).tolist()
         if not np.isfinite(self.offset).all():
@@ -93,7 +95,7 @@ class BlurOperator(LinearPhysics, ABC):
         """The exact transpose of `observe`."""
 
     def A(self, x: Tensor, **kwargs: Any) -> Tensor:
-        """Blur a ``(B, C, H, W)`` frame, continued outward as the boundary says.
+        """Blur a ``(B, C, *shape)`` frame, continued outward as the boundary says.
 
         Keywords such as ``psfs=`` hold for this call alone, here and in the methods below.
         """
@@ -125,48 +127,50 @@ class BlurOperator(LinearPhysics, ABC):
             return own.prox_l2(z, y, gamma, solver, max_iter, tol)
         z = z if isinstance(z, Tensor) else torch.full_like(y, z or 0)
         rho = 1 / torch.as_tensor(gamma).to(y)
-        rho = rho.reshape(rho.shape + (1,) * (4 - rho.ndim))
+        rho = rho.reshape(rho.shape + (1,) * (y.ndim - rho.ndim))
         return proximal(self, z, y, rho, self.local_power(y), steps=max_iter, tolerance=tol)
 
-    def psf_at(self, row: float, col: float) -> Tensor:
-        """The impulse response at a pixel: ``(h, w)``, or ``(C, h, w)`` if channels differ."""
-        if not np.isfinite([row, col]).all():
-            raise ValueError(f"got the position ({row}, {col}); give finite pixel coordinates")
-        return self.psfs_at(np.array([[row, col]], float))[0].squeeze(0)
+    def psf_at(self, *position: float, **named: float) -> Tensor:
+        """The impulse response at ``(row, col)``, or at ``(plane, row, col)`` in a volume.
+
+        It has the ``psf_shape``, after a channel axis if the channels differ.
+        """
+        return self.psfs_at(self._point(position, named))[0].squeeze(0)
 
     def psfs_at(self, points: np.ndarray) -> Tensor:
-        """The ``(p, C, h, w)`` responses at ``(p, 2)`` points, measured with impulses.
+        """The ``(p, C, *psf_shape)`` responses at ``(p, axes)`` points, measured with impulses.
 
         Light that leaves the frame cannot be measured so, and reads as zero. A subclass that knows
         its PSFs overrides this.
         """
-        (top, _), (left, _) = self.margin.widths
-        height, width = self.psf_shape
+        before, after = np.transpose(self.margin.widths)
+        padding = np.transpose([after, before])[::-1].ravel().tolist()
         pixels = points.round().clip(0, np.array(self.shape) - 1).astype(int)
-        responses = self._device_holder.new_zeros(len(pixels), self.channels, height, width)
-        for response, (row, col) in zip(responses, pixels, strict=True):
+        responses = self._device_holder.new_zeros(len(pixels), self.channels, *self.psf_shape)
+        for response, pixel in zip(responses, pixels, strict=True):
             scene = response.new_zeros(1, self.channels, *self.margin.scene)
-            scene[..., top + row, left + col] = 1
-            padded = F.pad(self.observe(scene).detach(), (width // 2, left, height // 2, top))
-            response.copy_(padded[0, :, row : row + height, col : col + width])
+            scene[..., *(pixel + before)] = 1
+            padded = F.pad(self.observe(scene).detach(), padding)
+            response.copy_(padded[0, :, *map(slice, pixel, pixel + self.psf_shape)])
         return responses
 
     def psf_grid(self, grid: Shape) -> Tensor:
-        """The ``(rows, cols, C, h, w)`` PSFs on a grid from corner to corner."""
+        """The ``(*grid, C, *psf_shape)`` PSFs on a grid from corner to corner."""
         return self.psfs_at(corner_to_corner(grid, self.shape)).unflatten(0, grid)
 
-    def variation_length(self) -> tuple[float, float]:
-        """The distance in rows and in columns over which the PSF changes noticeably."""
-        return self.shape[0] / 8, self.shape[1] / 8
+    def variation_length(self) -> tuple[float, ...]:
+        """The distance along each axis over which the PSF changes noticeably."""
+        return tuple(n / 8 for n in self.shape)
 
     def footprint(self, shape: Shape) -> float:
         """The bytes that a crop of this shape holds, where that is far more than a few images."""
         return 0
 
-    def local_power(self, like: Tensor) -> StripFilter:
-        """|H|² of each part of the field: the local model of A Aᵀ."""
+    def local_power(self, like: Tensor) -> Power:
+        """|H|² over the field: a model of A Aᵀ that is easy to invert."""
+        kind = LocalPower if len(self.shape) == 2 else VolumePower
         with torch.no_grad():
-            return self.cached("power", like, lambda: local_power(self, like))
+            return self.cached("power", like, lambda: kind.of(self, like))
 
     def arguments(self) -> dict[str, Any]:
         """Constructor arguments that rebuild the operator: tensors, and values that fit JSON."""
@@ -262,6 +266,15 @@ class BlurOperator(LinearPhysics, ABC):
     def extra_repr(self) -> str:
         return f"shape={self.shape}, psf_shape={self.psf_shape}, boundary={self.boundary!r}"
 
+    def _point(self, position: tuple[float, ...], named: dict[str, float]) -> np.ndarray:
+        names = ("plane", "row", "col")[-len(self.shape) :]
+        position += tuple(named.pop(name, np.nan) for name in names[len(position) :])
+        if named or len(position) != len(names) or not np.isfinite(position).all():
+            raise ValueError(
+                f"got the position {position}; give finite pixel coordinates ({', '.join(names)})"
+            )
+        return np.array([position], float)
+
     def _own(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         """Those of the ``keywords`` that name an argument or a tensor of this operator."""
         if not keywords:
@@ -294,10 +307,10 @@ class BlurOperator(LinearPhysics, ABC):
             )
 
     def _checked(self, x: Tensor) -> Tensor:
-        if not isinstance(x, Tensor) or x.ndim != 4 or x.shape[2:] != self.shape:
+        if not isinstance(x, Tensor) or x.shape[2:] != self.shape:
             raise ValueError(
                 f"got {type(x).__name__} of shape {tuple(np.shape(x))}; this operator takes "
-                f"tensors of shape (B, C, {self.shape[0]}, {self.shape[1]})"
+                f"tensors of shape (B, C, {', '.join(map(str, self.shape))})"
             )
         if self.channels not in (1, x.shape[1]):
             raise ValueError(f"got {x.shape[1]} channels; this operator has {self.channels}")

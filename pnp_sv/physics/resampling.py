@@ -1,17 +1,19 @@
 """PSFs for pixels of another size. Both ways keep a PSF's sum and its centre."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from scipy.interpolate import PchipInterpolator
 from torch import Tensor
 
 
-def resample_psfs(psfs: np.ndarray, ratio: tuple[float, float]) -> np.ndarray:
-    """``(..., h, w)`` PSFs on pixels that are ``ratio`` times as tall and as wide.
+def resample_psfs(psfs: np.ndarray, ratio: Sequence[float]) -> np.ndarray:
+    """``(..., *taps)`` PSFs on pixels that are ``ratio`` times as long on each of the last axes.
 
     The light between the new pixel edges is read off a monotone curve through the cumulative sum.
     """
-    for axis, step in zip((-2, -1), ratio, strict=True):
+    for axis, step in enumerate(ratio, -len(ratio)):
         size = psfs.shape[axis]
         edges = np.arange(size + 1) - size // 2 - 0.5
         half = int(np.ceil(-edges[0] / step - 0.5))
@@ -24,9 +26,9 @@ def resample_psfs(psfs: np.ndarray, ratio: tuple[float, float]) -> np.ndarray:
     return psfs
 
 
-def bin_psfs(psfs: Tensor, factor: int) -> Tensor:
+def bin_psfs(psfs: Tensor, factors: Sequence[int]) -> Tensor:
     """The response of binned pixels to a binned pixel of the scene: a triangle of weights."""
-    for axis in (-2, -1):
+    for axis, factor in enumerate(factors, -len(factors)):
         size = psfs.shape[axis]
         half = -(-(size // 2) // factor)
         distance = torch.arange(size) - size // 2 - factor * torch.arange(-half, half + 1)[:, None]

@@ -105,8 +105,8 @@ class RingConvolution(BlurOperator):
             psfs.append(self.sample(np.hypot(down, across), turned))
         return torch.from_numpy(np.stack(psfs))
 
-    def psf_at(self, row: float, col: float) -> Tensor:
-        return super().psfs_at(np.array([[row, col]]))[0].squeeze(0)
+    def psf_at(self, *position: float, **named: float) -> Tensor:
+        return super().psfs_at(self._point(position, named))[0].squeeze(0)
 
     def sample(self, radius: float, offsets: np.ndarray) -> np.ndarray:
         """Each channel's PSF at ``radius``. Real offsets point outward, imaginary ones sideways."""

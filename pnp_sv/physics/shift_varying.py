@@ -1,7 +1,9 @@
 """Blur by PSFs that are known at some positions and mixed in between."""
 
 import json
+import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar, Self
 
@@ -14,23 +16,33 @@ from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Boundary, Place, Shape
 from pnp_sv.physics.nodes import corner_to_corner, nodes_at
 from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.physics.resampling import bin_psfs
+from pnp_sv.physics.resampling import bin_psfs, resample_psfs
 from pnp_sv.physics.strips import StripFilter
 from pnp_sv.physics.tiles import TiledFilter
+
+# How messages name a PSF's axes, a grid's and a position's, in an image and in a volume.
+_AXES = {
+    2: ("h, w", "rows, cols", "rows and columns"),
+    3: ("d, h, w", "depths, rows, cols", "planes, rows and columns"),
+}
 
 
 class ShiftVaryingBlur(BlurOperator):
     """y = Σₙ kₙ ∗ (wₙ · x): each source pixel spreads by its own mix of the nodes' PSFs.
 
-    The weights wₙ are bilinear on a grid and linear on the triangles between scattered positions.
-    Beyond the outermost nodes, the nearest holds. A PSF's centre is index ``size // 2``.
+    The weights wₙ are linear along each axis of a grid, and on the triangles or tetrahedra between
+    scattered positions. Beyond the outermost nodes, the nearest holds. A PSF's centre is index
+    ``size // 2``.
 
     Args:
         psfs: One ``(h, w)`` PSF, a ``(rows, cols, h, w)`` grid from corner to corner, or
             ``(n, h, w)`` with ``positions``. For PSFs that differ per channel, put a channel axis
-            before ``h``: ``(rows, cols, C, h, w)`` or ``(n, C, h, w)``.
-        shape: The frame's ``(height, width)``.
-        positions: ``(n, 2)`` rows and columns in pixels of the frame, in any order.
+            before ``h``: ``(rows, cols, C, h, w)`` or ``(n, C, h, w)``. In a volume a PSF is
+            ``(d, h, w)``, and a grid ``(depths, rows, cols)``.
+        shape: The frame's ``(height, width)``, or a volume's ``(depth, height, width)``.
+        positions: Each PSF's ``(row, col)`` or ``(plane, row, col)`` in the frame, in any order.
+        voxel_size: The frame's ``(z, y, x)`` or ``(y, x)`` spacing. Priors use its aspect.
+        psf_voxel_size: That of the PSFs, if it differs. They are resampled to the frame's.
         normalize: Scale each PSF to unit sum. False keeps vignetting.
         place: Set by `cropped`, for a part of a circular frame.
 
@@ -48,17 +60,28 @@ class ShiftVaryingBlur(BlurOperator):
         *,
         positions: Any = None,
         normalize: bool = True,
+        voxel_size: Sequence[float] | None = None,
+        psf_voxel_size: Sequence[float] | None = None,
         place: Place | None = None,
         **settings: Any,
     ) -> None:
-        psfs = checks.real_tensor(psfs, "PSFs")
-        places, layout = _arrange(tuple(psfs.shape), checks.frame_shape(shape), positions)
-        super().__init__(shape=shape, psf_shape=layout[2:], channels=layout[1], **settings)
+        psfs, shape = checks.real_tensor(psfs, "PSFs"), checks.frame_shape(shape, (2, 3))
+        places, counts = _arrange(tuple(psfs.shape), shape, positions)
+        voxel = checks.voxel_sides(voxel_size, "voxel_size", len(shape))
+        if own := checks.voxel_sides(psf_voxel_size, "psf_voxel_size", len(shape)):
+            if voxel is None:
+                raise ValueError("got psf_voxel_size alone; give the frame's voxel_size too")
+            checks.check_unwrapped(psfs.reshape(*counts, *psfs.shape[-len(shape) :]))
+            ratio = np.divide(voxel, own).tolist()
+            psfs = torch.from_numpy(resample_psfs(psfs.detach().cpu().numpy(), ratio))
+        taps = tuple(psfs.shape[-len(shape) :])
+        super().__init__(shape=shape, psf_shape=taps, channels=counts[1], **settings)
+        self.voxel_size = voxel
         self.keep("psfs", psfs)
         if normalize not in (True, False):
             raise ValueError(f"got normalize={normalize!r}; give True or False")
         self.nodes, self.normalize = nodes_at(places, checks.as_place(place, self.shape)), normalize
-        stack = psfs.reshape(layout)
+        stack = psfs.reshape(*counts, *taps)
         checks.check_light(stack if normalize else stack.abs().sum(0, keepdim=True))
         checks.check_unwrapped(stack)
         checks.warn_if_suspicious(stack)
@@ -95,14 +118,15 @@ class ShiftVaryingBlur(BlurOperator):
 
     @property
     def positions(self) -> np.ndarray:
-        """The ``(n, 2)`` rows and columns of the nodes."""
+        """The ``(n, axes)`` positions of the nodes."""
         return self.nodes.positions.copy()
 
     @property
     def kernels(self) -> Tensor:
-        """The ``(n, C, h, w)`` PSFs as they are applied."""
+        """The ``(n, C, *psf_shape)`` PSFs as they are applied."""
         kernels = self.psfs.reshape(-1, self.channels, *self.psf_shape)
-        return kernels / kernels.sum((2, 3), keepdim=True) if self.normalize else kernels
+        axes = tuple(range(2, kernels.ndim))
+        return kernels / kernels.sum(axes, keepdim=True) if self.normalize else kernels
 
     def observe(self, scene: Tensor) -> Tensor:
         return self._filter(scene)(scene)
@@ -113,12 +137,23 @@ class ShiftVaryingBlur(BlurOperator):
     def psfs_at(self, points: np.ndarray) -> Tensor:
         nodes, weights = self.nodes.mix(points)
         kernels = self.kernels
-        shares = torch.from_numpy(weights).to(kernels)[..., None, None, None]
-        return torch.stack([(kernels[n] * s).sum(0) for n, s in zip(nodes, shares, strict=True)])
+        shares = torch.from_numpy(weights).to(kernels)
+        mixed = kernels.new_zeros(len(points), *kernels.shape[1:])
+        for point, k in np.argwhere(weights).tolist():
+            mixed[point].addcmul_(kernels[nodes[point, k]], shares[point, k])
+        return mixed
 
-    def variation_length(self) -> tuple[float, float]:
-        down, across = self.nodes.spacing(self.shape)
-        return float(down), float(across)
+    def variation_length(self) -> tuple[float, ...]:
+        return tuple(map(float, self.nodes.spacing(self.shape)))
+
+    def footprint(self, shape: Shape) -> float:
+        """A volume's spectra: each node's window, widened by the PSF, at four bytes a voxel."""
+        if len(shape) == 2:
+            return 0
+        windows = np.divide(shape, self.variation_length())
+        sides = np.where(windows > 0, np.multiply(shape, 2), shape)
+        sides = sides + (np.ceil(windows) + 1) * self.psf_shape
+        return 4 * self.channels * float(sides.prod()) + 3 * self.psfs.nbytes
 
     def arguments(self) -> dict[str, Any]:
         own = {
@@ -126,25 +161,36 @@ class ShiftVaryingBlur(BlurOperator):
             "positions": torch.from_numpy(self.positions),
             "normalize": self.normalize,
         }
-        return super().arguments() | own | ({"place": self.nodes.place} if self.nodes.place else {})
+        optional = {"place": self.nodes.place, "voxel_size": self.voxel_size}
+        return super().arguments() | own | {name: v for name, v in optional.items() if v}
 
-    def cropped(self, offset: tuple[int, int], shape: Shape) -> Self:
-        """The operator of the part of the sensor whose first pixel is ``offset``, as (row, col)."""
+    def cropped(self, offset: Shape, shape: Shape) -> Self:
+        """The operator of the part of the sensor whose first pixel is at ``offset``."""
         checks.check_crop(offset, shape, self.shape)
         moved = {"shape": shape, "positions": self.positions - offset, "boundary": "open"}
-        place = Place((0, 0), self.shape, True) if self.boundary == "circular" else self.nodes.place
+        ring = Place((0,) * len(shape), self.shape, True)
+        place = ring if self.boundary == "circular" else self.nodes.place
         return self.rebuild(self.arguments() | moved | {"place": place and place.moved(offset)})
 
-    def binned(self, factor: int) -> Self:
-        """The operator of the sensor with ``factor`` × ``factor`` pixels joined into one."""
-        if factor % 1 or not 1 <= factor <= min(self.shape):
+    def binned(self, factor: int | Sequence[int]) -> Self:
+        """The operator of the sensor with ``factor`` × ``factor`` pixels joined into one.
+
+        A factor for each axis bins a volume's planes too.
+        """
+        factors = np.array(
+            [1, factor, factor][-len(self.shape) :] if np.isscalar(factor) else factor
+        )
+        fits = factors.shape == (len(self.shape),) and (factors <= self.shape).all()
+        if not fits or (factors % 1).any() or factors.min() < 1:
             raise ValueError(f"got a binning of {factor}; give a whole number of pixels")
+        factors, same = factors.astype(int), factors.max() == 1
         changes = {
-            "psfs": bin_psfs(self.kernels.detach(), int(factor)),
-            "shape": (int(self.shape[0] // factor), int(self.shape[1] // factor)),
-            "positions": (self.positions + 0.5) / factor - 0.5,
+            "psfs": bin_psfs(self.kernels.detach(), factors.tolist()),
+            "shape": tuple((self.shape // factors).tolist()),
+            "positions": (self.positions + 0.5) / factors - 0.5,
+            "voxel_size": self.voxel_size and (self.voxel_size * factors).tolist(),
             "place": None,
-            "report": {k: v for k, v in self.report.items() if k != "lens" or factor == 1},
+            "report": {k: v for k, v in self.report.items() if k != "lens" or same},
         }
         return self.rebuild(self.arguments() | changes)
 
@@ -156,25 +202,25 @@ class ShiftVaryingBlur(BlurOperator):
         return self.cached("filter", like, build)
 
 
-def _arrange(
-    given: tuple[int, ...], shape: Shape, positions: Any
-) -> tuple[np.ndarray, tuple[int, int, int, int]]:
-    """The nodes' positions, and the ``(n, C, h, w)`` that PSFs of shape ``given`` amount to."""
-    lead = given[:-2]
+def _arrange(given: Shape, shape: Shape, positions: Any) -> tuple[np.ndarray, tuple[int, int]]:
+    """The nodes' positions, and the numbers of nodes and channels in PSFs of shape ``given``."""
+    axes = len(shape)
+    lead = given[:-axes]
+    taps, grid, names = _AXES[axes]
     if positions is None:
-        if len(given) not in (2, 4, 5) and lead != (1,):
+        if len(given) - axes not in (0, axes, axes + 1) and lead != (1,):
             raise ValueError(
-                f"got PSFs of shape {given} and no positions; give one (h, w) PSF, a "
-                "(rows, cols, h, w) or (rows, cols, C, h, w) grid, or (n, h, w) with positions"
+                f"got PSFs of shape {given} and no positions; give one ({taps}) PSF, a ({grid}, "
+                f"{taps}) or ({grid}, C, {taps}) grid, or (n, {taps}) with positions"
             )
-        places = corner_to_corner((*lead, 1, 1)[:2], shape)
+        places = corner_to_corner((*lead, 1, 1, 1)[:axes], shape)
     else:
         places = checks.real_tensor(positions, "positions").detach().numpy()
-        if places.shape[-1:] != (2,):
-            raise ValueError(f"got positions of shape {places.shape}; give (n, 2) rows and columns")
-        places = places.reshape(-1, 2)
-        if len(given) < 2 or len(places) not in (np.prod(lead), np.prod(lead[:-1] or [0])):
+        if places.shape[-1:] != (axes,):
+            raise ValueError(f"got positions of shape {places.shape}; give (n, {axes}) {names}")
+        places = places.reshape(-1, axes)
+        if len(given) < axes or len(places) not in (math.prod(lead), math.prod(lead[:-1] or [0])):
             raise ValueError(
                 f"got PSFs of shape {given} and {len(places)} positions; give one position a PSF"
             )
-    return places, (len(places), int(np.prod(lead)) // len(places), given[-2], given[-1])
+    return places, (len(places), math.prod(lead) // len(places))

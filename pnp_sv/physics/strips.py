@@ -3,8 +3,10 @@
 Such a window is a row's weight times a column's. All the tiles of a column can therefore share
 their transforms along the rows, and be cut apart only for those down the columns. That takes a
 third fewer transforms than separate tiles, and a few large operations in place of many small ones.
+A volume has a third step, along Z, which all its depths take from the same lateral transforms.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -35,9 +37,11 @@ class Span(NamedTuple):
         assert self.weights is not None
         return self.weights[: self.pixels.stop - self.pixels.start]
 
-    def read(self, padded: Tensor, offset: int, size: int) -> Tensor:
+    def read(self, image: Tensor, size: int) -> Tensor:
         """The buffer. Where there are no weights, what lies beyond ``pixels`` does no harm."""
-        buffer = padded.narrow(-1, self.origin + offset, size)
+        before, after = max(-self.origin, 0), max(self.origin + size - image.shape[-1], 0)
+        buffer = image[..., self.origin + before : self.origin + size - after]
+        buffer = F.pad(buffer, (before, after)) if before or after else buffer
         return buffer if self.weights is None else buffer * self.weights
 
     def add(self, image: Tensor, buffer: Tensor) -> None:
@@ -64,6 +68,7 @@ class Band(NamedTuple):
     """Neighbouring columns of tiles, which are filtered together.
 
     ``spectra`` has one ``(C, the columns' frequencies end to end, size)`` for each row of tiles.
+    In a volume it has a last axis too: the depths' frequencies, end to end.
     """
 
     cols: Sequence[Segment]
@@ -86,30 +91,39 @@ class StripFilter:
     bands: Sequence[Band]
     source_shape: Shape
     target_shape: Shape
+    depths: Sequence[Segment] = ()
 
     @classmethod
     def build(
         cls,
-        rows: Sequence[Segment],
-        cols: Sequence[Segment],
-        spectra: Callable[[int, list[int], Shape], Tensor],
+        segments: Sequence[Sequence[Segment]],
+        spectra: Callable[[Shape, list[int], Shape], Tensor],
         shapes: tuple[Shape, Shape],
         like: Tensor,
     ) -> "StripFilter":
-        """``spectra(row, cols, size)`` gives the ``(n, C, ·, ·)`` half spectra at those knots."""
+        """``segments`` are those of each axis. ``spectra(knots, cols, size)`` gives the
+        ``(n, C, …)`` half spectra at the ``knots`` of the other axes and at these of the last.
+        """
+        depths, rows, cols = ((), *segments)[-3:]
 
-        def along(row: Segment, cols: Sequence[Segment]) -> Tensor:
+        def along(outer: Sequence[Segment], cols: Sequence[Segment]) -> Tensor:
+            knots, sizes = tuple(s.knot for s in outer), tuple(s.size for s in outer)
             parts = (
-                spectra(row.knot, [col.knot for col in same], (row.size, size))
+                spectra(knots, [col.knot for col in same], (*sizes, size))
                 for size, same in groupby(cols, lambda col: col.size)
             )
-            return torch.cat([part.permute(1, 0, 3, 2).flatten(1, 2) for part in parts], 1)
+            backwards = range(len(outer) + 2, 1, -1)
+            return _joined([part.permute(1, 0, *backwards).flatten(1, 2) for part in parts], 1)
 
-        tile = max(row.size for row in rows) * max(col.size for col in cols)
+        def of_row(row: Segment, cols: Sequence[Segment]) -> Tensor:
+            outers = [(depth, row) for depth in depths] or [(row,)]
+            return _joined([along(outer, cols) for outer in outers], -1).contiguous()
+
+        tile = math.prod(max(segment.size for segment in axis) for axis in segments)
         count = max(batch_pixels(like.device) // tile, 1)
         groups = [cols[first : first + count] for first in range(0, len(cols), count)]
-        bands = [Band(group, [along(row, group) for row in rows]) for group in groups]
-        return cls(rows, bands, *shapes)
+        bands = [Band(group, [of_row(row, group) for row in rows]) for group in groups]
+        return cls(rows, bands, *shapes, depths)
 
     def mapped(self, change: Callable[[Tensor, Segment, Band], Tensor]) -> "StripFilter":
         """The same tiles with other filters, computed from the present ones."""
@@ -121,45 +135,71 @@ class StripFilter:
 
     @cached_property
     def transposed(self) -> "StripFilter":
+        # A volume's spectra are too large to hold twice.
+        conjugate = torch.conj if self.depths else torch.conj_physical
         with torch.inference_mode(False):
             bands = [
-                Band([col.reversed() for col in cols], [part.conj_physical() for part in spectra])
+                Band([col.reversed() for col in cols], list(map(conjugate, spectra)))
                 for cols, spectra in self.bands
             ]
-        rows = [row.reversed() for row in self.rows]
-        return StripFilter(rows, bands, self.target_shape, self.source_shape)
+        rows, depths = ([part.reversed() for part in axis] for axis in (self.rows, self.depths))
+        return StripFilter(rows, bands, self.target_shape, self.source_shape, depths)
 
     def __call__(self, x: Tensor, *, transpose: bool = False) -> Tensor:
         if transpose:
             return self.transposed(x)
-        top, bottom = _overhang(self.rows, x.shape[2])
-        left, right = _overhang([col for band in self.bands for col in band.cols], x.shape[3])
         channels = max(x.shape[1], len(self.bands[0].spectra[0]))
-        padded = F.pad(x, (left, right, top, bottom)).expand(-1, channels, -1, -1)
-        height, width = self.target_shape
-        result = x.new_zeros(len(x), channels, height, width)
+        x = x.expand(-1, channels, *x.shape[2:])
+        result = x.new_zeros(len(x), channels, *self.target_shape)
         for band in self.bands:
             # In between, the last two axes are the frequency along the rows, and the row.
-            strips = [rfft(col.source.read(padded, left, col.size)).mT for col in band.cols]
-            mixed = torch.cat(strips, 2)
-            filtered = mixed.new_zeros(*mixed.shape[:3], _skewed(height))[..., :height]
-            for row, spectra in zip(self.rows, band.spectra, strict=True):
-                tiles = fft(row.source.read(mixed, top, row.size))
-                row.target.add(filtered, ifft(tiles.mul_(spectra)))
-            for col, strip in zip(band.cols, filtered.split(band.counts, 2), strict=True):
-                col.target.add(result, irfft(strip.mT.contiguous(), col.size))
+            mixed = [
+                torch.cat([rfft(c.source.read(x[:, :, slab], c.size)).mT for c in band.cols], -2)
+                for slab in self._pieces(x.shape[2], x)
+            ]
+            filtered = [
+                self._down(_joined([slab[..., part, :] for slab in mixed], 2), band, part)
+                for part in self._pieces(sum(band.counts), *mixed)
+            ]
+            del mixed
+            for slab in self._pieces(result.shape[2], result):
+                strips = _joined([part[:, :, slab] for part in filtered], -2).split(band.counts, -2)
+                for col, strip in zip(band.cols, strips, strict=True):
+                    col.target.add(result[:, :, slab], irfft(strip.mT.contiguous(), col.size))
         return result
+
+    def _down(self, strip: Tensor, band: Band, frequencies: slice) -> Tensor:
+        """Filter some ``frequencies`` of a band down its columns, and through its depth."""
+        *planes, height, _ = self.target_shape
+        sides = *strip.shape[:2], *planes, strip.shape[-2]
+        filtered = strip.new_zeros(*sides, _skewed(height))[..., :height]
+        for row, spectra in zip(self.rows, band.spectra, strict=True):
+            tiles, own = fft(row.source.read(strip, row.size)), spectra[:, frequencies]
+            row.target.add(filtered, ifft(self._deep(tiles, own) if planes else tiles.mul_(own)))
+        return filtered
+
+    def _deep(self, tiles: Tensor, spectra: Tensor) -> Tensor:
+        lines = tiles.movedim(2, -1).contiguous()
+        filtered = lines.new_zeros(*lines.shape[:-1], self.target_shape[0])
+        sizes = [depth.size for depth in self.depths]
+        for depth, own in zip(self.depths, spectra.split(sizes, -1), strict=True):
+            depth.target.add(filtered, ifft(fft(depth.source.read(lines, depth.size)).mul_(own)))
+        return filtered.movedim(-1, 2).contiguous()
+
+    def _pieces(self, length: int, *whole: Tensor) -> list[slice]:
+        """Cuts an axis of a volume into pieces that stay in cache. An image is one piece."""
+        size = sum(part.numel() * part.element_size() for part in whole) // 4
+        step = max(length * batch_pixels(whole[0].device) // size, 1) if self.depths else length
+        return [slice(first, first + step) for first in range(0, length, step)]
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
 def _skewed(n: int) -> int:
     """An odd number of cache lines. Rows a power of two apart evict each other when transposed."""
     return n + (8 - n) % 16
-
-
-def _overhang(segments: Sequence[Segment], length: int) -> tuple[int, int]:
-    before = max(-segment.source.origin for segment in segments)
-    after = max(segment.source.origin + segment.size for segment in segments) - length
-    return max(before, 0), max(after, 0)
 
 
 def strip_length(n: int) -> int:
@@ -179,4 +219,6 @@ def convolution_segment(
     shortest, pixels, origin = convolution_span(start, len(weights), k, frame)
     size = strip_length(shortest)
     source = windowed_span(start, weights, size, like)
+    if len(weights) == frame + k - 1 and (weights == 1).all():  # The whole scene needs no window.
+        source = source._replace(weights=None)
     return Segment(knot, size, source, Span(pixels, origin, None))

@@ -4,6 +4,7 @@ Hirsch et al., "Efficient Filter Flow for Space-Variant Multiframe Blind Deconvo
 windows may have any shape; those of a grid go faster through `pnp_sv.physics.strips`.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
@@ -12,25 +13,23 @@ import numpy as np
 import torch
 from scipy.fft import next_fast_len
 from torch import Tensor
-from torch.fft import irfft2, rfft2
+from torch.fft import irfftn, rfftn
 
-from pnp_sv.physics.boundary import Margin
+from pnp_sv.physics.boundary import Margin, Shape
 
-Box = tuple[slice, slice]
+Box = tuple[slice, ...]
 
 
 class Window(NamedTuple):
-    """The weight of one node over the box of the scene whose first pixel is ``(top, left)``."""
+    """The weight of one node over the box of the scene whose first pixel is ``corner``."""
 
     node: int
-    top: int
-    left: int
+    corner: Shape
     weights: np.ndarray
 
     @property
     def box(self) -> Box:
-        height, width = self.weights.shape
-        return slice(self.top, self.top + height), slice(self.left, self.left + width)
+        return tuple(map(slice, self.corner, np.add(self.corner, self.weights.shape).tolist()))
 
 
 class Patch(NamedTuple):
@@ -45,14 +44,14 @@ class Tile:
     """Carries a window of the scene, its source, to the part of the frame that it lights."""
 
     def __init__(self, window: Window, margin: Margin, like: Tensor) -> None:
-        (height, width), (h, w) = window.weights.shape, margin.psf_shape
-        tall, rows, top = convolution_span(window.top, height, h, margin.frame[0])
-        wide, cols, left = convolution_span(window.left, width, w, margin.frame[1])
+        sides = window.weights.shape
+        spans = map(convolution_span, window.corner, sides, margin.psf_shape, margin.frame)
+        shortest, pixels, origins = zip(*spans, strict=True)
         weights = torch.from_numpy(window.weights).to(like.dtype).to(like.device)
-        lit = slice(rows.start - top, rows.stop - top), slice(cols.start - left, cols.stop - left)
-        self.node, self.size = window.node, (fast_length(tall), fast_length(wide))
-        self.source = Patch(window.box, (slice(height), slice(width)), weights)
-        self.target = Patch((rows, cols), lit, None)
+        lit = tuple(slice(p.start - o, p.stop - o) for p, o in zip(pixels, origins, strict=True))
+        self.node, self.size = window.node, tuple(map(fast_length, shortest))
+        self.source = Patch(window.box, tuple(map(slice, sides)), weights)
+        self.target = Patch(pixels, lit, None)
 
 
 class Batch:
@@ -62,16 +61,16 @@ class Batch:
         self.tiles, self.size, self.nodes = tiles, tiles[0].size, [tile.node for tile in tiles]
 
     def cut(self, image: Tensor, *, target: bool) -> Tensor:
-        """The ``(tiles, B, C, ·, ·)`` spectra of the source or target patches of an image."""
+        """The ``(tiles, B, C, …)`` spectra of the source or target patches of an image."""
         buffers = image.new_zeros(len(self.tiles), *image.shape[:2], *self.size)
         for i, tile in enumerate(self.tiles):
             patch = tile.target if target else tile.source
             _add(buffers[i, :, :, *patch.buffer], image[:, :, *patch.image], patch.weights)
-        return rfft2(buffers)
+        return rfftn(buffers, self.size)
 
     def paste(self, image: Tensor, spectra: Tensor, *, target: bool) -> None:
         """The reverse of `cut`: add the tiles to an image."""
-        for tile, pixels in zip(self.tiles, irfft2(spectra, self.size), strict=True):
+        for tile, pixels in zip(self.tiles, irfftn(spectra, self.size), strict=True):
             patch = tile.target if target else tile.source
             _add(image[:, :, *patch.image], pixels[:, :, *patch.buffer], patch.weights)
 
@@ -79,18 +78,18 @@ class Batch:
 def batched(windows: list[Window], margin: Margin, like: Tensor, pixels: int) -> Iterator[Batch]:
     """The windows' tiles, in batches of up to so many ``pixels``."""
     tiles = sorted((Tile(window, margin, like) for window in windows), key=lambda tile: tile.size)
-    for (height, width), same in groupby(tiles, lambda tile: tile.size):
-        group, count = list(same), max(pixels // (height * width), 1)
+    for size, same in groupby(tiles, lambda tile: tile.size):
+        group, count = list(same), max(pixels // math.prod(size), 1)
         yield from (Batch(group[first : first + count]) for first in range(0, len(group), count))
 
 
 class TiledFilter:
-    """A sum of windowed convolutions with ``(n, C, h, w)`` kernels, and its exact transpose."""
+    """A sum of windowed convolutions with ``(n, C, *taps)`` kernels, and its exact transpose."""
 
     def __init__(self, windows: list[Window], kernels: Tensor, margin: Margin) -> None:
         self.margin, self.channels = margin, kernels.shape[1]
         batches = batched(windows, margin, kernels, batch_pixels(kernels.device))
-        self.parts = [(batch, rfft2(kernels[batch.nodes, None], batch.size)) for batch in batches]
+        self.parts = [(batch, rfftn(kernels[batch.nodes, None], batch.size)) for batch in batches]
 
     def __call__(self, x: Tensor, *, transpose: bool = False) -> Tensor:
         shape = self.margin.scene if transpose else self.margin.frame

@@ -1,4 +1,4 @@
-"""The edge of a solver: whatever the user holds, to ``(B, C, H, W)`` and back."""
+"""The edge of a solver: whatever the user holds, to ``(B, C, *space)`` and back."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from pnp_sv.channels import channels_last
+from pnp_sv.physics.checks import by
 
-_LAYOUTS = "(H, W), (C, H, W), (H, W, C) or (B, C, H, W)"
+_LAYOUTS = {
+    2: "(H, W), (C, H, W), (H, W, C) or (B, C, H, W)",
+    3: "(D, H, W), (C, D, H, W), (D, H, W, C) or (B, C, D, H, W)",
+}
 
 
 @dataclass(frozen=True)
@@ -20,33 +24,36 @@ class Layout:
     channels_last: bool
     double: bool
     device: torch.device | None
+    axes: int = 2
 
     @classmethod
-    def of(cls, y: Any, frame: tuple[int, int] | None) -> "Layout":
+    def of(cls, y: Any, frame: tuple[int, ...] | None) -> "Layout":
         """``frame`` is the operator's, if it has one; it tells (C, H, W) from (H, W, C)."""
         shape = tuple(np.shape(y))
-        if len(shape) not in (2, 3, 4) or 0 in shape:
-            raise ValueError(f"got y of shape {shape}; give {_LAYOUTS}")
-        last = len(shape) == 3 and channels_last(shape, frame)
-        if frame is not None and not last and shape[-2:] != frame:
+        axes = len(frame) if frame else 3 if len(shape) == 5 else 2
+        if not 0 <= len(shape) - axes <= 2 or 0 in shape:
+            raise ValueError(f"got y of shape {shape}; give {_LAYOUTS[axes]}")
+        last = len(shape) == axes + 1 and channels_last(shape, frame)
+        if frame is not None and not last and shape[-axes:] != frame:
             raise ValueError(
-                f"got y of shape {shape}, but the operator is for {frame[0]}×{frame[1]} "
-                f"frames; give {_LAYOUTS} of that size, or build the operator for this one"
+                f"got y of shape {shape}, but the operator is for {by(frame)} frames; give "
+                f"{_LAYOUTS[axes]} of that size, or build the operator for this one"
             )
         if isinstance(y, Tensor):
-            return cls(shape, last, y.dtype == torch.float64, y.device)
+            return cls(shape, last, y.dtype == torch.float64, y.device, axes)
         # An array that knows its type, such as one of Dask or Zarr, is not read for it.
         dtype = y.dtype if hasattr(y, "dtype") else np.asarray(y).dtype
-        return cls(shape, last, dtype.name == "float64", None)
+        return cls(shape, last, dtype.name == "float64", None, axes)
 
     @property
     def counts(self) -> tuple[int, int]:
         """The numbers of images and of channels."""
-        batch, channels = (1, 1, *(self.shape[-1:] if self.channels_last else self.shape[:-2]))[-2:]
+        lead = self.shape[-1:] if self.channels_last else self.shape[: -self.axes]
+        batch, channels = (1, 1, *lead)[-2:]
         return batch, channels
 
     def pack(self, values: Any, name: str = "y") -> np.ndarray:
-        """A float64 ``(B, C, H, W)`` copy. Masked entries of a masked array become NaN."""
+        """A float64 ``(B, C, *space)`` copy. Masked entries of a masked array become NaN."""
         if isinstance(values, Tensor):
             values = values.detach().cpu()
             values = (values.double() if values.is_floating_point() else values).numpy()
@@ -54,7 +61,7 @@ class Layout:
         if values.dtype.kind not in "biuf":
             raise ValueError(f"got {name} of type {values.dtype}; give real numbers")
         array = values.astype(np.float64).filled(np.nan)
-        if self.channels_last and array.ndim == 2:
+        if self.channels_last and array.ndim == self.axes:
             array = array[..., None]
         try:
             array = np.broadcast_to(array, self.shape)
@@ -62,10 +69,10 @@ class Layout:
             message = f"got {name} of shape {values.shape} for y of shape {self.shape}"
             raise ValueError(message) from None
         array = np.moveaxis(array, -1, 0) if self.channels_last else array
-        return array.reshape((1,) * (4 - array.ndim) + array.shape)
+        return array.reshape((1,) * (self.axes + 2 - array.ndim) + array.shape)
 
     def unpack(self, x: np.ndarray) -> Any:
-        for _ in range(4 - len(self.shape)):
+        for _ in range(self.axes + 2 - len(self.shape)):
             x = x[0] if len(x) == 1 else x
         x = np.moveaxis(x, 0, -1) if self.channels_last else x
         floats = np.float64 if self.double else np.float32

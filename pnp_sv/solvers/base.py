@@ -57,7 +57,7 @@ class Solver(ABC):
         screen: Look for faulty and clipped pixels, stripes, an offset, the operator's error and
             points. Without it, the model is the operator and the noise.
         data_range: The values that a prior sees as 0 and 1. By default they follow the image.
-        colour: Whether three channels are RGB, or unrelated images.
+        colour: Whether three channels are RGB, or unrelated images, as a volume's always are.
         device: Where to compute. By default, where y is; ``"auto"`` takes CUDA if there is one.
         dtype: The working precision.
     """
@@ -189,7 +189,8 @@ class Solver(ABC):
             raise ValueError(f"got {channels} channels; give a mosaic as (H, W) or (B, 1, H, W)")
         if physics.channels not in (1, channels):
             raise ValueError(f"got {channels} channels; the operator has {physics.channels}")
-        return channels if physics.mixes_channels or (self.colour and channels == 3) else 1
+        colour = self.colour and channels == 3 and len(physics.shape or ()) != 3
+        return channels if physics.mixes_channels or colour else 1
 
     def samples(self, y: Any, weights: Any = None) -> Iterator[Sample]:
         """Each part of ``y`` that is solved on its own, beside its operator."""

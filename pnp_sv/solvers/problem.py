@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
 from pnp_sv.filters import ramp
-from pnp_sv.physics.data_step import Linear, conjugate_gradients
+from pnp_sv.physics.data_step import conjugate_gradients
 from pnp_sv.physics.model import Model
+from pnp_sv.physics.power import Linear
 
 _MOST_STEPS = 60
 _MOST_PLAIN_STEPS = 200
