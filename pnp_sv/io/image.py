@@ -27,7 +27,7 @@ AXES = {
 }
 
 Index = tuple[int, ...]
-WHOLE = slice(None), slice(None)
+WHOLE: Box = ()
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,14 @@ class Image:
 
     ``data`` is a NumPy array, or a `LazyArray` that leaves a large file on disk. Whatever the
     ``metadata`` says of channels or planes that the data do not have is dropped.
+
+    In the view that `as_volumes` gives, ``depth`` names an axis that is part of each "plane".
     """
 
     data: Any
     axes: str
     metadata: Metadata = field(default_factory=Metadata)
+    depth: str = field(default="", kw_only=True)
 
     def __post_init__(self) -> None:
         known = self.axes.replace("Q", "")
@@ -68,17 +71,44 @@ class Image:
     @property
     def rows(self) -> str:
         """The axis down a plane. A scanning microscope's vertical section has Z there."""
-        return "Z" if self.size("Y") == 1 < self.size("Z") else "Y"
+        return "Z" if self.size("Y") == 1 < self.size("Z") and not self.depth else "Y"
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.size(self.rows), self.size("X")
+    def space(self) -> str:
+        """The axes within a plane, or a volume."""
+        return self.depth + self.rows + "X"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(self.size, self.space))
+
+    @property
+    def depth_axis(self) -> str:
+        """The axis along which the planes can form volumes: Z, or else the only Q. Or ``""``."""
+        axis = "Z" if "Z" in self.axes else "Q"
+        fits = self.axes.count(axis) == 1 and self.size(axis) > 1 and self.rows == "Y"
+        return axis if fits else ""
+
+    def as_volumes(self) -> "Image":
+        """A view in which each "plane" is a volume, along `depth_axis`."""
+        if not self.depth_axis:
+            raise ValueError(
+                f"got an image of axes {self.axes} {self.data.shape} for a 3-D blur; name the axis "
+                "that is depth, as in --axes ZYX, or give --planes for the PSF's plane in focus"
+            )
+        return replace(self, depth=self.depth_axis)
 
     @property
     def spacing(self) -> tuple[float, float] | None:
         """The distance between a plane's rows and between its columns, in µm."""
         down, across = self.metadata.pixel_size or (None, None)
         return pair(down if self.rows == "Y" else self.metadata.z_step, across)
+
+    @property
+    def voxel_size(self) -> tuple[float, float, float] | None:
+        """As (z, y, x) in µm, if the file states all three."""
+        meta = self.metadata
+        return (meta.z_step, *meta.pixel_size) if meta.z_step and meta.pixel_size else None
 
     @property
     def colours(self) -> int:
@@ -92,17 +122,21 @@ class Image:
 
     @property
     def stack_axes(self) -> str:
-        return "".join(axis for axis in self.axes if axis not in ("S", self.rows, "X"))
+        return "".join(axis for axis in self.axes if axis not in "S" + self.space)
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return self.stack.shape[: len(self.stack_axes)]
 
     @property
     def plane_counts(self) -> tuple[int, ...]:
         """The shape of the data, with 1 for the axes within a plane."""
         sides = zip(self.axes, self.data.shape, strict=True)
-        return tuple(n if axis in self.stack_axes else 1 for axis, n in sides)
+        return tuple(n if axis in self.stack_axes + self.depth else 1 for axis, n in sides)
 
     @property
     def stack(self) -> Any:
-        """A view of the data as ``(*stack_axes, S, rows, X)``."""
+        """A view of the data as ``(*stack_axes, S, *space)``."""
         return self.stacked(self.data)
 
     def stacked(self, data: Array) -> Any:
@@ -110,21 +144,22 @@ class Image:
         data, axes = (
             (data, self.axes) if "S" in self.axes else (with_last_axis(data), self.axes + "S")
         )
-        last = [axes.index(axis) for axis in ("S", self.rows, "X")]
+        last = [axes.index(axis) for axis in "S" + self.space]
         return data.transpose([i for i in range(len(axes)) if i not in last] + last)
 
     def indices(self) -> Iterator[Index]:
         """The place of each plane in `stack`."""
-        return np.ndindex(self.stack.shape[:-3])
+        return np.ndindex(self.stack_shape)
 
     def plane(self, index: Index) -> Any:
-        """A view of one plane, as ``(S, rows, X)``."""
+        """A view of one plane, as ``(S, *space)``."""
         return part(self.stack, index)
 
     @property
     def planes(self) -> np.ndarray:
-        """Every plane but alpha, as ``(n, rows, X)``."""
-        return self.stack[..., : self.colours, :, :].reshape(-1, *self.shape)
+        """Every plane but alpha, as ``(n, *space)``."""
+        colours = *(slice(None) for _ in self.stack_axes), slice(self.colours)
+        return self.stack[colours].reshape(-1, *self.shape)
 
     def curve(self, linearize: bool | None = None) -> Curve:
         """How the values encode light. ``linearize`` overrides the file: sRGB, or linear."""
@@ -134,7 +169,7 @@ class Image:
         return SRGB if (meta.srgb if linearize is None else linearize) else LINEAR
 
     def light(self, index: Index, box: Box = WHOLE, linearize: bool | None = None) -> np.ndarray:
-        """Part of a plane, as ``(1 or 3, h, w)`` floats in linear light. White keeps its value."""
+        """Part of a plane, as ``(1 or 3, *space)`` floats in linear light. White is kept."""
         values, curve = np.asarray(self.plane(index)[: self.colours, *box]), self.curve(linearize)
         if curve is LINEAR:
             return values.astype(np.promote_types(values.dtype, np.float32))
@@ -162,7 +197,7 @@ class Image:
         if self.metadata.mosaic:
             raise ValueError(f"got mosaics whose rows run both ways; make all {order}")
         data = flipped(self.data, self.axes.index(self.rows))
-        return Image(data, self.axes, replace(self.metadata, row_order=order))
+        return replace(self, data=data, metadata=replace(self.metadata, row_order=order))
 
     def including(self, axis: str) -> "Image":
         """A view that has this axis, if only of length 1."""
@@ -176,7 +211,7 @@ class Image:
         meta = self.metadata
         if meta.stamps is not None:
             meta = replace(meta, stamps=view(meta.stamps))
-        return Image(view(self.data), axes, meta)
+        return Image(view(self.data), axes, meta, depth=self.depth)
 
 
 def recorded(data: Array, axes: str, stated: Metadata, record: Mapping[str, Any]) -> Image:

@@ -1,7 +1,8 @@
 """Pictures of operators and results. They use no global Matplotlib state."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,6 +10,9 @@ from matplotlib.figure import Figure
 
 from pnp_sv.atomic import atomic
 from pnp_sv.physics import BlurOperator, ShiftVaryingNeuralOperator
+
+# A view is thinned to at most this many pixels each way.
+_MOST_PIXELS = 2000
 
 
 def mosaic(tiles: np.ndarray) -> np.ndarray:
@@ -75,7 +79,7 @@ def field_figure(physics: BlurOperator, count: int = 7) -> Figure:
 def comparison_figure(images: Mapping[str, np.ndarray]) -> Figure:
     """``(C, H, W)`` images side by side on one intensity scale, over a magnified corner of each."""
     height, width = next(iter(images.values())).shape[-2:]
-    step, side = max(height, width) // 2000 + 1, min(max(min(height, width) // 3, 1), 400)
+    step, side = max(height, width) // _MOST_PIXELS + 1, min(max(min(height, width) // 3, 1), 400)
     # Only what is shown is read, and that is without any alpha.
     colours = [slice(3 if len(image) >= 3 else 1) for image in images.values()]
     views = [
@@ -88,6 +92,57 @@ def comparison_figure(images: Mapping[str, np.ndarray]) -> Figure:
         draw_image(column[0], whole, title, (low, high))
         draw_image(column[1], corner, "Top left corner", (low, high))
     return figure
+
+
+def views_figure(
+    volumes: Mapping[str, Any],
+    voxel_size: Sequence[float] | None = None,
+    *,
+    at: tuple[int, int] | None = None,
+    project: bool = False,
+    same_scale: bool = True,
+    gamma: float = 1.0,
+) -> Figure:
+    """``(D, H, W)`` volumes of one shape side by side, each as an XY view over an XZ view.
+
+    Args:
+        voxel_size: As (z, y, x). It gives the views their true proportions.
+        at: The plane and the row that are shown. By default the first volume's busiest.
+        project: Show the maximum along each axis instead.
+        same_scale: All get the last one's intensity scale. Otherwise each has its own.
+        gamma: Below 1 it brings out faint light.
+    """
+    first = next(iter(volumes.values()))
+    (depth, height, width), (dz, dy, dx) = first.shape, voxel_size or (1, 1, 1)
+    step = max(height, width) // _MOST_PIXELS + 1
+    if project:
+        titles = "XY, maximum", "XZ, maximum"
+        views = [[np.nanmax(volume, axis) for axis in (0, 1)] for volume in volumes.values()]
+    else:
+        plane, row = at or _busiest(first)
+        titles = f"XY, plane {plane}", f"XZ, row {row}"
+        views = [[v[plane, ::step, ::step], v[:, row, ::step]] for v in volumes.values()]
+
+    # Each view's height over its width. A sliver or a tower is stretched, so that it can be read.
+    heights = np.clip([height * dy / (width * dx), depth * dz / (width * dx)], 0.05, 4)
+    side = min(5, 9 / heights.sum())
+    figure = Figure((max(side, 3) * len(views), side * heights.sum() + 0.8), layout="constrained")
+    axes = figure.subplots(2, len(views), squeeze=False, height_ratios=heights)
+    for column, name, own in zip(axes.T, volumes, views, strict=True):
+        values = np.concatenate([view.ravel() for view in (views[-1] if same_scale else own)])
+        low, high = np.nanquantile(values.astype(float), [0.001, 0.9999])
+        for panel, view, title, tall in zip(column, own, titles, heights, strict=True):
+            shown = ((view - low) / (high - low or 1)).clip(0, 1) ** gamma
+            panel.imshow(shown, "gray", vmin=0, vmax=1, extent=(0, 1, tall, 0))
+            label(panel, f"{name}: {title}")
+    return figure
+
+
+def _busiest(volume: Any) -> tuple[int, int]:
+    """The plane, and the row through all planes, whose values vary most."""
+    step = max(volume.shape[1:]) // 256 + 1
+    overview = np.nan_to_num(volume[:, ::step, ::step].astype(np.float32))
+    return int(overview.var((1, 2)).argmax()), step * int(overview.var((0, 2)).argmax())
 
 
 def save_figure(figure: Figure, path: Path) -> None:
