@@ -19,6 +19,7 @@ from .io import read_image as read_image
 from .io import read_positions as read_positions
 from .io import write_image as write_image
 from .networks import ShiVaNet as ShiVaNet
+from .optics import Microscope as Microscope
 from .optics import SeidelLens as SeidelLens
 from .optics import ZernikeLens as ZernikeLens
 from .physics import BlurOperator as BlurOperator

@@ -3,11 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from itertools import product
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from pnp_sv.optics.field import PSFField
 
 _LARGEST_PSF = 1025
 _THESIS_SAMPLES, _MOST_SAMPLES = 256, 2**14
@@ -100,6 +103,38 @@ class Lens(ABC):
         intensity = torch.view_as_real(transform @ pupil @ transform.T).square().sum(-1).double()
         pixels = weights @ (intensity.view(size, order, size, order) @ weights) / 4
         return pixels * (step / (2 * self.resolution)) ** 2 / aperture.square().sum()
+
+    def psf_field(
+        self,
+        shape: tuple[int, ...],
+        *,
+        grid: tuple[int, ...] | None = None,
+        size: Any = None,
+        centred: bool = False,
+    ) -> PSFField:
+        """A ``grid`` of PSFs from corner to corner of a frame, where the field height is 1."""
+        grid = (9, 9) if grid is None else grid
+        if len(shape) != 2:
+            raise ValueError(f"got shape={shape}; give (height, width), or use a Microscope")
+        if len(grid) != 2 or min(grid) < 1:
+            raise ValueError(f"got grid={grid}; give the numbers of rows and columns of PSFs")
+        if np.ndim(size):
+            raise ValueError(f"got psf_size={size}; a lens's PSFs are square, so give one number")
+        half = (np.array(shape) - 1) / 2
+        knots = (
+            np.linspace(0, 2 * h, n) if n > 1 else [h] for h, n in zip(half, grid, strict=True)
+        )
+        positions = np.array(list(product(*knots)))
+        fields = (positions - half) / (np.hypot(*half) or 1)
+        if size is None:
+            widest = max(fields, key=lambda field: self.spot_radius(tuple(field)))
+            size = self.psf_size(tuple(widest))
+        psfs = torch.stack([self.psf(tuple(field), size, centred=centred) for field in fields])
+        return PSFField(psfs=psfs, positions=positions, report=self._report(fields, centred))
+
+    def _report(self, fields: np.ndarray, centred: bool) -> dict[str, Any]:
+        """What an operator keeps of this lens."""
+        return {}
 
     def rays(self, field: tuple[float, float] = (0.0, 0.0)) -> np.ndarray:
         """Where rays from all over the pupil land: ``(n, 2)`` pixels from the ideal point."""

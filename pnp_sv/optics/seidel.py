@@ -1,9 +1,11 @@
 """A rotationally symmetric lens with the primary aberrations."""
 
+import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 from torch import Tensor
 
 from pnp_sv.optics.lens import Lens
@@ -45,6 +47,11 @@ class SeidelLens(Lens):
     def scaled(self, factor: float) -> Self:
         """The same lens with every coefficient multiplied by ``factor``."""
         return replace(self, **{name: factor * getattr(self, name) for name in COEFFICIENTS})
+
+    def _report(self, fields: np.ndarray, centred: bool) -> dict[str, Any]:
+        report = {"lens": asdict(self), "fields": fields.tolist(), "centred": centred}
+        # A subclass has terms that the six coefficients do not describe.
+        return json.loads(json.dumps(report, default=float)) if type(self) is SeidelLens else {}
 
     def wavefront(self, field: tuple[float, float], rows: Tensor, cols: Tensor) -> Tensor:
         h2 = field[0] ** 2 + field[1] ** 2

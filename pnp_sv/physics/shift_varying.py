@@ -1,17 +1,15 @@
 """Blur by PSFs that are known at some positions and mixed in between."""
 
-import json
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.optics import Lens, SeidelLens
+from pnp_sv.optics import Optics
 from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Boundary, Place, Shape
 from pnp_sv.physics.nodes import corner_to_corner, nodes_at
@@ -25,6 +23,8 @@ _AXES = {
     2: ("h, w", "rows, cols", "rows and columns"),
     3: ("d, h, w", "depths, rows, cols", "planes, rows and columns"),
 }
+# The entries of a report that hold for one size of pixel only.
+_OPTICS = "lens", "microscope"
 
 
 class ShiftVaryingBlur(BlurOperator):
@@ -89,32 +89,27 @@ class ShiftVaryingBlur(BlurOperator):
     @classmethod
     def from_lens(
         cls,
-        lens: Lens,
+        lens: Optics,
         shape: Shape,
         *,
-        grid: Shape = (9, 9),
-        psf_size: int | None = None,
+        grid: Shape | None = None,
+        psf_size: int | Sequence[int] | None = None,
         centred: bool = False,
         boundary: Boundary = "open",
     ) -> Self:
-        """Sample a lens whose axis meets the frame's centre, with field height 1 at its corners.
+        """Sample a `Lens` over a frame, or a `Microscope` through a volume or in its focal plane.
 
-        ``psf_size`` defaults to the box that holds 98% of the light of the widest PSF.
-        ``centred`` centres each PSF on its centroid, which leaves distortion out. The ``report``
-        records a Seidel lens, so that training can vary it.
+        A lens's axis meets the frame's centre, with field height 1 at its corners, and ``grid`` is
+        9×9. A microscope gets as many depths as its PSF needs. ``psf_size`` defaults to a box that
+        holds 98% of the light of the widest PSF. ``centred`` centres each PSF on its centroid,
+        which leaves distortion out. The ``report`` records a microscope, or a Seidel lens so that
+        training can vary it.
         """
-        half = (np.array(checks.frame_shape(shape)) - 1) / 2
-        positions = corner_to_corner(grid, shape)
-        fields = (positions - half) / (np.hypot(*half) or 1)
-        if psf_size is None:
-            widest = max(fields, key=lambda field: lens.spot_radius(tuple(field)))
-            psf_size = lens.psf_size(tuple(widest))
-        psfs = torch.stack([lens.psf(tuple(field), psf_size, centred=centred) for field in fields])
-        report = {"lens": asdict(lens), "fields": fields.tolist(), "centred": centred}
-        known = json.loads(json.dumps(report, default=float)) if type(lens) is SeidelLens else {}
+        shape = checks.frame_shape(shape, (2, 3))
+        field = lens.psf_field(shape, grid=grid, size=psf_size, centred=centred)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(pedestal|off centre)", checks.PSFWarning)
-            return cls(psfs, shape, positions=positions, boundary=boundary, report=known)
+            return cls(shape=shape, boundary=boundary, **vars(field))
 
     @property
     def positions(self) -> np.ndarray:
@@ -190,7 +185,7 @@ class ShiftVaryingBlur(BlurOperator):
             "positions": (self.positions + 0.5) / factors - 0.5,
             "voxel_size": self.voxel_size and (self.voxel_size * factors).tolist(),
             "place": None,
-            "report": {k: v for k, v in self.report.items() if k != "lens" or same},
+            "report": {k: v for k, v in self.report.items() if same or k not in _OPTICS},
         }
         return self.rebuild(self.arguments() | changes)
 
