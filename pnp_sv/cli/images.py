@@ -4,6 +4,7 @@ import os
 import threading
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,11 +29,14 @@ def deblur(
     output: o.Output,
     positions: o.Positions = None,
     grid: o.Grid = None,
+    psf_axes: o.PsfAxes = None,
+    planes: o.Planes = False,
     boundary: o.Boundary = None,
     normalize: o.Normalize = True,
     offset: o.Offset = None,
     binning: o.Binning = 1,
     psf_background: o.PsfBackground = 0,
+    centre_psf: o.CentrePsf = False,
     solver: Annotated[str, solving("dpir, hqs, red, fista, rl, wiener or shivanet.")] = "dpir",
     denoiser: Annotated[
         str | None, solving("A prior's name, such as drunet or tv, or a trained file.")
@@ -60,12 +64,13 @@ def deblur(
     ] = None,
     device: o.Device = "auto",
     memory: Annotated[
-        str, option("A plane that would need more than this is solved in blocks.")
+        str, option("A plane or volume that would need more is solved in blocks.")
     ] = "1.5GiB",
     scheduler: Annotated[
         str | None, option("A dask.distributed cluster to solve on.", metavar="ADDRESS")
     ] = None,
     axes: o.Axes = None,
+    voxel_size: o.VoxelSize = None,
     mosaic: o.Mosaic = None,
     dtype: o.Dtype = None,
     suffix: o.Suffix = None,
@@ -80,7 +85,7 @@ def deblur(
     from pnp_sv.pipeline.blocks import in_bytes
     from pnp_sv.pipeline.workers import workers_at
     from pnp_sv.registry import make_solver, solver_class
-    from pnp_sv.reports.figures import comparison_figure, save_figure
+    from pnp_sv.reports.figures import save_figure
 
     solver_class(solver)
     in_bytes(memory)
@@ -105,11 +110,10 @@ def deblur(
                 checkpoint=beside(job.target, "blocks"),
                 record=record,
                 progress=progress,
+                name=str(job.source),
             )
         if preview:
-            middle = tuple(n // 2 for n in image.stack.shape[:-3])
-            planes = {"Before": image.plane(middle), "After": result.plane(middle)}
-            save_figure(comparison_figure(planes), job.extras[0])
+            save_figure(_preview(image, result, physics), job.extras[0])
         return result
 
     inputs = {"mask": mask, "weights": weights}
@@ -127,17 +131,21 @@ def simulate(
     output: o.Output,
     positions: o.Positions = None,
     grid: o.Grid = None,
+    psf_axes: o.PsfAxes = None,
+    planes: o.Planes = False,
     boundary: o.Boundary = None,
     normalize: o.Normalize = True,
     offset: o.Offset = None,
     binning: o.Binning = 1,
     psf_background: o.PsfBackground = 0,
+    centre_psf: o.CentrePsf = False,
     noise: Annotated[
         str | None,
         option("A standard deviation, or gain=G,read_noise=R,offset=O. By default none."),
     ] = None,
     seed: o.Seed = 0,
     axes: o.Axes = None,
+    voxel_size: o.VoxelSize = None,
     dtype: o.Dtype = None,
     suffix: o.Suffix = None,
     linearize: o.Linearize = None,
@@ -163,6 +171,21 @@ def simulate(
         )
 
     _process(ctx, blur, {})
+
+
+def _preview(before: "ps.Image", after: "ps.Image", physics: "ps.BlurOperator") -> Any:
+    """The middle plane of an image, or views of its middle volume, in green if it is RGB."""
+    from pnp_sv.io.lazy import part
+    from pnp_sv.reports.figures import comparison_figure, views_figure
+
+    if len(physics.shape) == 3:
+        before, after = before.as_volumes(), after.as_volumes()
+    middle = tuple(n // 2 for n in before.stack_shape)
+    shown = {"Before": before.plane(middle), "After": after.plane(middle)}
+    if not before.depth:
+        return comparison_figure(shown)
+    volumes = {name: part(values, [before.colours // 2]) for name, values in shown.items()}
+    return views_figure(volumes, physics.voxel_size)
 
 
 def _process(
@@ -192,7 +215,9 @@ def _process(
         **o.values(ctx, "overwrite", "suffix"),
     )
     settings = o.values(ctx, "boundary", "normalize", "binning", "psf_background")
-    settings |= {name: o.pair(name, given[name]) for name in ("grid", "offset")}
+    settings |= o.values(ctx, "psf_axes", "centre_psf", "planes")
+    settings |= {name: o.sides(name, given[name]) for name in ("grid", "offset")}
+    geometry = o.geometry(given["voxel_size"])
     blur = ps.pipeline.OperatorSource(
         psf=others["psf"], positions=others.get("positions"), **settings
     )
@@ -203,6 +228,7 @@ def _process(
             image = ps.read_image(
                 job.source, axes=given["axes"], mosaic=given.get("mosaic"), large=large
             )
+            image = replace(image, metadata=replace(image.metadata, **geometry))
             check_writable(job.target, outline(image), given["dtype"])
             physics = blur.operator(image)
         result = transform(job, image, physics)

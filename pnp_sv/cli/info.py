@@ -36,6 +36,12 @@ def _operator(physics: "ps.BlurOperator") -> Iterator[tuple[str, str]]:
     yield "operator", type(physics).__name__
     yield "frame", "×".join(map(str, physics.shape))
     yield "PSFs", "×".join(map(str, physics.psf_shape))
+    if physics.voxel_size:
+        yield "voxel size", ", ".join(f"{side:.6g}" for side in physics.voxel_size) + " µm"
+    if isinstance(physics, ps.ShiftVaryingBlur) and len(physics.shape) == 3:
+        places = physics.positions.tolist()
+        depths, across = len({p[0] for p in places}), len({tuple(p[1:]) for p in places})
+        yield "nodes", f"{len(places)}, at {depths} depth(s) and {across} place(s) in the field"
     yield "channels", str(physics.channels)
     yield "boundary", physics.boundary
     yield "error", f"{physics.error:.2%} of an image's range"

@@ -1,6 +1,8 @@
 """Options that several commands share, and the reading of their values."""
 
+import math
 import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -34,25 +36,41 @@ Overwrite = Annotated[bool, option("Replace outputs that exist.", "--overwrite")
 Seed = Annotated[int, option("Seed of the random numbers.", min=0)]
 Device = Annotated[str, option("Where to compute: auto, cpu, cuda, cuda:1, …")]
 
-Psf = Annotated[Path, blur("One PSF, a stack of them (row by row), or a saved operator.")]
-Positions = Annotated[Path | None, blur("A table of each PSF's x and y, in pixels.")]
-Grid = Annotated[str | None, blur("The stack's rows and columns, if not square.", metavar="RxC")]
+Psf = Annotated[Path, blur("One PSF in 2-D or 3-D, a stack of them, or a saved operator.")]
+Positions = Annotated[
+    Path | None, blur("A table of each PSF's x and y, and z if it is 3-D, in pixels.")
+]
+Grid = Annotated[
+    str | None,
+    blur("The stack's rows and columns, if not square, after any depths.", metavar="RxC|DxRxC"),
+]
+PsfAxes = Annotated[
+    str | None, blur("The PSF file's axes, such as ZYX or CZYX, if it is wrong or silent.")
+]
+CentrePsf = Annotated[bool, blur("Move the PSF's core to the centre of its box.", "--centre-psf")]
+Planes = Annotated[
+    bool, blur("Take a Z stack plane by plane, with the PSF's plane in focus.", "--planes")
+]
 Shape = Annotated[
     str | None,
-    blur("The frame of a PSF stack. By default one that holds its positions.", metavar="HxW"),
+    blur("The frame of a PSF stack. By default one that holds its positions.", metavar="HxW|DxHxW"),
 ]
 Boundary = Annotated[
     str | None, blur("Outside the frame: open (the default), zero, reflect or circular.")
 ]
 Normalize = Annotated[bool, blur("Scale each PSF to unit sum; off keeps vignetting.")]
 Offset = Annotated[
-    str | None, blur("Where on the sensor a cropped image begins.", metavar="ROW,COL")
+    str | None, blur("Where on the sensor a cropped image begins.", metavar="ROW,COL|PLANE,ROW,COL")
 ]
 Binning = Annotated[int, blur("Sensor pixels, each way, in one pixel of the image.", min=1)]
 PsfBackground = Annotated[float, blur("A level to take off the PSFs.")]
 
 Axes = Annotated[
     str | None, files("The image's axes, such as TYX or ZCYX, if its file is wrong or silent.")
+]
+VoxelSize = Annotated[
+    str | None,
+    files("The image's voxel in µm, if its file is wrong or silent.", metavar="Z,Y,X|PIXEL"),
 ]
 Mosaic = Annotated[
     str | None,
@@ -85,6 +103,38 @@ def pair(name: str, text: str | None) -> tuple[int, int] | None:
     if not (match := re.fullmatch(r"\s*(\d+)\s*[xX×, ]\s*(\d+)\s*", text)):
         raise ValueError(f"got --{name} {text}; give two whole numbers, rows first, such as 3x4")
     return int(match[1]), int(match[2])
+
+
+def sides(name: str, text: str | None) -> tuple[int, ...] | None:
+    """A `pair`, or three numbers for a volume."""
+    if text and (match := re.fullmatch(r"\s*(\d+)\s*[xX×, ]\s*(\d+\D+\d+)\s*", text)):
+        return int(match[1]), *(pair(name, match[2]) or ())
+    return pair(name, text)
+
+
+def lengths(name: str, text: str | None) -> tuple[float, ...] | None:
+    """Positive numbers, such as ``0.3,0.1,0.1``."""
+    if text is None:
+        return None
+    with suppress(ValueError):
+        values = tuple(map(float, re.split(r"\s*[xX×,]\s*|\s+", text.strip())))
+        if all(0 < value < math.inf for value in values):
+            return values
+    raise ValueError(f"got --{name} {text}; give positive numbers with commas between them")
+
+
+def geometry(text: str | None) -> dict[str, Any]:
+    """The fields of `Metadata` that ``--voxel-size`` states."""
+    match lengths("voxel-size", text):
+        case None:
+            return {}
+        case (side,):
+            return {"pixel_size": (side, side)}
+        case (step, down, across):
+            return {"z_step": step, "pixel_size": (down, across)}
+    raise ValueError(
+        f"got --voxel-size {text}; give Z,Y,X in µm, such as 0.3,0.1,0.1, or a pixel's one side"
+    )
 
 
 def noise_model(text: str | None) -> "ps.PoissonGaussian | None":

@@ -40,20 +40,21 @@ def show(
     ] = None,
     positions: o.Positions = None,
     grid: o.Grid = None,
+    psf_axes: o.PsfAxes = None,
     shape: o.Shape = None,
     count: Annotated[int, option("PSFs to draw each way.", min=1, max=32)] = 7,
     overwrite: o.Overwrite = False,
 ) -> None:
-    """Draw the PSFs across the field of view."""
+    """Draw the PSFs across the field of view and, if they are 3-D, through its depth."""
     from pnp_sv.reports.figures import field_figure, save_figure
 
     if not (path := file or psf):
         raise ValueError("name a PSF file or a saved operator")
     with _figure_path(output, "psfs", overwrite, path, positions) as picture:
         source = ps.pipeline.OperatorSource(
-            psf=path, positions=positions, grid=o.pair("grid", grid)
+            psf=path, positions=positions, grid=o.sides("grid", grid), psf_axes=psf_axes
         )
-        save_figure(field_figure(source.standalone(o.pair("shape", shape)), count), picture)
+        save_figure(field_figure(source.standalone(o.sides("shape", shape)), count), picture)
 
 
 @contextmanager

@@ -22,6 +22,7 @@ _COORDINATES = [
     ("ym", "xm"),
     ("ycentroid", "xcentroid"),
 ]
+_DEPTHS = ("z", "plane", "zm", "zcentroid")
 _NUMBERING = ("slice", "psf", "index", "frame", "id", "")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d?([.,])\d{3}")
@@ -30,11 +31,12 @@ _COMMENT = re.compile(r"#(?!N/[AV]|[A-Z/0]+[!?])")  # But not a spreadsheet's #V
 Row = tuple[int, list[str]]
 
 
-def read_positions(path: StrPath) -> np.ndarray:
+def read_positions(path: StrPath, *, depth: bool = False) -> np.ndarray:
     """The ``(n, 2)`` rows and columns in a table, in the order of the PSFs.
 
     Without a header, its two columns are x and y. Line i belongs to PSF i, unless a column such as
-    Fiji's ``Slice`` numbers the lines.
+    Fiji's ``Slice`` numbers the lines. With ``depth``, a column z or a third one without a header
+    is read too, and gives ``(n, 3)`` planes, rows and columns.
     """
     if Path(path).stat().st_size > MAX_TEXT_BYTES:
         raise ValueError(f"{path} is larger than 16 MiB, the limit for a table")
@@ -45,9 +47,9 @@ def read_positions(path: StrPath) -> np.ndarray:
             rows = _rows(lines, delimiter)
             for at, (_, cells) in enumerate(rows):
                 if columns := _named_columns(cells):
-                    return _under_header(rows[at], rows[at + 1 :], columns, delimiter)
+                    return _under_header(rows[at], rows[at + 1 :], columns, delimiter, depth)
                 if sum(map(_is_number, cells)) >= 2:
-                    return _without_header(rows, at, delimiter)
+                    return _without_header(rows, at, delimiter, depth)
         raise ValueError("found no two columns of numbers; give x and y, in pixels")
     except (ValueError, csv.Error) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
@@ -78,7 +80,7 @@ def _named_columns(cells: list[str]) -> list[tuple[int, int]]:
 
 
 def _under_header(
-    header: Row, rows: list[Row], columns: list[tuple[int, int]], delimiter: str
+    header: Row, rows: list[Row], columns: list[tuple[int, int]], delimiter: str, depth: bool
 ) -> np.ndarray:
     line, titles = header
     names = [_name(title) for title in titles]
@@ -86,16 +88,19 @@ def _under_header(
         raise ValueError(
             f"line {line} names both x, y and row, col; keep the pair that is in pixels"
         )
-    for column in columns[0]:
+    wanted = *[names.index(name) for name in _DEPTHS if depth and name in names][:1], *columns[0]
+    for column in wanted:
         if names.count(names[column]) > 1:
             raise ValueError(f"line {line} has two columns named {titles[column]!r}")
-        if unit := re.search(r"[(\[]\s*(?!pix|px)([^)\]]+)", titles[column], re.IGNORECASE):
+        if unit := re.search(
+            r"[(\[]\s*(?!pix|px|plane|slice|vox)([^)\]]+)", titles[column], re.IGNORECASE
+        ):
             raise ValueError(f"column {titles[column]!r} is in {unit[1]}; give positions in pixels")
     rows = [row for row in rows if row[1] != titles]
     for line, cells in rows:
         if any(cells[len(titles) :]):
             raise ValueError(f"line {line} has more cells than the header has names")
-    positions = _numbers(rows, columns[0], delimiter)
+    positions = _numbers(rows, wanted, delimiter)
     for column in (names.index(name) for name in _NUMBERING if name in names):
         cells = [cells[column] if column < len(cells) else "" for _, cells in rows]
         order = np.array([_value(cell) if _is_number(cell) else np.nan for cell in cells])
@@ -104,22 +109,26 @@ def _under_header(
     return positions
 
 
-def _without_header(rows: list[Row], first: int, delimiter: str) -> np.ndarray:
+def _without_header(rows: list[Row], first: int, delimiter: str, depth: bool) -> np.ndarray:
     above = [cell for cell in rows[first - 1][1] if cell] if first else []
     if len(above) <= 2 and any(map(_is_number, above)):
         raise ValueError(f"line {rows[first - 1][0]} has one number, not two")
     if len(above) == 2 and not any(" " in cell for cell in above):
         raise ValueError(f"cannot tell which of {above} is horizontal; name the columns x and y")
     rows = [(line, [cell for cell in cells if cell]) for line, cells in rows[first:]]
+    columns = (2, 1, 0) if depth and len(rows[0][1]) == 3 else (1, 0)
+    if len(columns) == len(above) == 3 and not any(" " in cell for cell in above):
+        raise ValueError(f"cannot tell which of {above} is depth; name the columns x, y and z")
     for line, cells in rows:
-        if len(cells) != 2:
+        if len(cells) != len(columns):
             raise ValueError(
-                f"line {line} has {len(cells)} cells, not 2; add a header that names x and y"
+                f"line {line} has {len(cells)} cells, not {len(columns)}; add a header that names "
+                "x and y"
             )
-    return _numbers(rows, (1, 0), delimiter)
+    return _numbers(rows, columns, delimiter)
 
 
-def _numbers(rows: list[Row], columns: tuple[int, int], delimiter: str) -> np.ndarray:
+def _numbers(rows: list[Row], columns: tuple[int, ...], delimiter: str) -> np.ndarray:
     cells = [(line, row[c] if c < len(row) else "") for line, row in rows for c in columns]
     if not cells:
         raise ValueError("it has a header but no positions")
@@ -137,7 +146,7 @@ def _numbers(rows: list[Row], columns: tuple[int, int], delimiter: str) -> np.nd
                 f"line {line} has {cell}, which is ambiguous; remove thousands marks, or give "
                 "another number of decimals"
             )
-    return np.array([_value(cell) for _, cell in cells]).reshape(-1, 2)
+    return np.array([_value(cell) for _, cell in cells]).reshape(-1, len(columns))
 
 
 def _value(cell: str) -> float:

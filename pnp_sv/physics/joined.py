@@ -1,28 +1,36 @@
 """Parts of a sensor side by side, as a block that wraps round a circular frame needs them."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, product
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.physics.tiles import Box
+
+Box = tuple[slice, ...]
 
 
 class Joined(BlurOperator):
-    """Rows of cropped operators that share one scene. Each makes its own part of the frame."""
+    """Cropped operators that share one scene. Each makes its own part of the frame.
 
-    def __init__(self, rows: Sequence[Sequence[BlurOperator]]) -> None:
-        *tops, height = accumulate((row[0].shape[0] for row in rows), initial=0)
-        *lefts, width = accumulate((part.shape[1] for part in rows[0]), initial=0)
-        first = rows[0][0]
+    ``parts`` are lists nested as for ``numpy.block``, one level for each axis.
+    """
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        grid = np.array(parts, object)
+        first, sides = grid.flat[0], np.array([part.shape for part in grid.flat])
+        places = np.indices(grid.shape).reshape(grid.ndim, -1)
+        edges = [
+            np.cumsum([0, *(side[place == i][0] for i in range(count))])
+            for side, place, count in zip(sides.T, places, grid.shape, strict=True)
+        ]
         shared = {key: getattr(first, key) for key in ("psf_shape", "channels", "error", "offset")}
-        super().__init__(shape=(height, width), **shared)
-        self.rows, self.tops, self.lefts = rows, tops, lefts
-        self.mixes_channels = first.mixes_channels
-        self.parts = nn.ModuleList(chain(*rows))
+        super().__init__(shape=tuple(int(along[-1]) for along in edges), **shared)
+        self.grid, self.edges = grid, edges
+        self.mixes_channels, self.voxel_size = first.mixes_channels, first.voxel_size
+        self.parts = nn.ModuleList(grid.flat)
 
     def observe(self, scene: Tensor) -> Tensor:
         frame = scene.new_empty(len(scene), max(scene.shape[1], self.channels), *self.shape)
@@ -37,26 +45,27 @@ class Joined(BlurOperator):
         return scene
 
     def psfs_at(self, points: np.ndarray) -> Tensor:
-        rows = np.searchsorted(self.tops[1:], points[:, 0], "right")
-        cols = np.searchsorted(self.lefts[1:], points[:, 1], "right")
-        psfs = [
-            self.rows[i][j].psfs_at(point[None] - (self.tops[i], self.lefts[j]))
-            for point, i, j in zip(points, rows, cols, strict=True)
-        ]
+        psfs = []
+        for point in points:
+            at = tuple(int((e[1:-1] <= p).sum()) for e, p in zip(self.edges, point, strict=True))
+            psfs.append(self.grid[at].psfs_at(point[None] - self._corner(at)))
         return torch.cat(psfs)
 
-    def variation_length(self) -> tuple[float, float]:
-        return max(chain(*self.rows), key=lambda part: np.prod(part.shape)).variation_length()
+    def variation_length(self) -> tuple[float, ...]:
+        return max(self.grid.flat, key=lambda part: np.prod(part.shape)).variation_length()
 
     def channel(self, index: int) -> "Joined":
-        return Joined([[part.channel(index) for part in row] for row in self.rows])
+        return Joined(np.frompyfunc(lambda part: part.channel(index), 1, 1)(self.grid).tolist())
+
+    def _corner(self, at: tuple[int, ...]) -> np.ndarray:
+        return np.array([along[i] for along, i in zip(self.edges, at, strict=True)])
 
     def _placed(self) -> Iterator[tuple[BlurOperator, Box, Box]]:
         """Each part, with its box of the frame and its box of the scene."""
-        corners = product(self.tops, self.lefts)
-        for part, (top, left) in zip(chain(*self.rows), corners, strict=True):
+        for at, part in np.ndenumerate(self.grid):
+            corner = self._corner(at)
             lit, source = (
-                (slice(top, top + height), slice(left, left + width))
-                for height, width in (part.shape, part.margin.scene)
+                tuple(map(slice, corner, corner + sides))
+                for sides in (part.shape, part.margin.scene)
             )
             yield part, lit, source

@@ -27,11 +27,12 @@ def outline(image: Image) -> Image:
     sides = zip(image.axes, image.data.shape, strict=True)
     shape = tuple(3 if mosaic and axis == "S" else n for axis, n in sides)
     blank = np.broadcast_to(np.zeros((), np.promote_types(image.data.dtype, np.float32)), shape)
-    return Image(blank, image.axes, replace(image.metadata, white=image.white, mosaic=None))
+    metadata = replace(image.metadata, white=image.white, mosaic=None)
+    return replace(image, data=blank, metadata=metadata)
 
 
 class Assembly:
-    """Collects the restored ``blocks`` of each plane of ``image``, in linear light.
+    """Collects the restored ``blocks`` of each plane or volume of ``image``, in linear light.
 
     Those that are already in a file stay there. The rest wait in memory or, if they are large,
     in a temporary file in ``folder``.
@@ -42,19 +43,20 @@ class Assembly:
     ) -> None:
         self.image, self.output, self.curve = image, outline(image), image.curve(linearize)
         self._blocks, self._folder = blocks, folder
-        self._parts: dict[Index, list[tuple[Block, Array]]] = defaultdict(list)
+        self._parts: dict[Index, list[tuple[Block, int, Array]]] = defaultdict(list)
         self._room: np.ndarray | None = None
 
-    def add(self, index: Index, block: Block, values: Array) -> None:
+    def add(self, index: Index, block: Block, values: Array, first: int = 0) -> None:
+        """``values`` hold the colours from the ``first`` on."""
         if isinstance(values, np.ndarray):
             if self._room is None:
                 plane = self.output.colours * sum(math.prod(shape_of(b.kept)) for b in self._blocks)
-                count = plane * math.prod(self.image.plane_counts)
+                count = plane * math.prod(self.image.stack_shape)
                 self._room = scratch([count], self.output.data.dtype, self._folder)
             place, self._room = self._room[: values.size], self._room[values.size :]
             place[:] = values.ravel()
             values = place.reshape(values.shape)
-        self._parts[index].append((block, values))
+        self._parts[index].append((block, first, values))
 
     def result(self, action: str, settings: dict[str, Any]) -> Image:
         """Its history gains a line with the ``action`` and the ``settings``."""
@@ -74,8 +76,8 @@ class Assembly:
         starts = [
             s.start for axis, s in zip(output.axes, box, strict=True) if axis in output.stack_axes
         ]
-        stack, area = output.stacked(result), (spans[output.rows], spans["X"])
-        for at in np.ndindex(stack.shape[:-3]):
+        stack, area = output.stacked(result), tuple(spans[axis] for axis in output.space)
+        for at in np.ndindex(stack.shape[: len(starts)]):
             index = tuple(i + start for i, start in zip(at, starts, strict=True))
             stack[at] = self._samples(index, area)[spans.get("S", slice(None))]
         return result
@@ -83,15 +85,15 @@ class Assembly:
     def _samples(self, index: Index, area: Box) -> np.ndarray:
         colours, white = self.output.colours, self.image.white
         light = np.zeros((self.output.size("S"), *shape_of(area)), self.output.data.dtype)
-        for block, values in self._parts[index]:
+        for block, first, values in self._parts[index]:
             ends = (
                 (max(a.start, b.start), min(a.stop, b.stop))
                 for a, b in zip(area, block.kept, strict=True)
             )
             common = tuple(slice(*end) for end in ends)
             if min(shape_of(common)) > 0:
-                inside = within(common, block.kept)
-                light[:colours, *within(common, area)] += values[:, *inside] * block.fade(inside)
+                inside, own = within(common, block.kept), slice(first, first + len(values))
+                light[own, *within(common, area)] += values[:, *inside] * block.fade(inside)
         if self.curve is not LINEAR:
             light[:colours] = white * self.curve.encode(light[:colours].astype(float) / white)
         if len(light) > colours:

@@ -14,14 +14,20 @@ from deepinv.physics import LinearPhysics
 
 from pnp_sv.io.lazy import Box, shape_of
 from pnp_sv.physics import Mosaic
+from pnp_sv.physics.checks import by
 from pnp_sv.physics.joined import Joined
 from pnp_sv.physics.model import described
+from pnp_sv.pipeline.focus import core
 from pnp_sv.solvers import Solver
 
 logger = logging.getLogger("pnp_sv")
 
 DEFAULT_MEMORY = "1.5GiB"
-_BYTES_A_PIXEL = 400
+# What a solve holds for each pixel of the scene, and for each of the frame, in 2-D and in 3-D.
+_BYTES_IN_SCENE = {2: 400, 3: 70}
+_BYTES_IN_FRAME = {2: 0, 3: 160}
+# The halo of a volume's block is at least this many widths of the PSF's core.
+_CORE_WIDTHS = 4
 # Blocks begin at multiples of this, where a network's strides begin too.
 GRAIN = 16
 _BLEND = 16
@@ -45,7 +51,7 @@ class Block:
         return shape_of(self.kept) == self.frame
 
     def pixels(self, read: Callable[[Box], Any], join: Callable[[list], Any] = np.block) -> Any:
-        """The solved pixels, given ``read(box)``: the ``(..., h, w)`` array of a box in the frame.
+        """The solved pixels, given ``read(box)``: the array of a box in the frame.
 
         Where they wrap round, ``join`` gets the parts as nested lists.
         """
@@ -120,7 +126,9 @@ def cut_frame(
     """The fewest blocks, row by row, of which each can be solved in ``memory``."""
     physics, machine = described(solver.physics), _machine_memory()
     budget, counts = min(in_bytes(memory), machine / 2), [1] * len(frame)
-    halos = [GRAIN * (-(-k // GRAIN) + 1) for k in physics.psf_shape]
+    halos = _halos(physics)
+    # What each cut along an axis adds to the scenes that are solved.
+    waste = np.add(np.multiply(2, halos) + _BLEND, physics.psf_shape)
     most = [max(n // (halo + _BLEND), 1) for n, halo in zip(frame, halos, strict=True)]
     most = most if physics.croppable and solver.works_in_blocks else list(counts)
     circular = physics.boundary == "circular"
@@ -133,11 +141,11 @@ def cut_frame(
         plans.append((needed, sides, axes))
         if needed <= budget or counts == most:
             break
-        counts[int(np.argmax(np.multiply(sides, np.less(counts, most))))] += 1
+        counts[int(np.argmax(sides / waste * np.less(counts, most)))] += 1
 
     needed, sides, axes = min(plans, key=lambda plan: plan[0])
-    what = "plane" if max(map(len, axes)) == 1 else "block"
-    cause = f"a {'×'.join(map(str, sides))} {what} needs about {needed / 2**30:.2g} GiB"
+    what = "block" if max(map(len, axes)) > 1 else "plane" if len(frame) == 2 else "volume"
+    cause = f"a {by(sides)} {what} needs about {needed / 2**30:.2g} GiB"
     if needed > machine:
         raise ValueError(f"{cause}, and this machine has {machine / 2**30:.0f}; crop it")
     if needed > budget:
@@ -146,9 +154,28 @@ def cut_frame(
 
 
 def needed_bytes(solver: Solver, sides: Sequence[int], colours: int) -> float:
-    physics = described(solver.physics)
-    pixels = np.add(sides, physics.psf_shape).prod(dtype=float)
-    return _BYTES_A_PIXEL * colours * pixels + physics.footprint((sides[0], sides[1]))
+    physics, axes = described(solver.physics), len(sides)
+    scene, frame = np.add(sides, physics.psf_shape).prod(dtype=float), np.prod(sides, dtype=float)
+    held = _BYTES_IN_SCENE[axes] * scene + _BYTES_IN_FRAME[axes] * frame
+    return colours * held + physics.footprint(tuple(sides))
+
+
+def _halos(physics: Any) -> list[int]:
+    """In an image, the width of the PSF and a grain more.
+
+    A volume's PSF is a small core in a wide, faint cone. A block's open boundary accounts for the
+    cone's light from outside, so only a few widths of the core are spoiled by a cut.
+    """
+    taps = np.array(physics.psf_shape)
+    reach = taps + GRAIN
+    if len(taps) == 3 and physics.croppable:
+        widths = (
+            2 * abs(core(physics.psf_grid((2, 2, 2)).flatten(0, 2).detach().cpu().numpy())).max(0)
+            + 1
+        )
+        unexplained = 0 if physics.boundary in ("open", "circular") else taps // 2
+        reach = np.minimum(reach, _CORE_WIDTHS * widths + unexplained)
+    return (GRAIN * -(-reach // GRAIN)).tolist()
 
 
 def _machine_memory() -> float:

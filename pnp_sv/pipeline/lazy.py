@@ -63,13 +63,13 @@ def reconstruct_blocks(
         solved = [_call(_solve_block, sent, task, folder, key) for *_, task in tasks]
         planes.append(_joined(blocks, solved, restored, arrays[0].dtype))
     result = da.concatenate(planes).reshape(count, -1, *frame)
-    for _ in range(4 - len(layout.shape)):
+    for _ in range(result.ndim - len(layout.shape)):
         result = result[0] if len(result) == 1 else result
     return da.moveaxis(result, 0, -1) if layout.channels_last else result
 
 
 class _Source:
-    """An array in the user's layout, read as ``(B, C, H, W)``, one part at a time."""
+    """An array in the user's layout, read as ``(B, C, *space)``, one part at a time."""
 
     def __init__(self, values: Any, layout: Layout) -> None:
         values = values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else values
@@ -79,11 +79,12 @@ class _Source:
         own, self.dtype = self.values.shape, np.float64 if layout.double else np.float32
         if self.values.dtype.kind not in "biuf":
             raise ValueError(f"got an array of type {self.values.dtype}; give real numbers")
-        axes = "HWC" if layout.channels_last else "BCHW"[-len(layout.shape) :]
-        frame = layout.shape[:2] if layout.channels_last else layout.shape[-2:]
+        self.space = space = "DHW"[-layout.axes :]
+        axes = f"{space}C" if layout.channels_last else f"BC{space}"[-len(layout.shape) :]
+        frame = tuple(n for n, axis in zip(layout.shape, axes, strict=True) if axis in space)
         if own not in (layout.shape, frame, ()):
             raise ValueError(f"got an array of shape {own} for y of shape {layout.shape}")
-        self.axes = axes if own == layout.shape else "HW"[: len(own)]
+        self.axes = axes if own == layout.shape else space[: len(own)]
 
     def again(self, after: Any) -> "_Source":
         """A Dask array is computed a second time ``after`` that task, and not held until then."""
@@ -97,7 +98,7 @@ class _Source:
         return block.pixels(read, delayed(np.block)) if self.axes else read(block.kept)
 
     def _part(self, image: int, channels: slice, after: Any, box: Box) -> Any:
-        places = {"B": image, "C": channels, "H": box[0], "W": box[1]}
+        places = {"B": image, "C": channels, **dict(zip(self.space, box, strict=True))}
         index: Any = tuple(places[axis] for axis in self.axes)
         if isinstance(self.values, np.ndarray) and not isinstance(self.values, np.memmap):
             values = delayed(self.values[index], traverse=False)
@@ -116,7 +117,9 @@ def _reader(values: Any, index: tuple[Any, ...]) -> Any:
 
 def _planes(values: Any, axes: str, dtype: Any) -> np.ndarray:
     values = np.ma.filled(np.ma.asarray(values, dtype), np.nan)
-    return np.moveaxis(values, -1, 0) if axes == "HWC" else values[None] if axes == "HW" else values
+    if axes.endswith("C"):
+        return np.moveaxis(values, -1, 0)
+    return values[None] if axes and "C" not in axes else values
 
 
 def _tasks(arrays: list[_Source], plane: tuple[int, slice], shared: Any) -> Callable[[Block], Any]:

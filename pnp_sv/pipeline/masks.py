@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,14 @@ Map = Callable[[Index, Box], Any]
 
 
 def map_over(image: Image, values: Any, name: str) -> Map:
-    """``values`` are a number, an array in the shape of a plane or of the data, or a mask.
+    """``values`` are a number, a mask, or an array shaped as a plane, a volume or the data.
 
     A mask is an `Image`. It is 1 wherever it is not 0, NaN or transparent.
     """
     if isinstance(values, Image):
-        return _mask(image, values.in_row_order(image.metadata.row_order))
+        flat = replace(image, depth="")
+        used = _mask(flat, values.in_row_order(image.metadata.row_order))
+        return _through_depth(used, flat.stack_axes.index(image.depth)) if image.depth else used
     if not np.ndim(values):
         return lambda index, box: values
     if np.shape(values) == image.data.shape:
@@ -32,6 +35,16 @@ def map_over(image: Image, values: Any, name: str) -> Map:
     except ValueError:
         raise ValueError(f"got {name} of shape {np.shape(values)} for y of {shape}") from None
     return lambda index, box: plane[:, *box]
+
+
+def _through_depth(planes: Map, axis: int) -> Map:
+    """A map of volumes from that of their planes, which lie along this ``axis`` of the stack."""
+
+    def volume(index: Index, box: Box) -> np.ndarray:
+        places = ((*index[:axis], z, *index[axis:]) for z in range(box[0].start, box[0].stop))
+        return np.stack([planes(place, box[1:]) for place in places], 1)
+
+    return volume
 
 
 def _mask(image: Image, mask: Image) -> Map:
@@ -52,7 +65,7 @@ def _mask(image: Image, mask: Image) -> Map:
 
 def _matching(image: Image, mask: Image) -> Callable[[Index], Index]:
     """The mask's plane for each of the image's. Axes match by name, or else by their lengths."""
-    ours, theirs = (dict(enumerate(i.stack.shape[:-3])) for i in (image, mask))
+    ours, theirs = (dict(enumerate(i.stack_shape)) for i in (image, mask))
     long = {axis: n for axis, n in theirs.items() if n > 1}
     found = {}
     for axis, n in long.items():

@@ -1,10 +1,11 @@
-"""Blur or restore every plane of an image."""
+"""Blur or restore every plane of an image, or every volume if the operator is 3-D."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, product
 from operator import call
 from pathlib import Path
 from typing import Any
@@ -17,16 +18,22 @@ from pnp_sv.io import Image
 from pnp_sv.io.image import Index
 from pnp_sv.io.lazy import shape_of
 from pnp_sv.physics import BlurOperator, Mosaic
-from pnp_sv.pipeline.assembly import Assembly, outline
+from pnp_sv.physics.model import described
+from pnp_sv.pipeline.assembly import Assembly
 from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, Block, cut_frame, needed_bytes
 from pnp_sv.pipeline.masks import map_over
 from pnp_sv.pipeline.survey import Plan
-from pnp_sv.pipeline.tasks import Shared, Task
+from pnp_sv.pipeline.tasks import Shared, Task, held_notes
 from pnp_sv.pipeline.workers import Workers
 from pnp_sv.sensor import NoDataError, PoissonGaussian, simulate
 from pnp_sv.solvers import Solver
 
 logger = logging.getLogger("pnp_sv")
+
+#: A plane or a volume, and the first of its colours that are solved together.
+Part = tuple[Index, int]
+# How a solver's note on one plane begins. Those of an image are told as one.
+_LEFT_OUT = "pixels left out of the fit"
 
 
 def deblur_image(
@@ -40,53 +47,69 @@ def deblur_image(
     checkpoint: Path | None = None,
     record: dict[str, Any] | None = None,
     progress: Callable[[float], object] = lambda fraction: None,
+    name: str | None = None,
 ) -> Image:
-    """Restore each plane in 2-D. The planes of a channel's time or depth series share a camera.
+    """Restore each plane or, if the solver's operator is 3-D, each volume along Z.
+
+    Those of a channel's time or depth series share a camera.
 
     Args:
-        weights: As for `Solver.solve`, in the shape of a plane or of the data, or a mask `Image`.
+        weights: As for `Solver.solve`, shaped as a plane, a volume or the data, or a mask `Image`.
         linearize: Whether the values are sRGB. By default the file says how they encode light.
-        memory: A plane that would take more than this is solved in blocks.
+        memory: A plane or volume that would take more than this is solved in blocks.
         checkpoint: A folder in which finished planes and blocks are kept. A large result is read
             from there, so write it before you delete the folder.
         record: What the result's history should say besides the solver's settings.
+        name: What notes call the image.
     """
+    image = _for_operator(image, solver.physics)
     if image.metadata.mosaic and not isinstance(solver.physics, Mosaic):
         solver = solver.through(Mosaic(solver.physics, image.metadata.mosaic))
     solver.layout(np.broadcast_to(0, (1, image.colours, *image.shape)))
     trust = map_over(image, 1.0 if weights is None else weights, "weights")
     background = map_over(image, solver.background, "background")
-    colours = outline(image).colours
+    together = solver.together(3) if image.colours == 3 else 1
+    colours = 3 if image.metadata.mosaic else together
 
-    def read(index: Index, shared: Shared, block: Block) -> Task:
+    def read(part: Part, shared: Shared, block: Block) -> Task:
+        index, first = part
         y = block.pixels(lambda box: image.light(index, box, linearize))
         own = block.pixels(lambda box: trust(index, box) * image.opaque(index, box), _joined)
         ground = block.pixels(partial(background, index), _joined)
-        return Task(block, _channel(image, index), y, own, ground, shared)
+        arrays = (
+            values[first : first + together] if np.shape(values) == y.shape else values
+            for values in (y, own, ground)
+        )
+        return Task(block, _channel(image, index) + first, *arrays, shared)
 
     def restored(blocks: Sequence[Block]) -> Image:
-        plan = Plan(
-            solver, blocks, lambda index, shared: partial(read, index, shared), call, solver
-        )
-        tasks = chain.from_iterable(map(plan.tasks, series := _series(image)))
+        plan = Plan(solver, blocks, lambda part, shared: partial(read, part, shared), call, solver)
+        tasks = chain.from_iterable(map(plan.tasks, series := _series(image, together)))
         assembly = Assembly(image, blocks, linearize, checkpoint and checkpoint.parent)
         total, done = sum(map(len, series)) * len(blocks), 0
         chosen: dict[int, dict[str, Any]] = {}
-        for (index, block), result in (workers or Workers()).run(
+        left_out: Counter[str] = Counter()
+        for ((index, first), block), result in (workers or Workers()).run(
             solver,
-            (((index, block), task) for index, block, task in tasks),
+            (((part, block), task) for part, block, task in tasks),
             colours=colours,
             folder=checkpoint if total > 1 else None,
             callback=lambda step: progress((done + step.fraction) / total),
         ):
-            assembly.add(index, block, result.image)
+            assembly.add(index, block, result.image, first)
             if result.settings is not None:
-                channel = _channel(image, index)
+                channel = _channel(image, index) * image.colours + first
                 chosen[channel] = _merged(chosen.get(channel, result.settings), result.settings)
+                left_out.update(result.settings["left_out"])
             progress((done := done + 1) / total)
         if not chosen:
             raise NoDataError
+        if left_out:
+            counts = ", ".join(f"{n} {cause}" for cause, n in sorted(left_out.items()))
+            overlap = ", counted in blocks that overlap" * (len(blocks) > 1)
+            logger.warning("%s: %s: %s%s", name or "the image", _LEFT_OUT, counts, overlap)
         settings = {"solver": type(solver).__name__, **(record or {}), "blocks": len(blocks)}
+        settings |= {"volumes": True} if image.depth else {}
         return assembly.result(
             "deblur", settings | {"channels": [chosen[c] for c in sorted(chosen)]}
         )
@@ -94,7 +117,8 @@ def deblur_image(
     blocks = cut_frame(solver, image.shape, colours, memory)
     while True:
         try:
-            return restored(blocks)
+            with held_notes(_LEFT_OUT):
+                return restored(blocks)
         except torch.OutOfMemoryError:
             # What a GPU has free depends on its other users, so it can only be found by trying.
             half = max(needed_bytes(solver, shape_of(b.solved), colours) for b in blocks) / 2
@@ -104,21 +128,31 @@ def deblur_image(
         logger.warning("the GPU ran out of memory; going on in %d blocks", len(blocks := smaller))
 
 
-def _joined(parts: list[list[Any]]) -> Any:
+def _for_operator(image: Image, physics: Any) -> Image:
+    """The view whose planes or volumes are the operator's frames."""
+    if len(described(physics).shape or ()) == 3:
+        return image.as_volumes()
+    return replace(image, depth="")
+
+
+def _joined(parts: list[Any]) -> Any:
     """A map that is one number stays that where a block wraps round."""
-    return np.block(parts) if np.ndim(parts[0][0]) else parts[0][0]
+    first = parts
+    while isinstance(first, list):
+        first = first[0]
+    return np.block(parts) if np.ndim(first) else first
 
 
 def _channel(image: Image, index: Index) -> int:
     return index[image.stack_axes.index("C")] if "C" in image.stack_axes else 0
 
 
-def _series(image: Image) -> list[list[Index]]:
+def _series(image: Image, together: int) -> list[list[Part]]:
     """The planes that one camera took: those that differ only in time and depth."""
     groups = defaultdict(list)
-    for index in image.indices():
+    for index, first in product(image.indices(), range(0, image.colours, together)):
         places = zip(index, image.stack_axes, strict=True)
-        groups[tuple(i for i, axis in places if axis not in "TZ")].append(index)
+        groups[*(i for i, axis in places if axis not in "TZ"), first].append((index, first))
     return list(groups.values())
 
 
@@ -137,12 +171,14 @@ def blur_image(
     folder: Path | None = None,
     record: dict[str, Any] | None = None,
 ) -> Image:
-    """Simulate a measurement of each plane. NaN and transparent pixels stay, and do not spread.
+    """Simulate a measurement of each plane or, if the operator is 3-D, of each volume.
 
-    A large result waits in a temporary file in ``folder``.
+    NaN and transparent pixels stay, and do not spread. A large result waits in a temporary file in
+    ``folder``.
     """
     if image.metadata.mosaic:
         raise ValueError("a colour mosaic is a measurement, and not a scene; give a colour image")
+    image = _for_operator(image, physics)
     frame = tuple(slice(0, n) for n in image.shape)
     whole = Block(image.shape, frame, frame)
     assembly = Assembly(image, [whole], linearize, folder)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -11,51 +12,74 @@ from scipy.interpolate import CubicSpline
 
 from pnp_sv.io import Image, read_image, read_positions
 from pnp_sv.io.fits_cards import psf_library
+from pnp_sv.physics.checks import by
 from pnp_sv.physics.resampling import resample_psfs
 
 logger = logging.getLogger("pnp_sv")
 
+# Two pixel sizes that differ by less than this share are the same.
+_SAME_SIZE = 0.005
+
 
 @dataclass(frozen=True)
 class PSFStack:
-    """``image`` is in linear light. ``table`` is the file that its ``places`` are from, if any."""
+    """``image`` is in linear light. ``table`` is the file that its ``places`` are from, if any.
+
+    It is read as 2-D PSFs. `interpreted` says whether they are planes of 3-D ones.
+    """
 
     path: Path
     image: Image
     places: np.ndarray | None
     table: Path | None
-    grid: tuple[int, int] | None
+    grid: tuple[int, ...] | None
 
     @classmethod
-    def read(cls, path: Path, table: Path | None, grid: tuple[int, int] | None) -> Self:
+    def read(
+        cls, path: Path, table: Path | None, grid: tuple[int, ...] | None, axes: str | None = None
+    ) -> Self:
         if grid and table:
             raise ValueError("got both a grid and positions; give one of them")
-        image = read_image(path)
+        image = read_image(path, axes=axes)
         if image.metadata.mosaic:
             raise ValueError(f"{path} is a colour mosaic; make an operator of it with calibrate")
-        if "Z" in image.stack_axes and image.size("Z") > 1 and not (grid or table):
-            side = math.isqrt(count := image.size("Z"))
-            example = f"{side}x{side}" if side**2 == count else "RxC"
-            raise ValueError(
-                f"{path} declares {count} planes along Z, and restoration is 2-D; give the plane "
-                f"in focus or, for PSFs from across the field, --grid {example} or --positions"
-            )
         light = image.white * image.curve().decode(np.asarray(image.data, float) / image.white)
         image = replace(image, data=light)
         if set(image.stack_axes) == {"Q"}:  # MATLAB has the rows and columns of a grid last.
             image = image.arranged("QYXS")
-        places = None if table is None else read_positions(table)
+        places = None if table is None else _positions(table)
         if library := psf_library(image.metadata):
             image = _on_detector_pixels(image, library[1])
             places = places if grid or table else library[0]
         return cls(path, image, places, table, grid)
 
     @property
-    def count(self) -> int:
-        return len(self.image.planes)
+    def count(self) -> int | None:
+        """The number of PSFs that the grid or the positions call for."""
+        return (
+            math.prod(self.grid) if self.grid else None if self.places is None else len(self.places)
+        )
+
+    def interpreted(self, channels: int, volume: bool) -> Self:
+        """The stack for an image of so many ``channels``, which may be a ``volume``.
+
+        Where it holds 3-D PSFs, its ``image`` is a view of volumes.
+        """
+        image = self.image
+        if not self._is_deep(channels, volume):
+            return replace(self, places=read_positions(self.table)) if self.table else self
+        if "Z" not in image.stack_axes:
+            at = image.axes.rindex(image.stack_axes[-1])
+            image = replace(image, axes=f"{image.axes[:at]}Z{image.axes[at + 1 :]}")
+            logger.warning("took %s as 3-D, with the axes %s", self.path, image.axes)
+        places = None if self.table is None else read_positions(self.table, depth=True)
+        if places is not None and places.shape[1] == 2:
+            places = np.insert(places, 0, 0, 1)
+        grid = self.grid and (1, *self.grid)[-3:]
+        return replace(self, image=replace(image, depth="Z"), places=places, grid=grid)
 
     def for_image(self, image: Image, channels: int, binning: int, background: float) -> np.ndarray:
-        """The PSFs as ``(n, C, h, w)`` if they have `places`, and else with a grid's two axes."""
+        """The PSFs as ``(n, C, *taps)`` if they have `places`, and else with a grid's axes."""
         stack = self.image.in_row_order(image.metadata.row_order)
         if stack is not self.image:
             logger.warning("turned the PSF over: its rows run the other way than the image's")
@@ -65,12 +89,8 @@ class PSFStack:
         # An angle is compared with an angle, or else a length with a length.
         angles = self.image.metadata.sky_scale, image.metadata.sky_scale, "arcsec"
         own, wanted, unit = angles if all(angles) else (self.image.spacing, image.spacing, "µm")
-        if own and wanted and np.isfinite(psfs).all():
-            down, across = np.divide(wanted, own) / binning
-            if max(abs(down - 1), abs(across - 1)) > 0.005:
-                psfs = resample_psfs(psfs, (down, across))
-                message = "resampled the PSF from pixels of %.4g %s to the image's %.4g"
-                logger.warning(message, own[1], unit, wanted[1])
+        steps = (stack.metadata.z_step, image.metadata.z_step) if image.depth else (None, None)
+        psfs = resampled(psfs, (steps[0], own), (steps[1], wanted), binning, unit)
         if self.places is None:
             return psfs.reshape(*self._grid(len(psfs)), *psfs.shape[1:])
         if len(self.places) != len(psfs):
@@ -80,16 +100,46 @@ class PSFStack:
             )
         return psfs
 
-    def _arranged(self, stack: Image, channels: int) -> np.ndarray:
-        """The PSFs as ``(n, C, h, w)``."""
-        count = (
-            math.prod(self.grid) if self.grid else 1 if self.places is None else len(self.places)
+    def _is_deep(self, channels: int, volume: bool) -> bool:
+        """A grid or positions that fit the planes make them 2-D PSFs, whatever the file says."""
+        image, psfs = self.image, self._arranged(self.image, channels)
+        declared = "Z" in image.stack_axes and image.size("Z") > 1
+        sides = [n for n in image.stack_shape if n > 1]
+        if self.grid and len(self.grid) == 3:
+            return bool(sides)
+        if self.count is not None:
+            fits = len(psfs) == self.count and psfs.shape[1] in (1, channels)
+            return not fits and (declared or volume) and len(sides) > (self.count > 1)
+        if declared or not volume or len(psfs) == 1 or not sides:
+            return declared
+        if len(image.stack_axes) > 3:
+            return True
+        if len(sides) == 1 or (sides == [channels, image.stack_shape[-1]] and channels > 1):
+            planes = image.planes[: sides[-1] * image.colours : image.colours]
+            if _through_focus(planes):
+                return self._unless_a_grid(len(psfs))
+        return False
+
+    def _unless_a_grid(self, count: int) -> bool:
+        """Planes that pass through a focus are depths, but not silently where they fill a grid."""
+        try:
+            grid = self._grid(count)
+        except ValueError:
+            return True
+        axes = "CZYX"[-len(self.image.stack_axes) - 2 :]
+        raise ValueError(
+            f"{self.path} does not name its axes, and its planes both pass through a focus and "
+            f"fill a grid; give --psf-axes {axes} for a 3-D PSF, or --grid {grid[0]}x{grid[1]}"
         )
+
+    def _arranged(self, stack: Image, channels: int) -> np.ndarray:
+        """The PSFs as ``(n, C, *taps)``."""
+        count, axes = self.count or 1, len(stack.space)
         if stack.axes == "SYX" and (count > 1 or stack.size("S") != 3):
             return stack.data[:, None]  # Some writers label any three or four planes as colour.
-        one_for_each_place = self.places is not None and count == len(stack.data)
-        if stack.axes == "QQQYX" or (stack.axes == "QQYX" and one_for_each_place):
-            return stack.data.reshape(-1, *stack.data.shape[-3:])
+        one_for_each_place = self.count == len(stack.data) and stack.axes == "QQ" + stack.space
+        if stack.axes == "Q" * (axes + 1) + stack.space or one_for_each_place:
+            return stack.data.reshape(-1, *stack.data.shape[-axes - 1 :])
         stack = stack.arranged("QTZCSYX")
         psfs = np.stack(
             [stack.plane(i)[: stack.colours] * stack.opaque(i) for i in stack.indices()]
@@ -97,18 +147,77 @@ class PSFStack:
         if stack.colours == 3:
             return psfs if channels == 3 else psfs.mean(1, keepdims=True)
         # Others label a plain stack as channels, so that counts only where the image agrees.
-        alone = stack.stack_axes == "C" and (count > 1 or stack.size("C") != channels)
+        unlike = count > 1 or (stack.size("C") != channels and not stack.depth)
+        alone = stack.stack_axes == "C" and unlike
         return psfs.reshape(-1, 1 if alone else stack.size("C"), *stack.shape)
 
-    def _grid(self, count: int) -> tuple[int, int]:
-        side = math.isqrt(count)
-        bare_grid = self.image.axes.startswith("QQ")
-        rows, cols = self.grid or (self.image.data.shape[:2] if bare_grid else (side, side))
-        if rows * cols != count:
-            square = "a square grid; give --grid RxC or --positions"
-            wanted = f"a {rows}×{cols} grid" if self.grid else square
-            raise ValueError(f"{self.path} has {count} PSFs, which do not fill {wanted}")
-        return rows, cols
+    def _grid(self, count: int) -> tuple[int, ...]:
+        image, axes = self.image, len(self.image.space)
+        usual = (1, 1, 1) if image.depth else (math.isqrt(count),) * 2
+        grid = self.grid or (
+            image.data.shape[:axes] if image.axes.startswith("Q" * axes) else usual
+        )
+        if math.prod(grid) == count:
+            return grid
+        if self.grid:
+            raise ValueError(f"{self.path} has {count} PSFs, which do not fill a {by(grid)} grid")
+        if image.depth:
+            raise ValueError(
+                f"{self.path} has {count} 3-D PSFs; give their places by --grid DxRxC or "
+                "--positions, or --psf-axes CZYX if they are those of the channels"
+            )
+        raise ValueError(
+            f"{self.path} has {count} PSFs, which do not fill a square grid; give --grid RxC or "
+            "--positions, or --psf-axes ZYX if they are the planes of one 3-D PSF"
+        )
+
+
+#: The distance between planes, and those between rows and between columns, where they are known.
+Sampling = tuple[float | None, Sequence[float] | None]
+
+
+def resampled(
+    psfs: np.ndarray, own: Sampling, wanted: Sampling, binning: int, unit: str = "µm"
+) -> np.ndarray:
+    """PSFs on the ``wanted`` planes, and on the pixels of a sensor before its ``binning``."""
+    (own_step, own_pixel), (step, pixel) = own, wanted
+    if not np.isfinite(psfs).all():
+        return psfs
+    if own_step and step and abs(step / own_step - 1) > _SAME_SIZE:
+        along_z = resample_psfs(np.moveaxis(psfs, -3, -1), [step / own_step])
+        psfs = np.moveaxis(along_z, -1, -3)
+        logger.warning(
+            "resampled the PSF from a Z step of %.4g µm to the image's %.4g", own_step, step
+        )
+    if own_pixel and pixel:
+        ratio = np.divide(pixel, own_pixel) / binning
+        if abs(ratio - 1).max() > _SAME_SIZE:
+            psfs = resample_psfs(psfs, ratio.tolist())
+            message = "resampled the PSF from pixels of %.4g %s to the image's %.4g"
+            logger.warning(message, own_pixel[1], unit, pixel[1])
+    return psfs
+
+
+def _positions(table: Path) -> np.ndarray:
+    """With their depths or without, since it is not yet known whether the PSFs are 3-D."""
+    try:
+        return read_positions(table, depth=True)
+    except ValueError:
+        return read_positions(table)
+
+
+def _through_focus(planes: np.ndarray) -> bool:
+    """Whether n planes blur steadily on both sides of the sharpest.
+
+    In a grid, the PSFs √n before and after the sharpest are its neighbours too, and about as sharp
+    as those next to it. In a Z stack they are far out of focus.
+    """
+    sharpness, row = planes.var((1, 2)), math.ceil(len(planes) ** 0.5)
+    near, far = (
+        sharpness.take(sharpness.argmax() + np.array([-step, step]), mode="clip")
+        for step in (1, row)
+    )
+    return bool((far < near / 2).all())
 
 
 def _on_detector_pixels(library: Image, factor: float) -> Image:

@@ -1,13 +1,14 @@
 """What all the blocks of a frame, or the frames of a series, are to share.
 
 It is estimated from windows that lie evenly over the frame, and around its darkest and its
-brightest place.
+brightest place. A window of a volume has a large scene, so there are few: they lie on a diagonal,
+and the volumes of a series take them in turn.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import cycle, islice, product
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -23,7 +24,8 @@ Plane = TypeVar("Plane")
 
 # A series is surveyed in this many frames. Blocks' extremes are compared in groups of this many.
 _FRAMES, _FAN_IN = 5, 8
-_SIDE, _EACH_WAY = 256, 3
+# The side of a window in an image and in a volume, and how many lie along each axis.
+_SIDE, _VOLUME_SIDE, _EACH_WAY = 256, 64, 3
 # A frame of no more pixels than the windows together is its own window.
 _SMALL = 12 * _SIDE**2
 
@@ -60,7 +62,10 @@ class Plan:
         cuttable = described(self.solver.physics).croppable and self.solver.works_in_blocks
         windows = spread_windows(self.solver, frame) if cuttable else self.blocks
         ends = [] if windows[0].whole else self._reduced([*product(tasks, self.blocks)])
-        spread = [task(window) for task, window in product(tasks, windows)]
+        pairs: Iterable[Any] = product(tasks, windows)
+        if len(frame) == 3:
+            pairs = islice(zip(cycle(tasks), cycle(windows)), max(len(tasks), len(windows)))
+        spread = [task(window) for task, window in pairs]
         return self.call(agree, self.sent, spread, ends, len(planes) == 1)
 
     def _reduced(self, parts: Sequence[tuple[Callable[[Block], Any], Block]]) -> Any:
@@ -80,10 +85,15 @@ class Extreme(NamedTuple):
 
 def spread_windows(solver: Solver, frame: tuple[int, ...]) -> list[Block]:
     whole = tuple(slice(0, n) for n in frame)
-    if np.prod(frame) <= _SMALL:
-        return [Block(frame, whole, whole)]
-    centres = product(*((np.arange(_EACH_WAY) + 0.5) / _EACH_WAY * n for n in frame))
-    return [Block(frame, box, box) for box in (_around(solver, at, whole) for at in centres)]
+    places = np.outer(frame, np.arange(_EACH_WAY) + 0.5) / _EACH_WAY
+    centres = product(*places) if len(frame) == 2 else places.T
+    boxes = [_around(solver, at, whole) for at in centres]
+    # A volume is its own window if its scene is no larger than those of two windows.
+    sides, taps = shape_of(boxes[0]), described(solver.physics).psf_shape
+    small = np.prod(np.add(frame, taps) / np.add(sides, taps)) <= 2
+    if small if len(frame) == 3 else np.prod(frame) <= _SMALL:
+        boxes = [whole]
+    return [Block(frame, box, box) for box in boxes]
 
 
 def extremes(solver: Solver, task: Task) -> list[Extreme]:
@@ -131,8 +141,9 @@ def _around(solver: Solver, centre: Any, outer: Box) -> Box:
     """A window as near to ``centre`` as ``outer`` allows."""
     spans, taps = [], described(solver.physics).psf_shape
     for middle, span, n, k in zip(centre, outer, shape_of(outer), taps, strict=True):
-        side = min(max(_SIDE, 2 * k) // GRAIN * GRAIN, n)
-        first = int(np.clip(middle - side / 2, span.start, span.stop - side)) // GRAIN * GRAIN
+        side, grain = (max(_SIDE, 2 * k), GRAIN) if len(outer) == 2 else (_VOLUME_SIDE, 1)
+        side = min(side // grain * grain, n)
+        first = int(np.clip(middle - side / 2, span.start, span.stop - side)) // grain * grain
         spans.append(slice(first, first + side))
     return tuple(spans)
 

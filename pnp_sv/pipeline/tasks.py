@@ -1,4 +1,4 @@
-"""One block of one plane: the piece of work that a worker gets, and that survives a restart."""
+"""One block of a plane or volume: the work that a worker gets, and that survives a restart."""
 
 import json
 import logging
@@ -35,7 +35,7 @@ class Shared:
 
 @dataclass(frozen=True)
 class Task:
-    """``y`` holds the solved pixels of ``block`` as ``(1 or 3, h, w)``, in linear light.
+    """``y`` holds the solved pixels of ``block`` as ``(1 or 3, *space)``, in linear light.
 
     ``channel`` picks the PSFs of a gray plane. ``shared`` takes the place of the solver's own.
     """
@@ -104,14 +104,14 @@ def solve_task(
 
 
 @contextmanager
-def held_notes() -> Iterator[list[tuple[int, str]]]:
-    """Collect this thread's messages, with their levels, for the user who sits elsewhere."""
+def held_notes(beginning: str = "") -> Iterator[list[tuple[int, str]]]:
+    """Keep back this thread's messages of that ``beginning``, with their levels."""
     notes, thread, logger = [], threading.get_ident(), logging.getLogger("pnp_sv")
 
     def passes(record: logging.LogRecord) -> bool:
-        if record.thread == thread:
+        if held := record.thread == thread and record.getMessage().startswith(beginning):
             notes.append((record.levelno, record.getMessage()))
-        return record.thread != thread
+        return not held
 
     logger.addFilter(passes)
     try:

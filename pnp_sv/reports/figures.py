@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 
 from pnp_sv.atomic import atomic
 from pnp_sv.physics import BlurOperator, ShiftVaryingNeuralOperator
+from pnp_sv.physics.checks import by
+from pnp_sv.physics.nodes import corner_to_corner
 
 # A view is thinned to at most this many pixels each way.
 _MOST_PIXELS = 2000
@@ -57,6 +59,8 @@ def panels(rows: int, cols: int, size: float = 4) -> tuple[Figure, np.ndarray]:
 
 def field_figure(physics: BlurOperator, count: int = 7) -> Figure:
     """The PSFs from corner to corner, for each channel; for a neural operator, its terms too."""
+    if len(physics.shape) == 3:
+        return _volume_field_figure(physics, count)
     neural = isinstance(physics, ShiftVaryingNeuralOperator)
     figure, axes = panels(1, physics.channels + 2 * neural, 6)
     size = "{}×{} frame, {}×{} PSFs".format(*physics.shape, *physics.psf_shape)
@@ -73,6 +77,49 @@ def field_figure(physics: BlurOperator, count: int = 7) -> Figure:
             square = tiles.reshape(side, side, *tiles.shape[1:])
             panel.imshow(mosaic(square), "RdBu_r", vmin=-1, vmax=1)
             label(panel, title)
+    return figure
+
+
+def _volume_field_figure(physics: BlurOperator, count: int) -> Figure:
+    """For each channel, the PSFs' maxima along Z, over their maxima along Y.
+
+    The first run across the field at half depth, and the second down and across its middle row.
+    A field that changes only with depth has its depths side by side in both.
+    """
+    depths, rows, cols = (count if n < np.inf else 1 for n in physics.variation_length())
+    if rows == cols == 1:
+        grids, layout = [(depths, 1, 1)] * 2, ["first to last plane" if depths > 1 else ""] * 2
+    else:
+        grids, layout = [(1, rows, cols), (depths, 1, cols)], ["across the field", "middle row"]
+    dz, dy, dx = physics.voxel_size or (1, 1, 1)
+    views = []
+    for axis, grid in enumerate(grids):
+        points = corner_to_corner(grid, physics.shape)
+        tiles = np.array(
+            [physics.psfs_at(p[None])[0].amax(1 + axis).detach().cpu() for p in points]
+        )
+        views.append(tiles.reshape(-1, depths if rows == cols == 1 else cols, *tiles.shape[1:]))
+    aspects = dy / dx, dz / dx
+    heights = np.clip(
+        [
+            a * v.shape[0] * v.shape[3] / v.shape[1] / v.shape[4]
+            for a, v in zip(aspects, views, strict=True)
+        ],
+        0.05,
+        4,
+    )
+    side = min(10, 11 / heights.sum())
+    size = max(side, 5) * physics.channels, side * heights.sum() + 1.2
+    figure = Figure(size, layout="constrained")
+    axes = figure.subplots(2, physics.channels, squeeze=False, height_ratios=heights)
+    figure.suptitle(f"{by(physics.shape)} volume, {by(physics.psf_shape)} PSFs")
+    for row, view, name, place, aspect in zip(
+        axes, views, ("XY", "XZ"), layout, aspects, strict=True
+    ):
+        for channel, panel in enumerate(row):
+            title = f"Channel {channel}: " * (len(row) > 1) + f"{name}, {place}".rstrip(", ")
+            draw_psfs(panel, view[:, :, channel], title)
+            panel.set_aspect(aspect)
     return figure
 
 
