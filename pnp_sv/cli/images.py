@@ -25,8 +25,8 @@ solving = partial(option, rich_help_panel="The solver")
 def deblur(
     ctx: typer.Context,
     images: o.Images,
-    psf: o.Psf,
     output: o.Output,
+    psf: o.Psf = None,
     positions: o.Positions = None,
     grid: o.Grid = None,
     psf_axes: o.PsfAxes = None,
@@ -37,6 +37,14 @@ def deblur(
     binning: o.Binning = 1,
     psf_background: o.PsfBackground = 0,
     centre_psf: o.CentrePsf = False,
+    na: o.Na = None,
+    wavelength: o.Wavelength = None,
+    immersion: o.Immersion = None,
+    sample: o.Sample = None,
+    pinhole: o.Pinhole = None,
+    excitation: o.Excitation = None,
+    depth: o.Depth = None,
+    outward: o.Outward = False,
     solver: Annotated[str, solving("dpir, hqs, red, fista, rl, wiener or shivanet.")] = "dpir",
     denoiser: Annotated[
         str | None, solving("A prior's name, such as drunet or tv, or a trained file.")
@@ -80,7 +88,7 @@ def deblur(
     ] = False,
     overwrite: o.Overwrite = False,
 ) -> None:
-    """Restore images that were blurred by a known PSF field."""
+    """Restore images and volumes, with a known PSF field or the microscope that they describe."""
     from pnp_sv.atomic import beside
     from pnp_sv.pipeline.blocks import in_bytes
     from pnp_sv.pipeline.workers import workers_at
@@ -92,7 +100,7 @@ def deblur(
     settings = o.values(ctx, "denoiser", "strength", "iterations", "saturation", "device")
     settings |= {"any_operator": any_operator or None, "noise": o.noise_model(noise)}
     recorded = {"background": background, "resolution": resolution}
-    record = {"psf": psf.name, "weights": weights and weights.name, **recorded}
+    record = {"weights": weights and weights.name, **recorded}
     used = None if mask is None else ps.read_image(mask, large=True)
     built: list[ps.Solver] = []  # One solver, and so one denoiser, serves every image.
 
@@ -108,7 +116,7 @@ def deblur(
                 memory=memory,
                 workers=workers,
                 checkpoint=beside(job.target, "blocks"),
-                record=record,
+                record=_blur_record(psf, physics) | record,
                 progress=progress,
                 name=str(job.source),
             )
@@ -127,8 +135,8 @@ def deblur(
 def simulate(
     ctx: typer.Context,
     images: o.Images,
-    psf: o.Psf,
     output: o.Output,
+    psf: o.Psf = None,
     positions: o.Positions = None,
     grid: o.Grid = None,
     psf_axes: o.PsfAxes = None,
@@ -139,6 +147,14 @@ def simulate(
     binning: o.Binning = 1,
     psf_background: o.PsfBackground = 0,
     centre_psf: o.CentrePsf = False,
+    na: o.Na = None,
+    wavelength: o.Wavelength = None,
+    immersion: o.Immersion = None,
+    sample: o.Sample = None,
+    pinhole: o.Pinhole = None,
+    excitation: o.Excitation = None,
+    depth: o.Depth = None,
+    outward: o.Outward = False,
     noise: Annotated[
         str | None,
         option("A standard deviation, or gain=G,read_noise=R,offset=O. By default none."),
@@ -151,10 +167,10 @@ def simulate(
     linearize: o.Linearize = None,
     overwrite: o.Overwrite = False,
 ) -> None:
-    """Blur sharp images through a PSF field."""
+    """Blur sharp images and volumes through a PSF field or a microscope."""
     from pnp_sv.atomic import located
 
-    sensor, record = o.noise_model(noise), {"psf": psf.name}
+    sensor = o.noise_model(noise)
 
     def blur(job: Any, image: ps.Image, physics: ps.BlurOperator) -> ps.Image:
         # In a folder each name has noise of its own, whichever other files are there.
@@ -167,10 +183,14 @@ def simulate(
             seed=own,
             linearize=linearize,
             folder=folder,
-            record=record,
+            record=_blur_record(psf, physics),
         )
 
     _process(ctx, blur, {})
+
+
+def _blur_record(psf: Path | None, physics: "ps.BlurOperator") -> dict[str, Any]:
+    return {"psf": psf.name} if psf else {"microscope": physics.report["microscope"]}
 
 
 def _preview(before: "ps.Image", after: "ps.Image", physics: "ps.BlurOperator") -> Any:
@@ -217,9 +237,11 @@ def _process(
     settings = o.values(ctx, "boundary", "normalize", "binning", "psf_background")
     settings |= o.values(ctx, "psf_axes", "centre_psf", "planes")
     settings |= {name: o.sides(name, given[name]) for name in ("grid", "offset")}
-    geometry = o.geometry(given["voxel_size"])
+    voxel = o.voxel(given["voxel_size"]) or ()
+    geometry: dict[str, Any] = {"pixel_size": voxel[-2:]} if voxel else {}
+    geometry |= {"z_step": voxel[0]} if len(voxel) == 3 else {}
     blur = ps.pipeline.OperatorSource(
-        psf=others["psf"], positions=others.get("positions"), **settings
+        psf=others.get("psf"), positions=others.get("positions"), optics=o.optics(ctx), **settings
     )
     files = threading.Lock()  # Threads solve side by side, but read and write one at a time.
 

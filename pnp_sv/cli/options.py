@@ -27,6 +27,7 @@ def argument(text: str) -> Any:
 
 # Options that --help lists under a heading of their own.
 blur = partial(option, rich_help_panel="The blur")
+scope = partial(option, rich_help_panel="The microscope, where there is no --psf")
 files = partial(option, rich_help_panel="Files")
 
 Images = Annotated[list[Path], argument("Image files, or folders of them.")]
@@ -36,7 +37,10 @@ Overwrite = Annotated[bool, option("Replace outputs that exist.", "--overwrite")
 Seed = Annotated[int, option("Seed of the random numbers.", min=0)]
 Device = Annotated[str, option("Where to compute: auto, cpu, cuda, cuda:1, …")]
 
-Psf = Annotated[Path, blur("One PSF in 2-D or 3-D, a stack of them, or a saved operator.")]
+Psf = Annotated[
+    Path | None,
+    blur("A 2-D or 3-D PSF, a stack of them, or a saved operator. By default the microscope's."),
+]
 Positions = Annotated[
     Path | None, blur("A table of each PSF's x and y, and z if it is 3-D, in pixels.")
 ]
@@ -64,6 +68,16 @@ Offset = Annotated[
 ]
 Binning = Annotated[int, blur("Sensor pixels, each way, in one pixel of the image.", min=1)]
 PsfBackground = Annotated[float, blur("A level to take off the PSFs.")]
+
+_EACH = "One value, or one for each channel."
+Na = Annotated[float | None, scope("The numerical aperture.")]
+Wavelength = Annotated[str | None, scope(f"Of the emission, in µm. {_EACH}", metavar="µM,…")]
+Immersion = Annotated[float | None, scope("The immersion's refractive index.")]
+Sample = Annotated[float | None, scope("The sample's index. By default the immersion's.")]
+Pinhole = Annotated[str | None, scope(f"In Airy units; 0 is wide-field. {_EACH}", metavar="AU,…")]
+Excitation = Annotated[str | None, scope(f"A confocal's laser, in µm. {_EACH}", metavar="µM,…")]
+Depth = Annotated[float | None, scope("From the coverslip to the nearest plane, in µm.")]
+Outward = Annotated[bool, scope("The stack runs towards the coverslip.", "--outward")]
 
 Axes = Annotated[
     str | None, files("The image's axes, such as TYX or ZCYX, if its file is wrong or silent.")
@@ -112,29 +126,36 @@ def sides(name: str, text: str | None) -> tuple[int, ...] | None:
     return pair(name, text)
 
 
-def lengths(name: str, text: str | None) -> tuple[float, ...] | None:
-    """Positive numbers, such as ``0.3,0.1,0.1``."""
+def numbers(name: str, text: str | None) -> tuple[float, ...] | None:
+    """``0.3,0.1,0.1``."""
     if text is None:
         return None
     with suppress(ValueError):
-        values = tuple(map(float, re.split(r"\s*[xX×,]\s*|\s+", text.strip())))
-        if all(0 < value < math.inf for value in values):
-            return values
+        found = tuple(map(float, re.split(r"\s*[xX×,]\s*|\s+", text.strip())))
+        if all(0 <= value < math.inf for value in found):
+            return found
     raise ValueError(f"got --{name} {text}; give positive numbers with commas between them")
 
 
-def geometry(text: str | None) -> dict[str, Any]:
-    """The fields of `Metadata` that ``--voxel-size`` states."""
-    match lengths("voxel-size", text):
-        case None:
-            return {}
-        case (side,):
-            return {"pixel_size": (side, side)}
-        case (step, down, across):
-            return {"z_step": step, "pixel_size": (down, across)}
-    raise ValueError(
-        f"got --voxel-size {text}; give Z,Y,X in µm, such as 0.3,0.1,0.1, or a pixel's one side"
-    )
+def voxel(text: str | None) -> tuple[float, ...] | None:
+    """``--voxel-size`` as (z, y, x), or as (y, x) if it is a pixel's one side."""
+    sides = numbers("voxel-size", text)
+    if sides and (len(sides) not in (1, 3) or min(sides) == 0):
+        raise ValueError(
+            f"got --voxel-size {text}; give Z,Y,X in µm, such as 0.3,0.1,0.1, or a pixel's one side"
+        )
+    return sides and (sides * 2 if len(sides) == 1 else sides)
+
+
+def optics(ctx: typer.Context) -> dict[str, Any]:
+    """The options that were given about the microscope, as `microscope_of` takes them."""
+    given = values(ctx, "na", "immersion", "sample", "depth")
+    for name in "wavelength", "excitation", "pinhole":
+        given[name] = numbers(name, ctx.params[name])
+    given["inward"] = False if ctx.params["outward"] else None
+    if ctx.params["psf"] is None:
+        given["voxel_size"] = voxel(ctx.params["voxel_size"])
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def noise_model(text: str | None) -> "ps.PoissonGaussian | None":

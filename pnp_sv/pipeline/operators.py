@@ -2,7 +2,8 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_physics
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.checks import by, check_crop
 from pnp_sv.pipeline import focus
+from pnp_sv.pipeline.microscope import microscope_of
 from pnp_sv.pipeline.psf_stack import PSFStack, resampled
 
 logger = logging.getLogger("pnp_sv")
@@ -25,7 +27,10 @@ _SOME_FRAME = 64, 512, 512
 class OperatorSource:
     """A saved operator, or an image of one PSF or a stack of them. It is read once.
 
+    Without a ``psf``, the blur is that of the microscope which each image describes.
+
     Attributes:
+        optics: Arguments of `microscope_of`, for what an image lacks or has wrong.
         positions: A table with the place of each PSF of a stack.
         grid: The rows and columns of a stack without positions, after its depths if it has any.
         psf_axes: The axes of the PSF file, if it is wrong or silent.
@@ -38,7 +43,8 @@ class OperatorSource:
         planes: Give a 2-D operator even for a volume: that of a 3-D PSF's plane in focus.
     """
 
-    psf: Path
+    psf: Path | None = None
+    optics: Mapping[str, Any] = field(default_factory=dict)
     positions: Path | None = None
     grid: Shape | None = None
     psf_axes: str | None = None
@@ -54,7 +60,14 @@ class OperatorSource:
         self._latest: tuple[Any, BlurOperator] | None = None
         self.saved: BlurOperator | None = None
         for_a_stack = self.positions, self.grid, self.psf_axes, self.psf_background, self.centre_psf
-        if self.psf.suffix.lower() != ".safetensors":
+        if self.psf is None:
+            if any(for_a_stack) or not self.normalize or self.offset or self.binning != 1:
+                raise ValueError("got options for a PSF file, but none; name it with --psf")
+        elif self.optics:
+            raise ValueError(
+                f"got both --psf and a microscope's {', '.join(self.optics)}; give one or the other"
+            )
+        elif self.psf.suffix.lower() != ".safetensors":
             self.stack = PSFStack.read(self.psf, self.positions, self.grid, self.psf_axes)
         elif any(for_a_stack) or not self.normalize:
             raise ValueError(
@@ -65,6 +78,8 @@ class OperatorSource:
 
     def operator(self, image: Image) -> BlurOperator:
         """It is 3-D if the blur is, unless ``planes`` are asked for."""
+        if self.psf is None:
+            return self._from_microscope(image)
         meta = image.metadata
         channels = 3 if meta.mosaic else max(image.size("C"), image.colours)
         sizes = image.shape, image.depth_axis, image.size(image.depth_axis or "Z"), channels
@@ -107,6 +122,23 @@ class OperatorSource:
             raise self._not_a_volume(stack, image)
         return self._fitted(self._from_stack(stack, image, channels), shape)
 
+    def _from_microscope(self, image: Image) -> BlurOperator:
+        meta, optics = image.metadata, dict(self.optics)
+        if self.planes and not meta.z_step:
+            optics.setdefault("voxel_size", meta.pixel_size)
+        scope = microscope_of(image, **optics)
+        if image.depth_axis and not self.planes:
+            if len(scope.voxel_size) == 3:
+                image = self._as_volumes(image, None)
+            elif image.depth_axis == "Z":
+                raise ValueError("the Z step is not known; give --voxel-size Z,Y,X, or --planes")
+            else:
+                logger.warning("taken plane by plane; for a Z stack give --voxel-size Z,Y,X")
+        if self._latest is None or self._latest[0] != (scope, image.shape):
+            physics = ShiftVaryingBlur.from_lens(scope, image.shape)
+            self._latest = (scope, image.shape), self._fitted(physics, image.shape)
+        return self._latest[1]
+
     def _built(self, image: Image, channels: int) -> BlurOperator:
         if self.saved is None:
             several = image.depth_axis or image.stack_axes.count("Q") > 1
@@ -131,7 +163,7 @@ class OperatorSource:
         if not image.depth_axis:
             raise self._not_a_volume(stack, image)
         if image.metadata.mosaic and not self.planes:
-            raise ValueError(f"{self.psf} is 3-D, and a colour mosaic is 2-D; give --planes")
+            raise ValueError("the blur is 3-D, and a colour mosaic is 2-D; give --planes")
         if image.depth_axis == "Q" and not self.planes:
             logger.warning("took the image's %d planes as a Z stack", image.size("Q"))
         return image.as_volumes()

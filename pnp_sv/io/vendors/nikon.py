@@ -12,6 +12,19 @@ from pnp_sv.io.image import Image, check_declared, choose_scene, known_axes
 from pnp_sv.io.lazy import by_frames
 from pnp_sv.io.metadata import Metadata, each, pair, positive, stamps
 
+# OME's acquisition mode for each of Nikon's flags. The first that a channel has counts, so a camera
+# means wide-field only without any of the others.
+_MODES = {
+    "laserScanConfocal": "LaserScanningConfocalMicroscopy",
+    "spinningDiskConfocal": "SpinningDiskConfocal",
+    "sweptFieldConfocalPinhole": "SweptFieldConfocal",
+    "sweptFieldConfocalSlit": "SlitScanConfocal",
+    "multiphoton": "MultiPhotonMicroscopy",
+    "TIRF": "TIRF",
+    "SIM": "StructuredIllumination",
+    "camera": "WideField",
+}
+
 
 def read(path: Path, array: str | None) -> Image:
     file = nd2.ND2File(path)
@@ -33,11 +46,16 @@ def read(path: Path, array: str | None) -> Image:
     data = by_frames(shape, file.dtype, numbers.ndim, frame)
     image = Image(data, axes)
     fields: dict[str, Any] = {}
+    native: dict[str, Any] = {"Name": path.stem}
     if not file.is_legacy:  # The reader has no description of the oldest files.
         fields = _optics(file) | {"stamps": _stamps(file, numbers, image)}
+        native["channels"] = [
+            {"AcquisitionMode": next((_MODES[flag] for flag in _MODES if flag in flags), None)}
+            for flags in (c.microscope.modalityFlags for c in file.metadata.channels or ())
+        ]
     if file.dtype.kind == "u":
         fields["white"] = 2**file.attributes.bitsPerComponentSignificant - 1
-    return Image(data, axes, Metadata(**fields, native={"ome": {"Name": path.stem}}))
+    return Image(data, axes, Metadata(**fields, native={"ome": native}))
 
 
 def _position_names(file: nd2.ND2File, count: int) -> list[str | None]:

@@ -15,6 +15,9 @@ from pnp_sv.io.metadata import Metadata, each, pair, positive, stamps
 _TYPES = {"Gray8": "u1", "Gray16": "u2", "Gray32Float": "f4"}
 _TYPES |= {"Bgr24": "u1", "Bgr48": "u2", "Bgr96Float": "f4"}
 _IMAGE = "Metadata/Information/Image"
+_CHANNELS = f"{_IMAGE}/Dimensions/Channels/Channel"
+# The acquisition modes that say whether a pinhole was used. OME has the same words for them.
+_MODES = "WideField", "LaserScanningConfocalMicroscopy", "SpinningDiskConfocal"
 
 
 def read(path: Path, array: str | None, large: bool = False) -> Image:
@@ -55,12 +58,15 @@ def read(path: Path, array: str | None, large: bool = False) -> Image:
     axes = known_axes(loops) + "YX" + "S" * colour
     check_declared(shape, dtype, axes, large=large)
     image = Image(LazyArray(shape, dtype, part), axes)
-    metadata = Metadata(**_fields(root, image), native={"ome": {"Name": path.stem}})
+    modes = (channel.findtext("AcquisitionMode") for channel in root.iterfind(_CHANNELS))
+    channels = [{"AcquisitionMode": mode} if mode in _MODES else {} for mode in modes]
+    native = {"ome": {"Name": path.stem, "channels": channels}}
+    metadata = Metadata(**_fields(root, image), native=native)
     return Image(image.data, axes, metadata)
 
 
 def _fields(root: Element, image: Image) -> dict[str, Any]:
-    channels = root.findall(f"{_IMAGE}/Dimensions/Channels/Channel")
+    channels = root.findall(_CHANNELS)
     used = root.find(f"{_IMAGE}/ObjectiveSettings/ObjectiveRef")
     objectives = root.findall("Metadata/Information/Instrument/Objectives/Objective")
     lens = next(
