@@ -11,11 +11,11 @@ from pnp_sv.optics.radial import gauss_points, over_disc, over_pixels
 #: Radial samples in λ/NA. Linear interpolation between them errs by under 0.3% of the peak.
 _SAMPLES = 32
 #: A PSF ends where its cone has this radius in λ/NA, or where it is this faint beside its peak.
-_WIDEST_CONE, _FAINTEST = 16, 1e-3
+_WIDEST_CONE, _FAINTEST = 20, 1e-3
 #: The planes in which the axis has this share of the peak are kept, however wide the cone is.
 _CORE = 0.1
-#: The share of the kept planes' light that the box holds, as for a lens.
-_ENERGY = 0.98
+#: The share of the kept planes' light that the box holds. A volume's margin costs far more.
+_ENERGY_OF_PLANE, _ENERGY_OF_VOLUME = 0.98, 0.95
 _MOST_VALUES = 2**25
 
 
@@ -63,12 +63,15 @@ class Channel:
             cone = _WIDEST_CONE * self.unit / self.objective.slope(0.95)
             planes = max(min(round(cone / step), most_planes), round(core / step))
         # Beyond the rays, diffraction leaves λ / (π² NA r) of the light outside radius r.
-        radius = (planes + 0.5) * step * self.objective.slope(0.98) + 12 * self.unit
+        rays = (planes + 0.5) * step * self.objective.slope(0.98)
         offsets = np.arange(-planes, planes + 1)
+        radius = min(rays + 12 * self.unit, 1.2 * _WIDEST_CONE * self.unit)
         profiles = self._slabs(depth, focus, offsets, radius)
-        planes = abs(offsets)[profiles.max(1) > _FAINTEST * profiles.max()].max()
+        bright_planes, bright_rings = np.nonzero(profiles > _FAINTEST * profiles.max())
+        planes = abs(offsets[bright_planes]).max()
         rings = profiles[abs(offsets) <= planes].sum(0) * np.arange(profiles.shape[1])
-        held = np.searchsorted(rings.cumsum(), _ENERGY * rings.sum())
+        energy = _ENERGY_OF_VOLUME if step else _ENERGY_OF_PLANE
+        held = max(np.searchsorted(rings.cumsum(), energy * rings.sum()), bright_rings.max())
         return int(planes), float(held * self.unit / _SAMPLES)
 
     def source(self, position: float) -> tuple[float, float]:

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy.special import j0, j1, roots_legendre
 
 _MOST_RAYS, _VALUES_AT_ONCE = 2**13, 2**21
+_gauss_legendre = cache(roots_legendre)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +113,7 @@ class Objective:
                     f"the wavefront spans {turn / (2 * math.pi):.0f} waves, too many to sample; "
                     "give depths and thicknesses in micrometres, or a smaller PSF"
                 )
-            nodes, weights = roots_legendre(count)
+            nodes, weights = _gauss_legendre(count)
             u = end * (nodes + 1) / 2
             found.append([n * function(u), n * derivative(u) * weights * end / 2])
         return np.hstack(found)

@@ -159,7 +159,7 @@ class Microscope:
         point[*np.array(odd) // 2] = 1
         found = {channel: channel.psf(depth, odd) for channel in set(channels) if channel}
         psfs = np.stack([found[channel] if channel else point for channel in channels])
-        psfs = psfs[:, :: 1 if self.inward else -1][:, : shape[0]]
+        psfs = psfs[:, :: 1 if self.inward else -1][:, : shape[0]].copy()
         return torch.from_numpy(psfs / psfs.sum((1, 2, 3), keepdims=True)).reshape(-1, *box)
 
     def psf_field(
@@ -251,6 +251,7 @@ def _nodes(psf: Callable[[int], Tensor], count: int) -> list[int]:
         true = psf(plane).flatten(1)
         return float(((stand_in.flatten(1) - true).norm(dim=1) / true.norm(dim=1)).max())
 
+    @cache
     def halfway(span: tuple[int, int]) -> float:
         middle = sum(span) // 2
         share = (middle - span[0]) / (span[1] - span[0])

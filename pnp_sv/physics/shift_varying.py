@@ -101,9 +101,9 @@ class ShiftVaryingBlur(BlurOperator):
 
         A lens's axis meets the frame's centre, with field height 1 at its corners, and ``grid`` is
         9×9. A microscope gets as many depths as its PSF needs. ``psf_size`` defaults to a box that
-        holds 98% of the light of the widest PSF. ``centred`` centres each PSF on its centroid,
-        which leaves distortion out. The ``report`` records a microscope, or a Seidel lens so that
-        training can vary it.
+        holds 98% of the light of the widest PSF, or 95% of a volume's kept planes. ``centred``
+        centres each PSF on its centroid, which leaves distortion out. The ``report`` records a
+        microscope, or a Seidel lens so that training can vary it.
         """
         shape = checks.frame_shape(shape, (2, 3))
         field = lens.psf_field(shape, grid=grid, size=psf_size, centred=centred)
