@@ -11,11 +11,14 @@ from pnp_sv.cli.options import option
 
 def bench(
     suite: Annotated[
-        str, o.argument("A TOML file, or solvers, learned, recipes, capacity, thesis or priors.")
+        str,
+        o.argument(
+            "A TOML file, or solvers, volumes, learned, recipes, capacity, thesis or priors."
+        ),
     ],
     output: Annotated[Path | None, o.output("A folder. By default results/SUITE.")] = None,
     images: Annotated[
-        list[Path] | None, option("Your own sharp test images, or a folder of them.")
+        list[Path] | None, option("Your own sharp test images or stacks, or a folder of them.")
     ] = None,
     training_images: Annotated[
         list[Path] | None, option("Other images, to learn operators and networks from.")

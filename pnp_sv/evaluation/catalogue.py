@@ -8,7 +8,8 @@ import numpy as np
 import skimage
 from scipy import ndimage
 
-from pnp_sv.optics import SeidelLens, ZernikeLens
+from pnp_sv.evaluation.phantoms import phantom
+from pnp_sv.optics import Microscope, SeidelLens, ZernikeLens
 from pnp_sv.physics import BlurOperator, ProductConvolution, RingConvolution, ShiftVaryingBlur
 from pnp_sv.physics.nodes import grid_positions
 from pnp_sv.physics.product_convolution import MaskedMotionBlur, motion_kernel
@@ -19,6 +20,7 @@ Images = Mapping[str, np.ndarray]
 # Photographs that ship inside scikit-image, so none is downloaded.
 TEST_IMAGES = ("camera", "astronaut", "coffee", "chelsea")
 TRAINING_IMAGES = ("rocket", "brick", "grass", "gravel", "coins", "immunohistochemistry", "page")
+TEST_VOLUMES = ("cells 1", "cells 2")
 
 
 def built_in_images(names: tuple[str, ...]) -> dict[str, np.ndarray]:
@@ -26,21 +28,33 @@ def built_in_images(names: tuple[str, ...]) -> dict[str, np.ndarray]:
     return {name: np.moveaxis(image, -1, 0) / 255 for name, image in images.items()}
 
 
-def fitted(image: np.ndarray, shape: tuple[int, int], channels: int) -> np.ndarray:
-    """The middle of a ``(1 or 3, H, W)`` image, enlarged first if it is too small."""
+def built_in_volumes(names: tuple[str, ...], physics: BlurOperator) -> dict[str, np.ndarray]:
+    """Phantoms that fill the operator's scene."""
+    shape, voxel = physics.sharp_shape, physics.voxel_size or (1, 1, 1)
+    return {name: phantom(shape, voxel, seed)[None] for seed, name in enumerate(names)}
+
+
+def fitted(image: np.ndarray, shape: tuple[int, ...], channels: int) -> np.ndarray:
+    """The middle of a ``(1 or 3, *space)`` image, enlarged first if it is too small.
+
+    A volume is mirrored outward instead, since its PSF's margin is often as large as itself.
+    """
     if len(image) == 3 and channels == 1:
         image = skimage.color.rgb2gray(image, channel_axis=0)[None]
     elif len(image) != channels:
         image = image.repeat(3, 0)
-    if (scale := max(np.divide(shape, image.shape[1:]))) > 1:
+    if len(shape) == 3:
+        lacking = np.subtract(shape, image.shape[1:]).clip(0)
+        image = np.pad(image, [(0, 0), *((n // 2, n - n // 2) for n in lacking)], "reflect")
+    elif (scale := max(np.divide(shape, image.shape[1:]))) > 1:
         larger = np.ceil(scale * np.array(image.shape[1:]))
         image = skimage.transform.resize(image, (channels, *larger), order=3)
-    top, left = np.subtract(image.shape[1:], shape) // 2
-    return image[:, top : top + shape[0], left : left + shape[1]].astype(np.float32)
+    corner = np.subtract(image.shape[1:], shape) // 2
+    return image[:, *map(slice, corner, corner + shape)].astype(np.float32)
 
 
 def training_scenes(
-    images: Images | None, shape: tuple[int, int], channels: int, number: int, seed: int
+    images: Images | None, shape: tuple[int, ...], channels: int, number: int, seed: int
 ) -> np.ndarray:
     """Random crops of ``images``. Without any: built-in photographs and dead leaves, in turn."""
     rng = np.random.default_rng(seed)
@@ -104,11 +118,18 @@ def _wide_field(
     return short.rebuild(short.arguments() | {"error": 0.0})  # Here it is the truth, so exact.
 
 
+def _microscope(size: int, *, planes: int = 0, psf_size: Any = None, **optics: Any) -> BlurOperator:
+    """A stack of ``planes``, or without any the plane in focus."""
+    shape = (planes, size, size) if planes else (size, size)
+    return ShiftVaryingBlur.from_lens(Microscope(**optics), shape, psf_size=psf_size)
+
+
 KINDS: dict[str, Callable[..., BlurOperator]] = {
     "seidel": _seidel,
     "ring": _ring,
     "motion": _motion,
     "wide-field": _wide_field,
+    "microscope": _microscope,
 }
 
 

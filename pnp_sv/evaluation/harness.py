@@ -34,11 +34,13 @@ from pnp_sv.storage import load_tensors, save_tensors
 def run_suite(
     suite: Suite, folder: Path, images: Images, training: Images, progress: Callable[[float], Any]
 ) -> Results:
-    """``images`` and ``training`` are ``(1 or 3, H, W)`` in [0, 1]; if empty, built in."""
-    images = images or catalogue.built_in_images(catalogue.TEST_IMAGES)
+    """``images`` and ``training`` are ``(1 or 3, *space)`` in [0, 1]; if empty, built in."""
+    if not images and not suite.planes:
+        images = catalogue.built_in_images(catalogue.TEST_IMAGES)
     images = dict(islice(images.items(), suite.limit))
-    results, perceptual = Results(suite), lpips_metric()
-    methods, total = Methods(results, folder / "cases", training), suite.size_in_cases * len(images)
+    results, perceptual = Results(suite), None if suite.planes else lpips_metric()
+    methods = Methods(results, folder / "cases", training)
+    total = suite.size_in_cases * len(images or catalogue.TEST_VOLUMES[: suite.limit])
     for truth in suite.true:
         for case in _Run(truth, images, methods, perceptual).cases():
             results.cases.append(case)
@@ -53,9 +55,14 @@ class _Run:
         self.suite = suite = methods.suite
         self.methods, self.folder, self.results = methods, methods.folder, methods.results
         self.name, self.noise, self.perceptual = truth.name, truth.noise or suite.noise, perceptual
-        self.problem = ReferenceProblem(_built(truth, suite.size), 0)
-        self.key = digest(_identity(truth, self.problem.physics), suite.size, suite.seed)
-        methods.check(self.problem.physics)
+        self.problem = ReferenceProblem(physics := _built(truth, suite), 0, suite.photons)
+        self.key = digest(_identity(truth, physics), suite.size, suite.seed)
+        if suite.planes or suite.photons:
+            self.key = digest(self.key, suite.planes, suite.photons)
+        methods.check(physics)
+        images = images or catalogue.built_in_volumes(
+            catalogue.TEST_VOLUMES[: suite.limit], physics
+        )
         self.layout = self.problem.scene_shape, methods.channels
         self.scenes = {name: catalogue.fitted(x, *self.layout) for name, x in images.items()}
 
@@ -68,6 +75,8 @@ class _Run:
         physics, scenes, results = self.problem.physics, self.scenes.values(), self.results
         sharp, clean = zip(*map(self.problem.measure, scenes), strict=True)
         results.psfs[self.name, "true"] = _psf_grid(physics)
+        if physics.voxel_size and self.suite.planes:
+            results.aspects[self.name] = physics.voxel_size[0] / physics.voxel_size[2]
         results.scores.append(OperatorScore(self.name, "doing nothing", mse(sharp, clean)))
         yield from self._cases_of(Entry("input", "input"), 0, None, "", "")
 
@@ -87,12 +96,14 @@ class _Run:
         if entry.kind == "true":
             return physics, key
         if entry.kind in BUILT:  # Its key omits the true operator, so networks are trained once.
-            built = _built(entry, self.suite.size)
+            built = _built(entry, self.suite)
             return built, digest(_identity(entry, built), self.suite.size)
         if entry.kind == "centre":
-            psfs = physics.psfs_at((np.array([physics.shape]) - 1) / 2)[None].detach()
-            arguments = {"psfs": psfs, "shape": physics.shape, "boundary": physics.boundary}
-            return ShiftVaryingBlur.rebuild(arguments), key
+            psfs = physics.psfs_at(middle := (np.array([physics.shape]) - 1) / 2).detach()
+            arguments = {
+                name: getattr(physics, name) for name in ("shape", "boundary", "voxel_size")
+            }
+            return ShiftVaryingBlur.rebuild(arguments | {"psfs": psfs, "positions": middle}), key
 
         key = digest(key, self.training_scenes)
         if not (file := self.folder / f"{key}.safetensors").exists():
@@ -154,12 +165,18 @@ def _method_identity(solver: Solver, channels: int) -> Any:
     return type(solver), loaded.identity() | {"physics": None}, solver.given, solver.background
 
 
-def _built(entry: Entry, size: int) -> BlurOperator:
+def _built(entry: Entry, suite: Suite) -> BlurOperator:
     if entry.kind in PROBLEMS:
         return checked(entry.name, PROBLEMS[entry.kind], settings=entry.settings).physics
-    if entry.kind == "file":
-        return load_physics(entry.settings["file"])
-    return catalogue.true_operator(entry.kind, size, **entry.settings)
+    if entry.kind != "file":
+        planes = {"planes": suite.planes} if suite.planes else {}
+        return catalogue.true_operator(entry.kind, suite.size, **entry.settings, **planes)
+    physics = load_physics(file := entry.settings["file"])
+    if len(physics.shape) == 3 and not suite.planes:
+        raise ValueError(f"{file} is for volumes; add planes = {physics.shape[0]} to the suite")
+    if len(physics.shape) == 2 and suite.planes:
+        raise ValueError(f"{file} is for 2-D frames; take planes out of the suite")
+    return physics
 
 
 def _observed(assumed: BlurOperator, true: BlurOperator, scene: np.ndarray) -> np.ndarray:
@@ -173,8 +190,12 @@ def _observed(assumed: BlurOperator, true: BlurOperator, scene: np.ndarray) -> n
         y = assumed.observe(x)
     else:
         y = assumed.A(true.margin.crop(x) if true.boundary == "open" else x)
-    return y[0].numpy() + np.reshape(assumed.offset, (-1, 1, 1))
+    return y[0].numpy() + np.reshape(assumed.offset, (-1, *[1] * len(true.shape)))
 
 
 def _psf_grid(physics: BlurOperator) -> np.ndarray:
-    return physics.psf_grid((5, 5))[:, :, 0].detach().cpu().numpy()
+    """PSFs across a frame, or XZ sections of those down the middle of a volume."""
+    if len(physics.shape) == 2:
+        return physics.psf_grid((5, 5))[:, :, 0].detach().cpu().numpy()
+    psfs = physics.psf_grid((3, 1, 1))[:, 0, :, 0]
+    return psfs[..., physics.psf_shape[1] // 2, :].detach().cpu().numpy()

@@ -1,4 +1,4 @@
-"""Image quality, for ``(H, W)`` or ``(C, H, W)`` images whose peak is 1."""
+"""Image quality, for images and volumes whose peak is 1, with or without a leading channel axis."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -20,10 +20,10 @@ def psnr(image: Any, reference: Any) -> float:
 
 
 def ssim(image: Any, reference: Any) -> float:
-    """With the Gaussian window of Wang et al."""
-    a, b = np.asarray(image, float), np.asarray(reference, float)
+    """With the Gaussian window of Wang et al., as the mean over all channels and planes."""
+    a, b = (np.asarray(x, float).reshape(-1, *np.shape(x)[-2:]) for x in (image, reference))
     options = {"gaussian_weights": True, "use_sample_covariance": False, "data_range": 1}
-    return float(structural_similarity(a, b, channel_axis=0 if a.ndim == 3 else None, **options))
+    return float(structural_similarity(a, b, channel_axis=0, **options))
 
 
 def lpips_metric() -> Callable[[np.ndarray, np.ndarray], float] | None:

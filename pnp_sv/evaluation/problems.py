@@ -14,25 +14,29 @@ from pnp_sv.sensor import PoissonGaussian, simulate
 
 @dataclass(frozen=True)
 class ReferenceProblem:
+    """``noise`` is Gaussian. With ``photons``, a value of 1 also has the noise of that many."""
+
     physics: BlurOperator
     noise: float
+    photons: float = 0.0
 
     @property
-    def scene_shape(self) -> tuple[int, int]:
+    def scene_shape(self) -> tuple[int, ...]:
         """The size of the sharp images that `measure` takes."""
         return self.physics.sharp_shape
 
     def measure(
         self, scene: Any, *, seed: int = 0, noise: float | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The sharp frame and its noisy measurement, from a ``(H, W)`` or ``(C, H, W)`` scene."""
-        scene = np.asarray(scene, np.float32)
-        if scene.shape[-2:] != self.scene_shape:
+        """The sharp frame and its noisy measurement, from a scene with or without channels."""
+        scene, axes = np.asarray(scene, np.float32), len(self.scene_shape)
+        if scene.shape[-axes:] != self.scene_shape:
             raise ValueError(f"got a scene of shape {scene.shape}; give {self.scene_shape}")
         x = torch.tensor(scene).view(1, -1, *self.scene_shape)
-        sensor = PoissonGaussian(0, self.noise if noise is None else noise)
+        gain = 1 / self.photons if self.photons else 0
+        sensor = PoissonGaussian(gain, self.noise if noise is None else noise)
         x, y = simulate(self.physics, x, sensor, np.random.default_rng(seed))
-        shape = *scene.shape[:-2], *self.physics.shape
+        shape = *scene.shape[:-axes], *self.physics.shape
         return x.numpy().reshape(shape), y.numpy().reshape(shape)
 
 

@@ -80,8 +80,10 @@ class Results:
     scores: list[OperatorScore] = field(default_factory=list)
     trainings: dict[Path, Training] = field(default_factory=dict)
     priors: dict[tuple[str, int], PriorScore] = field(default_factory=dict)
-    #: A 5×5 grid of each operator's PSFs, by the names of the true and the assumed one.
+    #: A grid of pictures of each operator's PSFs, by the names of the true and the assumed one.
     psfs: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
+    #: For each true operator of volumes that knows it, a voxel's depth over its width.
+    aspects: dict[str, float] = field(default_factory=dict)
     reused: int = 0
 
 

@@ -10,6 +10,7 @@ from pnp_sv.denoisers.trainable import check_layer, list_layers
 from pnp_sv.evaluation.catalogue import KINDS
 from pnp_sv.evaluation.problems import PROBLEMS
 from pnp_sv.networks import ShiVaNet
+from pnp_sv.optics import Microscope
 from pnp_sv.registry import solver_class
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 
@@ -17,10 +18,13 @@ _BUILT_IN = Path(__file__).with_name("suites")
 #: Operators that are built from their own settings, and those that follow from the true one.
 BUILT, DERIVED = (*KINDS, *PROBLEMS, "file"), ("true", "centre", "single", "learned")
 MAX_CASES, MAX_SEEDS = 100_000, 100
-MAX_BYTES = 2**20
+MAX_BYTES, MAX_VOXELS = 2**20, 2**27
+_VOLUME_KINDS = "microscope", "file", "true", "centre"
 # The least and the most of each number, wherever it stands. With whole limits, it must be whole.
 _RANGES: dict[str, tuple[float, float]] = {
     "size": (16, 8192),
+    "planes": (2, 4096),
+    "photons": (0.0, 1e9),
     "pairs": (1, 4096),
     "seed": (0, 2**32),
     "limit": (1, MAX_CASES),
@@ -88,6 +92,10 @@ class Suite:
     images: list[Path] = field(default_factory=list)
     training_images: list[Path] = field(default_factory=list)
     size: int = 256
+    #: With this many planes, the frames are volumes.
+    planes: int = 0
+    #: How many photons a value of 1 stands for. With 0 there is no photon noise.
+    photons: float = 0.0
     pairs: int = 32
     colour: bool = False
     seed: int = 0
@@ -112,6 +120,8 @@ class Suite:
             if entry.kind in PROBLEMS:
                 scale = 0.05 * entry.settings.get("scale", 1)
                 return replace(entry, kind="seidel", settings={"scale": scale, "psf_size": 9})
+            if entry.kind == "microscope":
+                return replace(entry, settings=entry.settings | {"psf_size": 13})
             caps = _QUICK_OPERATOR if entry.kind in BUILT else _QUICK_LEARNING
             return replace(entry, settings=_capped(entry.settings, caps))
 
@@ -121,6 +131,7 @@ class Suite:
 
         true, assumed = list(map(mild, self.true[:3])), list(map(mild, self.assumed))
         small = replace(self, noise=self.noise[:1], size=40, pairs=6, limit=1)
+        small = replace(small, planes=min(self.planes, 12))
         return replace(small, true=true, assumed=assumed, methods=list(map(brief, self.methods)))
 
 
@@ -190,7 +201,40 @@ def _parse(table: dict[str, Any], path: Path) -> Suite:
     names = {entry.name for entry in suite.assumed}
     if unknown := sorted({name for method in suite.methods for name in method.assumed} - names):
         raise ValueError(f"a method assumes {unknown[0]!r}; use one of {', '.join(sorted(names))}")
+    if suite.planes:
+        _check_volumes(suite)
     return suite
+
+
+def _check_volumes(suite: Suite) -> None:
+    if suite.planes * suite.size**2 > MAX_VOXELS:
+        raise ValueError(f"got {suite.planes} planes of size {suite.size}; the limit is 2²⁷ voxels")
+    flat = [
+        f"the operator {e.kind!r}"
+        for e in suite.true + suite.assumed
+        if e.kind not in _VOLUME_KINDS
+    ]
+    flat += [
+        f"the method {m.name!r}"
+        for m in suite.methods
+        if m.train or solver_class(m.kind) is ShiVaNet
+    ]
+    flat += [key for key in ("colour", "denoising") if getattr(suite, key)]
+    if flat:
+        raise ValueError(
+            f"{flat[0]} is for 2-D frames; with planes, use the operators "
+            f"{', '.join(_VOLUME_KINDS)}, and methods that train nothing"
+        )
+
+
+def _check_microscope(settings: dict[str, Any]) -> None:
+    optics = {
+        key: value for key, value in settings.items() if key not in ("name", "noise", "psf_size")
+    }
+    try:
+        Microscope(**optics)
+    except TypeError as error:
+        raise ValueError(f"a microscope does not take {optics} ({error})") from error
 
 
 def _check_ranges(table: dict[str, Any]) -> None:
@@ -228,7 +272,10 @@ def _entry(key: str, value: Any, path: Path) -> Entry:
     for name in settings.keys() & _PATHS:
         settings[name] = _path(_expect(name, settings[name], str), path)
     own = _method_keys(kind, settings) if key == "methods" else {}
-    _check_ranges(own.get("train", settings))
+    if kind == "microscope":  # Its psf_size may be a list, which the microscope checks.
+        _check_microscope(settings)
+    else:
+        _check_ranges(own.get("train", settings))
     if key == "true" and "noise" in settings:
         own["noise"] = _levels("noise", settings.pop("noise"))
     return Entry(_expect("name", settings.pop("name", kind), str), kind, settings, **own)

@@ -1,7 +1,7 @@
 """A suite's files in, its reports out."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,7 +37,13 @@ def bench(
 def _run(suite: Suite, folder: Path, progress: Callable[[float], object]) -> Results:
     true, assumed = list(map(_with_psfs, suite.true)), list(map(_with_psfs, suite.assumed))
     suite = replace(suite, true=true, assumed=assumed)
-    images, training = _unit_images(suite.images), _unit_images(suite.training_images)
+    if suite.planes and suite.training_images:
+        raise ValueError("got training images, but a suite with planes trains nothing")
+    read = _read_volumes if suite.planes else read_planes
+    images, training = (
+        _unit_images(read(map(os.path.realpath, sources)))
+        for sources in (suite.images, suite.training_images)
+    )
     if shared := sorted(images.keys() & training.keys()):
         raise ValueError(f"{shared[0]} is both a test and a training image; keep the two apart")
     if len({Path(name).name for name in images}) == len(images):
@@ -53,10 +59,25 @@ def _with_psfs(entry: Entry) -> Entry:
     return replace(entry, settings=entry.settings | {"psfs": psfs})
 
 
-def _unit_images(sources: Sequence[Path]) -> dict[str, np.ndarray]:
+def _read_volumes(sources: Iterable[str]) -> dict[str, np.ndarray]:
+    """Each channel and time point of these stacks, as ``(1 or 3, D, H, W)``, by name."""
+    volumes = {}
+    for path in find_images(sources, recursive=True):
+        image = read_image(path)
+        if not image.depth_axis or image.metadata.mosaic:
+            raise ValueError(
+                f"{path} is not a Z stack of sharp images, as a suite with planes needs"
+            )
+        image = image.as_volumes()
+        for index in image.indices():
+            volumes[f"{path}{list(index) or ''}"] = np.asarray(image.plane(index)[: image.colours])
+    return volumes
+
+
+def _unit_images(planes: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Bytes are divided by 255, and anything else that exceeds 1 by its peak."""
     images = {}
-    for name, plane in read_planes(os.path.realpath(source) for source in sources).items():
+    for name, plane in planes.items():
         if not np.isfinite(plane).all():
             raise ValueError(
                 f"{name} has NaN or infinite pixels, so it cannot serve as a sharp image"

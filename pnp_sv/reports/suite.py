@@ -18,7 +18,7 @@ from pnp_sv.reports.figures import mosaic
 from pnp_sv.reports.tables import Table, as_csv, as_markdown, tables
 
 OUTPUTS = ("results.csv", "results.md", "report.html")
-_SHOWN_IMAGES, _RINGS, _TOP_ERROR = 2, 10, 0.15
+_SHOWN_IMAGES, _RINGS, _TOP_ERROR, _MOST_STRETCH = 2, 10, 0.15, 20
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; padding: 0 1em; max-width: 90em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -42,19 +42,27 @@ def as_html(results: Results) -> str:
     if standings := ranking(results):
         body.insert(2, _ranking_plot(standings))
     for (true,), cases in grouped(results.cases, "true").items():
-        body.append(f"<h2>{escape(true)}</h2><h3>PSFs across the field</h3>")
-        fields = {name: mosaic(grid) for (of, name), grid in results.psfs.items() if of == true}
-        body.append(_row(_figure(n, _coloured(np.sqrt(f.clip(0)))) for n, f in fields.items()))
-        for (noise,), same in grouped(cases, "noise").items():
-            body.append(f"<h3>Noise {noise:g}</h3><p>Errors are shown from 0 to {_TOP_ERROR}.</p>")
-            for shown in list(grouped(same, "image").values())[:_SHOWN_IMAGES]:
-                body.append(_row(_side_by_side([case for case in shown if not case.repeat])))
-            body.append(_radial_plot(same))
+        body += [f"<h2>{escape(true)}</h2>", *_pictures(results, true, cases)]
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
         f"<title>{title}</title><style>{_STYLE}</style>\n" + "\n".join(body) + "</html>\n"
     )
+
+
+def _pictures(results: Results, true: str, cases: list[Case]) -> Iterator[str]:
+    volumes, aspect = bool(results.suite.planes), results.aspects.get(true, 1)
+    where = "from the first plane to the last, in XZ" if volumes else "across the field"
+    yield f"<h3>PSFs {where}</h3>"
+    grids = {name: grid for (of, name), grid in results.psfs.items() if of == true}
+    fields = {name: mosaic(_stretched(grid, aspect)) for name, grid in grids.items()}
+    yield _row(_figure(n, _coloured(np.sqrt(f.clip(0)))) for n, f in fields.items())
+    views = " Each picture is the middle XY plane over the middle XZ section." * volumes
+    for (noise,), same in grouped(cases, "noise").items():
+        yield f"<h3>Noise {noise:g}</h3><p>Errors are shown from 0 to {_TOP_ERROR}.{views}</p>"
+        for shown in list(grouped(same, "image").values())[:_SHOWN_IMAGES]:
+            yield _row(_side_by_side([case for case in shown if not case.repeat], aspect))
+        yield _error_plot(same, volumes)
 
 
 def _table(table: Table) -> str:
@@ -73,12 +81,28 @@ def _label(case: Case) -> str:
     return f"{case.method}, {case.assumed}" if case.assumed else case.method
 
 
-def _side_by_side(cases: list[Case]) -> Iterator[str]:
-    yield _figure(cases[0].image, np.moveaxis(cases[0].pictures()[1], 0, -1))
+def _side_by_side(cases: list[Case], aspect: float) -> Iterator[str]:
+    yield _figure(cases[0].image, np.moveaxis(_flat(cases[0].pictures()[1], aspect), 0, -1))
     for case in cases:
-        result, sharp = case.pictures()
+        result, sharp = (_flat(picture, aspect) for picture in case.pictures())
         error = _coloured(abs(result - sharp).mean(0) / _TOP_ERROR)
         yield _figure(f"{_label(case)}: {case.psnr:.2f} dB", np.moveaxis(result, 0, -1), error)
+
+
+def _flat(image: np.ndarray, aspect: float) -> np.ndarray:
+    """A ``(C, H, W)`` image as it is, or two sections of a volume with a white line between."""
+    if image.ndim == 3:
+        return image
+    channels, depth, height, width = image.shape
+    line, section = np.ones((channels, 1, width)), _stretched(image[:, :, height // 2], aspect)
+    return np.concatenate([image[:, depth // 2], line, section], 1)
+
+
+def _stretched(images: np.ndarray, factor: float) -> np.ndarray:
+    """With rows repeated, for voxels that are ``factor`` times as deep as they are wide."""
+    rows = images.shape[-2]
+    count = max(round(rows * min(factor, _MOST_STRETCH)), 1)
+    return images[..., np.arange(count) * rows // count, :]
 
 
 def _coloured(values: np.ndarray) -> np.ndarray:
@@ -111,18 +135,26 @@ def _ranking_plot(standings: list[Standing]) -> str:
     return _plot(figure, "Quality against time", labels, fontsize=9)
 
 
-def _radial_plot(cases: list[Case]) -> str:
+def _error_plot(cases: list[Case], volumes: bool) -> str:
     groups = list(grouped(cases, "assumed", "method").values())
     figure = Figure(figsize=(9, max(3.6, 0.23 * len(groups))), layout="constrained")
     axes = figure.subplots()
     for same in groups:
         squares = np.mean([np.square(np.subtract(*case.pictures())).mean(0) for case in same], 0)
-        radius = np.hypot(*(np.indices(squares.shape).T - (np.array(squares.shape) - 1) / 2).T)
-        ring = np.minimum(radius / radius.max() * _RINGS, _RINGS - 1).astype(int).ravel()
-        rms = np.sqrt(np.bincount(ring, squares.ravel()) / np.maximum(np.bincount(ring), 1))
-        axes.plot((np.arange(_RINGS) + 0.5) / _RINGS, rms, marker=".")
-    axes.set(xlabel="Field radius, 1 at the corners", ylabel="rms error", ylim=(0, None))
-    return _plot(figure, "Error against field radius", [_label(same[0])[:50] for same in groups])
+        if volumes:
+            axes.plot(np.sqrt(squares.mean((1, 2))), marker=".")
+        else:
+            axes.plot((np.arange(_RINGS) + 0.5) / _RINGS, _by_ring(squares), marker=".")
+    along = "Plane" if volumes else "Field radius, 1 at the corners"
+    axes.set(xlabel=along, ylabel="rms error", ylim=(0, None))
+    title = f"Error against {'depth' if volumes else 'field radius'}"
+    return _plot(figure, title, [_label(same[0])[:50] for same in groups])
+
+
+def _by_ring(squares: np.ndarray) -> np.ndarray:
+    radius = np.hypot(*(np.indices(squares.shape).T - (np.array(squares.shape) - 1) / 2).T)
+    ring = np.minimum(radius / radius.max() * _RINGS, _RINGS - 1).astype(int).ravel()
+    return np.sqrt(np.bincount(ring, squares.ravel()) / np.maximum(np.bincount(ring), 1))
 
 
 def _plot(figure: Figure, description: str, labels: list[str], **style: Any) -> str:

@@ -33,7 +33,9 @@ def _restorations(results: Results) -> Table:
     for (true, noise), cases in grouped(results.cases, "true", "noise").items():
         for (assumed, method), same in grouped(cases, "assumed", "method").items():
             rows.append([true, f"{noise:g}", assumed, method, *(_mean(same, n) for n in _MEANS)])
-    title = f"Restoration, mean of {len(grouped(results.cases, 'image'))} images"
+    count, suite = len(grouped(results.cases, "image")), results.suite
+    title = f"Restoration, mean of {count} {'volumes' if suite.planes else 'images'}"
+    title += f", with {suite.photons:g} photons at the peak" * bool(suite.photons)
     return Table(title, ["True operator", "Noise", "Assumed", "Method", *_MEANS], rows)
 
 
