@@ -22,6 +22,7 @@ def blocks(page, language):
         "solvers.md",
         "calibration.md",
         "large-frames.md",
+        "microscope.md",
         "mosaics.md",
         "shivanet.md",
     ],
@@ -34,7 +35,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_the_example_suites_are_valid():
-    first, training = blocks("harness.md", "toml")
+    first, volumes, training = blocks("harness.md", "toml")
+    assert parse_suite(volumes, Path("a.toml")).planes == 32
     assert len(parse_suite(first, Path("a.toml")).methods) == 3
     assert len(parse_suite(f"true = 'ring'\n{training}", Path("a.toml")).methods) == 3
 

@@ -25,10 +25,11 @@ def phantom(
     voxel = np.array(checks.voxel_sides(voxel_size, "voxel_size", 3))
     if voxel.max() > 100 * voxel.min():
         raise ValueError(f"got voxel_size={voxel_size}; give sides within a factor of 100")
-    voxel, rng = voxel / voxel[1:].max(), np.random.default_rng(seed)
+    voxel = voxel / voxel[1:].max()
     extent = voxel * volume.shape
     counts = ((extent / 2 + _RADII) // _PITCH).astype(int)
     for site in product(*(range(-n, n + 1) for n in counts)):
+        rng = np.random.default_rng([seed, *np.mod(site, 2**32)])
         centre = extent / 2 + (site + rng.uniform(-0.2, 0.2, 3)) * _PITCH
         radii = _RADII * rng.uniform(0.7, 1, 3)
         first, last = (
@@ -79,7 +80,8 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 def _grain(rng: np.random.Generator, axes: list[np.ndarray], size: float) -> np.ndarray:
     """Smooth noise of unit variance: Gaussians on a lattice, each with a random height."""
     knots = [np.arange(axis[0] - size, axis[-1] + 2 * size, size) for axis in axes]
-    field = rng.standard_normal([len(k) for k in knots], np.float32)
+    # A generator of its own keeps the rest of the cell the same, however many knots there are.
+    field = rng.spawn(1)[0].standard_normal([len(k) for k in knots], np.float32)
     for axis, own in zip(axes, knots, strict=True):
         weights = _unit(np.exp(-np.square((axis[:, None] - own) / size).clip(max=30)))
         field = np.tensordot(field, weights.astype(np.float32), (0, 1))

@@ -9,7 +9,7 @@ from pnp_sv.optics.focusing import Objective
 from pnp_sv.optics.radial import gauss_points, over_disc, over_pixels
 
 #: Radial samples in λ/NA. Linear interpolation between them errs by under 0.3% of the peak.
-_SAMPLES = 32
+_SAMPLES = 40
 #: A PSF ends where its cone has this radius in λ/NA, or where it is this faint beside its peak.
 _WIDEST_CONE, _FAINTEST = 20, 1e-3
 #: The planes in which the axis has this share of the peak are kept, however wide the cone is.
@@ -89,9 +89,9 @@ class Channel:
         return depth, self._focus(depth)
 
     def _focus(self, depth: float) -> float:
-        """Where the axis is brightest. Unlike an argmax, this never jumps between two lobes."""
+        """Where the axis is brightest, as an argmax that is smooth between the samples."""
         z, axis = self._axis(depth)
-        return float(np.average(z, weights=(axis / axis.max()) ** 8))
+        return float(np.average(z, weights=(axis / axis.max()) ** 48))
 
     def _axis(self, depth: float) -> tuple[np.ndarray, np.ndarray]:
         """The intensity along the axis, over the stretch in which the rays cross it."""

@@ -8,7 +8,7 @@ from scipy import sparse
 
 def gauss_points(width: float, period: float) -> tuple[np.ndarray, np.ndarray]:
     """Offsets and weights that average over ``width`` what has no detail finer than ``period``."""
-    nodes, weights = np.polynomial.legendre.leggauss(math.ceil(2 * width / period) + 1)
+    nodes, weights = np.polynomial.legendre.leggauss(math.ceil(3 * width / period) + 1)
     return nodes * width / 2, weights / 2
 
 

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+
+import pnp_sv as ps
+from pnp_sv.io import Metadata
+from pnp_sv.pipeline.microscope import microscope_of
+
+STATED = {"na": 1.4, "immersion": 1.515, "pixel_size": (0.06, 0.07), "z_step": 0.2}
+STATED |= {"emissions": (0.52, 0.61), "excitations": (0.488, 0.561), "magnification": 100}
+
+
+def stack(mode=None, axes="ZCYX", **changes):
+    native = {"ome": {"channels": [{"AcquisitionMode": mode}] * 2}}
+    shape = [{"C": 2}.get(axis, 8) for axis in axes]
+    return ps.Image(np.zeros(shape), axes, Metadata(**STATED | changes, native=native))
+
+
+def test_the_file_is_read_and_one_note_says_what_was_assumed(caplog):
+    scope = microscope_of(stack())
+    assert (scope.na, scope.immersion, scope.voxel_size) == (1.4, 1.515, (0.2, 0.06, 0.07))
+    assert (scope.wavelength, scope.pinhole, scope.sample) == ((0.52, 0.61), None, None)
+    (note,) = caplog.messages
+    read, assumed = note.split("assumed:")
+    assert "NA 1.4, emission 0.52/0.61 µm" in read
+    assert "wide-field" in assumed
+    assert "--sample" in assumed
+
+
+def test_arguments_win(caplog):
+    given = {"na": 1.2, "immersion": 1.33, "sample": 1.38, "depth": 5, "inward": False}
+    given |= {"wavelength": (0.5, 0.6), "excitation": (0.45, 0.55), "pinhole": (1, 2)}
+    given |= {"voxel_size": (0.3, 0.1, 0.1)}
+    assert microscope_of(stack(airy_units=(3, 3)), **given) == ps.Microscope(**given)
+    assert "from the file" not in caplog.text
+    assert microscope_of(stack(), voxel_size=(0.1, 0.1)).voxel_size == (0.2, 0.1, 0.1)
+    assert microscope_of(stack(airy_units=(1, 1)), pinhole=0).pinhole is None
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"),
+    [
+        (stack(airy_units=(0.8, 1.1), pinholes=(90, 90)), (0.8, 1.1)),
+        (stack("WideField", airy_units=(5, 5), pinholes=(90, 90)), None),
+        (stack("LaserScanningConfocalMicroscopy"), (1, 1)),
+        # At 100×, the Airy disc of 0.52 µm light is 45.3 µm wide.
+        (stack("SpinningDiskConfocal", pinholes=(50, 50)), (1.103, 0.941)),
+        (stack(airy_units=(1, None)), (1, None)),
+    ],
+)
+def test_pinholes(image, expected):
+    assert microscope_of(image).pinhole == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_mode_in_an_ome_tiff_outweighs_its_pinhole(tmp_path):
+    ps.write_image(tmp_path / "a.ome.tif", stack("WideField", pinholes=(50, 50)))
+    ps.write_image(tmp_path / "b.ome.tif", stack("SpinningDiskConfocal", pinholes=(50, 50)))
+    assert microscope_of(ps.read_image(tmp_path / "a.ome.tif")).pinhole is None
+    assert microscope_of(ps.read_image(tmp_path / "b.ome.tif")).pinhole[0] > 1
+
+
+def test_a_channel_without_emission_is_not_sharpened(caplog):
+    image = stack(emissions=(None, 0.6), channel_names=("DIC", "RFP"), airy_units=(1, 1))
+    psfs = microscope_of(image).psf((5, 9, 9))
+    assert psfs[0].max() == 1 > 10 * psfs[1].max()
+    assert caplog.messages[0].endswith("emission wavelength: DIC")
+
+
+def test_a_plane_needs_no_z_step():
+    assert microscope_of(stack(axes="CYX", z_step=None)).voxel_size == (0.06, 0.07)
+
+
+@pytest.mark.parametrize(
+    ("changes", "missing"),
+    [
+        ({"na": None}, "add --na "),
+        ({"z_step": None}, "add --voxel-size "),
+        ({"na": None, "emissions": None, "pixel_size": None}, "--na, --wavelength, --voxel-size"),
+    ],
+)
+def test_what_is_missing_is_named_with_the_other_routes(changes, missing, caplog):
+    with pytest.raises(ValueError, match=f"{missing}.*--psf FILE.*calibrate"):
+        microscope_of(stack(**changes))
+    assert not caplog.messages
+
+
+def test_what_does_not_fit_the_image_is_refused():
+    with pytest.raises(ValueError, match="3 values of --wavelength for 2 channels"):
+        microscope_of(stack(), wavelength=(0.4, 0.5, 0.6))
+    with pytest.raises(ValueError, match="vertical section"):
+        microscope_of(stack(axes="CZX"))
+    with pytest.raises(ValueError, match="multiphoton"):
+        microscope_of(stack(excitations=(0.92, 0.92)))
+
+
+@pytest.mark.parametrize(
+    ("name", "reader", "na", "wavelength", "pinhole"),
+    [
+        ("example-multichannel.nd2", "nd2", 0.75, (None, 0.45, 0.512, 0.595), None),
+        ("CD_s_1_t_3_c_2_z_5.czi", "pylibCZIrw", 1.2, (0.568, 0.517), None),
+        ("xz-example.lif::xzy", "liffile", 1.3, (0.517, 0.659), (0.805, 0.805)),
+    ],
+)
+def test_vendors_files(shared, name, reader, na, wavelength, pinhole):
+    pytest.importorskip(reader)
+    scope = microscope_of(ps.read_image(shared / "formats" / name))
+    assert scope.na == na
+    assert scope.wavelength == pytest.approx(wavelength, abs=1e-3)
+    assert scope.pinhole == pytest.approx(pinhole, abs=1e-3)
