@@ -205,7 +205,7 @@ def _preview(before: "ps.Image", after: "ps.Image", physics: "ps.BlurOperator") 
     if not before.depth:
         return comparison_figure(shown)
     volumes = {name: part(values, [before.colours // 2]) for name, values in shown.items()}
-    return views_figure(volumes, physics.voxel_size)
+    return views_figure(volumes, physics.voxel_size, same_scale=False)
 
 
 def _process(

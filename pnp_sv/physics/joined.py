@@ -9,8 +9,6 @@ from torch import Tensor, nn
 
 from pnp_sv.physics.operator import BlurOperator
 
-Box = tuple[slice, ...]
-
 
 class Joined(BlurOperator):
     """Cropped operators that share one scene. Each makes its own part of the frame.
@@ -60,7 +58,7 @@ class Joined(BlurOperator):
     def _corner(self, at: tuple[int, ...]) -> np.ndarray:
         return np.array([along[i] for along, i in zip(self.edges, at, strict=True)])
 
-    def _placed(self) -> Iterator[tuple[BlurOperator, Box, Box]]:
+    def _placed(self) -> Iterator[tuple[BlurOperator, Any, Any]]:
         """Each part, with its box of the frame and its box of the scene."""
         for at, part in np.ndenumerate(self.grid):
             corner = self._corner(at)

@@ -76,11 +76,11 @@ def deblur_image(
         y = block.pixels(lambda box: image.light(index, box, linearize))
         own = block.pixels(lambda box: trust(index, box) * image.opaque(index, box), _joined)
         ground = block.pixels(partial(background, index), _joined)
-        arrays = (
+        y, own, ground = (
             values[first : first + together] if np.shape(values) == y.shape else values
             for values in (y, own, ground)
         )
-        return Task(block, _channel(image, index) + first, *arrays, shared)
+        return Task(block, _channel(image, index) + first, y, own, ground, shared)
 
     def restored(blocks: Sequence[Block]) -> Image:
         plan = Plan(solver, blocks, lambda part, shared: partial(read, part, shared), call, solver)
