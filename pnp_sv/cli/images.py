@@ -72,8 +72,9 @@ def deblur(
     ] = None,
     device: o.Device = "auto",
     memory: Annotated[
-        str, option("A plane or volume that would need more is solved in blocks.")
-    ] = "1.5GiB",
+        str | None,
+        option("What needs more is solved in blocks. By default 1.5GiB, or 3GiB for a volume."),
+    ] = None,
     scheduler: Annotated[
         str | None, option("A dask.distributed cluster to solve on.", metavar="ADDRESS")
     ] = None,
@@ -96,7 +97,8 @@ def deblur(
     from pnp_sv.reports.figures import save_figure
 
     solver_class(solver)
-    in_bytes(memory)
+    if memory is not None:
+        in_bytes(memory)
     settings = o.values(ctx, "denoiser", "strength", "iterations", "saturation", "device")
     settings |= {"any_operator": any_operator or None, "noise": o.noise_model(noise)}
     recorded = {"background": background, "resolution": resolution}

@@ -22,12 +22,15 @@ from pnp_sv.solvers import Solver
 
 logger = logging.getLogger("pnp_sv")
 
-DEFAULT_MEMORY = "1.5GiB"
+#: For a plane and for a volume, whose small blocks would be mostly margin.
+DEFAULT_MEMORY = {2: "1.5GiB", 3: "3GiB"}
 # What a solve holds for each pixel of the scene, and for each of the frame, in 2-D and in 3-D.
 _BYTES_IN_SCENE = {2: 400, 3: 70}
 _BYTES_IN_FRAME = {2: 0, 3: 160}
 # The halo of a volume's block is at least this many widths of the PSF's core.
-_CORE_WIDTHS = 4
+_CORE_WIDTHS = 3
+# A note says when a volume's blocks do more than this many times the work of one piece.
+_WASTEFUL = 4
 # Blocks begin at multiples of this, where a network's strides begin too.
 GRAIN = 16
 _BLEND = 16
@@ -121,10 +124,11 @@ def within(box: Box, outer: Box) -> Box:
 
 
 def cut_frame(
-    solver: Solver, frame: tuple[int, ...], colours: int, memory: int | str = DEFAULT_MEMORY
+    solver: Solver, frame: tuple[int, ...], colours: int, memory: int | str | None = None
 ) -> list[Block]:
     """The fewest blocks, row by row, of which each can be solved in ``memory``."""
     physics, machine = described(solver.physics), _machine_memory()
+    memory = DEFAULT_MEMORY[len(frame)] if memory is None else memory
     budget, counts = min(in_bytes(memory), machine / 2), [1] * len(frame)
     halos = _halos(physics)
     # What each cut along an axis adds to the scenes that are solved.
@@ -150,7 +154,13 @@ def cut_frame(
         raise ValueError(f"{cause}, and this machine has {machine / 2**30:.0f}; crop it")
     if needed > budget:
         logger.warning("%s, and this operator and solver cannot be cut smaller", cause)
-    return [Block(frame, *zip(*spans, strict=True)) for spans in product(*axes)]
+    blocks = [Block(frame, *zip(*spans, strict=True)) for spans in product(*axes)]
+    scenes = np.add([shape_of(block.solved) for block in blocks], physics.psf_shape)
+    work = (scenes / np.add(frame, physics.psf_shape)).prod(1).sum()
+    if len(frame) == 3 and work > _WASTEFUL:
+        message = "%d blocks under a %s PSF are %.0f times the work of one; more memory is faster"
+        logger.warning(message, len(blocks), by(physics.psf_shape), work)
+    return blocks
 
 
 def needed_bytes(solver: Solver, sides: Sequence[int], colours: int) -> float:

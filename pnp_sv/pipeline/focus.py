@@ -7,6 +7,7 @@ from pnp_sv.physics import ShiftVaryingBlur
 
 def core(psfs: np.ndarray) -> np.ndarray:
     """The offsets from the centre at which any of ``(n, C, *taps)`` PSFs has half of its peak."""
+    psfs = abs(np.nan_to_num(psfs))
     peaks = psfs.max(tuple(range(2, psfs.ndim)), keepdims=True)
     return np.argwhere((psfs >= peaks / 2).any((0, 1))) - np.array(psfs.shape[2:]) // 2
 

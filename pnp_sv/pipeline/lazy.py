@@ -18,7 +18,7 @@ from pnp_sv.atomic import StrPath
 from pnp_sv.io.lazy import Box, shape_of
 from pnp_sv.physics import Mosaic
 from pnp_sv.physics.model import described
-from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, Block, cut_frame, within
+from pnp_sv.pipeline.blocks import Block, cut_frame, within
 from pnp_sv.pipeline.survey import Plan
 from pnp_sv.pipeline.tasks import Done, Task, held_notes, name_of, solve_task
 from pnp_sv.solvers import Solver
@@ -29,7 +29,7 @@ def reconstruct_blocks(
     solver: Solver,
     y: Any,
     *,
-    memory: int | str = DEFAULT_MEMORY,
+    memory: int | str | None = None,
     weights: Any = None,
     checkpoint: StrPath | None = None,
 ) -> da.Array:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -91,10 +91,15 @@ class OperatorSource:
                     f"the image has {channels} channels and {self.psf} has {physics.channels}"
                 )
             if len(physics.shape) == 2 and image.depth_axis == "Z" and not self.planes:
+                stacked = (
+                    self.saved is None and self.stack.image.stack_axes and not self.stack.count
+                )
+                way = "--psf-axes ZYX if its planes are depths" if stacked else "a 3-D PSF"
                 logger.warning(
-                    "%s is 2-D, so the Z stack is taken plane by plane; for the light from other "
-                    "depths give a 3-D PSF, with --psf-axes ZYX if its file names no axes",
+                    "%s is 2-D, so the Z stack is taken plane by plane; to remove the light from "
+                    "other depths, give %s",
                     self.psf,
+                    way,
                 )
             self._latest = key, physics
         return self._latest[1]
@@ -127,7 +132,7 @@ class OperatorSource:
         if self.planes and not meta.z_step:
             optics.setdefault("voxel_size", meta.pixel_size)
         scope = microscope_of(image, **optics)
-        if image.depth_axis and not self.planes:
+        if _may_be_deep(image) and not self.planes:
             if len(scope.voxel_size) == 3:
                 image = self._as_volumes(image, None)
             elif image.depth_axis == "Z":
@@ -141,8 +146,7 @@ class OperatorSource:
 
     def _built(self, image: Image, channels: int) -> BlurOperator:
         if self.saved is None:
-            several = image.depth_axis or image.stack_axes.count("Q") > 1
-            stack = self.stack.interpreted(channels, bool(several or self.planes))
+            stack = self.stack.interpreted(channels, _may_be_deep(image) or self.planes)
             image = self._as_volumes(image, stack) if stack.image.depth else image
             whole = self._from_stack(stack, image, channels)
         else:
@@ -158,19 +162,20 @@ class OperatorSource:
         """The view of an image that a 3-D blur acts on."""
         if image.rows == "Z":
             raise ValueError(f"{self.psf} is 3-D, and a vertical section needs a PSF of Z by X")
-        if self.planes and not image.depth_axis:
-            return Image(np.broadcast_to(0, (1, *image.shape)), "ZYX", image.metadata, depth="Z")
+        if self.planes:  # Any volume of these planes will do. The PSF keeps its own Z step.
+            blank = np.broadcast_to(0, (image.size("Z"), *image.shape))
+            return Image(blank, "ZYX", replace(image.metadata, z_step=None), depth="Z")
         if not image.depth_axis:
             raise self._not_a_volume(stack, image)
-        if image.metadata.mosaic and not self.planes:
+        if image.metadata.mosaic:
             raise ValueError("the blur is 3-D, and a colour mosaic is 2-D; give --planes")
-        if image.depth_axis == "Q" and not self.planes:
+        if image.depth_axis == "Q":
             logger.warning("took the image's %d planes as a Z stack", image.size("Q"))
         return image.as_volumes()
 
     def _not_a_volume(self, stack: PSFStack | None, image: Image) -> ValueError:
         cause, ways = "is 3-D", ["--planes for the plane in focus"]
-        if image.stack_axes:
+        if image.data.ndim > 2:
             ways.append(f"--axes to say which of the image's {image.axes} is Z")
         if stack is not None and not stack.count:
             side = math.isqrt(count := stack.image.size("Z"))
@@ -178,7 +183,7 @@ class OperatorSource:
             cause = f"declares {count} planes along Z"
             ways.append(f"--grid {example} or --positions for PSFs from across the field")
         return ValueError(
-            f"{self.psf} {cause}, and the image has no Z axis; give {', or '.join(ways)}"
+            f"{self.psf or 'the blur'} {cause}, and the image has no Z axis; give {', or '.join(ways)}"
         )
 
     def _of_psfs(self, physics: BlurOperator, task: str) -> ShiftVaryingBlur:
@@ -240,12 +245,13 @@ class OperatorSource:
                 "give positions in its pixels, or --offset for a crop of the sensor, or --binning"
             )
         voxel = self._voxel(image, stack.image.voxel_size) if image.depth else None
+        if self.centre_psf:
+            nodes = focus.centred(nodes)
+            psfs = nodes.reshape(*psfs.shape[:-axes], *nodes.shape[2:])
         physics = ShiftVaryingBlur(
             psfs, shape, positions=places, normalize=self.normalize, voxel_size=voxel
         )
-        if self.centre_psf:
-            return physics.rebuild(physics.arguments() | {"psfs": focus.centred(nodes)})
-        if image.depth and abs(focus.core(nodes)).max(1).min() > 0:
+        if image.depth and not self.planes and focus.core(nodes).any(1).all():
             logger.warning(
                 "the PSF's core lies %d planes, %d rows and %d columns off its centre, which "
                 "shifts the result; --centre-psf moves it there",
@@ -291,6 +297,11 @@ class OperatorSource:
         logger.warning("turned the operator over: its rows run the other way than the image's")
         arguments, places = saved.arguments(), _turned(saved.positions, saved.shape)
         return saved.rebuild(arguments | {"psfs": arguments["psfs"].flip(-2), "positions": places})
+
+
+def _may_be_deep(image: Image) -> bool:
+    """Whether it has depths, or unnamed stacks of which one may be that."""
+    return bool(image.depth_axis) or ("Z" not in image.axes and image.axes.count("Q") > 1)
 
 
 def _opposite(order: str | None, image: Image) -> bool:

@@ -1,6 +1,7 @@
 """Blur or restore every plane of an image, or every volume if the operator is 3-D."""
 
 import logging
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,12 +16,13 @@ import torch
 
 from pnp_sv.filters import fill
 from pnp_sv.io import Image
-from pnp_sv.io.image import Index
+from pnp_sv.io.image import MAX_SIDE, Index
 from pnp_sv.io.lazy import shape_of
 from pnp_sv.physics import BlurOperator, Mosaic
+from pnp_sv.physics.checks import by
 from pnp_sv.physics.model import described
 from pnp_sv.pipeline.assembly import Assembly
-from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, Block, cut_frame, needed_bytes
+from pnp_sv.pipeline.blocks import Block, cut_frame, needed_bytes
 from pnp_sv.pipeline.masks import map_over
 from pnp_sv.pipeline.survey import Plan
 from pnp_sv.pipeline.tasks import Shared, Task, held_notes
@@ -42,7 +44,7 @@ def deblur_image(
     *,
     weights: Any = None,
     linearize: bool | None = None,
-    memory: int | str = DEFAULT_MEMORY,
+    memory: int | str | None = None,
     workers: Workers | None = None,
     checkpoint: Path | None = None,
     record: dict[str, Any] | None = None,
@@ -179,6 +181,8 @@ def blur_image(
     if image.metadata.mosaic:
         raise ValueError("a colour mosaic is a measurement, and not a scene; give a colour image")
     image = _for_operator(image, physics)
+    if math.prod(image.shape) > MAX_SIDE**2:
+        raise ValueError(f"got a volume of {by(image.shape)}; at most 2²⁸ voxels can be simulated")
     frame = tuple(slice(0, n) for n in image.shape)
     whole = Block(image.shape, frame, frame)
     assembly = Assembly(image, [whole], linearize, folder)

@@ -122,8 +122,11 @@ def agree(
     """What the windows have in common: the camera and, if they show ``one_scene``, its scale."""
     shared = spread[0].shared
     samples: list[Sample] = []
+    operators: dict[Any, Any] = {}
     for window in [*spread, *(end.window for end in ends)]:
         own, weights = window.solver(solver)
+        if len(window.block.frame) == 3:  # A volume's operator is large, so equal ones are shared.
+            own = own.through(operators.setdefault(_blur_of(solver, window.block), own.physics))
         with suppress(NoDataError):
             samples += own.samples(window.y[None], weights)
     if not samples:
@@ -132,9 +135,16 @@ def agree(
     given = replace(shared.given, camera=found.camera, scale=found.scale if one_scene else None)
     if not solver.stops_early or solver.iterations or shared.iterations:
         return Shared(given, shared.iterations)
+    del samples, operators, own  # Their memory is needed for the solves.
     solved = (solve_task(solver, replace(window, shared=Shared(given))) for window in spread)
     counts = [done.settings["iterations"] for done in solved if done.settings]
     return Shared(given, int(np.median(counts)) if counts else None)
+
+
+def _blur_of(solver: Solver, window: Block) -> tuple[Any, ...]:
+    """The same for windows of one shape that lie apart only where the PSF does not change."""
+    spans = zip(window.solved, solver.physics.variation_length(), strict=True)
+    return shape_of(window.solved), *(span.start for span, length in spans if length < np.inf)
 
 
 def _around(solver: Solver, centre: Any, outer: Box) -> Box:
