@@ -182,9 +182,8 @@ class OperatorSource:
             example = f"{side}x{side}" if side**2 == count else "RxC"
             cause = f"declares {count} planes along Z"
             ways.append(f"--grid {example} or --positions for PSFs from across the field")
-        return ValueError(
-            f"{self.psf or 'the blur'} {cause}, and the image has no Z axis; give {', or '.join(ways)}"
-        )
+        name = self.psf or "the blur"
+        return ValueError(f"{name} {cause}, and the image has no Z axis; give {', or '.join(ways)}")
 
     def _of_psfs(self, physics: BlurOperator, task: str) -> ShiftVaryingBlur:
         if not isinstance(physics, ShiftVaryingBlur):

@@ -73,3 +73,15 @@ def test_an_ambiguous_table_names_the_cause(tmp_path, text, cause):
     (tmp_path / "p.csv").write_text(text, encoding="utf-8")
     with pytest.raises(ValueError, match=cause):
         ps.read_positions(tmp_path / "p.csv")
+
+
+@pytest.mark.parametrize(
+    "text", ["1 2 3\n4 5 6\n", "z (planes),x,y\n3,1,2\n6,4,5\n", "plane;row;col\n3;2;1\n6;5;4\n"]
+)
+def test_depths_are_read_when_asked_for(tmp_path, text):
+    (path := tmp_path / "p.csv").write_text(text, encoding="utf-8")
+    np.testing.assert_array_equal(ps.read_positions(path, depth=True), [[3, 2, 1], [6, 5, 4]])
+    path.write_text("x,y,z (µm)\n1,2,3\n", encoding="utf-8")
+    np.testing.assert_array_equal(ps.read_positions(path), [[2, 1]])
+    with pytest.raises(ValueError, match="in pixels"):
+        ps.read_positions(path, depth=True)

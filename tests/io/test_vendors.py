@@ -183,6 +183,12 @@ def test_nd2_positions_are_chosen_and_frames_read_when_asked_for(shared, monkeyp
     np.testing.assert_array_equal(ps.read_image(f"{path}::7").data, expected[7])
 
 
+@pytest.mark.parametrize("name", ["example-zstack.nd2", "CD_s_1_t_3_c_2_z_5.czi"])
+def test_a_cameras_stack_says_that_it_is_wide_field(shared, name):
+    channels = ps.read_image(shared / "formats" / name).metadata.native["ome"]["channels"]
+    assert {channel["AcquisitionMode"] for channel in channels} == {"WideField"}
+
+
 def by_its_own_reader(path, scene):
     if path.suffix == ".nd2":
         with nd2.ND2File(path) as file:

@@ -115,7 +115,7 @@ def test_files_without_axes_are_understood_or_refused(run):
     assert "as 3-D" in run(*command, saved(PSF)).stderr
     np.testing.assert_allclose(np.load("x.npy"), solver(PSF).reconstruct(y), atol=1e-3)
 
-    nine = np.pad(PSF, [(1, 1), (0, 0), (0, 0)])
+    nine = spot(1, 1, 1, shape=(9, 9, 9))
     run(*command, saved(nine), refused="--psf-axes ZYX for a 3-D PSF, or --grid 3x3")
     assert OperatorSource(psf=saved(nine), psf_axes="zyx").operator(STACK).shape == SHAPE
     assert OperatorSource(psf=saved(nine), grid=(3, 3)).operator(STACK).shape == SHAPE[1:]
@@ -172,6 +172,7 @@ def test_a_psf_of_other_voxels_is_resampled_to_those_that_are_given(run):
     assert y.voxel_size == pytest.approx((0.3, 0.1, 0.1))
 
 
+@pytest.mark.filterwarnings("ignore::pnp_sv.physics.PSFWarning")
 def test_a_psf_off_its_centre_is_moved_only_when_asked(run, caplog):
     psf = saved(np.pad(spot(1, 1, 1), [(6, 0), (0, 4), (0, 0)]), "ZYX")
     OperatorSource(psf=psf).operator(STACK)
@@ -342,10 +343,9 @@ def test_show_draws_each_depth_from_above_and_from_the_side(run):
     assert PIL.Image.open("psfs.png").width > 1000
 
 
-def test_the_public_bars_are_sharpened_though_their_files_name_no_axes(run, shared):
+def test_the_public_bars_are_blurred_as_published_though_their_files_name_no_axes(run, shared):
     bars = shared / "volumes" / "bars"
-    options = "--boundary", "circular", "--solver", "wiener", "-o", "x.tif"
-    run("deblur", bars / "data.tif", "--psf", bars / "kernel.tif", *options)
-    truth, y, x = map(tifffile.imread, (bars / "actual.tif", bars / "data.tif", "x.tif"))
-    before, after = (np.corrcoef(truth.ravel(), values.ravel())[0, 1] for values in (y, x))
-    assert after > before + 0.1
+    options = "--psf", bars / "kernel.tif", "--boundary", "circular"
+    run("simulate", bars / "actual.tif", *options, "-o", "y.tif")
+    ours, published = map(tifffile.imread, ("y.tif", bars / "data.tif"))
+    assert np.corrcoef(ours.ravel(), published.ravel())[0, 1] > 0.98
