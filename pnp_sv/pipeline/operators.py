@@ -90,17 +90,8 @@ class OperatorSource:
                 raise ValueError(
                     f"the image has {channels} channels and {self.psf} has {physics.channels}"
                 )
-            if len(physics.shape) == 2 and image.depth_axis == "Z" and not self.planes:
-                stacked = (
-                    self.saved is None and self.stack.image.stack_axes and not self.stack.count
-                )
-                way = "--psf-axes ZYX if its planes are depths" if stacked else "a 3-D PSF"
-                logger.warning(
-                    "%s is 2-D, so the Z stack is taken plane by plane; to remove the light from "
-                    "other depths, give %s",
-                    self.psf,
-                    way,
-                )
+            if len(physics.shape) == 2 and image.depth_axis and not self.planes:
+                self._note_planes(image)
             self._latest = key, physics
         return self._latest[1]
 
@@ -126,6 +117,15 @@ class OperatorSource:
         if len(shape) != len(space):
             raise self._not_a_volume(stack, image)
         return self._fitted(self._from_stack(stack, image, channels), shape)
+
+    def _note_planes(self, image: Image) -> None:
+        """Say that a stack meets a 2-D blur, where either of them may have been meant as 3-D."""
+        if self.saved is None and len(self.stack.image.planes) > 3 and not self.stack.count:
+            message = "took %s as 2-D PSFs, and the image plane by plane; if it is 3-D, give %s"
+            logger.warning(message, self.psf, "--psf-axes, such as ZYX")
+        elif image.depth_axis == "Z":
+            message = "%s is 2-D, so the Z stack is taken plane by plane; %s"
+            logger.warning(message, self.psf, "a 3-D PSF would remove the light of other depths")
 
     def _from_microscope(self, image: Image) -> BlurOperator:
         meta, optics = image.metadata, dict(self.optics)

@@ -19,6 +19,8 @@ logger = logging.getLogger("pnp_sv")
 
 # Two pixel sizes that differ by less than this share are the same.
 _SAME_SIZE = 0.005
+# A PSF that resampling would make larger than this has the wrong size or unit in its file.
+_MOST_VALUES = 2**26
 
 
 @dataclass(frozen=True)
@@ -183,18 +185,21 @@ def resampled(
     (own_step, own_pixel), (step, pixel) = own, wanted
     if not np.isfinite(psfs).all():
         return psfs
-    if own_step and step and abs(step / own_step - 1) > _SAME_SIZE:
-        along_z = resample_psfs(np.moveaxis(psfs, -3, -1), [step / own_step])
-        psfs = np.moveaxis(along_z, -1, -3)
-        logger.warning(
-            "resampled the PSF from a Z step of %.4g µm to the image's %.4g", own_step, step
+    deeper = step / own_step if own_step and step else 1.0
+    wider = np.divide(pixel, own_pixel) / binning if own_pixel and pixel else np.ones(2)
+    if (size := psfs[0, 0].size / deeper / wider.prod()) > max(_MOST_VALUES, psfs[0, 0].size):
+        raise ValueError(
+            f"by the sizes that the two files state, the PSF covers {size:.2g} of the image's "
+            "pixels; compare them with pnp-sv info, and correct the image's with --voxel-size"
         )
-    if own_pixel and pixel:
-        ratio = np.divide(pixel, own_pixel) / binning
-        if abs(ratio - 1).max() > _SAME_SIZE:
-            psfs = resample_psfs(psfs, ratio.tolist())
-            message = "resampled the PSF from pixels of %.4g %s to the image's %.4g"
-            logger.warning(message, own_pixel[1], unit, pixel[1])
+    if abs(deeper - 1) > _SAME_SIZE:
+        psfs = np.moveaxis(resample_psfs(np.moveaxis(psfs, -3, -1), [deeper]), -1, -3)
+        message = "resampled the PSF from a Z step of %.4g µm to the image's %.4g"
+        logger.warning(message, own_step, step)
+    if own_pixel and pixel and abs(wider - 1).max() > _SAME_SIZE:
+        psfs = resample_psfs(psfs, wider.tolist())
+        message = "resampled the PSF from pixels of %.4g %s to the image's %.4g"
+        logger.warning(message, own_pixel[1], unit, pixel[1])
     return psfs
 
 

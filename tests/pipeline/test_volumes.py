@@ -128,10 +128,11 @@ def test_files_without_axes_are_understood_or_refused(run):
 
 
 @pytest.mark.parametrize("side", [2, 3, 5])
-def test_a_grid_without_axes_stays_a_grid_however_sharp_its_middle(run, side):
+def test_a_grid_without_axes_stays_a_grid_however_sharp_its_middle(run, side, caplog):
     radii = np.hypot(*np.mgrid[:side, :side] - side // 2).ravel()
     psfs = np.array([gaussian(21, 0.7 + 0.8 * radius) for radius in radii])
-    physics = OperatorSource(psf=saved(psfs)).operator(STACK)
+    physics = OperatorSource(psf=saved(psfs)).operator(ps.Image(STACK.data, "QYX"))
+    assert "--psf-axes" in caplog.text
     np.testing.assert_allclose(physics.psf_at(11, 13), psfs[-1])
 
 
@@ -170,6 +171,8 @@ def test_a_psf_of_other_voxels_is_resampled_to_those_that_are_given(run):
     y = ps.read_image("y.tif")
     np.testing.assert_allclose(y.data, spot(2, 2, 2, shape=(31,) * 3), atol=2e-4)
     assert y.voxel_size == pytest.approx((0.3, 0.1, 0.1))
+    tiny = "--voxel-size", "0.003,0.001,0.001"
+    run("simulate", "x.tif", "--psf", psf, *tiny, "-o", "z.tif", refused="compare them")
 
 
 @pytest.mark.filterwarnings("ignore::pnp_sv.physics.PSFWarning")
