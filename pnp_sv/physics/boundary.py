@@ -58,7 +58,7 @@ class Margin:
         return tuple(slice(w[0], w[0] + n) for n, w in zip(self.frame, self.widths, strict=True))
 
     def crop(self, scene: Tensor) -> Tensor:
-        return scene[..., *self.box]
+        return scene[(..., *self.box)]
 
     def extend(self, frame: Tensor, mode: Any) -> Tensor:
         """As ``numpy.pad``, whose margins, unlike torch's, may be wider than the frame."""

@@ -116,7 +116,7 @@ class StripFilter:
             return _joined([part.permute(1, 0, *backwards).flatten(1, 2) for part in parts], 1)
 
         def of_row(row: Segment, cols: Sequence[Segment]) -> Tensor:
-            outers = [(depth, row) for depth in depths] or [(row,)]
+            outers: list[Sequence[Segment]] = [(depth, row) for depth in depths] or [(row,)]
             return _joined([along(outer, cols) for outer in outers], -1).contiguous()
 
         tile = math.prod(max(segment.size for segment in axis) for axis in segments)
@@ -188,8 +188,10 @@ class StripFilter:
 
     def _pieces(self, length: int, *whole: Tensor) -> list[slice]:
         """Cuts an axis of a volume into pieces that stay in cache. An image is one piece."""
+        if not self.depths:
+            return [slice(None)]
         size = sum(part.numel() * part.element_size() for part in whole) // 4
-        step = max(length * batch_pixels(whole[0].device) // size, 1) if self.depths else length
+        step = max(length * batch_pixels(whole[0].device) // size, 1)
         return [slice(first, first + step) for first in range(0, length, step)]
 
 

@@ -37,7 +37,7 @@ class Patches:
         if not images and not scenes:
             raise ValueError("got no images and no synthetic scenes to train on")
         smallest = min(size, _SMALLEST_MIRRORED) if mirror else size
-        files = [_stretched(name, image, smallest) for name, image in images.items()]
+        files = [stretched(name, image, smallest) for name, image in images.items()]
         rng, side = np.random.default_rng(0), max(_SCENE_SIZE, smallest, min(size, 512))
         leaves = [dead_leaves(rng, side) for _ in range(scenes + 1)]
         # Brightened past 1, since a few sources usually outshine the rest of such a scene.
@@ -83,7 +83,7 @@ class Patches:
         return torch.from_numpy(image.astype(np.float32, order="C"))
 
 
-def _stretched(name: str, image: np.ndarray, size: int) -> np.ndarray:
+def stretched(name: str, image: np.ndarray, size: int) -> np.ndarray:
     image = image.astype(np.float32)
     if len(image) not in (1, 3) or min(image.shape[1:]) < size or not np.isfinite(image).all():
         raise ValueError(
