@@ -1,30 +1,51 @@
 """An operator from pictures of beads, pinholes or stars."""
 
+import math
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from scipy import ndimage
+from scipy import fft, ndimage
 from scipy.spatial import KDTree
 
-from pnp_sv.calibration.bead import without_bead
-from pnp_sv.calibration.photometry import Stamps, anchor, centroids, measure, shifted, smoothed
+from pnp_sv.calibration.bead import frequencies, without_bead
+from pnp_sv.calibration.photometry import anchor, measure
 from pnp_sv.calibration.seidel_fit import FITTED, fit_seidel
 from pnp_sv.calibration.sources import Plane, Source, Verdict, read_mosaic, read_plane
+from pnp_sv.calibration.stacks import box_for, read_stack
+from pnp_sv.calibration.stamps import (
+    Stamps,
+    centroids,
+    each,
+    enclosing,
+    energy,
+    nearest_positive,
+    reboxed,
+    shifted,
+    smoothed,
+)
+from pnp_sv.calibration.volume_field import VolumeField, node_grid
 from pnp_sv.channels import channels_last
+from pnp_sv.filters import space
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics import PSFWarning, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
+from pnp_sv.physics.checks import by, voxel_sides
 from pnp_sv.physics.nodes import corner_to_corner
 from pnp_sv.physics.product_convolution import natural_gram
 
-MAX_PSF_SIZE = 129
+MAX_PSF_SIZE, _MOST_NODES = 129, 17
 # More sources than this in a plane add time and no accuracy, so the faintest are not modelled.
 _MOST_SOURCES = 1500
+# The voxels in the boxes of all the beads of a channel, of which a few copies are held at a time.
+_MOST_VOXELS = 10**8
+# The shares of a 3-D PSF's light that the operator keeps in depth and in width. Width costs more.
+_ENCLOSED = 0.995, 0.95
 
 
 class CoverageWarning(UserWarning):
@@ -33,7 +54,10 @@ class CoverageWarning(UserWarning):
 
 @dataclass(frozen=True)
 class ChannelFit:
-    """What was found in one channel. ``modelled`` is the model's version of each stamp."""
+    """What was found in one channel. ``modelled`` is the model's version of each stamp.
+
+    The stamps of a volume are the beads' cores. ``nodes`` is how many its field needs on each axis.
+    """
 
     picture: np.ndarray
     sources: list[Source]
@@ -43,6 +67,7 @@ class ChannelFit:
     uncovered: np.ndarray
     error: float
     summary: dict[str, Any]
+    nodes: Shape
 
 
 @dataclass(frozen=True)
@@ -54,9 +79,10 @@ class Calibration:
 def calibrate(beads: Any, **settings: Any) -> ShiftVaryingBlur:
     """The operator of the system that took ``beads``: one image of point sources, or a list.
 
-    Each image is ``(H, W)``, ``(C, H, W)`` or ``(H, W, C)``. PSFs are centred on their centroids,
-    so distortion is not corrected. The operator's ``report`` tells what was found. The settings
-    are those of `fit_beads`, which also returns what a picture of the calibration needs.
+    Each image is ``(H, W)``, ``(C, H, W)`` or ``(H, W, C)``, or with ``volume=True`` a stack of
+    ``(D, H, W)`` or ``(C, D, H, W)``. PSFs are centred, so distortion is not corrected. The
+    operator's ``report`` tells what was found. The settings are those of `fit_beads`, which also
+    returns what a picture of the calibration needs.
     """
     return fit_beads(beads, **settings).physics
 
@@ -64,7 +90,10 @@ def calibrate(beads: Any, **settings: Any) -> ShiftVaryingBlur:
 def fit_beads(
     beads: Any,
     *,
+    volume: bool = False,
+    voxel_size: Sequence[float] | None = None,
     psf_size: int | None = None,
+    psf_depth: int | None = None,
     bead_diameter: float = 0.0,
     lens: SeidelLens | None = None,
     saturation: float | None = None,
@@ -74,31 +103,50 @@ def fit_beads(
     """Fit the PSF field of each channel.
 
     Args:
+        volume: The images are Z stacks, and the result is a 3-D operator.
+        voxel_size: The stacks' (z, y, x) spacing in µm, which the operator keeps.
         psf_size: The odd side of the PSFs' box. By default it follows the widest sources.
-        bead_diameter: In pixels. The bead's own shape is taken out of the PSFs.
+        psf_depth: The odd number of its planes, for a volume. By default all that show light.
+        bead_diameter: In pixels along a row. The bead's own shape is taken out of the PSFs. For a
+            volume this needs ``voxel_size``.
         lens: Gives the wavelength, f-number and pixel size. With it, Seidel coefficients and the
             optical centre are fitted, which needs only a few sources. Without, a free-form field.
         saturation: Pixels at or above this are saturated. By default it is detected.
         mosaic: The pattern, as `Mosaic` takes it, if the images are raw frames of a colour camera.
             The result is then the blur of R, G and B.
     """
-    images = _images(beads)
-    if psf_size is not None and not (3 <= psf_size <= MAX_PSF_SIZE and psf_size % 2 == 1):
-        raise ValueError(f"got psf_size={psf_size}; give an odd size from 3 to {MAX_PSF_SIZE}")
+    if not volume and (voxel_size is not None or psf_depth is not None):
+        raise ValueError(
+            "got voxel_size or psf_depth, which are for Z stacks; give volume=True too"
+        )
+    if volume and (lens is not None or mosaic is not None):
+        raise ValueError("a lens or a mosaic is fitted to planes only; give the plane in focus")
+    images, voxel = _images(beads, volume), voxel_sides(voxel_size, "voxel_size", 3)
+    for name, size in {"psf_size": psf_size, "psf_depth": psf_depth}.items():
+        if size is not None and not (3 <= size <= MAX_PSF_SIZE and size % 2 == 1):
+            raise ValueError(f"got {name}={size}; give an odd size from 3 to {MAX_PSF_SIZE}")
     if not 0 <= bead_diameter <= MAX_PSF_SIZE / 4:
         raise ValueError(f"got bead_diameter={bead_diameter}; give 0 to 32 pixels")
+    if volume and bead_diameter and voxel is None:
+        raise ValueError("got a bead_diameter, but not the bead's depth; give voxel_size too")
     if mosaic is not None and images.shape[1] > 1:
         raise ValueError(f"got {images.shape[1]} channels; give mosaics as (H, W) or (N, 1, H, W)")
+    reader = read_stack if volume else read_plane
     read = [
-        [read_plane(plane, index, saturation) for plane in image]
+        [reader(plane, index, saturation) for plane in image]
         if mosaic is None
         else read_mosaic(image[0], index, saturation, mosaic)
         for index, image in enumerate(images)
     ]
-    count, shape = len(read[0]), (images.shape[2], images.shape[3])
+    count, shape = len(read[0]), images.shape[2:]
     names = [f" in channel {c}" if count > 1 else "" for c in range(count)]
     found = [_pooled([image[c] for image in read], name) for c, name in enumerate(names)]
-    size = psf_size or max(_box(sources, shape) for _, sources in found)
+    if volume:
+        box = _volume_box(found, psf_depth, psf_size)
+    else:
+        box = (int(psf_size or max(_box(sources, shape) for _, sources in found)),) * 2
+    # The length of a pixel along a row, as a number of steps along each axis.
+    steps = voxel[-1] / np.array(voxel) if voxel else np.ones(len(shape))
 
     # A mosaic's densest colour goes first, and tells the others where the sources are.
     order = np.argsort([-planes[0].sites.sum() for planes, _ in found], kind="stable").tolist()
@@ -108,42 +156,52 @@ def fit_beads(
         planes, sources = found[c]
         if mosaic is not None and fits:
             anchor(sources, fits[order[0]].sources)
-        fits[c] = _fit_channel(planes, sources, size, lens, bead_diameter)
+        fits[c] = _fit_channel(planes, sources, box, lens, bead_diameter, steps)
     channels = [fits[c] for c in range(count)]
     if share := max(channel.summary["uncovered"] for channel in channels):
         message = f"{share:.0%} of the field is far from any source; its PSFs are extrapolated"
         warnings.warn(message, CoverageWarning, stacklevel=2)
 
-    nodes = 17
-    if lens is None:  # A free-form field of low rank is simple, and needs fewer nodes.
-        rank = max(channel.summary["rank"] for channel in channels)
-        nodes = min(int(1 + np.sqrt(6 * (rank - 1))), nodes)
-    grid = min(nodes, shape[0] // 24 + 2), min(nodes, shape[1] // 24 + 2)
-    positions = corner_to_corner(grid, shape)
-    psfs = np.stack([channel.field(positions) for channel in channels], 1)
+    nodes = np.max([channel.nodes for channel in channels], 0)
+    nodes[-2:] = np.minimum(nodes[-2:], np.array(shape[-2:]) // 24 + 2)
+    places = np.concatenate([channel.stamps.places for channel in channels])
+    positions = node_grid(tuple(nodes.tolist()), shape, places)
+    fields = [channel.field(positions) for channel in channels]
+    if volume:
+        needed = np.max([enclosing(psfs.mean(0), *_ENCLOSED) for psfs in fields], 0).tolist()
+        box = int(psf_depth or needed[0]), *[int(psf_size or needed[1])] * 2
+        for channel in channels:
+            channel.summary.update(psf_depth=box[0], psf_size=box[1])
+    psfs = np.stack([reboxed(own, box) for own in fields], 1)
     error = max(channel.error for channel in channels)
     report = {"channels": [channel.summary for channel in channels]}
     with warnings.catch_warnings(action="ignore", category=PSFWarning):
-        physics = ShiftVaryingBlur(psfs, shape, positions=positions, error=error, report=report)
+        physics = ShiftVaryingBlur(
+            psfs, shape, positions=positions, voxel_size=voxel, error=error, report=report
+        )
     return Calibration(physics, channels)
 
 
-def _images(beads: Any) -> np.ndarray:
-    """As ``(N, C, H, W)``."""
-    several = isinstance(beads, list | tuple) and len(beads) and np.ndim(beads[0]) >= 2
-    given = beads if several or np.ndim(beads) == 4 else [beads]
+def _images(beads: Any, volume: bool) -> np.ndarray:
+    """As ``(N, C, *space)``."""
+    axes, names = (3, "D, H, W") if volume else (2, "H, W")
+    several = isinstance(beads, list | tuple) and len(beads) and np.ndim(beads[0]) >= axes
+    ragged = isinstance(beads, list | tuple) and len({np.shape(part) for part in beads}) > 1
+    given = beads if several or ragged or np.ndim(beads) == axes + 2 else [beads]
     arrays = [np.asarray(a.detach().cpu() if isinstance(a, torch.Tensor) else a) for a in given]
     shapes = sorted({a.shape for a in arrays})
-    if len(shapes) != 1 or len(shapes[0]) not in (2, 3) or arrays[0].dtype.kind not in "iuf":
+    if len(shapes) != 1 or len(shapes[0]) - axes not in (0, 1) or arrays[0].dtype.kind not in "iuf":
         raise ValueError(
-            f"got images of shapes {shapes}; give real (H, W) or (C, H, W) images of one size"
+            f"got images of shapes {shapes}; give real ({names}) or (C, {names}) images of one size"
         )
-    stack = np.array(arrays, float)
-    stack = np.moveaxis(stack, 3, 1) if channels_last(shapes[0]) else stack
-    stack = stack.reshape(len(stack), -1, *stack.shape[-2:])
-    if min(stack.shape[2:]) < 16:
-        raise ValueError(f"got images of shape {shapes[0]}; each side must be at least 16 pixels")
-    return stack
+    stack = np.array(arrays, np.float32 if volume else float)
+    stack = np.moveaxis(stack, 3, 1) if not volume and channels_last(shapes[0]) else stack
+    if min(stack.shape[-2:]) < 16 or (volume and stack.shape[-3] < 5):
+        least = "a stack needs 5 planes, and " * volume
+        raise ValueError(
+            f"got images of shape {shapes[0]}; {least}each side must be at least 16 pixels"
+        )
+    return stack.reshape(len(stack), -1, *stack.shape[-axes:])
 
 
 def _pooled(read: list[tuple[Plane, list[Source]]], where: str) -> tuple[list[Plane], list[Source]]:
@@ -170,34 +228,64 @@ def _box(sources: list[Source], shape: Shape) -> int:
     return int(min(2 * np.ceil(1.6 * reach) + 1, MAX_PSF_SIZE, (min(shape) - 2) | 1))
 
 
+def _volume_box(
+    found: list[tuple[list[Plane], list[Source]]], depth: int | None, side: int | None
+) -> Shape:
+    """The box that the beads of every channel need, made narrower if there are very many."""
+    boxes = [box_for(sources, stacks[0].pixels.shape) for stacks, sources in found]
+    needed = np.max(boxes, 0).clip(3, MAX_PSF_SIZE)
+    count = max(sum(s.verdict != Verdict.HOT for s in sources) for _, sources in found)
+    depth = int(depth or needed[0])
+    room = (math.isqrt(_MOST_VOXELS // (count * depth)) - 1) | 1
+    if (side or 3) > room:
+        raise ValueError(
+            f"got {count} beads in boxes of {by((depth, side or 3, side or 3))}, which is over "
+            f"{_MOST_VOXELS:,} voxels; give a smaller psf_size or psf_depth, or fewer beads"
+        )
+    return depth, *[int(side or min(needed[1], room))] * 2
+
+
 def _fit_channel(
-    planes: list[Plane], sources: list[Source], size: int, lens: SeidelLens | None, diameter: float
+    planes: list[Plane],
+    sources: list[Source],
+    box: Shape,
+    lens: SeidelLens | None,
+    diameter: float,
+    steps: np.ndarray,
 ) -> ChannelFit:
     shape = planes[0].pixels.shape
-    smooth, stamps, sources = measure(planes, sources, size)
+    smooth, stamps, sources = measure(planes, sources, box)
     verdicts = dict(Counter(str(source.verdict) for source in sources))
-    summary: dict[str, Any] = {"sources": verdicts, "psf_size": size}
+    summary: dict[str, Any] = {"sources": verdicts, "psf_size": box[-1]}
+    modelled, flux = smooth.held_out, 1.0
 
     def free_form(places: np.ndarray) -> np.ndarray:
         psfs, support = without_bead(smooth(places), diameter), stamps.support()
         return _positive(shifted(psfs, -centroids(_positive(psfs * support))) * support)
 
     field: Callable[[np.ndarray], np.ndarray] = free_form
-    if lens is None:
-        modelled = smooth.held_out
+    if isinstance(smooth, VolumeField):
+        field, nodes = partial(smooth.psfs, diameter=diameter * steps), smooth.counts()
+        flux = float(smooth.mean.sum())
+        varies = {"depth": 0 in smooth.axes, "field": 1 in smooth.axes}
+        summary |= {"model": "free-form", "rank": smooth.rank}
+        summary["varies"] = [name for name, found in varies.items() if found]
+    elif lens is None:
+        # A field of low rank is simple, and needs fewer nodes.
+        nodes = (min(int(1 + np.sqrt(6 * (smooth.rank - 1))), _MOST_NODES),) * 2
         summary |= {"model": "free-form", "rank": smooth.rank, "symmetric": smooth.symmetric}
     else:
-        field, modelled = fit_seidel(stamps, lens, shape, diameter)
+        (field, modelled), nodes = fit_seidel(stamps, lens, shape, diameter), (_MOST_NODES,) * 2
         summary |= {"model": "seidel", "centre": field.centre.tolist()}
         summary |= {name: getattr(field.lens, name) for name in FITTED}
 
     left = stamps.images - modelled
-    uncovered = _uncovered(stamps.places, shape)
-    residual = np.sqrt(np.square(left).sum((1, 2)) / np.square(stamps.images).sum((1, 2)))
-    summary["residual"] = float(np.median(residual))
+    uncovered = _uncovered(stamps.places[:, -2:], shape[-2:])
+    summary["residual"] = float(np.median(np.sqrt(energy(left) / energy(stamps.images))))
     summary["uncovered"] = 0.0 if lens else float(uncovered.mean())
-    picture, error = np.max([plane.light for plane in planes], 0), _error(left, stamps)
-    return ChannelFit(picture, sources, stamps, modelled, field, uncovered, error, summary)
+    picture = np.max([plane.light for plane in planes], 0)
+    error = min(_error(left, stamps, steps) / flux, 0.5)
+    return ChannelFit(picture, sources, stamps, modelled, field, uncovered, error, summary, nodes)
 
 
 def _positive(psfs: np.ndarray) -> np.ndarray:
@@ -210,23 +298,31 @@ def _positive(psfs: np.ndarray) -> np.ndarray:
     noise = np.sqrt(np.square(negative).sum((1, 2)) / np.maximum((negative < 0).sum((1, 2)), 1))
     faint = abs(psfs) < 3 * noise[:, None, None]
     total, count = smoothed(psfs * faint, 1.5), smoothed(faint * 1.0, 1.5)
-    psfs = np.where(faint, total / (count + 1e-30), psfs)
-    ranked = -np.sort(-psfs.reshape(len(psfs), -1))
-    levels = ((ranked.cumsum(1) - 1) / np.arange(1, ranked.shape[1] + 1)).max(1).clip(0)
-    return (psfs - levels[:, None, None]).clip(0)
+    return nearest_positive(np.where(faint, total / (count + 1e-30), psfs))
 
 
-def _error(left: np.ndarray, stamps: Stamps) -> float:
+def _error(left: np.ndarray, stamps: Stamps, steps: np.ndarray) -> float:
     """The rms error that the misfit would cause in a photograph, less the stamps' own noise."""
     best = np.argsort(stamps.variance)[: max(len(left) // 2, 1)][:100]
-    deviation = stamps.variance[best, None, None] ** 0.5
+    deviation = each(stamps.variance[best] ** 0.5, left)
     grain = deviation * np.random.default_rng(0).standard_normal(left[best].shape)
     misfit, noise = (
-        natural_gram(torch.from_numpy(a - a.mean((1, 2), keepdims=True))[:, None])[0].diagonal()
-        for a in (left[best], grain)
+        _natural_variance(a - a.mean(space(a), keepdims=True), steps) for a in (left[best], grain)
     )
     # Noise that the fit cannot have averaged away stays in the model.
-    return min(float(max(misfit.mean() - noise.mean(), misfit.median() / 4)) ** 0.5, 0.5)
+    return float(max(misfit.mean() - noise.mean(), misfit.median() / 4)) ** 0.5
+
+
+def _natural_variance(kernels: np.ndarray, steps: np.ndarray) -> torch.Tensor:
+    """The variance of a natural scene under each kernel.
+
+    A volume is taken to have the power c/f³, which gives its planes that of a photograph.
+    """
+    if kernels.ndim == 3:
+        return natural_gram(torch.from_numpy(kernels)[:, None])[0].diagonal()
+    radius = frequencies(kernels.shape[1:], steps)
+    power = 0.005 / (4 * np.pi * np.log(2)) * steps.prod() / np.where(radius, radius, np.inf) ** 3
+    return torch.tensor([np.mean(abs(fft.fftn(kernel)) ** 2 * power) for kernel in kernels])
 
 
 def _uncovered(places: np.ndarray, shape: Shape) -> np.ndarray:

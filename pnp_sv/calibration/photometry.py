@@ -1,121 +1,146 @@
 """Sources and their PSF field, fitted in turn. Neighbours are subtracted, not dropped."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import compress
 
 import numpy as np
-from scipy import fft, ndimage, sparse
+from scipy import ndimage, sparse
 from scipy.sparse.linalg import LinearOperator, cg, spsolve
 from scipy.spatial import KDTree
 
 from pnp_sv.calibration.smooth_field import SmoothField
-from pnp_sv.calibration.sources import Plane, Source, Verdict, find_sources, smooth_background
-from pnp_sv.filters import fill
+from pnp_sv.calibration.sources import Plane, Source, Verdict
+from pnp_sv.calibration.stamps import (
+    Stamps,
+    each,
+    enclosing,
+    energy,
+    middle,
+    shifted,
+    smoothed,
+)
+from pnp_sv.calibration.volume_field import VolumeField
+from pnp_sv.filters import fill, space
+from pnp_sv.physics.boundary import Shape
+
+Field = SmoothField | VolumeField
 
 _ROUNDS = 7
-# Even the brightest source differs from the smooth field by about this share of its PSF.
-_MODEL_FLOOR = 0.03
+_CANDIDATES = Verdict.USED, Verdict.CLUMP
+# A 3-D source is placed and judged by its core: a box of this many times its FWHM.
+_CORE = 4
+# One that the residual reveals is worth modelling if it has this share of the usual flux.
+_FAINTEST = 0.03
+# A 3-D source claims at least as if it had this share of its peak, so that its cone can grow.
+# Beyond this many pixels that claim fades, and light goes rather to a nearer source.
+_CONE, _NEAR = 1e-3, 16
 # In a mosaic, detail that less than this share of the sources show is left to interpolation.
 _RIDGE = 0.1
 # A source's images in two colours lie within this many pixels. An affine map needs several.
 _TWIN, _FEWEST_TWINS = 3, 6
 
 
-@dataclass(frozen=True)
-class Stamps:
-    """The used sources, each alone, centred and at unit flux, with their pixels' noise variance."""
-
-    places: np.ndarray
-    images: np.ndarray
-    variance: np.ndarray
-
-    @property
-    def weights(self) -> np.ndarray:
-        power = np.square(self.images).sum((1, 2)) - self.variance * self.images[0].size
-        return 1 / (self.variance * 200 + _MODEL_FLOOR**2 * np.median(abs(power)))
-
-    def support(self) -> np.ndarray:
-        """The square within which the sources together show light above their noise."""
-        mean, size = np.average(self.images, 0, 1 / self.variance), self.images.shape[1]
-        ring = abs(np.indices(mean.shape) - size // 2).max(0)
-        light, pixels = np.bincount(ring.ravel(), mean.ravel()), np.bincount(ring.ravel())
-        faint = light < 3 * np.sqrt(pixels / (1 / self.variance).sum())
-        # A faint ring counts only outside half of the light, since a PSF may be hollow.
-        lost = faint & (light.cumsum() > 0.5 * light.sum())
-        return ring <= max(lost.argmax() if lost.any() else size, 2)
-
-
-def shifted(stamps: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """``(n, k, k)`` stamps moved by fractions of a pixel, without the blur of interpolation."""
-    size = stamps.shape[1]
-    down = np.exp(-2j * np.pi * offsets[:, :1] * fft.fftfreq(size))
-    across = np.exp(-2j * np.pi * offsets[:, 1:] * fft.rfftfreq(size))
-    return fft.irfft2(fft.rfft2(stamps) * down[:, :, None] * across[:, None], (size, size))
-
-
-def smoothed(stamps: np.ndarray, width: float) -> np.ndarray:
-    return ndimage.gaussian_filter(stamps, width, axes=(1, 2))
-
-
-def centroids(psfs: np.ndarray) -> np.ndarray:
-    axis = np.arange(psfs.shape[1]) - psfs.shape[1] // 2
-    return np.stack([psfs.sum(2) @ axis, psfs.sum(1) @ axis], 1) / psfs.sum((1, 2))[:, None]
-
-
 class Scene:
-    """The sources of one plane as a model of its light."""
+    """The sources of one plane or stack as a model of its light. Each fills a ``box``."""
 
-    def __init__(self, plane: Plane, sources: list[Source], size: int) -> None:
-        self.plane, self.size = plane, size
+    def __init__(self, plane: Plane, sources: list[Source], box: Shape) -> None:
+        self.plane, self.box = plane, box
         self.sources = [source for source in sources if source.verdict != Verdict.HOT]
-        self.own = np.zeros((len(self.sources), size, size))
+        self.own = np.zeros((len(self.sources), *box), plane.pixels.dtype)
         self.residual = plane.light * plane.valid
+        #: The light, less what the model has outside the sources' cores.
+        self.inner = self.residual
 
     @property
     def places(self) -> np.ndarray:
-        return np.array([source.place for source in self.sources]).reshape(-1, 2)
+        return np.reshape([source.place for source in self.sources], (-1, len(self.box)))
 
-    def _pixels(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each stamp's flat indices into the plane, and which of them can be used."""
-        axis, (height, width) = np.arange(self.size) - self.size // 2, self.plane.pixels.shape
-        centres = self.places.round().astype(int)
-        rows, cols = centres[:, :1, None] + axis[:, None], centres[:, 1:, None] + axis
-        index = rows.clip(0, height - 1) * width + cols.clip(0, width - 1)
-        inside = (rows >= 0) & (rows < height) & (cols >= 0) & (cols < width)
-        return index, inside & self.plane.valid.ravel()[index]
+    def _pixels(self, box: Shape) -> tuple[np.ndarray, np.ndarray]:
+        """The flat indices into the plane of a ``box`` at each source, and which can be used."""
+        shape, centres = self.plane.pixels.shape, self.places.round().astype(int)
+        steps = np.indices(box, sparse=True)
+        where = [
+            centre.reshape(-1, *(1 for _ in box)) + step - side // 2
+            for centre, step, side in zip(centres.T, steps, box, strict=True)
+        ]
+        return np.ravel_multi_index(where, shape, "clip"), self.cut(self.plane.valid, box)
 
-    def fit(self, field: SmoothField) -> None:
-        """One Gauss-Newton step on every flux and position together, then draw the sources."""
+    def _overlaps(self, box: Shape) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+        """For each source, the same pixels as a part of the plane and as a part of its ``box``."""
+        for first in self.places.round().astype(int) - np.array(box) // 2:
+            start = first.clip(0)
+            stop = np.minimum(first + box, self.plane.pixels.shape).clip(start)
+            yield tuple(map(slice, start, stop)), tuple(map(slice, start - first, stop - first))
+
+    def cut(self, image: np.ndarray, box: Shape) -> np.ndarray:
+        """The ``box`` of ``image`` at each source, with zeros beyond its edges."""
+        stamps = np.zeros((len(self.sources), *box), image.dtype)
+        for stamp, (there, here) in zip(stamps, self._overlaps(box), strict=True):
+            stamp[here] = image[there]
+        return stamps
+
+    def _pasted(self, stamps: np.ndarray, join: np.ufunc = np.add) -> np.ndarray:
+        """The plane that has each stamp at its source."""
+        image = np.zeros(self.plane.pixels.shape, stamps.dtype)
+        for stamp, (there, here) in zip(stamps, self._overlaps(stamps.shape[1:]), strict=True):
+            join(image[there], stamp[here], out=image[there])
+        return image
+
+    def fit(self, field: Field, core: Shape) -> None:
+        """Fit every flux and position, draw the sources, and measure the background under them."""
         psfs = field(self.places)
-        index, usable = self._pixels()
-        drawn = shifted(psfs, self.places - self.places.round())
-        free = np.reshape([not source.anchored for source in self.sources], (-1, 1, 1))
-        slopes = np.gradient(-drawn * free, axis=(1, 2))
-        columns = (
-            np.stack([drawn, *slopes], 1) * (usable & self.plane.sites.ravel()[index])[:, None]
-        )
-        count, pixels = 3 * len(drawn), self.size**2
-        rows = np.broadcast_to(index[:, None], columns.shape).ravel()
+        self.box = psfs.shape[1:]
+        # Drawing a volume costs far more than a step, so it takes two steps for each drawing.
+        for _ in range(len(self.box) - 1):
+            self._step(middle(psfs, tuple(np.minimum(np.add(core, 8), self.box))), core)
+        self.own = shifted(psfs, self.places - self.places.round())
+        self.own *= self._fluxes()
+        model = self._pasted(self.own)
+        self.plane.settle(model)
+        self.residual = (self.plane.light - model) * self.plane.valid
+        self.inner = self.residual + self._pasted(middle(self.own, core))
+
+    def _step(self, psfs: np.ndarray, core: Shape) -> None:
+        """One Gauss-Newton step on every flux and position together."""
+        plane = self.plane
+        index, usable = self._pixels(core)
+        drawn = shifted(psfs, self.places - self.places.round(), core).astype(float)
+        free = each([not source.anchored for source in self.sources], drawn)
+        slopes = np.gradient(-drawn * free, axis=space(drawn))
+        columns = np.stack([drawn, *slopes], 1) * (usable & plane.sites.ravel()[index])[:, None]
+        count, pixels = len(drawn) * columns.shape[1], drawn[0].size
+        touched, rows = np.unique(index, return_inverse=True)
+        rows = np.broadcast_to(rows.reshape(index.shape)[:, None], columns.shape).ravel()
         design = sparse.csr_array(
-            (columns.ravel(), rows, np.arange(count + 1) * pixels), (count, self.plane.pixels.size)
+            (columns.ravel(), rows, np.arange(count + 1) * pixels), (count, len(touched))
         )
         normal = design @ design.T
         normal += sparse.diags_array(1e-4 * normal.diagonal() + 1e-12)
-        solution = spsolve(normal.tocsc(), design @ self.plane.light.ravel()).reshape(-1, 3)
-        for source, (flux, *moment) in zip(self.sources, solution, strict=True):
+        solution = spsolve(normal.tocsc(), design @ self.inner.ravel()[touched].astype(float))
+        for source, (flux, *moment) in zip(
+            self.sources, solution.reshape(len(drawn), -1), strict=True
+        ):
             if flux > 0:  # Differences understate a sharp PSF's slope, so take a short step.
                 source.place = source.place + np.clip(0.7 * np.array(moment) / flux, -1, 1)
             source.flux = max(flux, 0)
-        self.own = shifted(psfs, self.places - self.places.round()) * self._fluxes()
-        index, usable = self._pixels()
-        model = np.bincount(index.ravel(), (self.own * usable).ravel(), self.plane.pixels.size)
-        model = model.reshape(self.plane.pixels.shape)
-        clean = np.where(self.plane.valid, self.plane.pixels - model, self.plane.background)
-        self.plane.background = smooth_background(clean, 0.5, self.plane.block)
-        self.residual = (self.plane.light - model) * self.plane.valid
 
     def _fluxes(self) -> np.ndarray:
-        return np.array([source.flux for source in self.sources]).reshape(-1, 1, 1)
+        return each([source.flux for source in self.sources], self.own)
+
+    def _claims(self) -> np.ndarray:
+        """In what proportions the sources share each pixel."""
+        if not self.own.any():
+            steps = np.indices(self.box) - each(np.array(self.box) // 2, self.own)
+            claims = self._fluxes() * np.exp(-np.linalg.norm(steps, axis=0)).astype(self.own.dtype)
+        elif len(self.box) == 2:
+            claims = smoothed(abs(self.own), 1) ** 2 + 1e-30
+        else:
+            claims = np.square(self.own / self.own.max())
+        if len(self.box) == 3:
+            across = np.hypot(*(np.indices(self.box[1:]) - self.box[1] // 2), dtype=np.float32)
+            floor = _CONE**2 / (1 + (across / _NEAR) ** 2)
+            claims += floor * claims.max(space(claims), keepdims=True)
+        return claims
 
     def stamps(self) -> np.ndarray:
         """Each source with its neighbours taken away, centred and at unit flux.
@@ -123,33 +148,39 @@ class Scene:
         What the model leaves unexplained is shared among the sources by their light there. Only
         that is carried across a mosaic's holes, so the rounds converge on the measured pixels.
         """
-        index, usable = self._pixels()
-        if self.own.any():
-            claim = smoothed(abs(self.own), 1) ** 2 + 1e-30
-        else:
-            radius = np.hypot(*(np.indices((self.size,) * 2) - self.size // 2))
-            claim = self._fluxes() * np.exp(-radius)
-        total = np.bincount(index.ravel(), (claim * usable).ravel())[index]
-        left = self.residual.ravel()[index] * usable * claim / np.maximum(total, 1e-300)
-        offsets, fluxes = self.places - self.places.round(), np.maximum(self._fluxes(), 1e-30)
-        if not (sites := self.plane.sites.ravel()[index]).all():
-            used = np.reshape([s.verdict == Verdict.USED for s in self.sources], (-1, 1, 1))
-            weights = used * usable * (fluxes / np.median(fluxes)).clip(max=1) ** 2
+        left = self._claims()
+        total = self._pasted(left)
+        left *= self.cut(self.residual / np.where(total > 0, total, 1), self.box)
+        offsets, fluxes = self.places - self.places.round(), self._fluxes()
+        fluxes = np.where(fluxes > 0, fluxes, 1)
+        if len(self.box) == 2 and not self.plane.sites.all():
+            index, usable = self._pixels(self.box)
+            used = each([s.verdict == Verdict.USED for s in self.sources], left)
+            weights = (
+                used
+                * usable
+                * (self._fluxes() / np.median(self._fluxes()).clip(1e-30)).clip(max=1) ** 2
+            )
+            sites = self.plane.sites.ravel()[index]
             left = fluxes * _completed(left / fluxes, sites, offsets, weights)
-        return shifted(self.own + left, -offsets) / fluxes
+        left += self.own
+        left /= fluxes
+        return shifted(left, -offsets)
 
     def revealed(self) -> list[Source]:
         """The new sources that the residual shows. They are too doubtful to fit the field to."""
-        peak, nearby = np.zeros(self.residual.size), ndimage.maximum_filter(self.own, (1, 7, 7))
-        np.maximum.at(peak, self._pixels()[0].ravel(), nearby.ravel())
+        nearby = ndimage.maximum_filter(self.own, 7, axes=space(self.own))
         # A misfit under a source is not a source, unless it rivals it.
-        doubt = 0.3 * peak.reshape(self.residual.shape)
-        left = fill(self.residual[None], self.plane.sites[None])[0]
+        doubt = 0.3 * self._pasted(nearby, np.maximum)
+        left = self.residual
+        if len(self.box) == 2:
+            left = fill(left[None], self.plane.sites[None])[0]
         excess = np.where(left > 0, (left - doubt).clip(0), left)
-        found, tree = find_sources(self.plane, excess, self.sources[0].plane), KDTree(self.places)
+        found, tree = self.plane.find(excess, self.sources[0].plane), KDTree(self.places)
         for source in found:
             source.verdict = Verdict.FAINT if source.verdict == Verdict.USED else source.verdict
-        return [source for source in found if tree.query(source.place)[0] > 3]
+        least = _FAINTEST * np.median(self._fluxes()) if len(self.box) == 3 else 0
+        return [s for s in found if s.flux >= least and tree.query(s.place)[0] > 3]
 
 
 def _completed(
@@ -175,42 +206,91 @@ def _completed(
 
 
 def measure(
-    planes: list[Plane], sources: list[Source], size: int
-) -> tuple[SmoothField, Stamps, list[Source]]:
-    """The field, the stamps that it was fitted to, and every source with its final verdict."""
-    scenes = [Scene(p, [s for s in sources if s.plane == i], size) for i, p in enumerate(planes)]
+    planes: list[Plane], sources: list[Source], box: Shape
+) -> tuple[Field, Stamps, list[Source]]:
+    """The field, the stamps that it was fitted to, and every source with its final verdict.
+
+    The stamps of a volume are cut to their cores.
+    """
+    scenes = [Scene(p, [s for s in sources if s.plane == i], box) for i, p in enumerate(planes)]
     scenes, shape = [scene for scene in scenes if scene.sources], planes[0].pixels.shape
+    volume = len(box) == 3
+    core = _core(sources, box) if volume else box
     for step in range(_ROUNDS):
         everyone = [source for scene in scenes for source in scene.sources]
         images = np.concatenate([scene.stamps() for scene in scenes])
-        candidates = [s.verdict in (Verdict.USED, Verdict.CLUMP) and s.flux > 0 for s in everyone]
-        chosen = [source for source, keep in zip(everyone, candidates, strict=True) if keep]
-        if not chosen:
+        for source in everyone if volume else ():
+            # What stood out at first may prove to be the light of its neighbours.
+            if source.verdict in _CANDIDATES and source.flux < 2 * planes[source.plane].deviation:
+                source.verdict = Verdict.FAINT
+        candidates = [s.verdict in _CANDIDATES and s.flux > 0 for s in everyone]
+        chosen = list(compress(everyone, candidates))
+        if not any(source.verdict == Verdict.USED for source in chosen):
             raise ValueError("found sources, but none of them looks like the image of a point")
-        images = images[candidates]
-        # The noise is that of a source's core, at about a quarter of the usual peak.
+        used = np.array([source.verdict == Verdict.USED for source in chosen])
         flux, own = np.array([s.flux for s in chosen]), [planes[s.plane] for s in chosen]
-        photons = np.array([plane.gain for plane in own]) * flux * np.median(images.max((1, 2))) / 4
+        images = images[candidates]
+        if volume:
+            seen = np.concatenate([scene.cut(scene.plane.sites, box) for scene in scenes])
+            _fill_unseen(images, seen[candidates], flux * used)
+        whole, images = images[used], middle(images, core).copy()
+        # The noise is that of a source's core, which in a plane is at about a quarter of the peak.
+        levels = images.mean((1, 2, 3)).clip(0) if volume else images.max((1, 2)) / 4
+        photons = np.array([plane.gain for plane in own]) * flux * np.median(levels)
         variance = (np.square([plane.deviation for plane in own]) + photons) / flux**2
         places = np.array([source.place for source in chosen])
-        used = np.array([source.verdict == Verdict.USED for source in chosen])
         stamps = Stamps(places[used], images[used], variance[used])
-        field = SmoothField(stamps.places, stamps.images * stamps.support(), stamps.weights, shape)
+        field: Field
+        if volume:
+            if step == _ROUNDS - 1:
+                _remove_strays(whole, stamps)
+            field = VolumeField(stamps, whole, shape)
+            if step == 1:  # The first box has room for a wide-field cone, which may not be there.
+                box = tuple(np.maximum(core, enclosing(field.mean.clip(0), 0.999, 0.99)).tolist())
+                field = VolumeField(stamps, middle(whole, box).copy(), shape)
+        else:
+            field = SmoothField(stamps.places, whole * stamps.support(), stamps.weights, shape)
         if step == _ROUNDS - 1:
             break
 
-        expected = field(places)
+        expected = middle(field(places), core)
         expected[used] = field.held_out
-        for source, odd in zip(chosen, _outliers(places, images, expected, variance), strict=True):
-            source.verdict = Verdict.CLUMP if odd else Verdict.USED
+        odd = _outliers(places, images, expected, variance)
+        for source, clump in zip(chosen, odd, strict=True):
+            source.verdict = Verdict.CLUMP if clump else Verdict.USED
         for scene in scenes:
             if step in (2, 4):  # Sources with no light of their own are dropped.
                 lit = [source for source in scene.sources if source.flux > 0]
                 scene.sources = lit + scene.revealed() if step == 2 else lit
-            scene.fit(field)
-            scene.fit(field)
+            for _ in range(1 if volume else 2):
+                scene.fit(field, core)
     hot = [source for source in sources if source.verdict == Verdict.HOT]
     return field, stamps, everyone + hot
+
+
+def _fill_unseen(stamps: np.ndarray, seen: np.ndarray, flux: np.ndarray) -> None:
+    """Where a stamp reaches beyond its stack, give it the mean of those that do not."""
+    weights = (flux / flux.max()).astype(stamps.dtype) ** 2
+    total, count = (np.einsum("n,n...->...", weights, a) for a in (stamps * seen, seen))
+    np.copyto(stamps, total / count.clip(1e-30), where=~seen)
+
+
+def _remove_strays(stamps: np.ndarray, cores: Stamps) -> None:
+    """Take out light that one bead alone has around it, such as dust, or all would inherit it."""
+    if len(stamps) < 3:
+        return
+    excess = smoothed(stamps, 1.5)
+    excess -= np.median(excess, 0)
+    # Six times the median deviation is 4 σ, and fainter beads are noisier.
+    noise = np.sqrt(cores.variance / np.median(cores.variance)).clip(1)
+    excess -= 6 * np.median(abs(excess), 0) * each(noise, excess)
+    middle(excess, cores.images.shape[1:])[:] = 0
+    stamps -= excess.clip(0)
+
+
+def _core(sources: list[Source], box: Shape) -> Shape:
+    widths = np.median([source.widths for source in sources if source.verdict == Verdict.USED], 0)
+    return tuple(np.minimum(2 * np.ceil(_CORE / 2 * widths).astype(int) + 1, box).tolist())
 
 
 def anchor(sources: list[Source], known: list[Source]) -> None:
@@ -235,14 +315,19 @@ def _outliers(
     places: np.ndarray, images: np.ndarray, expected: np.ndarray, variance: np.ndarray
 ) -> np.ndarray:
     """Sources that fit far worse than their neighbours do: clumps, dust and galaxies."""
-    if len(places) < 8:
+    volume = places.shape[1] == 3
+    if len(places) < (4 if volume else 8):
         return np.zeros(len(places), bool)
     # Smoothed, since a clump differs in its broad shape, and the fine detail is hard to predict.
-    left, shape = (np.square(smoothed(a, 1)).sum((1, 2)) for a in (images - expected, expected))
-    noise = variance * images[0].size / (4 * np.pi)
+    left, shape = (energy(smoothed(a, 1)) for a in (images - expected, expected))
+    noise = variance * images[0].size / (4 * np.pi) ** (places.shape[1] / 2)
     misfit = np.maximum(left - noise, 0) / shape
     distances, near = KDTree(places).query(places, min(len(places), 12))
     usual = np.maximum(np.median(misfit[near], 1), np.median(misfit))
     # With neighbours on one side only, a source is predicted less well through no fault of its own.
     exposed = np.linalg.norm(places[near].mean(1) - places, axis=1) / distances.mean(1)
-    return misfit > 6 * usual * (1 + 20 * exposed**4) + noise / shape + 1e-3
+    allowance = 6 * usual * 20 * exposed**4
+    if volume:  # Extrapolation errs by not much more than the field changes.
+        change = energy(smoothed(expected - np.median(expected, 0), 1)) / shape
+        allowance = np.minimum(allowance, 4 * np.median(change))
+    return misfit > 6 * usual + allowance + noise / shape + 1e-3

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pnp_sv.calibration.least_squares import Pairs, Whitening
+from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.neural import layer_terms, upsample
 
 
@@ -18,7 +19,7 @@ class Factors:
     after: Tensor
 
     @classmethod
-    def of_nodes(cls, psfs: Tensor, grid: tuple[int, int]) -> "Factors":
+    def of_nodes(cls, psfs: Tensor, grid: Shape) -> "Factors":
         return cls(psfs, torch.eye(len(psfs)).view(-1, *grid), torch.ones(len(psfs), 1, 1))
 
     @property
@@ -37,7 +38,7 @@ class Factors:
     def terms(self, which: slice) -> "Factors":
         return Factors(self.kernels[which], self.before[which], self.after[which])
 
-    def resized(self, side: str, grid: tuple[int, int]) -> "Factors":
+    def resized(self, side: str, grid: Shape) -> "Factors":
         return replace(self, **{side: upsample(getattr(self, side), grid)})
 
     def predict(self, pairs: Pairs) -> Tensor:

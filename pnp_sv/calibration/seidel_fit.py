@@ -10,7 +10,7 @@ from scipy import ndimage
 from scipy.optimize import approx_fprime, least_squares
 
 from pnp_sv.calibration.bead import sphere
-from pnp_sv.calibration.photometry import Stamps, shifted, smoothed
+from pnp_sv.calibration.stamps import Stamps, shifted, smoothed
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics.boundary import Shape
 

@@ -15,23 +15,37 @@ from pnp_sv.physics.nodes import grid_positions, nodes_at
 
 _LENGTHS = (0.25, 0.5, 1.0, 2.0, 4.0)  # In half-diagonals of the frame.
 _RIDGES = np.append(10.0 ** np.arange(-5, 3.1, 0.5), np.inf)
-_MOST_TERMS, _FOLDS = 64, 6
+_MOST_TERMS, FOLDS = 64, 6
 _KNOTS = grid_positions(*[np.linspace(-1, 1, 14)] * 2)
 
 
 @dataclass(frozen=True)
-class _Stage:
+class Stage:
     """``mean + Σ features(length) · images``, with images flattened."""
 
     mean: np.ndarray
     parts: dict[float, np.ndarray]
     rank: int
+    knots: np.ndarray
 
     def __call__(self, fields: np.ndarray) -> np.ndarray:
         total = np.tile(self.mean, (len(fields), 1))
         for length, images in self.parts.items():
-            total += _matern(fields, length) @ images
+            total += _matern(fields, self.knots, length) @ images
         return total
+
+
+class Hull:
+    """Far from its ``count`` sources a fit drifts to their mean, so it goes half a spacing out."""
+
+    def __init__(self, known: np.ndarray, count: int) -> None:
+        self.nodes, self.step = nodes_at(np.unique(known.round(3), axis=0)), 1 / np.sqrt(count)
+
+    def __call__(self, fields: np.ndarray) -> np.ndarray:
+        nodes, shares = self.nodes.mix(fields)
+        rim = np.einsum("pk,pkd->pd", shares, self.nodes.positions[nodes])
+        beyond = np.linalg.norm(fields - rim, axis=1, keepdims=True)
+        return rim + (fields - rim) * self.step / np.maximum(beyond, self.step)
 
 
 class SmoothField:
@@ -49,30 +63,24 @@ class SmoothField:
     ) -> None:
         self.centre, self.size = (np.array(shape) - 1) / 2, stamps.shape[1]
         fields, flat = self._fields(places), stamps.reshape(len(stamps), -1)
-        weights, folds = weights / weights.mean(), np.arange(len(stamps)) % _FOLDS
+        weights, folds = weights / weights.mean(), np.arange(len(stamps)) % FOLDS
 
-        plain, plain_guess = _fit(fields, flat, weights, folds)
+        plain, plain_guess = fit_stage(fields, flat, weights, folds)
         mirrored, images = _mirror_images(fields, stamps)
-        first, guess = _fit(mirrored, images, np.tile(weights, 8), np.tile(folds, 8), copies=8)
+        first, guess = fit_stage(mirrored, images, np.tile(weights, 8), np.tile(folds, 8), copies=8)
         first_guess, left = guess[: len(flat)], flat - first(fields)
-        second, second_guess = _fit(fields, left, weights, folds, unseen=flat - first_guess)
+        second, second_guess = fit_stage(fields, left, weights, folds, unseen=flat - first_guess)
 
         guesses = plain_guess, first_guess + second_guess
         errors = [weights @ np.square(flat - guess).sum(1) for guess in guesses]
         self.symmetric = bool(errors[1] < errors[0])
         self.stages = [first, second] if self.symmetric else [plain]
         self.held_out = guesses[self.symmetric].reshape(stamps.shape)
-        known = np.unique((mirrored if self.symmetric else fields).round(3), axis=0)
-        self._hull, self._step = nodes_at(known), 1 / np.sqrt(len(fields))
+        self._hull = Hull(mirrored if self.symmetric else fields, len(fields))
         self.rank = 1 + max(stage.rank for stage in self.stages)
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
-        # Far from the sources the fit would drift to their mean, so it goes half a spacing out.
-        fields = self._fields(places)
-        nodes, shares = self._hull.mix(fields)
-        rim = np.einsum("pk,pkd->pd", shares, self._hull.positions[nodes])
-        beyond = np.linalg.norm(fields - rim, axis=1, keepdims=True)
-        fields = rim + (fields - rim) * self._step / np.maximum(beyond, self._step)
+        fields = self._hull(self._fields(places))
         flat = np.sum([stage(fields) for stage in self.stages], 0)
         return flat.reshape(-1, self.size, self.size)
 
@@ -89,20 +97,21 @@ def _mirror_images(fields: np.ndarray, stamps: np.ndarray) -> tuple[np.ndarray, 
     return np.concatenate([moved, moved[:, ::-1]]), images.reshape(len(images), -1)
 
 
-def _matern(fields: np.ndarray, length: float) -> np.ndarray:
-    distance = 5**0.5 * cdist(fields, _KNOTS) / length
+def _matern(fields: np.ndarray, knots: np.ndarray, length: float) -> np.ndarray:
+    distance = 5**0.5 * cdist(fields, knots) / length
     return (1 + distance + distance**2 / 3) * np.exp(-distance)
 
 
-def _fit(
+def fit_stage(
     fields: np.ndarray,
     flat: np.ndarray,
     weights: np.ndarray,
     folds: np.ndarray,
+    knots: np.ndarray = _KNOTS,
     *,
     copies: int = 1,
     unseen: np.ndarray | None = None,
-) -> tuple[_Stage, np.ndarray]:
+) -> tuple[Stage, np.ndarray]:
     """The stage, and its held-out predictions. Those are judged against ``unseen``, if given."""
     mean = np.average(flat, 0, weights)
     centred, root = flat - mean, np.sqrt(weights)[:, None]
@@ -112,14 +121,14 @@ def _fit(
 
     # Among so many settings one wins by chance, the more so the fewer the sources.
     best = weights @ wanted**2 * (1 - 8 * (weights**2).sum() / weights.sum() ** 2 * copies)
-    guess, parts = np.zeros_like(values), np.zeros((len(_LENGTHS), len(_KNOTS), len(basis)))
-    for which, length in enumerate(_LENGTHS if len(set(folds)) == _FOLDS else ()):
-        power, modes = np.linalg.eigh(_matern(_KNOTS, length))
+    guess, parts = np.zeros_like(values), np.zeros((len(_LENGTHS), len(knots), len(basis)))
+    for which, length in enumerate(_LENGTHS if knots.size and len(set(folds)) == FOLDS else ()):
+        power, modes = np.linalg.eigh(_matern(knots, knots, length))
         kept = power > 1e-7 * power[-1]
         lift = modes[:, kept] / np.sqrt(power[kept])
-        features = _matern(fields, length) @ lift
+        features = _matern(fields, knots, length) @ lift
         guesses = np.zeros((len(_RIDGES), *values.shape))
-        for fold in range(_FOLDS):
+        for fold in range(FOLDS):
             out = folds == fold
             guesses[:, out] = features[out] @ _ridge((root * features)[~out], (root * values)[~out])
         errors = weights @ np.square(guesses - wanted)
@@ -131,7 +140,7 @@ def _fit(
         fitted = lift @ _ridge(root * features, root * values)[choice, :, terms].T
         parts[which][:, better] = fitted[:, better]
     used = {length: p @ basis for length, p in zip(_LENGTHS, parts, strict=True) if p.any()}
-    return _Stage(mean, used, int(parts.any((0, 1)).sum())), mean + guess @ basis
+    return Stage(mean, used, int(parts.any((0, 1)).sum()), knots), mean + guess @ basis
 
 
 def _ridge(features: np.ndarray, values: np.ndarray) -> np.ndarray:

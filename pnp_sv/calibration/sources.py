@@ -33,7 +33,7 @@ class Verdict(StrEnum):
 
 @dataclass
 class Source:
-    """``place`` is the centroid's (row, col). ``reach`` is how far its light is seen, in pixels."""
+    """``place`` is its centre, in pixels. ``reach`` is how far its light is seen, in pixels."""
 
     plane: int
     place: np.ndarray
@@ -42,6 +42,8 @@ class Source:
     verdict: Verdict = Verdict.USED
     #: Whether its place is known from another colour, and so is not fitted.
     anchored: bool = False
+    #: In a stack, its first FWHM along each axis.
+    widths: tuple[float, ...] = ()
 
 
 @dataclass
@@ -64,14 +66,41 @@ class Plane:
     def light(self) -> np.ndarray:
         return self.pixels - self.background
 
+    def settle(self, model: np.ndarray) -> None:
+        """Measure the background again, under a ``model`` of the sources' light."""
+        clean = np.where(self.valid, self.pixels - model, self.background)
+        self.background = smooth_background(clean, 0.5, self.block)
+
+    def find(self, light: np.ndarray, index: int) -> list[Source]:
+        """The sources in ``light``, which is this plane's or what a model leaves of it."""
+        smoothed, grain, basins = separate(light, self.deviation)
+        sources = []
+        for label, box in enumerate(ndimage.find_objects(basins), 1):
+            own = np.where(basins[box] == label, smoothed[box], 0)
+            rows, cols = np.nonzero(own > 0.05 * own.max())
+            weights = own[rows, cols]
+            centre = np.array([rows @ weights, cols @ weights]) / weights.sum()
+            reach = float(np.quantile(np.hypot(rows - centre[0], cols - centre[1]), 0.95))
+            corner, core = np.array([box[0].start, box[1].start]), own > 0.3 * own.max()
+            source = Source(index, centre + corner, float(own.sum()), reach)
+            where = np.argwhere(core) + corner
+            if self.saturated[box][own > 0].any():
+                source.verdict = Verdict.SATURATED
+            elif where.min() == 0 or (where.max(0) == np.array(light.shape) - 1).any():
+                source.verdict = Verdict.EDGE
+            elif light[box][core].sum() < 15 * 4.25 * grain * core.sum() ** 0.5:
+                source.verdict = Verdict.FAINT
+            sources.append(source)
+        return sources
+
 
 def read_plane(
     pixels: np.ndarray, index: int, saturation: float | None
 ) -> tuple[Plane, list[Source]]:
-    known, saturated = _measured(pixels, saturation)
+    known, saturated = measured(pixels, saturation)
     noise = noise_of(pixels[None])
     pixels = np.where(known, pixels, np.median(pixels[known]))
-    spikes = faultiness(pixels[None], _FINEST[None])[0] > 0
+    spikes = hot_pixels(pixels)
     pixels[spikes] = ndimage.median_filter(pixels, 3)[spikes]
     return _searched(pixels, index, known, saturated, spikes, noise, np.ones_like(known))
 
@@ -80,7 +109,7 @@ def read_mosaic(
     pixels: np.ndarray, index: int, saturation: float | None, pattern: str
 ) -> list[tuple[Plane, list[Source]]]:
     """As `read_plane`, for each of R, G and B. Sources are sought in the interpolated planes."""
-    known, saturated = _measured(pixels, saturation)
+    known, saturated = measured(pixels, saturation)
     finest = Mosaic(ShiftVaryingBlur(np.pad(_FINEST, 1), pixels.shape), pattern)
     model = model_of(finest, torch.ones(1, 1, *pixels.shape))
     planes = np.broadcast_to(pixels, model.sites.shape)
@@ -93,7 +122,11 @@ def read_mosaic(
     ]
 
 
-def _measured(pixels: np.ndarray, saturation: float | None) -> tuple[np.ndarray, np.ndarray]:
+def hot_pixels(pixels: np.ndarray) -> np.ndarray:
+    return faultiness(pixels[None], _FINEST[None])[0] > 0
+
+
+def measured(pixels: np.ndarray, saturation: float | None) -> tuple[np.ndarray, np.ndarray]:
     """The pixels that have a value, and those of them that are saturated."""
     known = np.isfinite(pixels)
     if not known.any() or not np.ptp(pixels[known]):
@@ -124,11 +157,11 @@ def _searched(
     plane = Plane(
         pixels, sites, valid, saturated, background + lift, deviation, sparsity * noise.gain
     )
-    sources = find_sources(plane, plane.light, index)
+    sources = plane.find(plane.light, index)
     if reach := [source.reach for source in sources if source.verdict == Verdict.USED]:
         plane.block = int(np.clip(6 * np.median(reach), plane.block, 256))
         plane.background = smooth_background(pixels, 0.2, plane.block) + lift
-        sources = find_sources(plane, plane.light, index)
+        sources = plane.find(plane.light, index)
     hot = [Source(index, at, 0, verdict=Verdict.HOT) for at in np.argwhere(spikes).astype(float)]
     return plane, sources + hot
 
@@ -142,36 +175,18 @@ def smooth_background(pixels: np.ndarray, quantile: float, side: int) -> np.ndar
     return fine[2 * side :, 2 * side :][: pixels.shape[0], : pixels.shape[1]]
 
 
-def find_sources(plane: Plane, light: np.ndarray, index: int) -> list[Source]:
+def separate(light: np.ndarray, deviation: float) -> tuple[np.ndarray, float, np.ndarray]:
     """Peaks that are clear of the noise, and parted from any brighter one by a deep valley.
 
     An aberrated PSF has ripples and several crests; the valleys between those are shallow.
+    Returns the smoothed ``light``, its noise, and a label for the basin of each peak.
     """
     smoothed = ndimage.gaussian_filter(light, 1.2)
     # Measured after smoothing, since noise may be correlated between pixels.
     low, high = np.quantile(smoothed, [0.05, 0.3])  # These are 1.12 σ apart.
-    grain = max(plane.deviation / 4.25, float(high - low) / 1.12)
+    grain = max(deviation / 4.25, float(high - low) / 1.12)
     height = np.log(np.maximum(smoothed, 0) + 3 * grain)
     domes = height - reconstruction(height - np.log(1.5), height)
     peaks = (domes > 0.999 * np.log(1.5)) & (smoothed > _SIGNIFICANT * grain)
     markers, _ = ndimage.label(peaks, np.ones((3, 3)))
-    basins = watershed(-smoothed, markers, mask=smoothed > 2 * grain)
-
-    sources = []
-    for label, box in enumerate(ndimage.find_objects(basins), 1):
-        own = np.where(basins[box] == label, smoothed[box], 0)
-        rows, cols = np.nonzero(own > 0.05 * own.max())
-        weights = own[rows, cols]
-        centre = np.array([rows @ weights, cols @ weights]) / weights.sum()
-        reach = float(np.quantile(np.hypot(rows - centre[0], cols - centre[1]), 0.95))
-        corner, core = np.array([box[0].start, box[1].start]), own > 0.3 * own.max()
-        source = Source(index, centre + corner, float(own.sum()), reach)
-        where = np.argwhere(core) + corner
-        if plane.saturated[box][own > 0].any():
-            source.verdict = Verdict.SATURATED
-        elif where.min() == 0 or (where.max(0) == np.array(light.shape) - 1).any():
-            source.verdict = Verdict.EDGE
-        elif light[box][core].sum() < 15 * 4.25 * grain * core.sum() ** 0.5:
-            source.verdict = Verdict.FAINT
-        sources.append(source)
-    return sources
+    return smoothed, grain, watershed(-smoothed, markers, mask=smoothed > 2 * grain)

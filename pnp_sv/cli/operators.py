@@ -22,6 +22,9 @@ def calibrate(
     psf_size: Annotated[
         int | None, option("The PSFs' box, odd. By default it follows the sources.")
     ] = None,
+    psf_depth: Annotated[
+        int | None, option("For a Z stack: the PSFs' planes, odd. By default all that show light.")
+    ] = None,
     bead_diameter: Annotated[
         float, option("In pixels. The bead's shape is taken out of the PSFs.")
     ] = 0,
@@ -33,12 +36,19 @@ def calibrate(
     pixel_size: Annotated[
         float | None, lens_option("In µm; for a microscope, at the sample.")
     ] = None,
+    voxel_size: Annotated[
+        str | None,
+        o.files("A Z stack's voxel in µm, if its file is wrong or silent.", metavar="Z,Y,X"),
+    ] = None,
     axes: o.Axes = None,
     mosaic: o.Mosaic = None,
     linearize: o.Linearize = None,
     overwrite: o.Overwrite = False,
 ) -> None:
-    """Measure the PSF field from beads or stars. Also writes a report picture beside the output."""
+    """Measure the PSF field from beads or stars, in 3-D from a Z stack.
+
+    Also writes a report picture beside the output.
+    """
     from pnp_sv.pipeline.datasets import read_frames
     from pnp_sv.reports import calibration as calibration_report
     from pnp_sv.reports.figures import save_figure
@@ -49,9 +59,24 @@ def calibrate(
     elif (wavelength, f_number, pixel_size) != (None, None, None):
         raise ValueError("to fit a lens, give all of --wavelength, --f-number and --pixel-size")
     files, report = ps.io.find_images(images), output.with_suffix(".report.png")
-    settings = o.values(ctx, "psf_size", "bead_diameter", "saturation")
+    settings = o.values(ctx, "psf_size", "psf_depth", "bead_diameter", "saturation")
+    if (voxel := o.voxel(voxel_size)) and len(voxel) != 3:
+        raise ValueError(f"got --voxel-size {voxel_size}; give Z,Y,X in µm, such as 0.3,0.1,0.1")
     with _writing([output, report], overwrite, files):
-        light, read = read_frames(files, axes=axes, mosaic=mosaic, linearize=linearize, depth=False)
+        # A voxel's depth says that a stack whose axis has no name is along Z.
+        depth = "ZQ" if voxel else "Z"
+        light, read, own = read_frames(
+            files, axes=axes, mosaic=mosaic, linearize=linearize, depth=depth
+        )
+        if light.ndim == 5:
+            settings |= {"volume": True, "voxel_size": voxel or own}
+            if not (voxel or own):
+                _without_voxel(files[0], bead_diameter)
+        elif voxel or psf_depth:
+            raise ValueError(
+                f"--voxel-size and --psf-depth are for Z stacks, and {files[0]} is not one; "
+                "if it is, give its --axes, such as ZYX"
+            )
         with progress_bar("Calibrating") as progress:
             calibration = ps.calibration.fit_beads(
                 light, lens=lens, mosaic=read.mosaic, progress=progress, **settings
@@ -87,7 +112,7 @@ def learn(
 
     settings = o.values(ctx, "rank", "max_parameters", "method", "layers", "downsample", "seconds")
     with _writing([output], overwrite, ps.io.find_images([sharp, blurred])):
-        (x, _), (y, read) = read_pairs(sharp, blurred, axes=axes, linearize=linearize)
+        (x, *_), (y, read, _) = read_pairs(sharp, blurred, axes=axes, linearize=linearize)
         with progress_bar("Learning") as progress:
             physics = ps.learn_operator(x, y, psf_size, seed=seed, progress=progress, **settings)
         _save(physics, output, read.row_order)
@@ -96,6 +121,13 @@ def learn(
     say("held-out MSE {held_out_mse:.3g}, of which noise {noise_variance:.3g}".format_map(report))
     say(f"operator error: {physics.error:.2%} of an image's range")
     say(f"wrote {output}")
+
+
+def _without_voxel(file: Path, bead_diameter: float) -> None:
+    unknown = f"{file} does not state its voxel size"
+    if bead_diameter:
+        raise ValueError(f"{unknown}, which --bead-diameter needs; give --voxel-size Z,Y,X")
+    say(f"{unknown}, so the operator fits only stacks of the same Z step; see --voxel-size")
 
 
 def _writing(paths: list[Path], overwrite: bool, inputs: list[Path]) -> AbstractContextManager:

@@ -9,47 +9,48 @@ import numpy as np
 from pnp_sv.io import Metadata, find_images, read_image
 from pnp_sv.io.files import is_folder
 from pnp_sv.io.formats import stem
+from pnp_sv.physics.checks import by
 
 
 class Frames(NamedTuple):
-    """``(N, C, H, W)`` in linear light, with NaN for transparent pixels, and the first's record."""
+    """``(N, C, *space)`` in linear light, NaN where transparent, and the first file's record."""
 
     light: np.ndarray
     metadata: Metadata
+    #: That of volumes, if the files state it.
+    voxel_size: tuple[float, float, float] | None = None
 
 
 def read_frames(
     files: list[Path],
     *,
     linearize: bool | None = None,
-    depth: bool = True,
+    depth: str = "",
     row_order: str | None = None,
     **overrides: str | None,
 ) -> Frames:
-    """Every frame of the files, all the same way up. ``depth`` allows Z stacks.
+    """Every frame of the files, all the same way up.
 
+    A stack along one of the axes in ``depth`` is one frame, a volume.
     ``overrides`` are for `read_image`.
     """
     found: list[Frames] = []
     for file in files:
         image = read_image(file, large=False, **overrides).in_row_order(row_order)
         row_order = row_order or image.metadata.row_order
-        if "Z" in image.stack_axes and image.size("Z") > 1 and not depth:
-            raise ValueError(
-                f"{file} is a stack of {image.size('Z')} depths; give the plane in focus, or "
-                "--axes QYX if these are separate pictures"
-            )
         image = image.arranged("QTZYCSX")
+        if image.depth_axis and image.depth_axis in depth:
+            image = image.as_volumes()
         planes = [
             np.where(image.opaque(index), image.light(index, linearize=linearize), np.nan)
             for index in image.indices()
         ]
         light = np.array(planes, float).reshape(-1, image.size("C") * image.colours, *image.shape)
-        found.append(Frames(light, image.metadata))
+        found.append(Frames(light, image.metadata, image.voxel_size if image.depth else None))
         if _kind(found[-1]) != _kind(found[0]):
             raise ValueError(f"{file} is {_kind(found[-1])}, but {files[0]} is {_kind(found[0])}")
     light = np.concatenate([frames.light for frames in found])
-    return Frames(light, replace(found[0].metadata, row_order=row_order))
+    return Frames(light, replace(found[0].metadata, row_order=row_order), found[0].voxel_size)
 
 
 def read_pairs(
@@ -83,8 +84,7 @@ def read_pairs(
 
 
 def _kind(frames: Frames) -> str:
-    channels, height, width = frames.light.shape[1:]
-    mosaic = frames.metadata.mosaic
-    return f"{height}×{width} with " + (
-        f"the mosaic {mosaic}" if mosaic else f"{channels} channel(s)"
-    )
+    channels, *shape = frames.light.shape[1:]
+    mosaic, voxel = frames.metadata.mosaic, frames.voxel_size
+    kind = f"{by(shape)} with " + (f"the mosaic {mosaic}" if mosaic else f"{channels} channel(s)")
+    return kind + (" and voxels of {:.3g}×{:.3g}×{:.3g} µm".format(*voxel) if voxel else "")
