@@ -24,3 +24,10 @@ def pick_device(name: torch.device | str) -> torch.device:
 def has_double(device: torch.device) -> bool:
     """Whether the device can hold float64, which Apple's GPUs cannot."""
     return device.type != "mps"
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it computes in bfloat16 itself. Emulation is slower than single precision."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -45,23 +45,25 @@ def apply(physics, image):
 
 def matrix(function, shape):
     """The dense matrix of a linear map on ``(1, 1, *shape)`` tensors."""
-    size = shape[0] * shape[1]
+    size = int(np.prod(shape))
     return function(torch.eye(size).double().view(size, 1, *shape)).flatten(1).T.detach().numpy()
 
 
 def dense_blur(tap, shape, psf_shape, boundary):
     """Built entry by entry. ``tap(source, sensor)`` is the PSF that joins those two pixels."""
-    (height, width), (h, w) = shape, psf_shape
+    size, taps = int(np.prod(shape)), np.array(psf_shape)
     mode = {"zero": "constant", "circular": "wrap"}.get(boundary, "reflect")
-    index = np.pad(np.arange(1, height * width + 1).reshape(shape), ((h, h), (w, w)), mode)
-    dense = np.zeros((height * width, height * width + 1))
-    for row, col in np.ndindex(index.shape):
-        source = np.array([row - h, col - w])
+    index = np.pad(np.arange(1, size + 1).reshape(shape), np.column_stack([taps, taps]), mode)
+    dense = np.zeros((size, size + 1))
+    for pixel in np.ndindex(index.shape):
+        source = pixel - taps
         place = source % shape if boundary == "circular" else source
-        for i, j in np.ndindex(psf_shape):
-            sensor = source[0] + i - h // 2, source[1] + j - w // 2
-            if 0 <= sensor[0] < height and 0 <= sensor[1] < width:
-                dense[sensor[0] * width + sensor[1], index[row, col]] += tap(place, sensor)[i, j]
+        for offset in np.ndindex(psf_shape):
+            sensor = tuple(source + offset - taps // 2)
+            if all(0 <= i < n for i, n in zip(sensor, shape, strict=True)):
+                dense[np.ravel_multi_index(sensor, shape), index[pixel]] += tap(place, sensor)[
+                    offset
+                ]
     return dense[:, 1:]
 
 

@@ -1,6 +1,6 @@
 """One adapter that makes any network a ``denoise(x, sigma)`` for any image."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Literal
 
 import torch
@@ -70,27 +70,34 @@ class NetworkDenoiser(nn.Module, Prior):
         return in_tiles(denoise, x)
 
 
-def in_tiles(denoise: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def in_tiles(
+    denoise: Callable[[Tensor], Tensor], x: Tensor, side: int = _TILE, halo: int = _HALO
+) -> Tensor:
     """Halve the last two axes of ``x``, with an overlap, until the parts are small."""
     axis = -2 if x.shape[-2] > x.shape[-1] else -1
     size = x.shape[axis]
-    if size <= _TILE:
+    if size <= side:
         return denoise(x)
-    middle = size // 2 // _HALO * _HALO
-    first = in_tiles(denoise, x.narrow(axis, 0, middle + _HALO))
-    second = in_tiles(denoise, x.narrow(axis, middle - _HALO, size - middle + _HALO))
-    halves = first.narrow(axis, 0, middle), second.narrow(axis, _HALO, size - middle)
+    middle = size // 2 // halo * halo
+    first = in_tiles(denoise, x.narrow(axis, 0, middle + halo), side, halo)
+    second = in_tiles(denoise, x.narrow(axis, middle - halo, size - middle + halo), side, halo)
+    halves = first.narrow(axis, 0, middle), second.narrow(axis, halo, size - middle)
     return torch.cat(halves, axis)
 
 
-def noise_levels(x: Tensor, sigma: Tensor | float) -> Tensor:
-    """Check a denoiser's arguments, and return σ as ``(B, 1, 1, 1)``."""
-    if not isinstance(x, Tensor) or x.ndim != 4 or not x.is_floating_point():
+def noise_levels(x: Tensor, sigma: Tensor | float, axes: Collection[int] = (2,)) -> Tensor:
+    """Check a denoiser's arguments, and return a σ for each image, shaped to broadcast against x.
+
+    ``axes`` are the numbers of spatial axes that the denoiser takes.
+    """
+    if not isinstance(x, Tensor) or x.ndim - 2 not in axes or not x.is_floating_point():
+        shapes = " or ".join(f"(B, C, {'D, ' * (count == 3)}H, W)" for count in axes)
         raise ValueError(
-            f"got {type(x).__name__} of shape {tuple(x.shape)} and type {x.dtype}; a denoiser "
-            "takes a (B, C, H, W) tensor of floats"
+            f"got {type(x).__name__} of shape {tuple(x.shape)} and type {x.dtype}; this denoiser "
+            f"takes a {shapes} tensor of floats"
         )
-    levels = torch.as_tensor(sigma, dtype=x.dtype, device=x.device).reshape(-1, 1, 1, 1)
+    ones = (1,) * (x.ndim - 1)
+    levels = torch.as_tensor(sigma, dtype=x.dtype, device=x.device).reshape(-1, *ones)
     if len(levels) not in (1, len(x)) or not (levels >= 0).all():
         raise ValueError(f"got sigma={sigma}; give one non-negative number, or one for each image")
-    return levels.expand(len(x), 1, 1, 1)
+    return levels.expand(len(x), *ones)

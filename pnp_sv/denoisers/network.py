@@ -15,6 +15,8 @@ class Trainable(nn.Module):
 
     #: Whether it was trained inside DPIR, and not on white noise.
     unrolled = False
+    #: The number of spatial axes that it takes.
+    axes = 2
 
     def __init__(self, channels: int, **settings: Any) -> None:
         super().__init__()
@@ -38,5 +40,5 @@ class Trainable(nn.Module):
     def channels_last(self) -> None:
         """Lay the kernels out as the fastest convolutions want them."""
         for weight in self.parameters():
-            if weight.ndim == 4:
-                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+            if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(weight.ndim):
+                weight.data = weight.data.contiguous(memory_format=layout)

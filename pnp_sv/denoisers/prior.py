@@ -1,8 +1,9 @@
 """What a solver may ask of any prior."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 Denoiser = Callable[[Tensor, float], Tensor]
@@ -20,6 +21,17 @@ class Prior:
 
     def __call__(self, x: Tensor, sigma: float) -> Tensor:
         raise NotImplementedError
+
+    def for_volumes(self, aspect: float) -> "Prior":
+        """The prior for ``(B, C, D, H, W)``, whose voxels are ``aspect`` times as deep as wide.
+
+        By default this one sees each plane in turn.
+        """
+        return PlaneByPlane(self)
+
+    def refine(self, x: Tensor, sigma: float, maps: Tensor, numbers: Sequence[float]) -> Tensor:
+        """Denoise a volume, with what else is known of it inside DPIR. See `VolumeNet.forward`."""
+        return self(x, sigma)
 
     def penalty(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -42,6 +54,32 @@ class Function(Prior):
                 f"{tuple(getattr(result, 'shape', ()))}; it must be a tensor of {tuple(x.shape)}"
             )
         return result.to(x)
+
+
+@dataclass(frozen=True)
+class PlaneByPlane(Prior):
+    """A 2-D prior, applied to each plane of a volume."""
+
+    prior: Prior
+
+    def __post_init__(self) -> None:
+        vars(self).update(convex=self.prior.convex, weight=self.prior.weight)
+
+    def __call__(self, x: Tensor, sigma: float) -> Tensor:
+        return torch.stack([self.prior(plane, sigma) for plane in x.unbind(2)], 2)
+
+    def penalty(self, x: Tensor) -> Tensor:
+        return torch.stack([self.prior.penalty(plane) for plane in x.unbind(2)]).sum()
+
+    def prox(self, x: Tensor, threshold: Tensor | float) -> Tensor:
+        return torch.stack([self.prior.prox(plane, threshold) for plane in x.unbind(2)], 2)
+
+
+class Volumetric(Function):
+    """Marks a ``denoise(x, sigma)`` as one that takes whole ``(1, C, D, H, W)`` volumes."""
+
+    def for_volumes(self, aspect: float) -> Prior:
+        return self
 
 
 def as_prior(denoiser: Denoiser) -> Prior:

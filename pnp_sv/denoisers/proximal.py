@@ -1,6 +1,8 @@
 """Convex priors. Each is a denoiser, and also gives FISTA its penalty and exact proximal map."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -23,7 +25,7 @@ class ProximalPrior(Prior, ABC):
     def prox(self, x: Tensor, threshold: Tensor | float) -> Tensor: ...
 
     def __call__(self, x: Tensor, sigma: Tensor | float) -> Tensor:
-        return self.prox(x, self.threshold * noise_levels(x, sigma))
+        return self.prox(x, self.threshold * noise_levels(x, sigma, (2, 3)))
 
 
 class L1(ProximalPrior):
@@ -46,34 +48,44 @@ class NonNegative(ProximalPrior):
         return x.clamp_min(0)
 
 
+@dataclass(frozen=True, kw_only=True)
 class TotalVariation(ProximalPrior):
     """Σ |∇x|, with the channels sharing their edges.
 
     The proximal map is the fast gradient projection of Beck and Teboulle, "Fast Gradient-Based
     Algorithms for Constrained Total Variation Image Denoising and Deblurring Problems". Unlike
     deepinv's, it keeps nothing between calls and stops after a few steps at small thresholds.
+
+    In a volume, differences along Z are over the ``aspect``, a voxel's depth over its width.
     """
 
     threshold = 0.8
 
-    def __init__(self, *, iterations: int = 50, tolerance: float = 0.02) -> None:
-        self.iterations, self.tolerance = iterations, tolerance
+    iterations: int = 50
+    tolerance: float = 0.02
+    aspect: float = 1.0
+
+    def for_volumes(self, aspect: float) -> Self:
+        return replace(self, aspect=aspect)
 
     def penalty(self, x: Tensor) -> Tensor:
-        return _length(gradient(x)).sum()
+        return _length(gradient(x, self.aspect)).sum()
 
     def prox(self, x: Tensor, threshold: Tensor | float) -> Tensor:
         threshold = torch.as_tensor(threshold).to(x).clamp_min(1e-12)
-        dual = ahead = x.new_zeros(2, *x.shape)
-        result = x
+        dual = ahead = x.new_zeros(x.ndim - 2, *x.shape)
+        result, squared_norm = x, 8 + (x.ndim == 5) * 4 / self.aspect**2
         for k in range(self.iterations):
-            previous, dual = dual, gradient(result).div_(8 * threshold).add_(ahead)
+            previous, dual = (
+                dual,
+                gradient(result, self.aspect).div_(squared_norm * threshold).add_(ahead),
+            )
             dual /= _length(dual).clamp_min_(1)
             ahead = dual.lerp(previous, -k / (k + 3))
-            last, result = result, x.addcmul(threshold, divergence(ahead))
+            last, result = result, x.addcmul(threshold, divergence(ahead, self.aspect))
             if ((result - last) / threshold).square().mean() < self.tolerance**2:
                 break
-        return x.addcmul(threshold, divergence(dual))
+        return x.addcmul(threshold, divergence(dual, self.aspect))
 
     def __call__(self, x: Tensor, sigma: Tensor | float) -> Tensor:
         return super().__call__(x, sigma * x.shape[1] ** 0.5)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -14,28 +13,35 @@ from pnp_sv.denoisers.hosvd import hosvd
 from pnp_sv.denoisers.ksvd import ksvd
 from pnp_sv.denoisers.planes import PlaneDenoiser
 from pnp_sv.denoisers.pretrained import PRETRAINED
-from pnp_sv.denoisers.prior import Denoiser
+from pnp_sv.denoisers.prior import Denoiser, as_prior
 from pnp_sv.denoisers.proximal import L1, NonNegative, TotalVariation
 from pnp_sv.denoisers.shearlet import shearlet
 from pnp_sv.denoisers.trainable import load_network
+from pnp_sv.denoisers.volume_net import VolumeNet
+from pnp_sv.denoisers.volumes import VolumeDenoiser
 from pnp_sv.denoisers.wavelet import Wavelet
 from pnp_sv.denoisers.wnnm import wnnm
 
 ENTRY_POINTS = "pnp_sv.denoisers"
 _BUNDLED = Path(__file__).with_name("weights")
+_PREFIXES = {"default": "", "unet": "", "unrolled": "unrolled-"}  # Those of the bundled files.
 
 
-def _ours(channels: int, weights: StrPath | None = None, *, prefix: str = "") -> Denoiser:
-    bundled = _BUNDLED / f"{prefix}{'colour' if channels == 3 else 'gray'}.safetensors"
-    network = load_network(bundled if weights is None else weights)
+def _ours(channels: int, weights: StrPath | None = None) -> Denoiser:
+    network = load_network(_bundled("unet", channels) if weights is None else weights)
+    if isinstance(network, VolumeNet):
+        return VolumeDenoiser(network, network.unrolled)
     return NetworkDenoiser(network, channels=network.channels, unrolled=network.unrolled)
+
+
+def _bundled(name: StrPath, channels: int, volume: bool = False) -> Path:
+    kind = "volume" if volume else "colour" if channels == 3 else "gray"
+    return _BUNDLED / f"{_PREFIXES[str(name)]}{kind}.safetensors"
 
 
 #: Each is called as ``factory(channels, weights)``.
 NETWORKS: dict[str, Callable[[int, StrPath | None], Denoiser]] = {
-    "default": _ours,
-    "unet": _ours,
-    "unrolled": partial(_ours, prefix="unrolled-"),
+    **dict.fromkeys(_PREFIXES, _ours),
     **PRETRAINED,
 }
 
@@ -72,14 +78,27 @@ def check_denoiser(name: StrPath) -> None:
 
 
 def get_denoiser(
-    name: StrPath = "default", channels: int = 1, *, weights: StrPath | None = None
+    name: StrPath = "default",
+    channels: int = 1,
+    *,
+    weights: StrPath | None = None,
+    aspect: float | None = None,
 ) -> Denoiser:
     """A ``denoise(x, sigma)`` for ``(B, C, H, W)`` tensors in [0, 1], of any size.
 
     ``name`` is from `list_denoisers`, or a file that ``pnp-sv train denoiser`` wrote. Three
     ``channels`` choose a network's colour weights. ``weights`` is a local file to use instead.
+
+    Given a voxel's ``aspect``, its depth over its width, it is for ``(B, C, D, H, W)`` volumes.
     """
     check_denoiser(name)
+    if weights is None and name in _PREFIXES:
+        weights = _bundled(name, channels, aspect is not None)
+    denoiser = _named(name, channels, weights)
+    return denoiser if aspect is None else as_prior(denoiser).for_volumes(aspect)
+
+
+def _named(name: StrPath, channels: int, weights: StrPath | None) -> Denoiser:
     if name in NETWORKS:
         return NETWORKS[str(name)](channels, weights)
     if name not in TRAINING_FREE and name in list_denoisers():

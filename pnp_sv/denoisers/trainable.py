@@ -6,6 +6,7 @@ from pnp_sv.atomic import StrPath
 from pnp_sv.denoisers.layers import LAYERS
 from pnp_sv.denoisers.network import Trainable
 from pnp_sv.denoisers.unet import UNet
+from pnp_sv.denoisers.volume_net import VolumeNet
 from pnp_sv.denoisers.wnnm import LearnedThresholds
 from pnp_sv.storage import load_tensors
 
@@ -37,7 +38,8 @@ def load_network(path: StrPath) -> Trainable:
     try:
         # Built without memory, so a header cannot claim more than its file holds.
         with torch.device("meta"):
-            network = WHOLE.get(settings["network"].get("layer"), UNet)(**settings["network"])
+            plain = VolumeNet if settings["network"].get("axes") == 3 else UNet
+            network = WHOLE.get(settings["network"].get("layer"), plain)(**settings["network"])
         network.load_state_dict({name: w.float() for name, w in weights.items()}, assign=True)
         network.unrolled = bool((settings["training"] or {}).get("unrolled"))
     except (LookupError, TypeError, RuntimeError, AttributeError) as error:

@@ -46,7 +46,7 @@ def conjugate_gradients(
     u, residual = torch.zeros_like(b), b.clone()
     if start is not None:
         image = system(start)
-        length = _ratio(dot(start, b), dot(start, image))
+        length = ratio(dot(start, b), dot(start, image))
         u, residual = length * start, residual.addcmul_(length, image, value=-1)
     direction, previous = torch.zeros_like(b), b.new_zeros(())
     for step in range(steps + 1):
@@ -55,9 +55,9 @@ def conjugate_gradients(
         unfinished = energy > accuracy**2
         if not unfinished.any() or step == steps:
             break
-        direction = preconditioned.addcmul(_ratio(energy, previous), direction)
+        direction = preconditioned.addcmul(ratio(energy, previous), direction)
         image = system(direction)
-        length = _ratio(energy, dot(direction, image)) * unfinished
+        length = ratio(energy, dot(direction, image)) * unfinished
         u.addcmul_(length, direction)
         residual.addcmul_(length, image, value=-1)
         previous = energy
@@ -66,11 +66,14 @@ def conjugate_gradients(
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """The inner product of each item of a batch, shaped to broadcast against it."""
+    if len(a) == 1 and a.ndim == 5:  # A volume's product would be a large temporary.
+        return torch.dot(a.flatten(), b.flatten()).view((1,) * a.ndim)
     return (a * b).sum(tuple(range(1, a.ndim)), keepdim=True)
 
 
-def _ratio(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(b > 0, a / b, 0)
+def ratio(a: Tensor, b: Tensor) -> Tensor:
+    """a / b, or 0 where an iteration has nothing left to divide."""
+    return a / torch.where(b > 0, b, torch.inf)
 
 
 def proximal(

@@ -1,6 +1,7 @@
 """Any linear operator, as a solver needs it: from the unknown scene to the sensor, at unit gain."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,8 +42,8 @@ class Model:
         #: The work done so far, for the record. It has no effect on any result.
         self.tally: Counter[str] = Counter()
         try:
-            self.ones = torch.ones_like(self._adjoint(like))
-            flat = self._forward(self.ones)
+            self.ones = like.new_ones(()).expand(self._scene_shape())
+            flat = self._forward(self.ones.clone())
         except RuntimeError as error:
             message = f"got y of shape {tuple(like.shape)}, which the operator refuses: {error}"
             raise ValueError(message) from error
@@ -68,11 +69,15 @@ class Model:
 
     def At(self, y: Tensor) -> Tensor:
         self.tally["applications"] += 1
-        return self._adjoint(y) / self.gain
+        return self._adjoint(y / self.gain)
 
     def crop(self, x: Tensor) -> Tensor:
         """The part of the unknown that the user asked for."""
         return x
+
+    def box(self, halo: Sequence[int]) -> tuple[slice, ...]:
+        """The place of that part, widened by up to so many pixels along each axis."""
+        return ()
 
     def lift(self, image: Tensor) -> Tensor:
         """Carry a map over the sensor to the scene, without sharpening it."""
@@ -89,7 +94,7 @@ class Model:
 
     def preconditioner(self, damping: Tensor, spectrum: Linear | None = None) -> Linear | None:
         """An approximate inverse of A C Aᵀ + ``damping``, if A is locally a convolution."""
-        return self.power and self.power.inverse(damping, spectrum)
+        return None if self.power is None else self.power.inverse(damping, spectrum)
 
     def merged(self, planes: np.ndarray) -> np.ndarray:
         """A map over the sensor in the layout of the user's y."""
@@ -148,6 +153,9 @@ class Model:
     def array(tensor: Tensor) -> np.ndarray:
         return tensor[0].cpu().double().numpy()
 
+    def _scene_shape(self) -> tuple[int, ...]:
+        return self._adjoint(self.like).shape
+
     def _forward(self, x: Tensor) -> Tensor:
         return self.physics.A(x)
 
@@ -178,6 +186,10 @@ class BlurModel(Model):
     def crop(self, x: Tensor) -> Tensor:
         return self.physics.margin.crop(x) if self.open else x
 
+    def box(self, halo: Sequence[int]) -> tuple[slice, ...]:
+        spans = zip(self.physics.margin.box, halo, strict=True)
+        return tuple(slice(max(s.start - n, 0), s.stop + n) for s, n in spans if self.open)
+
     def lift(self, image: Tensor) -> Tensor:
         return self.physics.margin.extend(image, "edge") if self.open else image
 
@@ -197,6 +209,9 @@ class BlurModel(Model):
     @cached_property
     def blind(self) -> np.ndarray:
         return np.zeros(self.like.shape[1:], bool)
+
+    def _scene_shape(self) -> tuple[int, ...]:
+        return *self.like.shape[:2], *self.physics.sharp_shape
 
     def _forward(self, x: Tensor) -> Tensor:
         return self.physics.observe(x) if self.open else self.physics.A(x)
@@ -238,7 +253,7 @@ class Foreign:
 
     physics: LinearPhysics
     #: The frame is unknown, and the operator may mix channels.
-    shape, channels, mixes_channels = None, 1, True
+    shape, voxel_size, channels, mixes_channels = None, None, 1, True
     psf_shape, offset, croppable, boundary = (1, 1), (0.0,), False, None
 
     def footprint(self, shape: tuple[int, ...]) -> float:

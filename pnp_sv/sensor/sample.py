@@ -83,7 +83,7 @@ class Sample:
             raise NoDataError
 
         points = None
-        if screen:
+        if screen and raw.ndim == 3:  # In a volume the data step follows each point's own light.
             guess = np.maximum(fill(y, model.sites & ~clipped), y) - background
             grain = max(defects.grain(colours.gray(y, model)), blocking)
             points = find_points(model, guess, measured, grain)

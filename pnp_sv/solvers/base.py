@@ -236,7 +236,7 @@ class Solver(ABC):
         budget = self.iterations or self.budget(problem)
         unit = measurement.unit / float(problem.model.sites.mean()) ** 0.5  # Holes do not count.
         for iteration, step in enumerate(self.iterate(problem), 1):
-            if not step.x.abs().max() < _DIVERGED:
+            if not all(abs(end) < _DIVERGED for end in step.x.aminmax()):
                 raise DivergenceError(
                     f"{type(self).__name__} diverged at iteration {iteration}. Likely causes: a "
                     "prior that returns NaN or amplifies its input, too long a step, or an "

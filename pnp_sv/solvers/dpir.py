@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.solvers.hqs import HQSplitting, demosaicing
-from pnp_sv.solvers.plug_and_play import denoise
 from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.volume import VolumeProblem
 
 
 class DPIR(HQSplitting):
@@ -27,16 +27,21 @@ class DPIR(HQSplitting):
         super().__post_init__()
 
     def budget(self, problem: Problem) -> int:
-        if self.prior(problem.y.shape[1]).unrolled:
-            return few_iterations(problem.sigma) + demosaicing(problem)
-        return super().budget(problem)
+        if not self.prior_of(problem).unrolled:
+            return super().budget(problem)
+        if isinstance(problem, VolumeProblem):
+            return 6
+        return few_iterations(problem.sigma) + demosaicing(problem)
 
     def sigma_range(self, problem: Problem) -> tuple[float, float]:
+        if isinstance(problem, VolumeProblem):
+            return super().sigma_range(problem)
         return sigma_range(problem.sigma)
 
-    def denoise_at(self, iteration: int, x: Tensor, sigma: float, spread: Tensor | None) -> Tensor:
-        prior = partial(turned, self.prior(x.shape[1]), iteration)
-        return denoise(prior, x, sigma, spread)
+    def prior_at(self, problem: Problem, iteration: int) -> Denoiser:
+        prior = self.prior_of(problem)
+        told = isinstance(problem, VolumeProblem) and prior.unrolled  # Of the data step, unturned.
+        return prior if told else partial(turned, prior, iteration)
 
 
 def sigma_range(noise: float) -> tuple[float, float]:

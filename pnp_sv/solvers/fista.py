@@ -44,10 +44,10 @@ class FISTA(PlugAndPlay):
         self.tolerance = number("tolerance", self.tolerance, zero=True)
 
     def budget(self, problem: Problem) -> int:
-        return 300 if self.prior(problem.start.shape[1]).convex else 60
+        return 300 if self.prior_of(problem).convex else 60
 
     def iterate(self, problem: Problem) -> Iterator[Step]:
-        prior = self.prior(problem.start.shape[1])
+        prior = self.prior_of(problem)
         step = self.step or 1 / problem.lipschitz
         weight = self.regularisation
         if weight is None:
@@ -59,6 +59,9 @@ class FISTA(PlugAndPlay):
                 return prior.prox(v, step * weight)
             return self.nudge(v, problem, step * weight)
 
+        # A volume's steps are shorter, by about what its PSF passes of the detail.
+        passed = min(5 / problem.model.spot_area**0.5, 1) if problem.aspect else 1
+        enough = self.tolerance * problem.sigma * passed
         x = v = problem.start
         residual = ahead = problem.y - problem.model.A(x)
         t = 1.0
@@ -69,7 +72,7 @@ class FISTA(PlugAndPlay):
             misfit = problem.censored(residual)
             penalty = weight * float(prior.penalty(x)) if prior.convex else None
             objective = None if penalty is None else problem.data_term(misfit) + penalty
-            converged = rms(x - v) < self.tolerance * problem.sigma
+            converged = rms(x - v) < enough
             yield Step(x, converged, misfit, objective, settings=settings)
 
             t = 1.0 if ((v - x) * (x - previous)).sum() > 0 else t
@@ -79,7 +82,9 @@ class FISTA(PlugAndPlay):
 
 
 def edge_weight(problem: Problem) -> float:
-    """The weight of total variation that suits photographs at the problem's noise."""
+    """The weight of total variation that suits photographs, or generated volumes, at this noise."""
+    if problem.aspect:
+        return 20 * problem.sigma**1.5 / problem.model.spot_area**0.75
     deblurring = 5.5e-4 * (problem.sigma / 0.01) ** 1.5 / problem.contrast**0.5
     # Without blur, the best weight is about the noise itself.
     return deblurring + 0.75 * problem.sigma / problem.model.spot_area

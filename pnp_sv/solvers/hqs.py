@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
+from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.solvers.base import number, optional
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.results import Step
+from pnp_sv.solvers.volume import VolumeProblem
 
 
 @dataclass(eq=False, kw_only=True)
@@ -22,10 +24,10 @@ class HQSplitting(PlugAndPlay):
 
     Args:
         sigmas: The denoiser's σₖ, as shares of the intensity range. By default they fall
-            geometrically from 0.25 to 1.5 times the noise.
+            geometrically from 0.25 to 1.5 times the noise. In a volume they stay at one level.
         rhos: The penalties ρₖ. By default λ σₙ² / σₖ², where σₙ is the noise.
         trade_off: λ. By default the 0.23 of Zhang et al. at a noise of 0.05. It falls to 0.185 at
-            low noise, and rises to 0.33 where there is hardly anything else.
+            low noise, and rises to 0.33 where there is hardly anything else. In a volume it is 0.35.
         accuracy: The rms error allowed in each data step, as a share of σₖ.
 
     See `Solver` and `PlugAndPlay` for the other settings.
@@ -55,24 +57,29 @@ class HQSplitting(PlugAndPlay):
         count = self.iterations or self.budget(problem)
         sigmas = self.sigmas or np.geomspace(*self.sigma_range(problem), count).tolist()
         rhos = self.rhos or [
-            penalty(problem.sigma, sigma, k, self.trade_off) for k, sigma in enumerate(sigmas)
+            penalty(problem, sigma, k, self.trade_off) for k, sigma in enumerate(sigmas)
         ]
         settings = {"sigmas": sigmas, "rhos": rhos}
+
+        # A prior for volumes that was trained in this loop needs no accurate data step.
+        hints: dict[str, Any] = {"tied": True}
+        if isinstance(problem, VolumeProblem) and self.prior_of(problem).unrolled:
+            hints["steps"] = problem.few_steps
 
         z, fit, residual = problem.start, None, None
         for k, (sigma, rho) in enumerate(zip(sigmas, rhos, strict=True)):
             # σ starts nearly the same everywhere, and ends in proportion to the local noise.
-            power = (k + 1) / count
-            accuracy = self.accuracy * sigma
-            fit = problem.fit(
-                z, rho, accuracy=accuracy, power=power, residual=residual, after=fit, tied=True
-            )
-            z = problem.project(self.denoise_at(k, fit.x, sigma, problem.spread(power)))
+            power, near = (k + 1) / count, problem.around(z)
+            hints |= {"power": power, "residual": residual, "after": fit}
+            fit = near.fit(z, rho, accuracy=self.accuracy * sigma, **hints)
+            z = problem.project(near.denoised(self.prior_at(problem, k), fit.x, sigma, power))
             residual = problem.residual(z)
             yield Step(z, k == count - 1, residual, accurate=fit.accurate, settings=settings)
 
     def sigma_range(self, problem: Problem) -> tuple[float, float]:
         """The first and the last σ."""
+        if isinstance(problem, VolumeProblem):
+            return problem.error, problem.error
         return max(0.25, 3 * problem.sigma), 1.5 * problem.sigma
 
     def budget(self, problem: Problem) -> int:
@@ -80,8 +87,8 @@ class HQSplitting(PlugAndPlay):
         first, last = self.sigma_range(problem)
         return max(8, math.ceil(2.5 * math.log(first / last))) + demosaicing(problem)
 
-    def denoise_at(self, iteration: int, x: Tensor, sigma: float, spread: Tensor | None) -> Tensor:
-        return self.denoise(x, sigma, spread)
+    def prior_at(self, problem: Problem, iteration: int) -> Denoiser:
+        return self.prior_of(problem)
 
 
 def demosaicing(problem: Problem) -> int:
@@ -89,7 +96,10 @@ def demosaicing(problem: Problem) -> int:
     return 0 if problem.model.tile is None else 7
 
 
-def penalty(noise: float, sigma: float, iteration: int, trade_off: float | None) -> float:
+def penalty(problem: Problem, sigma: float, iteration: int, trade_off: float | None) -> float:
     """ρ = λ σₙ² / σ². It is eased in: a tiny ρ from a poor start is slow and gains nothing."""
+    noise = problem.sigma
+    if isinstance(problem, VolumeProblem):
+        return (trade_off or 0.35) * (noise / sigma) ** 2
     trade_off = trade_off or float(np.interp(noise, [0.012, 0.05, 0.2], [0.185, 0.23, 0.33]))
     return max(trade_off * (noise / sigma) ** 2, 3e-4 * 0.5**iteration)

@@ -14,6 +14,7 @@ from pnp_sv.sensor.reading import Reading, read
 from pnp_sv.solvers.light import lost_light
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.reweighting import reweighted
+from pnp_sv.solvers.volume import VolumeProblem
 
 # As shares of the intensity range: the noise of single precision, and a bound that binds nothing.
 _SMALLEST_SIGMA, _FAR_BELOW = 1e-5, -100.0
@@ -64,7 +65,10 @@ class Measurement:
         start = model.tensor((reading.picture - low) / self.span)
         bounded = self.nonnegative and model.carries_light
         lower = max((scale.floor - scale.low) / self.span if bounded else -np.inf, _FAR_BELOW)
-        problem = Problem(
+        volume = start.ndim == 5 and model.carries_light
+        if volume:
+            start = model.tensor(smooth(model.array(start), 1)).clamp_min(lower)
+        problem = (VolumeProblem if volume else Problem)(
             model,
             model.tensor((reading.light - low * model.gain * sample.flat) / self.unit),
             sigma=self.strength * typical**0.5 / self.unit,
@@ -75,8 +79,9 @@ class Measurement:
             lower=model.like.new_tensor(lower),
             background=model.tensor(sample.background / self.unit),
             contrast=scale.contrast,
+            doubt=camera.operator_error,
         )
-        return reweighted(problem) if self.screen else problem
+        return reweighted(problem) if self.screen and not volume else problem
 
     def conserved(self, x: Tensor) -> Tensor:
         """``x``, with the light that its residual still holds."""

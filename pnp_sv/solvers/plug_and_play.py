@@ -9,8 +9,11 @@ from torch import Tensor
 from pnp_sv.atomic import StrPath
 from pnp_sv.denoisers.prior import Denoiser, Prior, as_prior
 from pnp_sv.denoisers.registry import check_denoiser, get_denoiser
+from pnp_sv.physics.model import described
+from pnp_sv.physics.power import aspect
 from pnp_sv.solvers.base import Solver
 from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.volume import VolumeProblem
 
 
 @dataclass(eq=False)
@@ -19,7 +22,8 @@ class PlugAndPlay(Solver):
 
     Args:
         denoiser: A name from `list_denoisers`, a file of trained weights, or any callable
-            ``(x, sigma)`` on ``(1, C, H, W)`` tensors in about [0, 1].
+            ``(x, sigma)`` on ``(1, C, H, W)`` tensors in about [0, 1]. It sees a volume plane by
+            plane, unless it is wrapped in `Volumetric`.
         weights: A local file for a pretrained network.
     """
 
@@ -35,21 +39,28 @@ class PlugAndPlay(Solver):
             check_denoiser(self.denoiser)
         elif self.weights is not None:
             raise ValueError("got weights without the name of a pretrained denoiser")
-        self._loaded: dict[int, Prior] = {}
+        self._loaded: dict[tuple[int, float | None], Prior] = {}
 
-    def prior(self, channels: int) -> Prior:
-        """The denoiser for images of this many channels. Weights are read once."""
+    def prior(self, channels: int, aspect: float | None = None) -> Prior:
+        """The denoiser for images of this many channels, or for volumes whose voxels have this
+        ``aspect``. Weights are read once.
+        """
         if callable(self.denoiser):
-            return as_prior(self.denoiser)
+            own = as_prior(self.denoiser)
+            return own if aspect is None else own.for_volumes(aspect)
         assert self.denoiser is not None
-        if channels not in self._loaded:
-            loaded = get_denoiser(self.denoiser, channels, weights=self.weights)
-            self._loaded[channels] = as_prior(loaded)
-        return self._loaded[channels]
+        if (key := (channels, aspect)) not in self._loaded:
+            loaded = get_denoiser(self.denoiser, channels, weights=self.weights, aspect=aspect)
+            self._loaded[key] = as_prior(loaded)
+        return self._loaded[key]
+
+    def prior_of(self, problem: Problem) -> Prior:
+        return self.prior(problem.start.shape[1], problem.aspect)
 
     def portable(self, channels: int) -> Self:
-        other = super().portable(channels)
-        other._loaded = {} if self.denoiser is None else {channels: self.prior(channels)}
+        other, physics = super().portable(channels), described(self.physics)
+        key = (1, aspect(physics.voxel_size)) if len(physics.shape or ()) == 3 else (channels, None)
+        other._loaded = {} if self.denoiser is None else {key: self.prior(*key)}
         return other
 
     def identity(self) -> dict[str, Any]:
@@ -61,8 +72,8 @@ class PlugAndPlay(Solver):
         name = "unet" if self.denoiser == "default" else self.denoiser
         return {"denoiser": name and Path(name).name}
 
-    def denoise(self, x: Tensor, sigma: float, spread: Tensor | None = None) -> Tensor:
-        return denoise(self.prior(x.shape[1]), x, sigma, spread)
+    def denoise(self, x: Tensor, problem: Problem, sigma: float, power: float) -> Tensor:
+        return problem.denoised(self.prior_of(problem), x, sigma, power)
 
     def nudge(self, x: Tensor, problem: Problem, distance: float) -> Tensor:
         """A short step towards the denoised image, in place of a proximal map at a small threshold.
@@ -71,18 +82,11 @@ class PlugAndPlay(Solver):
         larger σ instead.
         """
         sigma = steady_sigma(problem)
-        return x.lerp(self.denoise(x, sigma), min(2 * distance / sigma, 1))
-
-
-def denoise(prior: Denoiser, x: Tensor, sigma: float, spread: Tensor | None) -> Tensor:
-    """Remove noise of ``sigma`` times the map ``spread``, with a denoiser that takes one σ.
-
-    The denoiser sees x over the map, in which the noise is even. For photon noise that is the
-    square root, as in Anscombe's transform, but linear about the measured brightness.
-    """
-    return prior(x, float(sigma)) if spread is None else spread * prior(x / spread, float(sigma))
+        return x.lerp(self.denoise(x, problem.around(x), sigma, 0), min(2 * distance / sigma, 1))
 
 
 def steady_sigma(problem: Problem) -> float:
     """The σ for methods that keep one throughout: about the error that deblurring leaves."""
+    if isinstance(problem, VolumeProblem):
+        return problem.error
     return 0.4 * (problem.sigma * problem.contrast) ** 0.5

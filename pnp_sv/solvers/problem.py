@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
+from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.filters import ramp
 from pnp_sv.physics.data_step import conjugate_gradients
 from pnp_sv.physics.model import Model
@@ -46,6 +47,7 @@ class Problem:
         lower: The scene is nowhere below this.
         background: Light that is already taken off y, but still brings its photon noise.
         contrast: About the range of x without any even slope across the frame.
+        doubt: The rms error of A x, over the rms detail of the image around it.
     """
 
     model: Model
@@ -58,6 +60,7 @@ class Problem:
     lower: Tensor
     background: Tensor | float = 0.0
     contrast: float = 1.0
+    doubt: float = 0.0
 
     def residual(self, x: Tensor) -> Tensor:
         """y − A x, `censored`."""
@@ -66,6 +69,12 @@ class Problem:
     def censored(self, residual: Tensor) -> Tensor:
         """A clipped pixel that gets at least its value has no residual."""
         return residual if self.clipped is None else residual * ~(self.clipped & (residual < 0))
+
+    def weights_at(self, residual: Tensor) -> Tensor:
+        """The ``weights``, without the clipped pixels that a `censored` residual satisfies."""
+        if self.clipped is None:
+            return self.weights
+        return self.weights * ~(self.clipped & (residual == 0))
 
     def data_term(self, residual: Tensor) -> float:
         """½ ‖A x − y‖², weighted."""
@@ -80,6 +89,24 @@ class Problem:
     def lipschitz(self) -> float:
         """An upper bound on the curvature of `data_term`."""
         return self.model.squared_norm(self.weights)
+
+    @property
+    def aspect(self) -> float | None:
+        """Of a volume, a voxel's depth over its width."""
+        return self.model.aspect if self.start.ndim == 5 else None
+
+    def around(self, z: Tensor) -> Self:
+        """The problem as it is near the estimate z, if its `spread` follows that."""
+        return self
+
+    def denoised(self, prior: Denoiser, x: Tensor, sigma: float, power: float = 1.0) -> Tensor:
+        """Remove noise of ``sigma`` times `spread`, with a denoiser that takes one σ.
+
+        The denoiser sees x over the map, in which the noise is even. For photon noise that is the
+        square root, as in Anscombe's transform, but linear about the measured brightness.
+        """
+        s = self.spread(power) if power else None
+        return prior(x, float(sigma)) if s is None else s * prior(x / s, float(sigma))
 
     def spread(self, power: float = 1.0) -> Tensor | None:
         """`grain` over the scene, to a ``power``: how a prior's σ should vary."""
@@ -143,9 +170,7 @@ class Problem:
         To precondition it, ``spectrum`` gives that of C from f², and ``size`` is the local standard
         deviation of C, as a map over the sensor.
         """
-        model, weights = self.model, self.weights
-        if self.clipped is not None:
-            weights = weights * ~(self.clipped & (residual == 0))
+        model, weights = self.model, self.weights_at(residual)
         used, damping = weights > 0, rho / weights
         finite = torch.where(used, damping, 0)
 

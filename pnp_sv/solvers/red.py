@@ -56,7 +56,7 @@ class RED(PlugAndPlay):
         sigma = self.sigma or 0.75 * steady_sigma(problem)
         # A narrow PSF passes more of the noise, which only a heavier prior removes.
         weight = 0.24 * (1 + 13 / problem.model.spot_area)
-        rho = self.rho or penalty(problem.sigma, sigma, 4, weight)
+        rho = self.rho or penalty(problem, sigma, 4, weight)
         settings = {"sigma": sigma, "rho": rho, "method": self.method}
         scheme = getattr(self, "_" + self.method.replace("-", "_"))
         # Steepest descent moves ρ times as far as the others for the same distance from the end.
@@ -65,11 +65,13 @@ class RED(PlugAndPlay):
         # A learned prior is not convex, and a few splitting steps from a larger σ find a better
         # basin. Whoever fixes σ gets the plain algorithm.
         previous, fit = problem.start, None
-        for k, wider in enumerate(() if self.sigma else (6, 3.5, 2)):
+        warming = (4 / 3,) * 5 if problem.aspect else (6, 3.5, 2)  # A volume's also settle s.
+        for k, wider in enumerate(() if self.sigma else warming):
             level = min(wider * sigma, 0.3)
-            tie = penalty(problem.sigma, level, k, None)
+            tie = penalty(problem, level, k, None)
             fit = problem.fit(previous, tie, accuracy=0.1 * level, power=_POWER, after=fit)
-            previous = problem.project(self.denoise(fit.x, level, problem.spread(_POWER)))
+            previous = problem.project(self.denoise(fit.x, problem, level, _POWER))
+            problem = problem.around(previous)
         iterates = scheme(problem, previous, sigma, rho)
         for k, ((x, _, accurate), seen, denoised) in enumerate(iterates):
             residual = problem.residual(x)
@@ -83,7 +85,7 @@ class RED(PlugAndPlay):
         """x ← argmin ‖A x − y‖² + ρ ‖x − D(x)‖², with Nesterov's momentum."""
         ahead, fit, accuracy = x, Fit(x), self.tolerance * sigma / 2
         for k in count():
-            denoised = self.denoise(ahead, sigma, problem.spread(_POWER)) if k else ahead
+            denoised = self.denoise(ahead, problem, sigma, _POWER) if k else ahead
             previous, z = fit.x, problem.project(denoised)
             fit = problem.fit(z, rho, accuracy=accuracy, power=_POWER, after=fit)
             yield fit, ahead, denoised
@@ -94,7 +96,7 @@ class RED(PlugAndPlay):
         v, u, beta, fit, accuracy = x, 0 * x, rho / 2, Fit(x), self.tolerance * sigma / 2
         while True:
             fit = problem.fit(v - u, beta, accuracy=accuracy, power=_POWER, after=fit)
-            seen, denoised = v, self.denoise(v, sigma, problem.spread(_POWER))
+            seen, denoised = v, self.denoise(v, problem, sigma, _POWER)
             v = (rho * problem.project(denoised) + beta * (fit.x + u)) / (rho + beta)
             u = u + fit.x - v
             yield fit._replace(x=v), seen, denoised
@@ -103,7 +105,7 @@ class RED(PlugAndPlay):
         stiffest = float(_pull(problem, torch.ones_like(x), 0 * x).max())
         step = 1.8 / (problem.lipschitz + rho * stiffest)
         while True:
-            seen, denoised = x, self.denoise(x, sigma, problem.spread(_POWER))
+            seen, denoised = x, self.denoise(x, problem, sigma, _POWER)
             pull = _pull(problem, x, problem.project(denoised))
             x = x - step * (problem.gradient(problem.residual(x)) + rho * pull)
             yield Fit(x), seen, denoised
@@ -111,5 +113,5 @@ class RED(PlugAndPlay):
 
 def _pull(problem: Problem, x: Tensor, denoised: Tensor) -> Tensor:
     """The prior's gradient: x − D(x), over the square of the map by which D's σ varies."""
-    variance = problem.spread(2 * _POWER)
-    return x - denoised if variance is None else (x - denoised) / variance
+    spread = problem.spread(_POWER)
+    return x - denoised if spread is None else (x - denoised) / spread**2

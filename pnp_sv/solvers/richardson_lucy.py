@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pnp_sv.denoisers.proximal import gradient
+from pnp_sv.denoisers.proximal import TotalVariation
+from pnp_sv.physics.data_step import dot, ratio
 from pnp_sv.solvers.fista import edge_weight
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem
@@ -47,10 +48,11 @@ class RichardsonLucy(PlugAndPlay):
 
         steps = _updates(problem, self.accelerate, prior if self.denoiser else None)
         costs: list[float] = []
-        roughness = 0.0
+        roughness, variation = 0.0, TotalVariation(aspect=problem.aspect or 1)
         for x, residual in steps:
             costs.append(problem.data_term(residual) + weight * roughness)
-            roughness = float(gradient(x).square().sum((0, 2)).sqrt().sum())
+            # Most of a volume's scene is margin, which the data hardly shape.
+            roughness = float(variation.penalty(problem.model.crop(x) if problem.aspect else x))
             stalled = len(costs) > 2 and costs[-1] > (1 - 1e-3) * max(costs[-3:-1])
             converged = len(costs) == self.iterations if self.iterations else stalled
             yield Step(x, converged, residual, costs[-1])
@@ -65,8 +67,8 @@ def _updates(
     extrapolates along the last step, by how well the last two steps agree: Biggs and Andrews,
     "Acceleration of Iterative Image Restoration Algorithms".
     """
-    model, ground = problem.model, problem.lower.expand_as(problem.start)
-    light = problem.y - model.A(ground)
+    model, ground = problem.model, problem.lower
+    light = problem.y - ground * model.flat
     # The ratio already allows for photon noise, so w is only the rest of the data term's weights.
     weights = problem.weights if problem.grain is None else problem.weights * problem.grain**2
     weights = weights.expand_as(light)
@@ -80,22 +82,24 @@ def _updates(
     seen = model.At(weights)
     divisor = seen.clamp_min(max(1e-3 * float(seen.max()), -30 * float(seen.min())))
     tiny = 1e-7 * float(counts.max()) + 1e-30
-    x = torch.ones_like(ground) * ((weights * light).sum() / weights.sum()).clamp_min(1e-3)
-    if model.tile is not None:  # Under a narrow PSF, no step reaches a colour between its pixels.
+    x = torch.ones_like(problem.start) * ((weights * light).sum() / weights.sum()).clamp_min(1e-3)
+    # Under a narrow PSF no step reaches a colour between its pixels, and a volume's steps are dear.
+    if model.tile is not None or problem.aspect:
         x = (problem.start - ground).maximum(1e-2 * x)
     ahead, last_step = x, None
     while True:
         expected = (model.A(ahead) + shift).clamp_min(tiny)
         residual = problem.censored(counts - expected)
-        factor = 1 + model.At(weights * residual / expected) / divisor
-        previous, x = x, ahead * factor.clamp_min(0)
+        step = model.At(weights * residual / expected).div_(divisor).clamp_min_(-1).mul_(ahead)
+        previous, x = x, ahead + step
         if prior is not None:
             x = (prior(x + ground) - ground).clamp_min(1e-6)
+            step = x - ahead
         yield x + ground, residual
 
-        step, momentum = x - ahead, 0.0
+        momentum = 0.0
         if accelerate and last_step is not None:
-            momentum = float((step * last_step).sum() / last_step.square().sum().clamp_min(1e-30))
+            momentum = float(ratio(dot(step, last_step), dot(last_step, last_step)))
         # Never more than halfway to zero, from where a multiplicative update could not return.
-        ahead = torch.maximum(x + min(max(momentum, 0), 0.97) * (x - previous), x / 2)
+        ahead = x.lerp(previous, -min(max(momentum, 0), 0.97)).mul_(2).clamp_min_(x).div_(2)
         last_step = step

@@ -52,14 +52,17 @@ class Wiener(Solver):
         self.corner, self.accuracy = number("corner", corner), number("accuracy", accuracy)
 
     def iterate(self, problem: Problem) -> Iterator[Step]:
-        rho = self.rho or 0.14 * (problem.sigma / problem.contrast / 0.01) ** 1.65
+        # The wider a volume's PSF, the more of the scene's power the image hides.
+        hidden = problem.model.spot_area**0.5 / 2 if problem.aspect else 1
+        rho = self.rho or 0.14 * (problem.sigma / problem.contrast / 0.01) ** 1.65 / max(hidden, 1)
 
         def spectrum(squared_frequency: Tensor) -> Tensor:
             """That of C, scaled to a peak of 1."""
             return 1 / (1 + squared_frequency / self.corner**2)
 
         sides, axes = problem.start.shape[2:], tuple(range(2, problem.start.ndim))
-        along = torch.meshgrid(*map(fftfreq, sides[:-1]), rfftfreq(sides[-1]), indexing="ij")
+        steps = (problem.aspect or 1, 1)[3 - len(sides) :]
+        along = torch.meshgrid(*map(fftfreq, sides[:-1], steps), rfftfreq(sides[-1]), indexing="ij")
         prior = spectrum(torch.stack(along).square().sum(0)).to(problem.y)
         mean = torch.ones_like(problem.start) * problem.start.mean(axes, keepdim=True)
         if sides != problem.y.shape[2:]:  # The scene goes on beyond the frame, and so may a slope.

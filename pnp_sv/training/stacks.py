@@ -1,7 +1,7 @@
 """Sharp volumes to learn from, and the PSFs of random microscopes to blur them with."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -45,7 +45,9 @@ class Stacks:
         light = np.zeros(shape, np.float32)
         for share in [1.0, log_uniform(rng, 0.03, 1), 0.1][: rng.choice(3, p=[0.5, 0.4, 0.1]) + 1]:
             volume = self.volumes[which][rng.integers(len(self.volumes[which]))]
-            volume = np.flip(volume.swapaxes(1, rng.choice([1, 2])), np.flatnonzero(rng.random(3) < 0.5))
+            volume = np.flip(
+                volume.swapaxes(1, rng.choice([1, 2])), np.flatnonzero(rng.random(3) < 0.5)
+            )
             corner = rng.integers(np.subtract(volume.shape, shape) + 1)
             light += np.float32(share) * volume[*map(slice, corner, corner + shape)]
         if rng.random() < 0.2:  # A thin sample, with nothing above or below it.
@@ -68,11 +70,15 @@ def random_psfs(rng: Generator, taps: Shape) -> tuple[np.ndarray, np.ndarray]:
     """
     sine = rng.uniform(0.4, 0.95)  # That of the aperture's half angle.
     # Nyquist's rate is 1 in the units of both steps.
-    pixel, step = np.exp(rng.normal(-0.1, 0.35)).clip(0.35, 2), log_uniform(rng, 0.35, 1.5)
+    pixel, step = np.exp(rng.normal(-0.12, 0.4)).clip(0.3, 2), log_uniform(rng, 0.35, 1.5)
     waves = rng.normal(0, [1, 0.1, 0.1, 0.1]) * rng.choice([0, 0.4, 0.8])
     kind, size = rng.choice(3, p=[0.58, 0.32, 0.1]), log_uniform(rng, 0.7, 3)
 
-    def psf(waves: np.ndarray, pixel: float) -> np.ndarray:
+    # A deep stack's cone is too large for a patch. Its far parts are a glow, which has their light.
+    haze = rng.uniform(0.1, 0.7) if kind == 0 and rng.random() < 0.4 else 0.0
+    glow = reduce(np.multiply.outer, [np.hanning(k + 2)[1:-1] ** 0.5 for k in taps])
+
+    def psf(waves: np.ndarray, pixel: float, step: float) -> np.ndarray:
         down, across = np.meshgrid(*[4 / pixel * fft.fftfreq(96)] * 2, indexing="ij")
         r2 = down**2 + across**2
         terms = r2 * (r2 - 1), down * across, (3 * r2 - 2) * down, down**2 - across**2
@@ -86,6 +92,8 @@ def random_psfs(rng: Generator, taps: Shape) -> tuple[np.ndarray, np.ndarray]:
         elif kind == 2:
             light *= np.exp(-np.square(depths / size) / 2)
         light = light[:, *(slice(48 - k // 2, 49 + k // 2) for k in taps[1:])]
-        return light / light.sum()
+        return (1 - haze) * light / light.sum() + haze * glow / glow.sum()
 
-    return psf(waves, pixel), psf(waves + rng.normal(0, [0.12, 0.03, 0.02, 0.03]), pixel * rng.normal(1, 0.03))
+    error, wrong = log_uniform(rng, 0.3, 2), rng.normal(0, [0.15, 0.03, 0.02, 0.03, 0.05, 0.07])
+    scales = np.exp(error * wrong[4:]) * (pixel, step)
+    return psf(waves, pixel, step), psf(waves + error * wrong[:4], *scales)

@@ -7,7 +7,7 @@ Super-Resolution", train through such a loop too.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
+from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics import motion_kernel
 from pnp_sv.solvers.dpir import DPIR, sigma_range
@@ -36,6 +37,7 @@ class Periodic:
     transfer: Tensor
     sigma: float
     lower: float
+    aspect: None = None
 
     def residual(self, x: Tensor) -> Tensor:
         return self.start - irfft2(self.transfer * rfft2(x), x.shape[2:])
@@ -47,8 +49,11 @@ class Periodic:
     def project(self, x: Tensor) -> Tensor:
         return x.clamp_min(self.lower)
 
-    def spread(self, power: float) -> None:
-        return None
+    def around(self, z: Tensor) -> Self:
+        return self
+
+    def denoised(self, prior: Denoiser, x: Tensor, sigma: float, power: float) -> Tensor:
+        return prior(x, sigma)
 
 
 class Unrolled:

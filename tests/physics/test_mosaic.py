@@ -9,7 +9,6 @@ from deepinv.physics import Denoising
 
 import pnp_sv as ps
 from pnp_sv.digest import digest
-from pnp_sv.physics.data_step import aliased
 from tests.helpers import blurred, gaussian
 
 X_TRANS = "GGRGGBGGBGGRBRGRBGGGBGGRGGRGGBRBGBRG"
@@ -68,7 +67,7 @@ def test_a_copy_is_the_same_operator_and_another_pattern_is_not():
 def test_the_aliased_power_is_a_times_its_transpose_on_a_bayer_frame():
     physics, y = mosaic("GRBG", (32, 32)), noise(1, 1, 32, 32)
     mask = torch.tensor(masks("GRBG", (32, 32)))
-    power = aliased(physics.blur.local_power(y), physics.tile)
+    power = physics.blur.local_power(y).aliased(physics.tile).tiles
     inner = np.s_[..., 7:-7, 7:-7]
     expected = mask * physics.A(physics.A_adjoint(y))
     torch.testing.assert_close(power(mask * y)[inner], expected[inner])

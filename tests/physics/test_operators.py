@@ -58,7 +58,18 @@ def deep(rng, shape, k, **settings):
     return neural(rng, shape, (k[0] | 1, k[1] | 1), layers=2, **settings)
 
 
-OPERATORS = [grid, scattered, scattering, gathering, motion, ring, neural, deep]
+def volume(rng, shape, k, **settings):
+    psfs = rng.random((2, min(shape[0], 3), min(shape[1], 2), 4, *k))  # Deeper than the stack.
+    return ps.ShiftVaryingBlur(psfs, (3, *shape), voxel_size=(0.3, 0.1, 0.1), **settings)
+
+
+def scattered_volume(rng, shape, k, **settings):
+    places = rng.random((6, 3)) * (3, *shape)
+    return ps.ShiftVaryingBlur(rng.random((6, 3, *k)), (3, *shape), positions=places, **settings)
+
+
+IMAGES = [grid, scattered, scattering, gathering, motion, ring, neural, deep]
+OPERATORS = [*IMAGES, volume, scattered_volume]
 every_operator = pytest.mark.parametrize("build", OPERATORS)
 
 
@@ -108,15 +119,21 @@ def test_the_adjoint_is_the_transposed_matrix(build, boundary):
 @every_operator
 def test_psf_at_is_the_impulse_response(build):
     physics = make(build, (31, 33))
-    (h, w), impulse = physics.psf_shape, torch.zeros(1, 1, 31, 33)
-    impulse[..., 14, 17] = 1
-    response = physics.A(impulse)[0, 0, 14 - h // 2 :, 17 - w // 2 :][:h, :w]
-    np.testing.assert_allclose(physics.psf_at(14, 17), response, atol=1e-6)
+    at, taps = (1, 14, 17)[-len(physics.shape) :], physics.psf_shape
+    impulse = torch.zeros(1, 1, *physics.margin.scene)
+    physics.margin.crop(impulse)[..., *at] = 1
+    around = [(k // 2, k) for k in taps]
+    image, inside = (
+        np.pad(a, around) for a in (physics.observe(impulse)[0, 0], np.ones(physics.shape))
+    )
+    box = tuple(slice(i, i + k) for i, k in zip(at, taps, strict=True))
+    np.testing.assert_allclose(physics.psf_at(*at).numpy() * inside[box], image[box], atol=1e-6)
 
 
 @every_operator
 def test_gradients_flow_to_the_image(build):
-    physics, (x, y) = make(build), noise(2, 1, 1, 12, 11)
+    physics = make(build)
+    x, y = noise(2, 1, 1, *physics.shape)
     with torch.inference_mode():
         physics.A(x)  # What this caches must serve autograd too.
     for forward, back in ((physics.A, physics.A_adjoint), (physics.A_adjoint, physics.A)):
@@ -127,7 +144,7 @@ def test_gradients_flow_to_the_image(build):
 @every_operator
 def test_saving_and_pickling_keep_everything(build, tmp_path):
     physics = make(build, boundary="circular", error=0.01, offset=3.0, report={"sources": 5})
-    x = noise(1, 1, 12, 11)
+    x = noise(1, 1, *physics.shape)
     expected = physics.A(x)
     physics.save(tmp_path / "scope.safetensors")
     for copy in (
@@ -141,16 +158,19 @@ def test_saving_and_pickling_keep_everything(build, tmp_path):
             [3.0],
             {"sources": 5},
         )
+        assert copy.voxel_size == physics.voxel_size
         torch.testing.assert_close(copy.A(x), expected, rtol=0, atol=1e-14)
 
 
 @every_operator
 @pytest.mark.parametrize("scale", [1e-6, 1.0, 1e5])
 def test_the_data_step_equals_a_dense_solve_at_any_scale(build, scale):
-    physics, (z, y) = make(build), scale * noise(2, 1, 1, 12, 11)
+    physics = make(build)
+    z, y = scale * noise(2, 1, 1, *physics.shape)
     dense = matrix(physics.A, physics.shape)
     expected = np.linalg.solve(
-        50 * dense.T @ dense + np.eye(132), 50 * dense.T @ y.numpy().ravel() + z.numpy().ravel()
+        50 * dense.T @ dense + np.eye(len(dense)),
+        50 * dense.T @ y.numpy().ravel() + z.numpy().ravel(),
     )
     np.testing.assert_allclose(physics.prox_l2(z, y, 50).ravel(), expected, atol=1e-7 * scale)
 
@@ -190,19 +210,22 @@ def other_tensors(build):
 
 @every_operator
 def test_update_brings_new_psfs_to_every_method_and_keeps_the_noise_model(build):
-    physics, (other, given), (z, y) = make(build), other_tensors(build), noise(2, 1, 1, 12, 11)
+    physics, (other, given) = make(build), other_tensors(build)
+    z, y = noise(2, 1, 1, *physics.shape)
     physics.set_noise_model(deepinv.physics.GaussianNoise(0.1))
     assert not torch.allclose(physics.prox_l2(z, y, 5), other.prox_l2(z, y, 5))
     physics.update(**given, sigma=torch.tensor(0.25), factor=2)
     torch.testing.assert_close(physics.A(z), other.A(z))
     torch.testing.assert_close(physics.prox_l2(z, y, 5), other.prox_l2(z, y, 5))
-    torch.testing.assert_close(physics.psf_at(3, 4), other.psf_at(3, 4))
+    at = (1, 3, 4)[-len(physics.shape) :]
+    torch.testing.assert_close(physics.psf_at(*at), other.psf_at(*at))
     assert physics.noise_model.sigma == 0.25
 
 
 @every_operator
 def test_keywords_hold_for_one_call(build):
-    physics, (other, given), (z, y) = make(build), other_tensors(build), noise(2, 1, 1, 12, 11)
+    physics, (other, given) = make(build), other_tensors(build)
+    z, y = noise(2, 1, 1, *physics.shape)
     before = physics.A(z)
     for name, arguments in {
         "A": [z],
@@ -282,14 +305,15 @@ def test_deepinvs_trainer_measures_through_the_psfs_of_each_sample():
 def test_other_devices(build, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
-    physics, x = make(build), noise(2, 1, 12, 11, dtype=torch.float32)
+    physics = make(build)
+    x = noise(2, 1, *physics.shape, dtype=torch.float32)
     moved = physics.A_adjoint(physics.A(x.to(device)))
     assert (moved.device.type, moved.shape) == (device, x.shape)
     if device == "cuda":
         torch.testing.assert_close(moved.cpu(), physics.A_adjoint(physics.A(x)), atol=1e-4, rtol=0)
 
 
-@every_operator
+@pytest.mark.parametrize("build", IMAGES)
 def test_deepinvs_own_operator_tests(build, monkeypatch):
     def find_operator(name, device, imsize=(1, 12, 11)):
         physics = make(build, tuple(imsize[1:]), (3, 3))
