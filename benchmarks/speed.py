@@ -8,13 +8,13 @@ import ctypes
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import peers
 import torch
+from measuring import WITH_PEAK, timed
 from torch.profiler import profile
 
 import pnp_sv as ps
@@ -24,11 +24,6 @@ LENS = ps.SeidelLens.zemax_f5()
 CASES = [(256, 41), (512, 15), (512, 41), (512, 129), (1024, 41), (2048, 41), (4096, 41)]
 # Past these, a peer needs minutes or many gigabytes: pixels × taps, and pixels.
 LIMITS = {"PyLops": lambda n, k: (n * k) ** 2 < 2e9, "deepinv low rank": lambda n, k: n <= 1024}
-
-
-def timed(function, *arguments):
-    started = time.perf_counter()
-    return function(*arguments), time.perf_counter() - started
 
 
 def best_time(function, *arguments):
@@ -147,14 +142,6 @@ def large(data):
         )
         after = psnr(ps.read_image(f"{folder}/x.tif").data, x)
         print(f"8192²: {psnr(y, x):.2f} to {after:.2f} dB in {seconds:.0f} s")
-
-
-WITH_PEAK = """
-import atexit, re
-from pnp_sv.cli import main
-atexit.register(lambda: print(re.search("VmHWM.*", open("/proc/self/status").read())[0]))
-main()
-"""
 
 
 def others(data):

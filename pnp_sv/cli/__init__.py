@@ -4,6 +4,8 @@ Heavy imports wait until a command runs: ``ps.name`` loads on first use, and the
 inside the functions.
 """
 
+import os
+
 import typer
 
 from pnp_sv.cli import bench, images, info, operators, pictures, train
@@ -29,4 +31,6 @@ app.add_typer(train.app, name="train")
 
 
 def main() -> None:
+    # PyTorch then asks Linux for huge pages, without which each large tensor is slow to first use.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     app(prog_name="pnp-sv")

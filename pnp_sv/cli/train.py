@@ -63,6 +63,35 @@ def denoiser(
 
 
 @app.command()
+def volumes(
+    ctx: typer.Context,
+    output: o.OutputFile,
+    images: Sources = None,
+    steps: Steps = None,
+    minutes: Minutes = None,
+    unrolled: Annotated[
+        bool, option("Train inside DPIR, on random microscopes. Best with --start.", "--unrolled")
+    ] = False,
+    start: Annotated[Path | None, option("Weights to begin from.")] = None,
+    learning_rate: Annotated[
+        float | None, option("By default 0.0025, or 0.0005 with --unrolled.")
+    ] = None,
+    scenes: Annotated[int, option("Generated volumes of each voxel aspect.", min=1)] = 160,
+    checkpoint: Checkpoint = None,
+    seed: o.Seed = 0,
+    device: o.Device = "auto",
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Train a prior for volumes like the bundled one. Any images are warped through depth."""
+    from pnp_sv.io.files import read_planes
+
+    rate = (5e-4 if unrolled else 2.5e-3) if learning_rate is None else learning_rate
+    with _training(ctx, rate, [start, *(images or [])]) as common:
+        planes, settings = read_planes(images or []), o.values(ctx, "unrolled", "scenes")
+        ps.training.train_volume_prior(planes, output, start=start, **settings, **common)
+
+
+@app.command()
 def shivanet(
     ctx: typer.Context,
     output: o.OutputFile,
@@ -147,7 +176,7 @@ def shivanet(
 def _training(
     ctx: typer.Context, rate: float, inputs: Sequence[Path | None]
 ) -> Iterator[dict[str, Any]]:
-    """Yields the keywords that both trainers take, from the options that both commands have."""
+    """Yields the keywords that all trainers take, from the options that all commands have."""
     from pnp_sv.atomic import located
     from pnp_sv.pipeline.outputs import Guard
     from pnp_sv.training.trainer import Report, Schedule, Team

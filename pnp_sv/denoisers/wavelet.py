@@ -80,4 +80,4 @@ def _padded(x: Tensor, margin: int) -> np.ndarray:
 
 def _cropped(image: np.ndarray, like: Tensor, margin: int) -> Tensor:
     box = (slice(margin, margin + n) for n in like.shape[2:])
-    return torch.from_numpy(image[..., *box]).to(like)
+    return torch.from_numpy(image[:, :, *box]).to(like)

@@ -1,5 +1,6 @@
 """The margin around the frame: how wide it is, and what each boundary puts there."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +14,11 @@ Shape = tuple[int, ...]
 
 # The numpy.pad mode with which each boundary continues an image.
 PAD_MODES = {"open": "reflect", "zero": "constant", "reflect": "reflect", "circular": "wrap"}
+
+
+def ending(index: Iterable[Any]) -> tuple[Any, ...]:
+    """An index into the last axes of an array."""
+    return ..., *index
 
 
 class Place(NamedTuple):
@@ -58,7 +64,7 @@ class Margin:
         return tuple(slice(w[0], w[0] + n) for n, w in zip(self.frame, self.widths, strict=True))
 
     def crop(self, scene: Tensor) -> Tensor:
-        return scene[(..., *self.box)]
+        return scene[ending(self.box)]
 
     def extend(self, frame: Tensor, mode: Any) -> Tensor:
         """As ``numpy.pad``, whose margins, unlike torch's, may be wider than the frame."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from pnp_sv.atomic import StrPath
 from pnp_sv.devices import has_double
-from pnp_sv.physics.boundary import PAD_MODES, Boundary, Margin, Shape
+from pnp_sv.physics.boundary import PAD_MODES, Boundary, Margin, Shape, ending
 from pnp_sv.physics.checks import PSFWarning, frame_shape
 from pnp_sv.physics.data_step import proximal
 from pnp_sv.physics.nodes import corner_to_corner
@@ -149,9 +149,9 @@ class BlurOperator(LinearPhysics, ABC):
         responses = self._device_holder.new_zeros(len(pixels), self.channels, *self.psf_shape)
         for response, pixel in zip(responses, pixels, strict=True):
             scene = response.new_zeros(1, self.channels, *self.margin.scene)
-            scene[..., *(pixel + before)] = 1
+            scene[ending(pixel + before)] = 1
             padded = F.pad(self.observe(scene).detach(), padding)
-            response.copy_(padded[0, :, *map(slice, pixel, pixel + self.psf_shape)])
+            response.copy_(padded[0][ending(map(slice, pixel, pixel + self.psf_shape))])
         return responses
 
     def psf_grid(self, grid: Shape) -> Tensor:

@@ -138,7 +138,10 @@ class RingConvolution(BlurOperator):
 
     def footprint(self, shape: Shape) -> float:
         # The largest polar grid is that of a crop with the optical centre in its corner.
-        radius = min(np.hypot(*shape), _furthest(self.shape, self.centre)) + self.psf_shape[0]
+        radius = (
+            min(np.hypot(shape[0], shape[1]), _furthest(self.shape, self.centre))
+            + self.psf_shape[0]
+        )
         return 2 * np.pi * radius**2 * self.channels * (3 * self.psf_shape[0] + _BYTES_A_CELL)
 
 

@@ -183,7 +183,7 @@ class ShiftVaryingBlur(BlurOperator):
             "psfs": bin_psfs(self.kernels.detach(), factors.tolist()),
             "shape": tuple((self.shape // factors).tolist()),
             "positions": (self.positions + 0.5) / factors - 0.5,
-            "voxel_size": self.voxel_size and (self.voxel_size * factors).tolist(),
+            "voxel_size": self.voxel_size and (factors * self.voxel_size).tolist(),
             "place": None,
             "report": {k: v for k, v in self.report.items() if same or k not in _OPTICS},
         }

@@ -15,7 +15,7 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 from torch.fft import irfftn, rfftn
 
-from pnp_sv.physics.boundary import Margin, Shape
+from pnp_sv.physics.boundary import Margin, Shape, ending
 
 Box = tuple[slice, ...]
 
@@ -65,7 +65,7 @@ class Batch:
         buffers = image.new_zeros(len(self.tiles), *image.shape[:2], *self.size)
         for i, tile in enumerate(self.tiles):
             patch = tile.target if target else tile.source
-            _add(buffers[i, :, :, *patch.buffer], image[:, :, *patch.image], patch.weights)
+            _add(buffers[i][ending(patch.buffer)], image[:, :, *patch.image], patch.weights)
         return rfftn(buffers, self.size)
 
     def paste(self, image: Tensor, spectra: Tensor, *, target: bool) -> None:

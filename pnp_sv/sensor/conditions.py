@@ -5,14 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from deepinv.physics import LinearPhysics
 
 from pnp_sv.filters import slope, smooth
 from pnp_sv.physics.model import Model, model_of
 from pnp_sv.sensor.camera import Camera, fit_camera
 from pnp_sv.sensor.noise import PoissonGaussian
-from pnp_sv.sensor.reading import read
+from pnp_sv.sensor.reading import Reading, read
 from pnp_sv.sensor.sample import Sample
+
+# A dip in the scene may be this many times deeper than the blur shows it.
+_HIDDEN = 10
+# Noise takes no mean of a volume further down than this many of its standard deviations.
+_CHANCE = 5
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,7 @@ def noise_of(y: np.ndarray, model: Model | None = None) -> PoissonGaussian:
 def _scale(
     samples: Sequence[Sample], camera: Camera, data_range: tuple[float, float] | None
 ) -> Scale:
-    ends, reliefs, variances, magnitude = [], [], [], 0.0
+    ends, reliefs, variances, floors, magnitude = [], [], [], [], 0.0
     for sample in samples:
         reading, gain, used = read(sample, camera), sample.model.gain, sample.measured
         smoothed, noise = smooth(reading.picture, 1), np.sqrt(np.median(reading.grain)) / gain
@@ -86,11 +92,14 @@ def _scale(
         ]
         reliefs.append(np.ptp(smoothed - slope(smoothed)) - np.ptp(smoothed) + ends[-1] - ends[-3])
         variances.append(reading.grain[used] * camera.full_weight / sample.weights[used])
+        floors.append(_floor(sample, camera))
+        if used.ndim == 4 and sample.model.carries_light:
+            floors[-1] = max(floors[-1], camera.offset + _ground(sample, reading))
         magnitude = max(magnitude, float(abs(sample.y - sample.starlight)[used].max()) / gain)
     pooled, gain = np.concatenate(variances), max(sample.model.gain for sample in samples)
     # A few very bright pixels must not set what is typical.
     deviation = float(min(pooled.mean(), 2 * np.median(pooled)) ** 0.5)
-    floor = min(_floor(sample, camera) for sample in samples)
+    floor = min(floors)
     if data_range is not None:
         return Scale(*data_range, floor, deviation)
 
@@ -107,11 +116,33 @@ def _scale(
 def _floor(sample: Sample, camera: Camera) -> float:
     """The darkest scene: that of no light, unless the data go below it.
 
-    A background was then over-subtracted, and the scene's dips may be ten times deeper than the
-    blur shows them.
+    A background was then over-subtracted, and the blur hides most of the scene's dips.
     """
     # Smoothing leaves a fifth of the noise, and chance takes that no more than 5 σ down.
     level = sample.level - sample.background + np.sqrt(camera.noise.variance(sample.level))
     deficit = min(float(level[sample.measured].min()) - camera.darkness, 0)
-    light = (camera.darkness + 10 * deficit - camera.offset) / sample.model.gain
+    light = (camera.darkness + _HIDDEN * deficit - camera.offset) / sample.model.gain
     return camera.offset + (light / float(sample.flat.max()) if light > 0 else light)
+
+
+def _ground(sample: Sample, reading: Reading) -> float:
+    """The darkest that a volume's scene need be, to explain its darkest place of any size.
+
+    Only the bound on the scene keeps light from wandering along Z, and neither an offset nor an
+    even glow is known. A place is darker than it looks by the haze that it gets from others, and
+    blurring the picture once more shows how much haze that is.
+    """
+    model, ends = sample.model, []
+    picture, used = model.tensor(reading.picture), model.tensor(sample.measured)
+    again = model.A(model.lift(picture)) / model.flat.clamp_min(0.05)
+    noise = model.tensor(reading.noise) / (model.gain * model.flat.clamp_min(0.05)) ** 2
+    sums, count = torch.cat([used, used * picture, used * (again - picture), used * noise]), 1
+    for _ in range(4):
+        sides = [min(n, 2) for n in sums.shape[2:]]
+        sums, count = F.avg_pool3d(sums, sides, ceil_mode=True), count * int(np.prod(sides))
+        level, haze, variance = (sums[1:] / sums[0]).flatten(1)
+        chance = _CHANCE * (variance / (count * sums[0].flatten())).sqrt()
+        at = (level + chance).nan_to_num(torch.inf).argmin()
+        ends.append(float(level[at] + chance[at] - _HIDDEN * (haze[at] - chance[at]).clamp_min(0)))
+        least = float(chance[at])
+    return min(ends) - least

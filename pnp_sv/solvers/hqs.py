@@ -27,7 +27,8 @@ class HQSplitting(PlugAndPlay):
             geometrically from 0.25 to 1.5 times the noise. In a volume they stay at one level.
         rhos: The penalties ρₖ. By default λ σₙ² / σₖ², where σₙ is the noise.
         trade_off: λ. By default the 0.23 of Zhang et al. at a noise of 0.05. It falls to 0.185 at
-            low noise, and rises to 0.33 where there is hardly anything else. In a volume it is 0.35.
+            low noise, and rises to 0.33 where there is hardly anything else.
+            In a volume it is 0.35.
         accuracy: The rms error allowed in each data step, as a share of σₖ.
 
     See `Solver` and `PlugAndPlay` for the other settings.

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pnp_sv.denoisers.prior import Denoiser, Prior
+from pnp_sv.physics.boundary import ending
 from pnp_sv.physics.data_step import dot, ratio
 from pnp_sv.solvers.problem import Fit, Problem
 
@@ -99,7 +100,7 @@ class VolumeProblem(Problem):
 
         One that was trained in DPIR is also told of the data step, and ``power`` as the progress.
         """
-        box = (..., *self.model.box(_HALO))
+        box = ending(self.model.box(_HALO))
         z, variance = self._centre[box], self._variance[box]
         s = variance.sqrt()
         root, change = 2 * self._typical * s, (x[box] - z) / s

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pnp_sv.digest import digest
 from pnp_sv.training.images import stretched
-from pnp_sv.training.volumes import KINDS, Shape, log_uniform, warped
+from pnp_sv.training.volumes import KINDS, Shape, beads, log_uniform, warped
 
 #: That of the volumes from which patches are cut.
 LARGEST = 56, 88, 88
@@ -43,10 +43,13 @@ class Stacks:
         """A ``(1, 1, *shape)`` patch whose brightest parts are near 1, and its aspect."""
         which = rng.integers(len(_ASPECTS))
         light = np.zeros(shape, np.float32)
+        if rng.random() < 0.1:
+            light = beads(rng, shape, _ASPECTS[which])
+            return torch.from_numpy(light / light.max())[None, None], _ASPECTS[which]
         for share in [1.0, log_uniform(rng, 0.03, 1), 0.1][: rng.choice(3, p=[0.5, 0.4, 0.1]) + 1]:
             volume = self.volumes[which][rng.integers(len(self.volumes[which]))]
             volume = np.flip(
-                volume.swapaxes(1, rng.choice([1, 2])), np.flatnonzero(rng.random(3) < 0.5)
+                volume.swapaxes(1, rng.choice([1, 2])), np.flatnonzero(rng.random(3) < 0.5).tolist()
             )
             corner = rng.integers(np.subtract(volume.shape, shape) + 1)
             light += np.float32(share) * volume[*map(slice, corner, corner + shape)]
@@ -75,7 +78,7 @@ def random_psfs(rng: Generator, taps: Shape) -> tuple[np.ndarray, np.ndarray]:
     kind, size = rng.choice(3, p=[0.58, 0.32, 0.1]), log_uniform(rng, 0.7, 3)
 
     # A deep stack's cone is too large for a patch. Its far parts are a glow, which has their light.
-    haze = rng.uniform(0.1, 0.7) if kind == 0 and rng.random() < 0.4 else 0.0
+    haze = rng.uniform(0.1, 0.8) if kind == 0 and rng.random() < 0.4 else 0.0
     glow = reduce(np.multiply.outer, [np.hanning(k + 2)[1:-1] ** 0.5 for k in taps])
 
     def psf(waves: np.ndarray, pixel: float, step: float) -> np.ndarray:

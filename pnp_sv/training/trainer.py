@@ -17,6 +17,7 @@ from numpy.random import Generator
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
+from pnp_sv.devices import has_bfloat16
 from pnp_sv.digest import digest
 from pnp_sv.storage import load_tensors, save_tensors
 from pnp_sv.training.muon import optimisers
@@ -141,7 +142,7 @@ def train(
     step, seconds = progress["step"], progress["seconds"]
 
     team, device = Team.of_launcher(), next(model.parameters()).device
-    mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    mixed = device.type == "cuda" and has_bfloat16(device)
     team.join(device)
     score = None
     while schedule.fraction(step, seconds) < 1:

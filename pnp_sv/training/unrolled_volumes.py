@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
 
@@ -63,9 +64,10 @@ class Microscopes:
                 self.pairs.append([ShiftVaryingBlur(psf, frame) for psf in psfs])
 
     def loss(self, network: VolumeNet, stacks: Stacks, rng: Generator) -> Tensor:
-        """The log error of the last iterates, in the light and in its square root.
+        """The log error of the last iterates, in the light, its square root and its local sums.
 
-        The first is a PSNR. The second keeps faint structure beside bright.
+        The first is a PSNR, the second keeps faint structure beside bright, and the third keeps the
+        light of a spot whose exact place is in doubt.
         """
         physics, wrong = self.pairs[rng.integers(len(self.pairs))]
         scene, aspect = stacks.draw(rng, physics.margin.scene)
@@ -94,7 +96,8 @@ class Microscopes:
             floor = 5e-4 * clean.var() + 0.01 * problem.sigma**2  # Keeps easy patches from ruling.
             linear = (x - clean).square().mean() + floor
             rooted = (root(x) - root(clean)).square().mean() + floor / root(clean).mean() ** 2 / 4
-            return 0.7 * linear.log() + 0.3 * rooted.log()
+            summed = F.avg_pool3d(x - clean, (4, 6, 6), 2).square().mean() + floor / 30
+            return 0.55 * linear.log() + 0.25 * rooted.log() + 0.2 * summed.log()
 
         solver = DPIR(physics, VolumeDenoiser(network, unrolled=True))
         count = int(

@@ -33,6 +33,12 @@ def train_volume_prior(
     checkpoint: Path | None = None,
     callback: Callable[[Report], None] | None = None,
 ) -> VolumeNet:
+    """Train on generated volumes, with ``(1 or 3, H, W)`` ``images`` warped through depth among
+    them, and save the weights.
+
+    ``unrolled`` trains the weights in ``start`` further as DPIR's prior. The score is the loss on
+    fixed draws, in decibels; it compares runs of one kind.
+    """
     with torch.random.fork_rng([]):
         torch.manual_seed(schedule.seed)
         network = VolumeNet()
@@ -75,7 +81,7 @@ def train_volume_prior(
 
 
 def _denoising(network: VolumeNet, stacks: Stacks, rng: Generator) -> Tensor:
-    """The log of the error over σ², for white noise. Solvers show a prior the light's square root."""
+    """The log of the error over σ², for white noise in the light or in its square root."""
     clean, aspect = stacks.draw(rng, _PATCH)
     clean = (clean + log_uniform(rng, 1e-3, 0.3)).sqrt() if rng.random() < 0.7 else clean
     clean = clean.to(next(network.parameters()).device)

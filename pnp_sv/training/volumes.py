@@ -66,6 +66,15 @@ def puncta(rng: Generator, shape: Shape, aspect: float) -> np.ndarray:
     return _spots(rng, rng.uniform(0, sides, (count, 3)), flux, shape, aspect, width)
 
 
+def beads(rng: Generator, shape: Shape, aspect: float) -> np.ndarray:
+    """A few lone points, most of them away from the sides, as on a calibration slide."""
+    sides, count = np.multiply(shape, (aspect, 1, 1)), rng.integers(2, 14)
+    places = sides * rng.normal(0.5, 0.17, (count, 3))
+    return _spots(
+        rng, places, rng.uniform(0.3, 1, count), shape, aspect, log_uniform(rng, 0.3, 1.2)
+    )
+
+
 def clouds(rng: Generator, shape: Shape, aspect: float) -> np.ndarray:
     """Texture with no outline."""
     haze = _field(rng, shape, aspect, rng.uniform(6, 20))
@@ -120,7 +129,7 @@ def _bodies(
         ends = np.clip([centre - reach, centre + reach + 1], 0, shape).astype(int)
         box = tuple(map(slice, *ends))
         offsets = [np.float32((own - c) * u) for own, c, u in zip(np.ogrid[box], centre, unit)]  # noqa: B905
-        axes = np.float32(Rotation.random(rng=rng).as_matrix() / radii[:, None])
+        axes = (Rotation.random(rng=rng).as_matrix() / radii[:, None]).astype(np.float32)
         squared = sum(np.square(sum(map(np.multiply, row, offsets))) for row in axes)
         bodies.append((box, np.float32(radii.prod() ** (1 / 3)) * (squared**0.5 - 1) + dents[box]))
     return bodies

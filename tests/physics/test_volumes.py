@@ -57,7 +57,7 @@ def test_the_pieces_in_which_a_large_volume_is_filtered_do_not_show(monkeypatch)
     "flatten", [np.eye(3), np.diag([0, 1, 1]), [[0, 0, 0], [0.3, 1, 0], [0, 0, 1]]]
 )
 def test_scattered_psfs_give_the_nearest_point_of_their_hull(flatten):
-    """Each PSF holds its own position, so a linear mix of them holds the place that it stands for."""
+    """Each PSF holds its own position, so a mix of them holds the place that it stands for."""
     places = 10 * random(9, 3) @ flatten + 1
     physics = ps.ShiftVaryingBlur(
         places[:, None, None], (12,) * 3, positions=places, normalize=False
