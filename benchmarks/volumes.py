@@ -144,9 +144,7 @@ def large(data):
     at, away = (
         errors[where].mean() / truth.var((0,))[where].mean() for where in (joined > 1, joined == 1)
     )
-    print(
-        f"{len(blocks)} blocks; the relative squared error is {at:.3f} at the cuts, {away:.3f} elsewhere"
-    )
+    print(f"{len(blocks)} blocks; relative squared error {at:.3f} at the cuts, {away:.3f} off them")
     return x, truth
 
 

@@ -65,6 +65,9 @@ class PlaneByPlane(Prior):
     def __post_init__(self) -> None:
         vars(self).update(convex=self.prior.convex, weight=self.prior.weight)
 
+    def for_volumes(self, aspect: float) -> Prior:
+        return self
+
     def __call__(self, x: Tensor, sigma: float) -> Tensor:
         return torch.stack([self.prior(plane, sigma) for plane in x.unbind(2)], 2)
 

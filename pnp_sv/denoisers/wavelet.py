@@ -1,6 +1,6 @@
 """Sparsity in a wavelet basis."""
 
-from collections.abc import Callable
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -21,7 +21,7 @@ class Wavelet(ProximalPrior):
 
     As a denoiser it does better than its proximal map: it thresholds the undecimated transform,
     which is the average over all shifts of the basis (Coifman and Donoho, "Translation-Invariant
-    De-Noising"). A volume's would take 22 times its memory, so there eight shifts stand for all.
+    De-Noising"). Along Z that has one level, so that only two planes are held at a time.
     """
 
     def for_volumes(self, aspect: float) -> Self:
@@ -33,24 +33,24 @@ class Wavelet(ProximalPrior):
 
     def prox(self, x: Tensor, threshold: Tensor | float) -> Tensor:
         limit = torch.as_tensor(threshold).to(x).cpu().numpy()
-        return _cropped(_shrunk(_padded(x, 0), lambda band: band - band.clip(-limit, limit)), x, 0)
+        image, details = _analyse(_padded(x, 0))
+        for level in reversed(details):
+            bands = {name: band - band.clip(-limit, limit) for name, band in level.items()}
+            image = pywt.idwtn(bands | {"a" * (x.ndim - 2): image}, *_basis(image))
+        return _cropped(image, x, 0)
 
     def __call__(self, x: Tensor, sigma: Tensor | float) -> Tensor:
         limit = 2.7 * noise_levels(x, sigma, (2, 3)).cpu().numpy()
-
-        def kept(band: np.ndarray) -> np.ndarray:
-            return band * (abs(band) > limit)
-
-        if x.ndim == 4:
-            coarse, *details = pywt.swt2(_padded(x, 16), _WAVELETS[1], _LEVELS, trim_approx=True)
-            bands = [coarse, *(tuple(map(kept, level)) for level in details)]
-            return _cropped(pywt.iswt2(bands, _WAVELETS[1]), x, 16)
-        padded, axes = _padded(x, 4), (2, 3, 4)
-        shifts = np.outer(range(8), [1, 3, 5]) + np.array(
-            [[0, 0, 0], [0, 1, 0], [0, 0, 1], [0, 1, 1]]
-        ).repeat(2, 0)
-        total = sum(np.roll(_shrunk(np.roll(padded, s, axes), kept), -s, axes) for s in shifts)
-        return _cropped(np.divide(total, len(shifts)), x, 4)
+        if x.ndim == 5:
+            padded = torch.cat([x[:, :, :1], x, x[:, :, -1:]], 2)
+            result = torch.zeros_like(padded)
+            for k, (upper, lower) in enumerate(pairwise(padded.unbind(2))):
+                mean, half = (self((upper + s * lower) / 2, sigma / 2**0.5) for s in (1, -1))
+                result[:, :, k : k + 2] += torch.stack([mean + half, mean - half], 2) / 2
+            return result[:, :, 1:-1]
+        coarse, *details = pywt.swt2(_padded(x, 16), _WAVELETS[-1], _LEVELS, trim_approx=True)
+        kept = [tuple(band * (abs(band) > limit) for band in level) for level in details]
+        return _cropped(pywt.iswt2([coarse, *kept], _WAVELETS[-1]), x, 16)
 
 
 def _basis(image: np.ndarray) -> tuple[tuple[str, ...], str, range]:
@@ -63,14 +63,6 @@ def _analyse(image: np.ndarray) -> tuple[np.ndarray, list[dict[str, np.ndarray]]
         details.append(pywt.dwtn(image, *_basis(image)))
         image = details[-1].pop("a" * (image.ndim - 2))
     return image, details
-
-
-def _shrunk(image: np.ndarray, shrink: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    image, details = _analyse(image)
-    for level in reversed(details):
-        bands = {name: shrink(band) for name, band in level.items()}
-        image = pywt.idwtn(bands | {"a" * (image.ndim - 2): image}, *_basis(image))
-    return image
 
 
 def _padded(x: Tensor, margin: int) -> np.ndarray:

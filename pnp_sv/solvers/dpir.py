@@ -19,7 +19,7 @@ class DPIR(HQSplitting):
     ``trade_off=0.23`` gives the paper's λ at every noise level.
 
     The default prior is ``"unrolled"``, which was trained in this very loop and needs fewer
-    iterations than a plain denoiser.
+    iterations than a plain denoiser. A volume is not turned, and has the one σ of `HQSplitting`.
     """
 
     def __post_init__(self) -> None:
@@ -40,8 +40,7 @@ class DPIR(HQSplitting):
 
     def prior_at(self, problem: Problem, iteration: int) -> Denoiser:
         prior = self.prior_of(problem)
-        told = isinstance(problem, VolumeProblem) and prior.unrolled  # Of the data step, unturned.
-        return prior if told else partial(turned, prior, iteration)
+        return prior if isinstance(problem, VolumeProblem) else partial(turned, prior, iteration)
 
 
 def sigma_range(noise: float) -> tuple[float, float]:

@@ -15,7 +15,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from pnp_sv.denoisers.prior import Denoiser, Prior
+from pnp_sv.denoisers.prior import Denoiser, as_prior
 from pnp_sv.physics.boundary import ending
 from pnp_sv.physics.data_step import dot, ratio
 from pnp_sv.solvers.problem import Fit, Problem
@@ -25,6 +25,8 @@ _DARK, _TYPICAL = 0.008, 0.3
 # A prior sees this much of the margin, in planes and in pixels. The rest only explains haze.
 _HALO = 2, 4, 4
 _MOST_STEPS = 30
+# A threshold shrinks the sample along with the error, and does best at this share of it.
+_SHRINKING = 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +106,7 @@ class VolumeProblem(Problem):
         z, variance = self._centre[box], self._variance[box]
         s = variance.sqrt()
         root, change = 2 * self._typical * s, (x[box] - z) / s
-        if isinstance(prior, Prior) and prior.unrolled:
+        if (prior := as_prior(prior)).unrolled:
             level = (root / (2 * sigma) + 0.05).log() / 2
             focus = 0.7 * (variance / self._relative(self.start[box])).log()
             noise, blur = math.log(self.sigma / 0.03), math.log(self.model.spot_area / 500)
@@ -112,7 +114,7 @@ class VolumeProblem(Problem):
             maps = torch.cat([change, level, focus], 1)
             clean = prior.refine(root + change, sigma, maps, numbers)
         else:
-            clean = prior(root + change, sigma)
+            clean = prior(root + change, sigma * (_SHRINKING if prior.convex else 1))
         x = x.clone()
         x[box] = z.addcmul(s, clean - root)
         return x
