@@ -2,8 +2,8 @@
 
 Usage: python benchmarks/volumes.py DATA [SECTION ...]
 
-DATA is a folder with volumes/bars. The sections are peers, large and bars. Run it on an idle Linux
-machine.
+DATA is a folder with volumes/bars. The sections are peers, large, bars and picture. Run it on an
+idle Linux machine.
 """
 
 import subprocess
@@ -20,6 +20,7 @@ from skimage import restoration
 import pnp_sv as ps
 from pnp_sv.evaluation import phantom
 from pnp_sv.pipeline.blocks import cut_frame
+from pnp_sv.reports.figures import save_figure, views_figure
 
 VOXEL = 0.25, 0.1, 0.1
 WIDE_FIELD = ps.Microscope(na=1.2, wavelength=0.52, voxel_size=VOXEL, immersion=1.33)
@@ -159,8 +160,16 @@ def bars(data):
         print(f"  {solver.__name__}: {score(solver(physics).reconstruct(y), truth):.2f} dB")
 
 
+def picture(data):
+    """The one in docs/volumes.md."""
+    physics, truth, y = measured(WIDE_FIELD, (48, 192, 192))
+    views = {"Measured": y, "Restored": ps.DPIR(physics).reconstruct(y), "Truth": truth}
+    figure = views_figure(views, VOXEL, at=(24, 96), same_scale=False, gamma=0.7)
+    save_figure(figure, Path(__file__).parents[1] / "docs/images/volume.webp")
+
+
 if __name__ == "__main__":
-    sections = {f.__name__: f for f in (peers, large, bars)}
+    sections = {f.__name__: f for f in (peers, large, bars, picture)}
     print(f"{torch.get_num_threads()} threads")
     with torch.no_grad():
         for name in sys.argv[2:] or sections:

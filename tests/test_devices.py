@@ -71,9 +71,9 @@ def test_the_stand_in_refuses_double_precision():
 def test_operators(build, moved):
     def step(y):
         physics = make(build).to(y.device) if moved else make(build)
-        return physics.prox_l2(y, y, 3) * physics.psf_at(3, 3).sum().item()
+        return physics.prox_l2(y, y, 3) * physics.psf_at(*(1,) * (y.ndim - 2)).sum().item()
 
-    assert_same_on_mps(step, noise(1, 1, 12, 11).float())
+    assert_same_on_mps(step, noise(1, 1, *make(build).shape).float())
 
 
 @pytest.mark.parametrize("name", ["default", *sorted(TRAINING_FREE.keys() - {"bm3d"})])

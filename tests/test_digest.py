@@ -118,7 +118,8 @@ def test_a_helper_in_another_file_of_the_users_counts():
 
 @pytest.mark.parametrize("build", OPERATORS)
 def test_an_operator_is_the_same_after_use_and_differs_by_any_setting(build):
-    physics, y = make(build), noise(1, 1, 12, 11)
+    physics = make(build)
+    y = noise(1, 1, *physics.shape)
     before = digest(physics)
     ps.Wiener(physics, noise=0.1).reconstruct(y)
     assert digest(physics) == digest(copy.deepcopy(physics)) == digest(make(build)) == before

@@ -25,6 +25,7 @@ def blocks(page, language):
         "microscope.md",
         "mosaics.md",
         "shivanet.md",
+        "volumes.md",
     ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):

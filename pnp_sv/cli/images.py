@@ -73,7 +73,7 @@ def deblur(
     device: o.Device = "auto",
     memory: Annotated[
         str | None,
-        option("What needs more is solved in blocks. By default 1.5GiB, or 3GiB for a volume."),
+        option("What needs more is solved in blocks. By default 1.5GiB, or 2.5GiB for a volume."),
     ] = None,
     scheduler: Annotated[
         str | None, option("A dask.distributed cluster to solve on.", metavar="ADDRESS")

@@ -69,13 +69,8 @@ def volumes(
     images: Sources = None,
     steps: Steps = None,
     minutes: Minutes = None,
-    unrolled: Annotated[
-        bool, option("Train inside DPIR, on random microscopes. Best with --start.", "--unrolled")
-    ] = False,
     start: Annotated[Path | None, option("Weights to begin from.")] = None,
-    learning_rate: Annotated[
-        float | None, option("By default 0.0025, or 0.0005 with --unrolled.")
-    ] = None,
+    learning_rate: float = 2.5e-3,
     scenes: Annotated[int, option("Generated volumes of each voxel aspect.", min=1)] = 160,
     checkpoint: Checkpoint = None,
     seed: o.Seed = 0,
@@ -85,10 +80,9 @@ def volumes(
     """Train a prior for volumes like the bundled one. Any images are warped through depth."""
     from pnp_sv.io.files import read_planes
 
-    rate = (5e-4 if unrolled else 2.5e-3) if learning_rate is None else learning_rate
-    with _training(ctx, rate, [start, *(images or [])]) as common:
-        planes, settings = read_planes(images or []), o.values(ctx, "unrolled", "scenes")
-        ps.training.train_volume_prior(planes, output, start=start, **settings, **common)
+    with _training(ctx, learning_rate, [start, *(images or [])]) as common:
+        planes = read_planes(images or [])
+        ps.training.train_volume_prior(planes, output, start=start, scenes=scenes, **common)
 
 
 @app.command()

@@ -1,6 +1,6 @@
 """What a solver may ask of any prior."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -28,10 +28,6 @@ class Prior:
         By default this one sees each plane in turn.
         """
         return PlaneByPlane(self)
-
-    def refine(self, x: Tensor, sigma: float, maps: Tensor, numbers: Sequence[float]) -> Tensor:
-        """Denoise a volume, with what else is known of it inside DPIR. See `VolumeNet.forward`."""
-        return self(x, sigma)
 
     def penalty(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -64,9 +60,6 @@ class PlaneByPlane(Prior):
 
     def __post_init__(self) -> None:
         vars(self).update(convex=self.prior.convex, weight=self.prior.weight)
-
-    def for_volumes(self, aspect: float) -> Prior:
-        return self
 
     def __call__(self, x: Tensor, sigma: float) -> Tensor:
         return torch.stack([self.prior(plane, sigma) for plane in x.unbind(2)], 2)

@@ -28,15 +28,15 @@ _PREFIXES = {"default": "", "unet": "", "unrolled": "unrolled-"}  # Those of the
 
 
 def _ours(channels: int, weights: StrPath | None = None) -> Denoiser:
-    network = load_network(_bundled("unet", channels) if weights is None else weights)
+    network = load_network(weights or _bundled("unet", channels))
     if isinstance(network, VolumeNet):
-        return VolumeDenoiser(network, network.unrolled)
+        return VolumeDenoiser(network)
     return NetworkDenoiser(network, channels=network.channels, unrolled=network.unrolled)
 
 
 def _bundled(name: StrPath, channels: int, volume: bool = False) -> Path:
-    kind = "volume" if volume else "colour" if channels == 3 else "gray"
-    return _BUNDLED / f"{_PREFIXES[str(name)]}{kind}.safetensors"
+    kind = _PREFIXES[str(name)] + ("colour" if channels == 3 else "gray")
+    return _BUNDLED / f"{'volume' if volume else kind}.safetensors"
 
 
 #: Each is called as ``factory(channels, weights)``.

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from pnp_sv.denoisers.network import Trainable
 from pnp_sv.devices import has_bfloat16
 
-#: The network's coarsest cells are this many voxels on a side.
-STRIDE = 8
-#: What `VolumeNet.forward` can be told of a data step: so many maps, and so many numbers.
-MAPS, NUMBERS = 3, 4
+# The network's coarsest cells are this many voxels on a side.
+_STRIDE = 8
 _CELL = 8  # The voxels in one of the finest cells.
 
 
@@ -48,8 +46,8 @@ class VolumeNet(Trainable):
                 "channel, and widths up to 1024"
             )
         fine, middle, coarse = self.widths = list(widths)
-        self.head = nn.Conv3d((1 + MAPS) * _CELL, fine, 2)
-        self.biases = nn.Linear(1 + NUMBERS, sum(widths))
+        self.head = nn.Conv3d(_CELL, fine, 2)
+        self.biases = nn.Linear(1, sum(widths))
         self.encoders = nn.ModuleList([nn.Conv3d(fine, fine, 3, padding=1), _Block(middle)])
         self.downs = nn.ModuleList([nn.Conv3d(fine, middle, 2, 2), nn.Conv3d(middle, coarse, 2, 2)])
         self.middle = nn.Sequential(_Block(coarse), _Block(coarse))
@@ -57,36 +55,22 @@ class VolumeNet(Trainable):
             [nn.ConvTranspose3d(middle, fine, 2, 2), nn.ConvTranspose3d(coarse, middle, 2, 2)]
         )
         self.decoders = nn.ModuleList([nn.Conv3d(fine, fine, 3, padding=1), _Block(middle)])
-        self.filters = nn.Conv3d(2 * _CELL, fine, 2, bias=False)
+        self.filters = nn.Conv3d(_CELL, fine, 2, bias=False)
         self.gate = nn.Conv3d(fine, fine, 1)
         self.tail = nn.Conv3d(fine, _CELL, 2, padding=1, bias=False)
-        # A plain denoiser is told of no data step, and these then start from nothing in DPIR.
-        for unused in (self.head, self.filters):
-            unused.weight.data[:, _CELL:] = 0
-            unused.weight.data *= 1.5
-        self.biases.weight.data[:, 1:] = 0
         self.tail.weight.data *= 0.1
         self.channels_last()
 
-    def forward(
-        self,
-        x: Tensor,
-        sigma: Tensor | float,
-        aspect: float = 3.0,
-        maps: Tensor | None = None,
-        numbers: Sequence[float] = (0.0,) * NUMBERS,
-    ) -> Tensor:
-        """Inside DPIR, the first of the ``maps`` is the change that the data step made to x. The
-        others, and the ``numbers``, are of the order of 1.
-        """
+    def forward(self, x: Tensor, sigma: Tensor | float, aspect: float = 3.0) -> Tensor:
         sigma = torch.as_tensor(sigma).to(x).reshape(-1, 1, 1, 1, 1).clamp_min(1e-12)
-        maps = x.new_zeros(len(x), MAPS, *x.shape[2:]) if maps is None else maps
-        biases = self.biases(x.new_tensor([math.log(aspect / 3), *numbers]))
-        inputs = (x - _local_mean(x)) / sigma, maps[:, :1] / sigma, maps[:, 1:]
+        contrast, biases = (
+            (x - _local_mean(x)) / sigma,
+            self.biases(x.new_tensor([math.log(aspect / 3)])),
+        )
 
         # Only the correction is computed in bfloat16, where the device has that. x keeps its own.
         fast = has_bfloat16(x.device)
-        cells = _cells(torch.cat([part.bfloat16() if fast else part for part in inputs], 1))
+        cells = _cells(contrast.bfloat16() if fast else contrast)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=fast):
             first, second, third = biases.to(cells).view(-1, 1, 1, 1).split(self.widths)
             fine = self.head(cells.abs().log1p().copysign(cells)).add_(first)
@@ -95,8 +79,7 @@ class VolumeNet(Trainable):
             coarse = self.middle(self.downs[1](middle).add_(third))
             fine = self.ups[0](self.decoders[1](self.ups[1](coarse).add_(middle))).add_(fine)
             fine = fine + _relu(self.decoders[0](fine))
-            linear = cells[:, : 2 * _CELL].contiguous(memory_format=torch.channels_last_3d)
-            noise = self.tail(fine.addcmul(self.filters(linear), self.gate(fine).sigmoid_()))
+            noise = self.tail(fine.addcmul(self.filters(cells), self.gate(fine).sigmoid_()))
         return x.addcmul(sigma, _voxels(noise, x.shape[2:]).to(x), value=-1)
 
 
@@ -118,7 +101,7 @@ def _local_mean(x: Tensor) -> Tensor:
 
 def _cells(x: Tensor) -> Tensor:
     """Each 2×2×2 voxels as channels. They begin a voxel early, so that kernels of 2 are centred."""
-    x = F.pad(x, [width for n in reversed(x.shape[2:]) for width in (1, 1 + -n % STRIDE)])
+    x = F.pad(x, [width for n in reversed(x.shape[2:]) for width in (1, 1 + -n % _STRIDE)])
     batch, channels, depth, height, width = x.shape
     x = x.view(batch, channels, depth // 2, 2, height // 2, 2, width // 2, 2)
     return x.permute(0, 2, 4, 6, 1, 3, 5, 7).flatten(4).movedim(-1, 1)

@@ -23,7 +23,7 @@ from pnp_sv.solvers import Solver
 logger = logging.getLogger("pnp_sv")
 
 #: For a plane and for a volume, whose small blocks would be mostly margin.
-DEFAULT_MEMORY = {2: "1.5GiB", 3: "3GiB"}
+DEFAULT_MEMORY = {2: "1.5GiB", 3: "2.5GiB"}
 # What a solve holds for each pixel of the scene, and for each of the frame, in 2-D and in 3-D.
 _BYTES_IN_SCENE = {2: 400, 3: 70}
 _BYTES_IN_FRAME = {2: 0, 3: 160}

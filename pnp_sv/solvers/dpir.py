@@ -1,11 +1,11 @@
 """DPIR: half-quadratic splitting with its published schedule."""
 
 import math
-from functools import partial
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from pnp_sv.denoisers.prior import Denoiser
+from pnp_sv.denoisers.prior import Prior
 from pnp_sv.solvers.hqs import HQSplitting, demosaicing
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.volume import VolumeProblem
@@ -19,7 +19,7 @@ class DPIR(HQSplitting):
     ``trade_off=0.23`` gives the paper's λ at every noise level.
 
     The default prior is ``"unrolled"``, which was trained in this very loop and needs fewer
-    iterations than a plain denoiser. A volume is not turned, and has the one σ of `HQSplitting`.
+    iterations than a plain denoiser. A volume has a plain 3-D one, and the σ of `HQSplitting`.
     """
 
     def __post_init__(self) -> None:
@@ -27,20 +27,19 @@ class DPIR(HQSplitting):
         super().__post_init__()
 
     def budget(self, problem: Problem) -> int:
-        if not self.prior_of(problem).unrolled:
-            return super().budget(problem)
         if isinstance(problem, VolumeProblem):
             return 6
-        return few_iterations(problem.sigma) + demosaicing(problem)
+        if self.prior_of(problem).unrolled:
+            return few_iterations(problem.sigma) + demosaicing(problem)
+        return super().budget(problem)
 
     def sigma_range(self, problem: Problem) -> tuple[float, float]:
         if isinstance(problem, VolumeProblem):
             return super().sigma_range(problem)
         return sigma_range(problem.sigma)
 
-    def prior_at(self, problem: Problem, iteration: int) -> Denoiser:
-        prior = self.prior_of(problem)
-        return prior if isinstance(problem, VolumeProblem) else partial(turned, prior, iteration)
+    def prior_at(self, problem: Problem, iteration: int) -> Prior:
+        return Turned(self.prior_of(problem), iteration)
 
 
 def sigma_range(noise: float) -> tuple[float, float]:
@@ -56,6 +55,18 @@ def few_iterations(noise: float) -> int:
     return max(4, math.ceil(1 + 0.36 * math.log(first / last) ** 2))
 
 
-def turned(prior: Denoiser, iteration: int, x: Tensor, sigma: float) -> Tensor:
-    turns, flips, plane = iteration % 4, [-1] * (iteration // 4 % 2), (-2, -1)
-    return prior(x.rot90(turns, plane).flip(flips), sigma).flip(flips).rot90(-turns, plane)
+@dataclass(frozen=True)
+class Turned(Prior):
+    """Shows a prior another view at each iteration, so that its own patterns do not add up."""
+
+    prior: Prior
+    iteration: int
+
+    def __post_init__(self) -> None:
+        vars(self).update(convex=self.prior.convex)
+
+    def __call__(self, x: Tensor, sigma: float) -> Tensor:
+        k, plane = self.iteration, (-2, -1)
+        # A volume is also turned upside down, but Z never changes places with another axis.
+        flips = [-1] * (k // 4 % 2) + [-3] * (x.ndim == 5 and k % 2)
+        return self.prior(x.rot90(k, plane).flip(flips), sigma).flip(flips).rot90(-k, plane)

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from pnp_sv.denoisers.prior import Denoiser
+from pnp_sv.denoisers.prior import Prior
 from pnp_sv.solvers.base import number, optional
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem
@@ -22,13 +21,15 @@ class HQSplitting(PlugAndPlay):
         x ← argmin ‖A x − y‖² + ρₖ ‖x − z‖²
         z ← denoise(x, σₖ)
 
+    In a volume, z is carried on along its last step, which speeds the filling of the missing cone.
+
     Args:
         sigmas: The denoiser's σₖ, as shares of the intensity range. By default they fall
-            geometrically from 0.25 to 1.5 times the noise. In a volume they stay at one level.
+            geometrically from 0.25 to 1.5 times the noise. A volume has its own range.
         rhos: The penalties ρₖ. By default λ σₙ² / σₖ², where σₙ is the noise.
         trade_off: λ. By default the 0.23 of Zhang et al. at a noise of 0.05. It falls to 0.185 at
             low noise, and rises to 0.33 where there is hardly anything else.
-            In a volume it is 0.35.
+            In a volume it is 0.15.
         accuracy: The rms error allowed in each data step, as a share of σₖ.
 
     See `Solver` and `PlugAndPlay` for the other settings.
@@ -60,27 +61,29 @@ class HQSplitting(PlugAndPlay):
         rhos = self.rhos or [
             penalty(problem, sigma, k, self.trade_off) for k, sigma in enumerate(sigmas)
         ]
+        if isinstance(problem, VolumeProblem) and not self.sigmas:
+            sigmas = [*sigmas[:-1], sigmas[-1] * problem.noise_share]
         settings = {"sigmas": sigmas, "rhos": rhos}
 
-        # A prior for volumes that was trained in this loop needs no accurate data step.
-        hints: dict[str, Any] = {"tied": True}
-        if isinstance(problem, VolumeProblem) and self.prior_of(problem).unrolled:
-            hints["steps"] = problem.few_steps
-
-        z, fit, residual = problem.start, None, None
+        z = before = problem.start
+        fit, residual = None, None
         for k, (sigma, rho) in enumerate(zip(sigmas, rhos, strict=True)):
+            ahead, accuracy = z, self.accuracy * sigma
+            if problem.momentum and k > 1:
+                ahead, residual = problem.project(z.lerp(before, -problem.momentum)), None
             # σ starts nearly the same everywhere, and ends in proportion to the local noise.
-            power, near = (k + 1) / count, problem.around(z)
-            hints |= {"power": power, "residual": residual, "after": fit}
-            fit = near.fit(z, rho, accuracy=self.accuracy * sigma, **hints)
+            power, near, before = (k + 1) / count, problem.around(ahead), z
+            fit = near.fit(
+                ahead, rho, accuracy=accuracy, power=power, residual=residual, after=fit, tied=True
+            )
             z = problem.project(near.denoised(self.prior_at(problem, k), fit.x, sigma, power))
-            residual = problem.residual(z)
+            residual, fit = problem.residual(z), fit._replace(x=z)  # That frees the old x.
             yield Step(z, k == count - 1, residual, accurate=fit.accurate, settings=settings)
 
     def sigma_range(self, problem: Problem) -> tuple[float, float]:
         """The first and the last σ."""
         if isinstance(problem, VolumeProblem):
-            return problem.error, problem.error
+            return 1.5 * problem.error, problem.error
         return max(0.25, 3 * problem.sigma), 1.5 * problem.sigma
 
     def budget(self, problem: Problem) -> int:
@@ -88,7 +91,7 @@ class HQSplitting(PlugAndPlay):
         first, last = self.sigma_range(problem)
         return max(8, math.ceil(2.5 * math.log(first / last))) + demosaicing(problem)
 
-    def prior_at(self, problem: Problem, iteration: int) -> Denoiser:
+    def prior_at(self, problem: Problem, iteration: int) -> Prior:
         return self.prior_of(problem)
 
 
@@ -101,6 +104,6 @@ def penalty(problem: Problem, sigma: float, iteration: int, trade_off: float | N
     """ρ = λ σₙ² / σ². It is eased in: a tiny ρ from a poor start is slow and gains nothing."""
     noise = problem.sigma
     if isinstance(problem, VolumeProblem):
-        return (trade_off or 0.35) * (noise / sigma) ** 2
+        return (trade_off or 0.15) * (noise / sigma) ** 2
     trade_off = trade_off or float(np.interp(noise, [0.012, 0.05, 0.2], [0.185, 0.23, 0.33]))
     return max(trade_off * (noise / sigma) ** 2, 3e-4 * 0.5**iteration)

@@ -79,7 +79,6 @@ class Measurement:
             lower=model.like.new_tensor(lower),
             background=model.tensor(sample.background / self.unit),
             contrast=scale.contrast,
-            doubt=camera.operator_error,
         )
         return reweighted(problem) if self.screen and not volume else problem
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -47,8 +47,10 @@ class Problem:
         lower: The scene is nowhere below this.
         background: Light that is already taken off y, but still brings its photon noise.
         contrast: About the range of x without any even slope across the frame.
-        doubt: The rms error of A x, over the rms detail of the image around it.
     """
+
+    #: How far splitting carries each estimate on, as a share of its last step.
+    momentum: ClassVar = 0.0
 
     model: Model
     y: Tensor
@@ -60,7 +62,6 @@ class Problem:
     lower: Tensor
     background: Tensor | float = 0.0
     contrast: float = 1.0
-    doubt: float = 0.0
 
     def residual(self, x: Tensor) -> Tensor:
         """y − A x, `censored`."""

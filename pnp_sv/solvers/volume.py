@@ -7,10 +7,9 @@ s² = diag(z) for the present estimate z, and it is preconditioned too. In the s
 light that covariance is even, so that is what a prior sees.
 """
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -33,23 +32,23 @@ _SHRINKING = 0.6
 class VolumeProblem(Problem):
     """``centre`` is the estimate that the covariance follows. By default it is the ``start``."""
 
+    momentum: ClassVar = 0.4
+
     centre: Tensor | None = None
 
+    # The constants in these two were fitted on simulated stacks.
     @property
     def error(self) -> float:
-        """About the rms error that a data step leaves in x / s, which is the σ for a prior.
-
-        It was fitted on generated volumes, and the bundled prior was trained to it.
-        """
-        return 0.14 * (self.sigma / 0.03) ** 0.425 * (self.model.spot_area / 500) ** 0.15
+        """About the rms error that the last data step leaves in x / s: the σ for a prior."""
+        return 0.17 * (self.sigma / 0.03) ** 0.425 * (self.model.spot_area / 500) ** 0.15
 
     @property
-    def few_steps(self) -> int:
-        """Those of a data step before a prior that was trained to them. Low noise needs more."""
-        return min(max(round(math.log(0.15 / self.sigma)), 2), 6)
+    def noise_share(self) -> float:
+        """How much of that `error` is noise. Under a wide PSF, more of it is missing detail."""
+        return min((self.model.spot_area / 150) ** -0.15, 1)
 
     def around(self, z: Tensor) -> Self:
-        return replace(self, centre=z.detach())
+        return replace(self, centre=z)
 
     def spread(self, power: float = 1.0) -> Tensor:
         return self._variance.sqrt()
@@ -64,57 +63,44 @@ class VolumeProblem(Problem):
         *,
         accuracy: float,
         residual: Tensor | None = None,
-        steps: int | None = None,
         **hints: Any,
     ) -> Fit:
-        """x = z + s² Aᵀ u, where (A s² Aᵀ + ρ / weights) u = y − A z, in at most so many ``steps``.
+        """x = z + s² Aᵀ u, where (A s² Aᵀ + ρ / weights) u = y − A z.
 
         These are conjugate gradients that sum x in place of u, as in Craig, "The N-Step Iteration
-        Procedures". The first step then needs no A, and the last no further Aᵀ.
+        Procedures". That saves the last Aᵀ.
         """
         model, variance = self.model, self._variance
         residual = self.residual(z) if residual is None else residual
         weights = self.weights_at(residual)
         # A s² Aᵀ is about A Aᵀ times the local mean of s², which is the light that A z expects.
-        expected = self._relative((self.y - residual.detach()).maximum(self.lower))
+        expected = self._relative((self.y - residual).maximum(self.lower))
         scale, damping = expected.rsqrt(), rho / weights
         inverse = model.preconditioner(damping / expected) or (lambda r: r)
         damping = torch.where(weights > 0, damping, 0)
 
-        x, direction, energy = z, torch.zeros_like(residual), residual.new_zeros(())
-        for step in range(steps or _MOST_STEPS):
+        x, direction, energy = z.clone(), torch.zeros_like(residual), residual.new_zeros(())
+        for step in range(_MOST_STEPS):
             preconditioned = scale * inverse(scale * residual)
             previous, energy = energy, dot(residual, preconditioned)
-            if not steps and step and energy < accuracy**2 * residual.numel():
+            if step and energy < accuracy**2 * residual.numel():
                 return Fit(x)
             direction = preconditioned.addcmul(ratio(energy, previous), direction)
             pull, damped = model.At(direction), damping * direction
             change = variance * pull
             length = ratio(energy, dot(change, pull) + dot(damped, direction))
-            x = x.addcmul(length, change)
+            x.addcmul_(length, change)
             model.tally["inner_steps"] += 1
-            if step + 1 != steps:
-                residual = residual - length * (model.A(change) + damped)
-        return Fit(x, accurate=bool(steps))
+            residual = residual - length * (model.A(change) + damped)
+            del pull, change  # Each is as large as the scene.
+        return Fit(x, accurate=False)
 
     def denoised(self, prior: Denoiser, x: Tensor, sigma: float, power: float = 1.0) -> Tensor:
-        """The prior sees Anscombe's transform of the light, linear about the ``centre``.
-
-        One that was trained in DPIR is also told of the data step, and ``power`` as the progress.
-        """
+        """The prior sees Anscombe's transform of the light, linear about the ``centre``."""
         box = ending(self.model.box(_HALO))
-        z, variance = self._centre[box], self._variance[box]
-        s = variance.sqrt()
-        root, change = 2 * self._typical * s, (x[box] - z) / s
-        if (prior := as_prior(prior)).unrolled:
-            level = (root / (2 * sigma) + 0.05).log() / 2
-            focus = 0.7 * (variance / self._relative(self.start[box])).log()
-            noise, blur = math.log(self.sigma / 0.03), math.log(self.model.spot_area / 500)
-            numbers = 2 * power - 1, 0.7 * max(noise, -4), 0.6 * min(blur, 3), 4 * self.doubt**0.5
-            maps = torch.cat([change, level, focus], 1)
-            clean = prior.refine(root + change, sigma, maps, numbers)
-        else:
-            clean = prior(root + change, sigma * (_SHRINKING if prior.convex else 1))
+        z, s = self._centre[box], self._variance[box].sqrt()
+        root, sigma = 2 * self._typical * s, sigma * (_SHRINKING if as_prior(prior).convex else 1)
+        clean = prior(root.addcdiv(x[box] - z, s), sigma)
         x = x.clone()
         x[box] = z.addcmul(s, clean - root)
         return x

@@ -20,7 +20,7 @@ class Wiener(Solver):
     For one PSF this is the filter H̄ / (|H|² + ρ (f² + f₀²)), as C has the spectrum of photographs,
     1 / (f² + f₀²). For a varying PSF, each part of the field is filtered with its own H, and a few
     conjugate-gradient steps remove the seams between the parts and the ringing at the border.
-    In a volume C is 1 / (1 + f² / 4 f₀²)². No linear filter fills the missing cone.
+    In a volume, f is in cycles a lateral pixel on every axis.
 
     Given a ``noise`` without a gain, it is a linear filter: ``screen`` and ``nonnegative`` are then
     off by default. Only the scene's power is still read from the image, unless ``rho`` or
@@ -58,9 +58,7 @@ class Wiener(Solver):
         rho = self.rho or 0.14 * (problem.sigma / problem.contrast / 0.01) ** 1.65 / max(hidden, 1)
 
         def spectrum(squared_frequency: Tensor) -> Tensor:
-            """That of C, scaled to a peak of 1. Solid bodies have Porod's 1 / f⁴."""
-            if problem.aspect:
-                return (1 + squared_frequency / (2 * self.corner) ** 2) ** -2
+            """That of C, scaled to a peak of 1."""
             return 1 / (1 + squared_frequency / self.corner**2)
 
         sides, axes = problem.start.shape[2:], tuple(range(2, problem.start.ndim))

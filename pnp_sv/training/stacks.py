@@ -1,18 +1,17 @@
-"""Sharp volumes to learn from, and the PSFs of random microscopes to blur them with."""
+"""Sharp volumes to learn from, served as random patches."""
 
 from collections.abc import Mapping
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.random import Generator
-from scipy import fft, ndimage
 from scipy.special import expit
 from torch import Tensor
 
 from pnp_sv.digest import digest
 from pnp_sv.training.images import stretched
-from pnp_sv.training.volumes import KINDS, Shape, beads, log_uniform, warped
+from pnp_sv.training.volumes import KINDS, Shape, log_uniform, warped
 
 #: That of the volumes from which patches are cut.
 LARGEST = 56, 88, 88
@@ -43,13 +42,10 @@ class Stacks:
         """A ``(1, 1, *shape)`` patch whose brightest parts are near 1, and its aspect."""
         which = rng.integers(len(_ASPECTS))
         light = np.zeros(shape, np.float32)
-        if rng.random() < 0.1:
-            light = beads(rng, shape, _ASPECTS[which])
-            return torch.from_numpy(light / light.max())[None, None], _ASPECTS[which]
         for share in [1.0, log_uniform(rng, 0.03, 1), 0.1][: rng.choice(3, p=[0.5, 0.4, 0.1]) + 1]:
             volume = self.volumes[which][rng.integers(len(self.volumes[which]))]
             volume = np.flip(
-                volume.swapaxes(1, rng.choice([1, 2])), np.flatnonzero(rng.random(3) < 0.5).tolist()
+                volume.swapaxes(1, rng.choice([1, 2])), tuple(np.flatnonzero(rng.random(3) < 0.5))
             )
             corner = rng.integers(np.subtract(volume.shape, shape) + 1)
             light += np.float32(share) * volume[*map(slice, corner, corner + shape)]
@@ -64,39 +60,3 @@ class Stacks:
             kinds.append(partial(warped, picture=self.images[rng.integers(len(self.images))]))
         light = kinds[rng.choice(len(kinds), p=odds / odds.sum())](rng, LARGEST, aspect)
         return (light / (light.max() + 1e-30)).astype(np.float16)
-
-
-def random_psfs(rng: Generator, taps: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """The PSF of an aberrated microscope, and one that is a little wrong.
-
-    It is wide-field, confocal or lit by a sheet, and from finely sampled to undersampled.
-    """
-    sine = rng.uniform(0.4, 0.95)  # That of the aperture's half angle.
-    # Nyquist's rate is 1 in the units of both steps.
-    pixel, step = np.exp(rng.normal(-0.12, 0.4)).clip(0.3, 2), log_uniform(rng, 0.35, 1.5)
-    waves = rng.normal(0, [1, 0.1, 0.1, 0.1]) * rng.choice([0, 0.4, 0.8])
-    kind, size = rng.choice(3, p=[0.58, 0.32, 0.1]), log_uniform(rng, 0.7, 3)
-
-    # A deep stack's cone is too large for a patch. Its far parts are a glow, which has their light.
-    haze = rng.uniform(0.1, 0.8) if kind == 0 and rng.random() < 0.4 else 0.0
-    glow = reduce(np.multiply.outer, [np.hanning(k + 2)[1:-1] ** 0.5 for k in taps])
-
-    def psf(waves: np.ndarray, pixel: float, step: float) -> np.ndarray:
-        down, across = np.meshgrid(*[4 / pixel * fft.fftfreq(96)] * 2, indexing="ij")
-        r2 = down**2 + across**2
-        terms = r2 * (r2 - 1), down * across, (3 * r2 - 2) * down, down**2 - across**2
-        defocus = np.sqrt((1 - sine**2 * r2).clip(0)) / (2 - 2 * (1 - sine**2) ** 0.5)
-        depths = step * (np.arange(taps[0]) - taps[0] // 2)[:, None, None]
-        phase = 2 * np.pi * (np.tensordot(waves, terms, 1) + depths * defocus)
-        pupil = (r2 <= 1) * np.exp(1j * phase.astype(np.float32))
-        light = abs(fft.fftshift(fft.ifft2(pupil), (1, 2))) ** 2
-        if kind == 1:
-            light *= ndimage.gaussian_filter(light, size / pixel, axes=(1, 2))
-        elif kind == 2:
-            light *= np.exp(-np.square(depths / size) / 2)
-        light = light[:, *(slice(48 - k // 2, 49 + k // 2) for k in taps[1:])]
-        return (1 - haze) * light / light.sum() + haze * glow / glow.sum()
-
-    error, wrong = log_uniform(rng, 0.3, 2), rng.normal(0, [0.15, 0.03, 0.02, 0.03, 0.05, 0.07])
-    scales = np.exp(error * wrong[4:]) * (pixel, step)
-    return psf(waves, pixel, step), psf(waves + error * wrong[:4], *scales)

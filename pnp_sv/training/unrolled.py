@@ -38,6 +38,7 @@ class Periodic:
     sigma: float
     lower: float
     aspect: None = None
+    momentum: float = 0.0
 
     def residual(self, x: Tensor) -> Tensor:
         return self.start - irfft2(self.transfer * rfft2(x), x.shape[2:])

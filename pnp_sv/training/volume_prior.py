@@ -1,4 +1,4 @@
-"""The recipe for the priors of volumes."""
+"""The recipe for the prior of volumes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -14,11 +14,10 @@ from pnp_sv.denoisers.volume_net import VolumeNet
 from pnp_sv.devices import pick_device
 from pnp_sv.training.stacks import Stacks
 from pnp_sv.training.trainer import Report, Schedule, Team, train
-from pnp_sv.training.unrolled_volumes import Microscopes
 from pnp_sv.training.volumes import log_uniform
 
 _PATCH = 24, 40, 40
-_VALIDATION, _MICROSCOPES = 32, 400
+_VALIDATION = 32
 
 
 def train_volume_prior(
@@ -26,7 +25,6 @@ def train_volume_prior(
     output: Path,
     schedule: Schedule,
     *,
-    unrolled: bool = False,
     start: Path | None = None,
     scenes: int = 160,
     device: str = "cpu",
@@ -36,34 +34,24 @@ def train_volume_prior(
     """Train on generated volumes, with ``(1 or 3, H, W)`` ``images`` warped through depth among
     them, and save the weights.
 
-    ``unrolled`` trains the weights in ``start`` further as DPIR's prior. The score is the loss on
-    fixed draws, in decibels; it compares runs of one kind.
+    ``start`` names weights to begin from. The score is about the decibels of noise removed.
     """
     with torch.random.fork_rng([]):
         torch.manual_seed(schedule.seed)
         network = VolumeNet()
     if start is not None:
         network.start_from(load_network(start))
-    network.to(where := pick_device(device))
+    network.to(pick_device(device))
     stacks = Stacks(images, scenes)
 
-    score = (
-        Microscopes(min(_MICROSCOPES, schedule.steps or _MICROSCOPES)).loss
-        if unrolled
-        else _denoising
-    )
-
     def loss(rng: Generator) -> Tensor:
-        # The network chooses its own precision, and the data step needs single precision.
-        with torch.autocast(where.type, enabled=False):
-            return score(network, stacks, rng)
+        return _denoising(network, stacks, rng)
 
     def validate() -> float:
         losses = [loss(np.random.default_rng([1, 1, 1, i])) for i in range(_VALIDATION)]
         return -10 / np.log(10) * float(torch.stack(losses).mean())
 
     recipe = {**network.settings, "images": len(images), "scenes": scenes}
-    recipe |= {"unrolled": True} if unrolled else {}
     inputs = stacks, start and Path(start)
     outcome = train(
         network,

@@ -38,7 +38,7 @@ def shells(rng: Generator, shape: Shape, aspect: float) -> np.ndarray:
 
 
 def filaments(rng: Generator, shape: Shape, aspect: float) -> np.ndarray:
-    """Straight or winding fibres, from thin ones to solid or hollow tubes."""
+    """Straight or winding fibres, thin or as thick as tubes."""
     width, sides = log_uniform(rng, 0.45, 1.6), np.multiply(shape, (aspect, 1, 1))
     steps = int(log_uniform(rng, 60, 500))
     count = int(sides.prod() * log_uniform(rng, 4e-4, 3e-2) / steps / width) + 2
@@ -49,13 +49,7 @@ def filaments(rng: Generator, shape: Shape, aspect: float) -> np.ndarray:
     places = rng.uniform(0, sides, (count, 1, 3)) + strides.cumsum(1)
     flux = np.exp(rng.normal(0, rng.uniform(0, 0.7), count)).repeat(steps)
     light = _spots(rng, places.reshape(-1, 3), flux, shape, aspect, width)
-    if rng.random() < 0.75:
-        return light
-    # A tube is all within one contour of a fibre's light, and a hollow one only near that contour.
-    level = light / (rng.uniform(0.15, 0.5) * np.quantile(light[light > 0.02 * light.max()], 0.9))
-    return (
-        expit(8 * (level - 1)) * (1 - rng.choice([0, 1]) * expit(6 * (level - 2.2))) * (level > 0.2)
-    )
+    return np.minimum(light, np.quantile(light, 0.98) + 1e-6) if rng.random() < 0.15 else light
 
 
 def puncta(rng: Generator, shape: Shape, aspect: float) -> np.ndarray:
@@ -64,15 +58,6 @@ def puncta(rng: Generator, shape: Shape, aspect: float) -> np.ndarray:
     count = int(sides.prod() * log_uniform(rng, 2e-5, 1.5e-3) / max(width, 1) ** 2) + 6
     flux = np.exp(rng.normal(0, rng.uniform(0.1, 1), count))
     return _spots(rng, rng.uniform(0, sides, (count, 3)), flux, shape, aspect, width)
-
-
-def beads(rng: Generator, shape: Shape, aspect: float) -> np.ndarray:
-    """A few lone points, most of them away from the sides, as on a calibration slide."""
-    sides, count = np.multiply(shape, (aspect, 1, 1)), rng.integers(2, 14)
-    places = sides * rng.normal(0.5, 0.17, (count, 3))
-    return _spots(
-        rng, places, rng.uniform(0.3, 1, count), shape, aspect, log_uniform(rng, 0.3, 1.2)
-    )
 
 
 def clouds(rng: Generator, shape: Shape, aspect: float) -> np.ndarray:

@@ -16,7 +16,7 @@ from pnp_sv.evaluation import psnr
 from pnp_sv.pipeline import deblur_image, survey
 from pnp_sv.pipeline.blocks import Block, cut_frame, in_bytes, shape_of
 from tests.helpers import apply, gaussian, lens_blur, observe, photo
-from tests.physics.test_operators import OPERATORS, assert_adjoint, deep, make, noise
+from tests.physics.test_operators import IMAGES, assert_adjoint, deep, make, noise
 
 PHYSICS = lens_blur(235)
 SHARP, Y = observe(PHYSICS, photo(251), noise=0.01)
@@ -205,7 +205,7 @@ def deeper(rng, shape, k, **settings):
     )
 
 
-CUTTABLE = [*(build for build in OPERATORS if build.__name__ != "ring"), deeper, ring]
+CUTTABLE = [*(build for build in IMAGES if build.__name__ != "ring"), deeper, ring]
 # The rings of a crop lie elsewhere than those of the whole. Both are within 0.006 of the truth.
 TOLERANCES = dict.fromkeys(CUTTABLE, 1e-12) | {ring: 0.006}
 

@@ -11,7 +11,6 @@ from skimage import restoration
 
 import pnp_sv as ps
 from pnp_sv.denoisers import Volumetric
-from pnp_sv.denoisers.prior import PlaneByPlane
 from pnp_sv.sensor import estimate
 from pnp_sv.solvers.measurement import Measurement
 from tests.helpers import matrix
@@ -71,7 +70,7 @@ def test_wiener_is_the_filter_of_its_formula():
     x = ps.Wiener(physics, noise=1, rho=0.2, corner=0.1, accuracy=1e-6).reconstruct(y)
     transfer = np.fft.fftn(np.fft.ifftshift(psf))
     f2 = sum(f**2 for f in np.ix_(*map(np.fft.fftfreq, SHAPE, (2, 1, 1))))
-    passed = transfer.conj() / (abs(transfer) ** 2 + 0.2 * 0.1**2 * (1 + f2 / 0.2**2) ** 2)
+    passed = transfer.conj() / (abs(transfer) ** 2 + 0.2 * (f2 + 0.1**2))
     expected = y.mean() + np.fft.ifftn(passed * np.fft.fftn(y - y.mean())).real
     np.testing.assert_allclose(x, expected, atol=2e-3 * y.max())
 
@@ -176,12 +175,10 @@ def test_known_boundaries_are_used(solver, boundary):
 
 
 @pytest.mark.parametrize("name", ["tv", "wavelet"])
-def test_priors_without_training_see_along_z(name):
+def test_priors_without_training_restore_volumes(name):
     truth, y = stack(50)
-    flat = PlaneByPlane(ps.get_denoiser(name))
-    deep = ps.HQSplitting(blur(), name).reconstruct(y)
-    planes = ps.HQSplitting(blur(), flat).reconstruct(y)
-    assert gain(deep, truth, y) > gain(planes, truth, y) > 1
+    for solver in ps.HQSplitting, ps.FISTA:
+        assert gain(solver(blur(), name).reconstruct(y), truth, y) > 1
 
 
 def test_a_users_denoiser_sees_planes_unless_it_asks_for_volumes():

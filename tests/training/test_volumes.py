@@ -4,9 +4,7 @@ import skimage
 import torch
 
 import pnp_sv as ps
-from pnp_sv.denoisers.registry import _bundled
 from pnp_sv.training import Schedule, train_volume_prior, volume_prior, volumes
-from pnp_sv.training.stacks import random_psfs
 
 
 @pytest.fixture(autouse=True)
@@ -14,7 +12,7 @@ def _short_validation(monkeypatch):
     monkeypatch.setattr(volume_prior, "_VALIDATION", 2)
 
 
-@pytest.mark.parametrize("kind", [*volumes.KINDS, volumes.beads])
+@pytest.mark.parametrize("kind", volumes.KINDS)
 def test_generated_volumes_are_light_and_flatter_in_tall_voxels(kind):
     def steps_along_z_over_across(aspect):
         made = [kind(np.random.default_rng(seed), (24, 40, 40), aspect) for seed in range(6)]
@@ -22,13 +20,6 @@ def test_generated_volumes_are_light_and_flatter_in_tall_voxels(kind):
         return np.mean([np.diff(v, axis=0).std() / np.diff(v, axis=2).std() for v in made])
 
     assert steps_along_z_over_across(4) > 1.2 * steps_along_z_over_across(1)
-
-
-def test_random_psfs_have_unit_sum_and_the_wrong_one_is_near():
-    for seed in range(8):
-        true, wrong = random_psfs(np.random.default_rng(seed), (13, 17, 17))
-        assert true.sum() == pytest.approx(1) == wrong.sum()
-        assert 0 < np.linalg.norm(true - wrong) < 0.6 * np.linalg.norm(true)
 
 
 def test_training_lowers_the_noise_and_the_file_serves_a_solver(tmp_path):
@@ -41,10 +32,3 @@ def test_training_lowers_the_noise_and_the_file_serves_a_solver(tmp_path):
     assert ps.HQSplitting(physics, file).solve(noise + 9).settings["denoiser"] == file.name
     with pytest.raises(ValueError, match=r"\(B, C, D, H, W\)"):
         ps.DPIR(ps.ShiftVaryingBlur(np.ones((3, 3)), (24, 24)), file).reconstruct(noise[0, 0, 0])
-
-
-def test_a_step_inside_dpir_reaches_the_weights_that_hear_of_the_data_step(tmp_path):
-    file, start = tmp_path / "mine.safetensors", _bundled("unet", 1, volume=True)
-    network = train_volume_prior({}, file, Schedule(steps=2), unrolled=True, start=start, scenes=1)
-    assert network.biases.weight[:, 1:4].abs().min() > 0
-    assert ps.get_denoiser(file, aspect=3).unrolled
