@@ -18,6 +18,8 @@ class Prior:
     convex = False
     #: The weight of that penalty in deblurring, relative to that of total variation.
     weight = 1.0
+    #: The λ of splitting that suits it, if that is not the usual one.
+    trade_off: float | None = None
 
     def __call__(self, x: Tensor, sigma: float) -> Tensor:
         raise NotImplementedError

@@ -18,6 +18,8 @@ _TILE, _HALO = 2**22, 16
 class VolumeDenoiser(Prior):
     """Shows ``network`` each channel, in tiles. ``aspect`` is a voxel's depth over its width."""
 
+    trade_off = 0.15  # It removes more noise than other priors, so the data may count for more.
+
     network: VolumeNet
     aspect: float = 3.0
 

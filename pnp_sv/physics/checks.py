@@ -114,12 +114,15 @@ def warn_if_suspicious(psfs: Tensor) -> None:
         return  # A small kernel fills its box by design.
     total, peak = kernels.sum(axes), kernels.max(axes)
     rim = np.hstack([kernels.take([0, -1], axis).reshape(len(kernels), -1) for axis in axes])
-    floor = np.quantile(rim, 0.25, axis=1)
+    # A cone may fill the box of a 3-D PSF, but a pedestal also shows around its plane in focus.
+    plane = kernels[:, taps[0] // 2] if len(taps) == 3 else kernels
+    around = np.hstack([plane[:, 0], plane[:, -1], plane[:, :, 0], plane[:, :, -1]])
+    floor = np.quantile(around, 0.25, axis=1)
     shift = [
         abs(kernels.sum(tuple({*axes} - {axis})) @ (np.arange(n) - n // 2)) / total / n
         for axis, n in enumerate(taps, 1)
     ]
-    flat_rim = np.quantile(rim, 0.75, axis=1) < 2 * floor
+    flat_rim = np.quantile(around, 0.75, axis=1) < 2 * floor
     pedestal = flat_rim & (floor * math.prod(taps) > 0.1 * total) & (floor < 0.1 * peak)
     findings = {
         "far off centre, which shifts the result; the centre is index size // 2": (

@@ -29,7 +29,7 @@ class HQSplitting(PlugAndPlay):
         rhos: The penalties ρₖ. By default λ σₙ² / σₖ², where σₙ is the noise.
         trade_off: λ. By default the 0.23 of Zhang et al. at a noise of 0.05. It falls to 0.185 at
             low noise, and rises to 0.33 where there is hardly anything else.
-            In a volume it is 0.15.
+            In a volume it is 0.35, or 0.15 with the bundled network.
         accuracy: The rms error allowed in each data step, as a share of σₖ.
 
     See `Solver` and `PlugAndPlay` for the other settings.
@@ -58,8 +58,9 @@ class HQSplitting(PlugAndPlay):
     def iterate(self, problem: Problem) -> Iterator[Step]:
         count = self.iterations or self.budget(problem)
         sigmas = self.sigmas or np.geomspace(*self.sigma_range(problem), count).tolist()
+        trade_off = self.trade_off or self.prior_of(problem).trade_off
         rhos = self.rhos or [
-            penalty(problem, sigma, k, self.trade_off) for k, sigma in enumerate(sigmas)
+            penalty(problem, sigma, k, trade_off) for k, sigma in enumerate(sigmas)
         ]
         if isinstance(problem, VolumeProblem) and not self.sigmas:
             sigmas = [*sigmas[:-1], sigmas[-1] * problem.noise_share]
@@ -104,6 +105,6 @@ def penalty(problem: Problem, sigma: float, iteration: int, trade_off: float | N
     """ρ = λ σₙ² / σ². It is eased in: a tiny ρ from a poor start is slow and gains nothing."""
     noise = problem.sigma
     if isinstance(problem, VolumeProblem):
-        return (trade_off or 0.15) * (noise / sigma) ** 2
+        return (trade_off or 0.35) * (noise / sigma) ** 2
     trade_off = trade_off or float(np.interp(noise, [0.012, 0.05, 0.2], [0.185, 0.23, 0.33]))
     return max(trade_off * (noise / sigma) ** 2, 3e-4 * 0.5**iteration)

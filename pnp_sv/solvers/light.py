@@ -10,8 +10,9 @@ from pnp_sv.sensor.points import ground_width
 from pnp_sv.sensor.reading import Reading
 from pnp_sv.solvers.problem import local_mean
 
-# Extended light is conserved over regions of about this many pixels each way.
-_REGION = 32
+# Extended light is conserved over regions of about this many pixels each way, in an image and in a
+# volume, whose points are not fitted by themselves.
+_REGION = {2: 32, 3: 8}
 
 
 def lost_light(sample: Sample, reading: Reading, misfit: np.ndarray, light: Tensor) -> Tensor:
@@ -32,5 +33,5 @@ def lost_light(sample: Sample, reading: Reading, misfit: np.ndarray, light: Tens
         misfit = misfit - model.array(model.A(found))
     trust = used * (reading.grain + 1e-300) / (reading.variance + 1e-300)
     lost, there = (model.tensor(trust * part) for part in (misfit, model.array(model.A(light))))
-    lost, there = local_mean(lost, _REGION), local_mean(there, _REGION)
+    lost, there = (local_mean(part, _REGION[part.ndim - 2]) for part in (lost, there))
     return found + light * model.lift(torch.where(there > 0, lost / there, 0).clamp(-0.25, 0.25))

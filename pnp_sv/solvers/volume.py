@@ -25,7 +25,7 @@ _DARK, _TYPICAL = 0.008, 0.3
 _HALO = 2, 4, 4
 _MOST_STEPS = 30
 # A threshold shrinks the sample along with the error, and does best at this share of it.
-_SHRINKING = 0.6
+_SHRINKING = 0.5
 
 
 @dataclass(frozen=True, eq=False)
