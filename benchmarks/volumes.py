@@ -76,7 +76,7 @@ def at_its_best(peer, y, psf, truth):
     for pad in (0, 0, 0), (8, 16, 16):
         padded, last = np.pad(y, np.transpose([pad, pad]), "reflect"), -np.inf
         box = tuple(map(slice, pad, np.add(pad, y.shape)))
-        for iterations in 3, 6, 12, 25, 50, 100, 200:
+        for iterations in 3, 6, 12, 25, 50, 100, 200, 400, 800:
             x, seconds = timed(peer, padded, psf, iterations)
             if (quality := score(x[box], truth)) < last + 0.02:
                 break

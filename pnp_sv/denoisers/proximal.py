@@ -115,4 +115,4 @@ def divergence(field: Tensor, aspect: float = 1.0) -> Tensor:
 
 
 def _length(field: Tensor) -> Tensor:
-    return field.square().sum((0, 2)).unsqueeze(1).sqrt_()
+    return field.square().sum(0).sum(1, keepdim=True).sqrt_()

@@ -86,20 +86,23 @@ def _updates(
     # Under a narrow PSF no step reaches a colour between its pixels, and a volume's steps are dear.
     if model.tile is not None or problem.aspect:
         x = (problem.start - ground).maximum(1e-2 * x)
-    ahead, last_step = x, None
+    ahead, last_step = (
+        x.clone(),
+        None,
+    )  # Both are changed in place, as a volume is slow to allocate.
     while True:
         expected = (model.A(ahead) + shift).clamp_min(tiny)
         residual = problem.censored(counts - expected)
         step = model.At(weights * residual / expected).div_(divisor).clamp_min_(-1).mul_(ahead)
-        previous, x = x, ahead + step
+        previous, x = x, ahead.add_(step)
         if prior is not None:
-            x = (prior(x + ground) - ground).clamp_min(1e-6)
-            step = x - ahead
+            cleaned = (prior(x + ground) - ground).clamp_min(1e-6)
+            step, x = step + cleaned - x, cleaned
         yield x + ground, residual
 
         momentum = 0.0
         if accelerate and last_step is not None:
             momentum = float(ratio(dot(step, last_step), dot(last_step, last_step)))
         # Never more than halfway to zero, from where a multiplicative update could not return.
-        ahead = x.lerp(previous, -min(max(momentum, 0), 0.97)).mul_(2).clamp_min_(x).div_(2)
+        ahead = previous.lerp_(x, 1 + min(max(momentum, 0), 0.97)).mul_(2).clamp_min_(x).div_(2)
         last_step = step
