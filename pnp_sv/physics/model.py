@@ -13,7 +13,7 @@ from torch import Tensor
 from pnp_sv.filters import fill
 from pnp_sv.physics.mosaic import Mosaic, tiled
 from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.physics.power import Linear, LocalPower, Power, aspect
+from pnp_sv.physics.power import Linear, LocalPower, Power, VolumePower, aspect
 
 # PSFs are sampled at no more than this many places along each axis, of an image and a volume.
 _MOST_SAMPLES = {2: 7, 3: 2}
@@ -95,6 +95,12 @@ class Model:
     def preconditioner(self, damping: Tensor, spectrum: Linear | None = None) -> Linear | None:
         """An approximate inverse of A C Aᵀ + ``damping``, if A is locally a convolution."""
         return None if self.power is None else self.power.inverse(damping, spectrum)
+
+    def noise_gain(self, rho: float) -> float:
+        """The rms of unit noise after the filter H̄ / (|H|² + ρ), for a volume's blur. Else 0."""
+        if not isinstance(self.power, VolumePower):
+            return 0.0
+        return float((self.power.power / (self.power.power + rho) ** 2).mean().sqrt())
 
     def merged(self, planes: np.ndarray) -> np.ndarray:
         """A map over the sensor in the layout of the user's y."""

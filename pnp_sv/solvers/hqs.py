@@ -63,7 +63,7 @@ class HQSplitting(PlugAndPlay):
             penalty(problem, sigma, k, trade_off) for k, sigma in enumerate(sigmas)
         ]
         if isinstance(problem, VolumeProblem) and not self.sigmas:
-            sigmas = [*sigmas[:-1], sigmas[-1] * problem.noise_share]
+            sigmas = problem.told(sigmas, rhos)
         settings = {"sigmas": sigmas, "rhos": rhos}
 
         z = before = problem.start

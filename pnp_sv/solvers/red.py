@@ -68,7 +68,7 @@ class RED(PlugAndPlay):
         warming = (4 / 3,) * 5 if problem.aspect else (6, 3.5, 2)  # A volume's also settle s.
         for k, wider in enumerate(() if self.sigma else warming):
             level = min(wider * sigma, 0.3)
-            tie = penalty(problem, level, k, self.prior_of(problem).trade_off)
+            tie = penalty(problem, level, k, None)
             fit = problem.fit(previous, tie, accuracy=0.1 * level, power=_POWER, after=fit)
             previous = problem.project(self.denoise(fit.x, problem, level, _POWER))
             problem = problem.around(previous)

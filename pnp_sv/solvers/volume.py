@@ -7,6 +7,7 @@ s² = diag(z) for the present estimate z, and it is preconditioned too. In the s
 light that covariance is even, so that is what a prior sees.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -26,6 +27,8 @@ _HALO = 2, 4, 4
 _MOST_STEPS = 30
 # A threshold shrinks the sample along with the error, and does best at this share of it.
 _SHRINKING = 0.5
+# A prior is told at least this many times the noise, which is far from white.
+_CLEARANCE = 1.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,16 +39,25 @@ class VolumeProblem(Problem):
 
     centre: Tensor | None = None
 
-    # The constants in these two were fitted on simulated stacks.
     @property
     def error(self) -> float:
-        """About the rms error that the last data step leaves in x / s: the σ for a prior."""
+        """About the rms error that the last data step leaves in x / s: the σ for a prior.
+
+        The constants here and in `told` were fitted on simulated stacks.
+        """
         return 0.17 * (self.sigma / 0.03) ** 0.425 * (self.model.spot_area / 500) ** 0.15
 
-    @property
-    def noise_share(self) -> float:
-        """How much of that `error` is noise. Under a wide PSF, more of it is missing detail."""
-        return min((self.model.spot_area / 150) ** -0.15, 1)
+    def told(self, sigmas: Sequence[float], rhos: Sequence[float]) -> list[float]:
+        """The σ to tell a prior after each data step, from those that the ``rhos`` stand for.
+
+        Noise that a prior takes for detail grows with each iteration, so σ stays clear of the noise
+        that a step lets in. The last σ is less under a wide PSF, where less of the error is noise.
+        """
+        gains = (self.model.noise_gain(rho) for rho in rhos)
+        *early, last = (
+            max(s, _CLEARANCE * self.sigma * g) for s, g in zip(sigmas, gains, strict=True)
+        )
+        return [*early, last * min((self.model.spot_area / 150) ** -0.15, 1)]
 
     def around(self, z: Tensor) -> Self:
         return replace(self, centre=z)

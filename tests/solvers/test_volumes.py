@@ -108,6 +108,13 @@ def test_a_spots_haze_leaves_the_missing_cone_and_its_light_stays():
     assert x.min() > -2  # No dark shell: the noise of the glow is 2.2.
 
 
+def test_noise_does_not_grow_into_speckle_under_an_undersampled_psf():
+    psf = cone()[:, ::2, ::2] / cone()[:, ::2, ::2].sum()
+    y = np.random.default_rng(0).poisson(1000, SHAPE)
+    solver = ps.DPIR(ps.ShiftVaryingBlur(psf, SHAPE), data_range=(0, 1500))
+    assert solver.reconstruct(y).std() < y.std() / 2
+
+
 def test_an_offset_that_is_not_stated_costs_little():
     truth, y = stack(100)
     plain, raised = (ps.DPIR(blur()).reconstruct(y + offset) - offset for offset in (0, 1000))
