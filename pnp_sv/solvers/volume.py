@@ -28,7 +28,7 @@ _MOST_STEPS = 30
 # A threshold shrinks the sample along with the error, and does best at this share of it.
 _SHRINKING = 0.5
 # A prior is told at least this many times the noise, which is far from white.
-_CLEARANCE = 1.8
+_CLEARANCE, _LAST_CLEARANCE = 1.8, 1.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,11 +53,10 @@ class VolumeProblem(Problem):
         Noise that a prior takes for detail grows with each iteration, so σ stays clear of the noise
         that a step lets in. The last σ is less under a wide PSF, where less of the error is noise.
         """
-        gains = (self.model.noise_gain(rho) for rho in rhos)
-        *early, last = (
-            max(s, _CLEARANCE * self.sigma * g) for s, g in zip(sigmas, gains, strict=True)
-        )
-        return [*early, last * min((self.model.spot_area / 150) ** -0.15, 1)]
+        noises = [self.sigma * self.model.noise_gain(rho) for rho in rhos]
+        early = map(max, sigmas[:-1], (_CLEARANCE * noise for noise in noises))
+        share = min((self.model.spot_area / 150) ** -0.15, 1)
+        return [*early, max(share * sigmas[-1], _LAST_CLEARANCE * noises[-1])]
 
     def around(self, z: Tensor) -> Self:
         return replace(self, centre=z)
