@@ -50,6 +50,7 @@ def calibrate(
     Also writes a report picture beside the output.
     """
     from pnp_sv.pipeline.datasets import read_frames
+    from pnp_sv.pipeline.keeping import save_operator
     from pnp_sv.reports import calibration as calibration_report
     from pnp_sv.reports.figures import save_figure
 
@@ -81,7 +82,7 @@ def calibrate(
             calibration = ps.calibration.fit_beads(
                 light, lens=lens, mosaic=read.mosaic, progress=progress, **settings
             )
-        _save(calibration.physics, output, read.row_order)
+        save_operator(calibration.physics, output, read.row_order)
         save_figure(calibration_report.figure(calibration), report)
     for line in calibration_report.summary(calibration):
         say(line)
@@ -109,13 +110,14 @@ def learn(
 ) -> None:
     """Learn the operator from pairs of sharp and blurred images."""
     from pnp_sv.pipeline.datasets import read_pairs
+    from pnp_sv.pipeline.keeping import save_operator
 
     settings = o.values(ctx, "rank", "max_parameters", "method", "layers", "downsample", "seconds")
     with _writing([output], overwrite, ps.io.find_images([sharp, blurred])):
         (x, *_), (y, read, _) = read_pairs(sharp, blurred, axes=axes, linearize=linearize)
         with progress_bar("Learning") as progress:
             physics = ps.learn_operator(x, y, psf_size, seed=seed, progress=progress, **settings)
-        _save(physics, output, read.row_order)
+        save_operator(physics, output, read.row_order)
     report = physics.report
     say("{pairs} pairs, rank {rank}, {parameters} parameters".format_map(report))
     say("held-out MSE {held_out_mse:.3g}, of which noise {noise_variance:.3g}".format_map(report))
@@ -131,13 +133,8 @@ def _without_voxel(file: Path, bead_diameter: float) -> None:
 
 
 def _writing(paths: list[Path], overwrite: bool, inputs: list[Path]) -> AbstractContextManager:
+    from pnp_sv.pipeline.keeping import check_operator_name
     from pnp_sv.pipeline.outputs import Guard
 
-    if paths[0].suffix.lower() != ".safetensors":
-        raise ValueError(f"got the output {paths[0]}; an operator's name must end in .safetensors")
+    check_operator_name(paths[0])
     return Guard(inputs, overwrite=overwrite).writing(*paths)
-
-
-def _save(physics: "ps.BlurOperator", path: Path, row_order: str | None) -> None:
-    physics.report |= {"row_order": row_order} if row_order else {}
-    physics.save(path)

@@ -1,15 +1,19 @@
 """Options that several commands share, and the reading of their values."""
 
+import inspect
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 import pnp_sv as ps
+
+Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def option(text: str, *names: str, **settings: Any) -> Any:
@@ -27,7 +31,6 @@ def argument(text: str) -> Any:
 
 # Options that --help lists under a heading of their own.
 blur = partial(option, rich_help_panel="The blur")
-scope = partial(option, rich_help_panel="The microscope, where there is no --psf")
 files = partial(option, rich_help_panel="Files")
 
 Images = Annotated[list[Path], argument("Image files, or folders of them.")]
@@ -37,10 +40,6 @@ Overwrite = Annotated[bool, option("Replace outputs that exist.", "--overwrite")
 Seed = Annotated[int, option("Seed of the random numbers.", min=0)]
 Device = Annotated[str, option("Where to compute: auto, cpu, cuda, cuda:1, …")]
 
-Psf = Annotated[
-    Path | None,
-    blur("A 2-D or 3-D PSF, a stack of them, or a saved operator. By default the microscope's."),
-]
 Positions = Annotated[
     Path | None, blur("A table of each PSF's x and y, and z if it is 3-D, in pixels.")
 ]
@@ -51,10 +50,6 @@ Grid = Annotated[
 PsfAxes = Annotated[
     str | None, blur("The PSF file's axes, such as ZYX or CZYX, if it is wrong or silent.")
 ]
-CentrePsf = Annotated[bool, blur("Move the PSF's core to the centre of its box.", "--centre-psf")]
-Planes = Annotated[
-    bool, blur("Take a Z stack plane by plane, with the PSF's plane in focus.", "--planes")
-]
 Shape = Annotated[
     str | None,
     blur("The frame of a PSF stack. By default one that holds its positions.", metavar="HxW|DxHxW"),
@@ -62,29 +57,9 @@ Shape = Annotated[
 Boundary = Annotated[
     str | None, blur("Outside the frame: open (the default), zero, reflect or circular.")
 ]
-Normalize = Annotated[bool, blur("Scale each PSF to unit sum; off keeps vignetting.")]
-Offset = Annotated[
-    str | None, blur("Where on the sensor a cropped image begins.", metavar="ROW,COL|PLANE,ROW,COL")
-]
-Binning = Annotated[int, blur("Sensor pixels, each way, in one pixel of the image.", min=1)]
-PsfBackground = Annotated[float, blur("A level to take off the PSFs.")]
-
-_EACH = "One value, or one for each channel."
-Na = Annotated[float | None, scope("The numerical aperture.")]
-Wavelength = Annotated[str | None, scope(f"Of the emission, in µm. {_EACH}", metavar="µM,…")]
-Immersion = Annotated[float | None, scope("The immersion's refractive index.")]
-Sample = Annotated[float | None, scope("The sample's index. By default the immersion's.")]
-Pinhole = Annotated[str | None, scope(f"In Airy units; 0 is wide-field. {_EACH}", metavar="AU,…")]
-Excitation = Annotated[str | None, scope(f"A confocal's laser, in µm. {_EACH}", metavar="µM,…")]
-Depth = Annotated[float | None, scope("From the coverslip to the nearest plane, in µm.")]
-Outward = Annotated[bool, scope("The stack runs towards the coverslip.", "--outward")]
 
 Axes = Annotated[
     str | None, files("The image's axes, such as TYX or ZCYX, if its file is wrong or silent.")
-]
-VoxelSize = Annotated[
-    str | None,
-    files("The image's voxel in µm, if its file is wrong or silent.", metavar="Z,Y,X|PIXEL"),
 ]
 Mosaic = Annotated[
     str | None,
@@ -103,6 +78,18 @@ Suffix = Annotated[
 ]
 _LINEARIZE = "Whether values are sRGB, to be worked on in linear light. By default the file says."
 Linearize = Annotated[bool | None, files(_LINEARIZE, show_default=False)]
+
+
+def including(group: Callable[..., None]) -> Callable[[Command], Command]:
+    """Give a command the parameters of ``group`` too, as options. It takes them as ``**_``."""
+
+    def extend(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        added = inspect.signature(group).parameters.values()
+        vars(command)["__signature__"] = inspect.Signature([*own, *added])
+        return command
+
+    return extend
 
 
 def values(ctx: typer.Context, *names: str) -> dict[str, Any]:
@@ -147,15 +134,13 @@ def voxel(text: str | None) -> tuple[float, ...] | None:
     return sides and (sides * 2 if len(sides) == 1 else sides)
 
 
-def optics(ctx: typer.Context) -> dict[str, Any]:
-    """The options that were given about the microscope, as `microscope_of` takes them."""
-    given = values(ctx, "na", "immersion", "sample", "depth")
-    for name in "wavelength", "excitation", "pinhole":
-        given[name] = numbers(name, ctx.params[name])
-    given["inward"] = False if ctx.params["outward"] else None
-    if ctx.params["psf"] is None:
-        given["voxel_size"] = voxel(ctx.params["voxel_size"])
-    return {name: value for name, value in given.items() if value is not None}
+def named_numbers(text: str) -> dict[str, float]:
+    """``gain=2,read-noise=1.5``. Anything else raises a ValueError."""
+    parts = [part.split("=") for part in text.split(",")]
+    found = {name.strip().replace("-", "_"): float(value) for name, value in parts}
+    if len(found) < len(parts):
+        raise ValueError("a name is given twice")
+    return found
 
 
 def noise_model(text: str | None) -> "ps.PoissonGaussian | None":
@@ -165,9 +150,7 @@ def noise_model(text: str | None) -> "ps.PoissonGaussian | None":
     try:
         if "=" not in text:
             return ps.PoissonGaussian(0, float(text))
-        parts = (part.split("=") for part in text.split(","))
-        settings = {name.strip().replace("-", "_"): float(value) for name, value in parts}
-        return ps.PoissonGaussian(**settings)
+        return ps.PoissonGaussian(**named_numbers(text))
     except (TypeError, ValueError):
         raise ValueError(
             f"got --noise {text}; give a standard deviation such as 2.5, or a sensor such as "

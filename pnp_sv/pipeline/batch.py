@@ -4,8 +4,9 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,12 +74,22 @@ class Batch:
                     raise ValueError(f"{first} and {source} would both be written to {path}")
         contents = {name: _content(path) for name, path in others.items()}
         self._common = None if self.single else digest(settings | contents)
+        #: How many jobs were "written", "skipped" and "failed".
+        self.count: Counter[str] = Counter()
 
-    def run(self, work: Callable[[Job], object], at_once: int = 1) -> Counter[str]:
-        """Do each job that is not done yet, and count those "written", "skipped" and "failed".
+    @contextmanager
+    def sharing(self, path: Path, sources: Sequence[Path], *, decides: bool) -> Iterator[bool]:
+        """Hold a further output that is made from ``sources``. Yields whether it is done already.
 
-        In a folder, a job that fails does not stop the rest.
+        If it ``decides`` the results, they count as done only with the same sources.
         """
+        identity = self._common and digest(self._common, list(map(_content, sources)))
+        self._common = identity if decides else self._common
+        with self.guard.writing(path, job=identity) as done:
+            yield done
+
+    def run(self, work: Callable[[Job], object], at_once: int = 1) -> None:
+        """Do each job that is not done yet. In a folder, one that fails does not stop the rest."""
 
         def do(job: Job) -> str:
             identity = self._common and digest(self._common, _content(job.source))
@@ -96,10 +107,11 @@ class Batch:
                 return "failed"
 
         if self.single or at_once == 1:
-            return Counter(map(do if self.single else attempt, self.jobs))
+            self.count.update(map(do if self.single else attempt, self.jobs))
+            return
         pool = ThreadPoolExecutor(at_once)
         try:
-            return Counter(pool.map(attempt, self.jobs))
+            self.count.update(pool.map(attempt, self.jobs))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # An interruption must not wait for all.
 

@@ -8,10 +8,14 @@ import numpy as np
 
 from pnp_sv.io.image import Image
 from pnp_sv.optics.microscope import GLASS, STOKES_RATIO, Microscope, PerChannel
+from pnp_sv.pipeline.channels import each_channel
 
 logger = logging.getLogger("pnp_sv")
 
-_OTHER_ROUTES = "give a measured PSF with --psf FILE, or make one from beads with pnp-sv calibrate"
+_OTHER_ROUTES = (
+    "give the blur in another way: --psf auto to have deblur estimate it, --fwhm PIXELS for a "
+    "Gaussian, --f-number N for a lens, or --psf FILE for PSFs or an operator from pnp-sv calibrate"
+)
 
 
 def microscope_of(
@@ -39,7 +43,9 @@ def microscope_of(
         )
     meta, notes = image.metadata, _Notes()
     na = notes.choose("NA {}", na, meta.na)
-    lights = notes.choose("emission {} µm", _each(image, "wavelength", wavelength), meta.emissions)
+    lights = notes.choose(
+        "emission {} µm", each_channel(image, "wavelength", wavelength), meta.emissions
+    )
     voxel_size = _voxel(image, voxel_size, notes)
     essentials = {"--na": na, "--wavelength": lights, "--voxel-size": voxel_size}
     if missing := [option for option, value in essentials.items() if value is None]:
@@ -61,8 +67,8 @@ def microscope_of(
         "design_coverslip": glass,
     }
     wide = Microscope(**settings)  # This checks the numbers that the pinholes are derived from.
-    pinholes = _pinholes(image, _each(image, "pinhole", pinhole), wide, notes)
-    lasers = _each(image, "excitation", excitation)
+    pinholes = _pinholes(image, each_channel(image, "pinhole", pinhole), wide, notes)
+    lasers = each_channel(image, "excitation", excitation)
     if pinholes:
         lasers = notes.choose("excitation {} µm", lasers, meta.excitations)
         if not lasers or any(e and not x for e, x, _ in _zip(lights, lasers, pinholes)):
@@ -111,18 +117,6 @@ def _numbers(value: Any, between: str = "/") -> str:
 def _zip(*columns: Any) -> Any:
     """Like zip, with a single value standing for every channel."""
     return np.broadcast(*(np.array(column, object) for column in columns))
-
-
-def _each(image: Image, name: str, value: Any) -> tuple[Any, ...] | None:
-    if value is None:
-        return None
-    values, count = tuple(np.ravel(value).tolist()), max(image.size("C"), image.colours)
-    if len(values) not in (1, count):
-        raise ValueError(
-            f"got {len(values)} values of --{name} for {count} channel{'s' * (count > 1)}; "
-            "give one, or one for each channel"
-        )
-    return values
 
 
 def _voxel(image: Image, given: Sequence[float] | None, notes: _Notes) -> Any:

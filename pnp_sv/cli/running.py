@@ -1,0 +1,107 @@
+"""Reading, transforming and writing the files of `deblur` and `simulate`."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import typer
+
+import pnp_sv as ps
+from pnp_sv.atomic import beside, remove
+from pnp_sv.cli import blur
+from pnp_sv.cli import options as o
+from pnp_sv.cli.messages import progress_bar, say
+from pnp_sv.io.writing import check_writable
+from pnp_sv.pipeline.assembly import outline
+from pnp_sv.pipeline.batch import Batch, Job
+from pnp_sv.pipeline.estimation import summary
+from pnp_sv.pipeline.keeping import keeping
+from pnp_sv.pipeline.operators import OperatorSource
+
+# These options say where files are and how work is shared out. They do not make it another job.
+_PLACES = {"images", "output", "suffix", "overwrite", "preview", "save_psf"}
+_PLACES |= {"scheduler", "device", "memory"}
+
+#: From a job, its image, its operator and what the history says of that, to the result.
+Transform = Callable[[Job, ps.Image, ps.BlurOperator, dict[str, Any]], ps.Image]
+
+
+def each_image(
+    ctx: typer.Context,
+    source: OperatorSource,
+    transform: Transform,
+    inputs: dict[str, Path | None],
+    *,
+    extras: Sequence[str] = (),
+    large: bool = False,
+    at_once: int = 1,
+) -> None:
+    """Give each image a result of its own. ``inputs`` are other files that decide it."""
+    given, read = ctx.params, partial(_read, ctx, large=large)
+    inputs = inputs | {"psf": _file(source), "positions": source.positions}
+    batch = Batch(
+        list(map(Path, given["images"])),
+        Path(given["output"]),
+        others={name: path for name, path in inputs.items() if path},
+        settings=o.values(ctx, *given.keys() - _PLACES),
+        extras=extras,
+        **o.values(ctx, "overwrite", "suffix"),
+    )
+    files = threading.Lock()  # Threads solve side by side, but read and write one at a time.
+
+    def work(job: Job) -> None:
+        with files:
+            image = read(job.source)
+            check_writable(job.target, outline(image), given["dtype"])
+            physics = one(image) if one else _operator(source, job.source.name, image)
+            record = source.record(image)
+        result = transform(job, image, physics, record)
+        with files:
+            _write(ctx, job.target, result)
+
+    kept = None if given["save_psf"] is None else Path(given["save_psf"])
+    build = partial(_operator, source, batch.jobs[0].source.name if batch.single else "all images")
+    with keeping(kept, batch, source, read, build) if kept else nullcontext() as one:
+        batch.run(work, at_once)
+    if kept and batch.count["failed"] < len(batch.jobs):
+        say(f"the operator is in {kept}")
+    if not batch.single:
+        counts = "{written} written, {skipped} skipped as already done, {failed} failed"
+        say(counts.format_map(batch.count))
+    if batch.count["failed"]:
+        raise typer.Exit(1)
+
+
+def _read(ctx: typer.Context, path: Path, *, large: bool) -> ps.Image:
+    voxel = blur.voxel(ctx) or ()
+    geometry: dict[str, Any] = {"pixel_size": voxel[-2:]} if voxel else {}
+    geometry |= {"z_step": voxel[0]} if len(voxel) == 3 else {}
+    given = ctx.params
+    image = ps.read_image(path, axes=given["axes"], mosaic=given.get("mosaic"), large=large)
+    return replace(image, metadata=replace(image.metadata, **geometry))
+
+
+def _operator(source: OperatorSource, name: str, *images: ps.Image) -> ps.BlurOperator:
+    """The images' operator. Of one that is estimated, what was found is told."""
+    if not source.estimates:
+        return source.operator(*images)
+    with progress_bar(f"{name}: the blur") as progress:
+        physics = source.operator(*images, progress=progress)
+    for line in summary(physics):
+        say(f"{name}: {line}")
+    return physics
+
+
+def _write(ctx: typer.Context, target: Path, result: ps.Image) -> None:
+    # The guard has decided what may be replaced.
+    ps.write_image(target, result, dtype=ctx.params["dtype"], overwrite=True)
+    remove(beside(target, "blocks"))
+    say(f"wrote {target}")
+
+
+def _file(source: OperatorSource) -> Path | None:
+    return source.psf if isinstance(source.psf, Path) else None

@@ -1,0 +1,92 @@
+"""A blur from a file belongs to a sensor, which an image may crop, bin or show upside down."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pnp_sv.io import Image
+from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
+from pnp_sv.physics.boundary import Shape
+from pnp_sv.physics.checks import by
+from pnp_sv.pipeline import focus
+from pnp_sv.pipeline.routes.base import Route
+
+
+@dataclass(kw_only=True)
+class FileRoute(Route):
+    """See `OperatorSource` for the settings."""
+
+    path: Path
+    offset: Shape | None = None
+    binning: int = 1
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    def operator(self, image: Image) -> BlurOperator:
+        physics, view = self.unbinned(image)
+        physics = self.binned(physics, view.shape)
+        if self.planes and view.depth:
+            return focus.in_focus(of_psfs(physics, "give its plane in focus"))
+        return physics
+
+    def record(self, physics: BlurOperator) -> dict[str, Any]:
+        return {"psf": self.path.name}
+
+    @abstractmethod
+    def unbinned(self, image: Image) -> tuple[BlurOperator, Image]:
+        """The operator of the sensor's pixels under the image, and the view that it acts on."""
+
+    @abstractmethod
+    def standalone(self, shape: Any, guess: bool) -> BlurOperator:
+        """The operator with no image to fit. To ``guess`` a frame, positions lie evenly in it."""
+
+    def binned(self, physics: BlurOperator, shape: Shape) -> BlurOperator:
+        """The operator of the image's own pixels, which must have this ``shape``."""
+        size = physics.shape
+        if self.offset or self.binning != 1:
+            physics = of_psfs(physics, "be cropped or binned").binned(self.binning)
+        if physics.shape != shape:
+            raise ValueError(
+                f"the image is {by(shape[-2:])}, but {self.path} is for {by(size[-2:])}; "
+                "for a crop of the sensor give --offset, and for a binned frame --binning"
+            )
+        return physics
+
+    def sensor(self, shape: Shape) -> Shape:
+        """An image's ``shape`` before binning."""
+        return *shape[:-2], shape[-2] * self.binning, shape[-1] * self.binning
+
+    def corner(self, axes: int) -> Shape:
+        """The ``offset`` along so many axes."""
+        if len(self.offset or ()) > axes:
+            raise ValueError(f"got --offset {by(self.offset or ())} for a 2-D blur; give ROW,COL")
+        return (0, 0, 0, *(self.offset or ()))[-axes:]
+
+    def voxel(self, image: Image, own: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        """The image's voxel before binning, with the PSF's ``own`` for what it does not state."""
+        step, pixel = image.metadata.z_step or (own and own[0]), image.metadata.pixel_size
+        sides = (pixel[0] / self.binning, pixel[1] / self.binning) if pixel else own and own[1:]
+        return (step, *sides) if step and sides else None
+
+
+def of_psfs(physics: BlurOperator, task: str) -> ShiftVaryingBlur:
+    if not isinstance(physics, ShiftVaryingBlur):
+        raise ValueError(f"a {type(physics).__name__} cannot {task}")
+    return physics
+
+
+def opposite(order: str | None, image: Image) -> bool:
+    """Whether the image's rows are known to run against this ``order``."""
+    return len({order, image.metadata.row_order} - {None}) == 2
+
+
+def turned(places: np.ndarray, shape: Shape) -> np.ndarray:
+    """Positions in the frame that is upside down."""
+    other = places.copy()
+    other[:, -2] = shape[-2] - 1 - places[:, -2]
+    return other

@@ -1,0 +1,96 @@
+"""The blur of a microscope or a lens, from its numbers."""
+
+import logging
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pnp_sv.io import Image
+from pnp_sv.optics import SeidelLens
+from pnp_sv.optics.microscope import PerChannel
+from pnp_sv.optics.seidel import COEFFICIENTS
+from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
+from pnp_sv.pipeline.channels import each_channel, joined
+from pnp_sv.pipeline.microscope import microscope_of
+from pnp_sv.pipeline.routes.base import Route, may_be_deep
+
+logger = logging.getLogger("pnp_sv")
+
+
+@dataclass(kw_only=True)
+class MicroscopeRoute(Route):
+    """The microscope that an image describes. ``optics`` are arguments of `microscope_of`."""
+
+    optics: Mapping[str, Any]
+    name = "the microscope"
+
+    def operator(self, image: Image) -> BlurOperator:
+        meta, optics = image.metadata, dict(self.optics)
+        if self.planes and not meta.z_step:
+            optics.setdefault("voxel_size", meta.pixel_size)
+        scope = microscope_of(image, **optics)
+        if may_be_deep(image) and not self.planes:
+            if len(scope.voxel_size) == 3:
+                image = self.volumes(image)
+            elif image.depth_axis == "Z":
+                raise ValueError("the Z step is not known; give --voxel-size Z,Y,X, or --planes")
+        return ShiftVaryingBlur.from_lens(scope, image.shape)
+
+    def record(self, physics: BlurOperator) -> dict[str, Any]:
+        return {"microscope": physics.report["microscope"]}
+
+    def note_planes(self, image: Image) -> None:
+        logger.warning("taken plane by plane; for a Z stack give --voxel-size Z,Y,X")
+
+
+@dataclass(kw_only=True)
+class LensRoute(Route):
+    """A `SeidelLens` whose axis meets the middle of the frame, on the image's pixels.
+
+    Attributes:
+        wavelength: In µm, for all channels or for each. By default the image's, or else green.
+        seidel: Coefficients by name, in waves of the median wavelength.
+    """
+
+    f_number: float
+    wavelength: PerChannel = None
+    seidel: Mapping[str, Any] = field(default_factory=dict)
+    name = "a lens"
+
+    def __post_init__(self) -> None:
+        if unknown := self.seidel.keys() - COEFFICIENTS:
+            raise ValueError(f"got --seidel {min(unknown)}; name any of {', '.join(COEFFICIENTS)}")
+
+    def operator(self, image: Image) -> BlurOperator:
+        if image.rows == "Z":
+            raise ValueError("the image is a vertical section, and a lens blurs whole planes")
+        if (pixel := image.metadata.pixel_size) is None:
+            raise ValueError("the file does not state its pixel size; give --pixel-size, in µm")
+        if not math.isclose(*pixel, rel_tol=0.005):
+            sides = "{:g}×{:g} µm".format(*pixel)
+            raise ValueError(f"got pixels of {sides}; a lens needs square ones, by --pixel-size")
+        lights, parts = self._lights(image), []
+        for light in lights:
+            # A lens's errors are lengths, so they are more waves of a shorter light.
+            lens = SeidelLens(
+                wavelength=light, f_number=self.f_number, pixel_size=pixel[1], **self.seidel
+            ).scaled(statistics.median(lights) / light)
+            parts.append(ShiftVaryingBlur.from_lens(lens, image.shape))
+        shown = "/".join(f"{light:.4g}" for light in lights)
+        message = "lens f/%g, for light of %s µm (--wavelength) on pixels of %.4g µm (--pixel-size)"
+        logger.warning(message, self.f_number, shown, pixel[1])
+        return joined(parts)
+
+    def record(self, physics: BlurOperator) -> dict[str, Any]:
+        lenses = [part["lens"] for part in physics.report.get("parts", [physics.report])]
+        return {"lens": lenses if len(lenses) > 1 else lenses[0]}
+
+    def _lights(self, image: Image) -> tuple[float, ...]:
+        stated = each_channel(image, "wavelength", self.wavelength) or image.metadata.emissions
+        lights = tuple(SeidelLens.wavelength if v is None else v for v in stated or [None])
+        if not all(0.1 <= light <= 20 for light in lights):
+            shown = ",".join(f"{light:g}" for light in lights)
+            raise ValueError(f"got --wavelength {shown}; give 0.1 to 20 µm, such as 0.55")
+        return lights
