@@ -1,7 +1,9 @@
 """Operators from data: beads, stars and image pairs."""
 
-from pnp_sv.calibration.beads import CoverageWarning, calibrate, fit_beads
+from pnp_sv.calibration.beads import fit_beads
+from pnp_sv.calibration.coverage import CoverageWarning
 from pnp_sv.calibration.pairs import learn_operator
 from pnp_sv.calibration.simulation import simulate_beads
+from pnp_sv.calibration.targets import calibrate
 
 __all__ = ["CoverageWarning", "calibrate", "fit_beads", "learn_operator", "simulate_beads"]

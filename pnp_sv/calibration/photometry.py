@@ -36,8 +36,6 @@ _FAINTEST = 0.03
 _CONE, _NEAR = 1e-3, 16
 # In a mosaic, detail that less than this share of the sources show is left to interpolation.
 _RIDGE = 0.1
-# A source's images in two colours lie within this many pixels. An affine map needs several.
-_TWIN, _FEWEST_TWINS = 3, 6
 
 
 class Scene:
@@ -45,7 +43,7 @@ class Scene:
 
     def __init__(self, plane: Plane, sources: list[Source], box: Shape) -> None:
         self.plane, self.box = plane, box
-        self.sources = [source for source in sources if source.verdict != Verdict.HOT]
+        self.sources = sources
         self.own = np.zeros((len(self.sources), *box), plane.pixels.dtype)
         self.residual = plane.light * plane.valid
         #: The light, less what the model has outside the sources' cores.
@@ -219,11 +217,11 @@ def measure(
     for step in range(_ROUNDS):
         everyone = [source for scene in scenes for source in scene.sources]
         images = np.concatenate([scene.stamps() for scene in scenes])
-        for source in everyone if volume else ():
+        for source in everyone:
             # What stood out at first may prove to be the light of its neighbours.
             if source.verdict in _CANDIDATES and source.flux < 2 * planes[source.plane].deviation:
                 source.verdict = Verdict.FAINT
-        candidates = [s.verdict in _CANDIDATES and s.flux > 0 for s in everyone]
+        candidates = [s.verdict in _CANDIDATES for s in everyone]
         chosen = list(compress(everyone, candidates))
         if not any(source.verdict == Verdict.USED for source in chosen):
             raise ValueError("found sources, but none of them looks like the image of a point")
@@ -260,12 +258,11 @@ def measure(
             source.verdict = Verdict.CLUMP if clump else Verdict.USED
         for scene in scenes:
             if step in (2, 4):  # Sources with no light of their own are dropped.
-                lit = [source for source in scene.sources if source.flux > 0]
+                lit = [source for source in scene.sources if source.flux > 0 or source.given]
                 scene.sources = lit + scene.revealed() if step == 2 else lit
             for _ in range(1 if volume else 2):
                 scene.fit(field, core)
-    hot = [source for source in sources if source.verdict == Verdict.HOT]
-    return field, stamps, everyone + hot
+    return field, stamps, everyone
 
 
 def _fill_unseen(stamps: np.ndarray, seen: np.ndarray, flux: np.ndarray) -> None:
@@ -291,24 +288,6 @@ def _remove_strays(stamps: np.ndarray, cores: Stamps) -> None:
 def _core(sources: list[Source], box: Shape) -> Shape:
     widths = np.median([source.widths for source in sources if source.verdict == Verdict.USED], 0)
     return tuple(np.minimum(2 * np.ceil(_CORE / 2 * widths).astype(int) + 1, box).tolist())
-
-
-def anchor(sources: list[Source], known: list[Source]) -> None:
-    """Put ``sources`` where their ``known`` twins in another colour are, but for an affine map.
-
-    A mosaic's red pixels are too few to place a sharp source: it would be drawn to the nearest.
-    """
-    own, known = ([s for s in group if s.verdict == Verdict.USED] for group in (sources, known))
-    # The planes of several images are kept far apart.
-    places, others = (
-        np.array([[*s.place, 1e6 * s.plane] for s in group]) for group in (own, known)
-    )
-    distance, nearest = KDTree(others).query(places)
-    if (twins := distance < _TWIN).sum() >= _FEWEST_TWINS:
-        terms = np.c_[others[nearest[twins], :2], np.ones(twins.sum())]
-        mapped = terms @ np.linalg.lstsq(terms, places[twins, :2])[0]
-        for source, place in zip(compress(own, twins), mapped, strict=True):
-            source.place, source.anchored = place, True
 
 
 def _outliers(

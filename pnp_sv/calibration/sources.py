@@ -29,6 +29,8 @@ class Verdict(StrEnum):
     CLUMP = "clump"
     FAINT = "too faint"
     HOT = "hot pixel"
+    EXCLUDED = "excluded"
+    NOT_GIVEN = "not given"
 
 
 @dataclass
@@ -44,6 +46,8 @@ class Source:
     anchored: bool = False
     #: In a stack, its first FWHM along each axis.
     widths: tuple[float, ...] = ()
+    #: Whether the user named it, so that it stays in the list whatever becomes of it.
+    given: bool = False
 
 
 @dataclass
@@ -120,6 +124,12 @@ def read_mosaic(
         _searched(plane, index, known | ~own, saturated & own, spikes & own, noise, own)
         for plane, own in zip(planes, model.sites, strict=True)
     ]
+
+
+def wide_reach(sources: list[Source]) -> float:
+    """The reach of the widest sources that are used. Any wider are clumps or clouds."""
+    usual, wide = np.quantile([s.reach for s in sources if s.verdict == Verdict.USED], [0.5, 0.9])
+    return float(min(wide, 2.5 * usual))
 
 
 def hot_pixels(pixels: np.ndarray) -> np.ndarray:

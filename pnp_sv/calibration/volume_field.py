@@ -28,7 +28,7 @@ from pnp_sv.physics.nodes import corner_to_corner, grid_positions, nodes_at
 #: The axes along which the PSF may change, from the cheapest operator to the dearest.
 _MODELS: tuple[list[int], ...] = ([], [0], [1, 2], [0, 1, 2])
 # The most nodes along each axis. An operator's cost grows far faster with those across the field.
-_MOST_DEPTHS, _MOST_SIDES = 6, 4
+_MOST_DEPTHS, MOST_SIDES = 6, 4
 
 
 class VolumeField:
@@ -73,7 +73,7 @@ class VolumeField:
         """The fewest nodes along each axis between which the field is linear, to `MODEL_FLOOR`."""
         places, wanted = self.cores.places, self._scores(self.cores.places)
         depths = range(2, _MOST_DEPTHS + 1) if 0 in self.axes else [1]
-        sides = range(2, _MOST_SIDES + 1) if 1 in self.axes else [1]
+        sides = range(2, MOST_SIDES + 1) if 1 in self.axes else [1]
         for side, depth in product(sides, depths):
             grid = node_grid((depth, side, side), self.shape, places)
             nodes, shares = nodes_at(grid).mix(places)

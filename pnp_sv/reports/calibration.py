@@ -4,16 +4,18 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pnp_sv.calibration.beads import Calibration, ChannelFit
+from pnp_sv.calibration.beads import Calibration
+from pnp_sv.calibration.channel import ChannelFit
 from pnp_sv.calibration.seidel_fit import FITTED
 from pnp_sv.calibration.sources import Verdict
-from pnp_sv.calibration.stamps import energy, fwhm, reboxed
+from pnp_sv.calibration.stamps import fwhm, reboxed
 from pnp_sv.evaluation.metrics import spot_shapes
 from pnp_sv.physics import ShiftVaryingBlur
 from pnp_sv.physics.checks import by
 from pnp_sv.reports.figures import draw_field, draw_psfs, label, mosaic, panels
 
-_COLOURS = ("lime", "red", "orange", "magenta", "deepskyblue", "yellow")  # One for each Verdict.
+# One for each Verdict.
+_COLOURS = ("lime", "red", "orange", "magenta", "deepskyblue", "yellow", "brown", "silver")
 _CHANGES = {"depth": "with depth", "field": "across the field"}
 
 
@@ -29,6 +31,10 @@ def summary(calibration: Calibration) -> list[str]:
             own.append(
                 f"the PSF changes {changes}: {nodes}" if changes else "one PSF fits all the beads"
             )
+        if found.get("shift") is not None:
+            own.append(f"shift: up to {found['shift']:.2f} pixels from the channels' common centre")
+        elif "shift" in found:
+            own.append("shift: not measured, since no other channel shows the same sources")
         if found["model"] == "seidel":
             own.append("waves: " + ", ".join(f"{name} {found[name]:.2f}" for name in FITTED))
             own.append("optical centre: row {:.1f}, col {:.1f}".format(*found["centre"]))
@@ -79,9 +85,7 @@ def figure(calibration: Calibration) -> Figure:
         label(sources, "Sources" + f", channel {index}" * (physics.channels > 1))
         (_draw_volume if volume else _draw_plane)(result, others, physics, channel, index)
 
-        share = 100 * np.sqrt(
-            energy(channel.stamps.images - channel.modelled) / energy(channel.stamps.images)
-        )
+        share = 100 * channel.residuals
         coverage.imshow(channel.uncovered, "Reds", vmin=0, vmax=4, extent=_extent(physics))
         result.colorbar(coverage.scatter(*channel.stamps.places.T[:-3:-1], 25, share), shrink=0.7)
         label(coverage, "Residual, %. Red: far from any source")

@@ -5,7 +5,6 @@ import pytest
 
 import pnp_sv as ps
 from pnp_sv.calibration import fit_beads
-from tests.helpers import gaussian
 from tests.physics.test_mosaic import X_TRANS, masks
 
 SHAPE, WIDTHS = (131, 129), (0.9, 1.1, 1.5)
@@ -26,12 +25,14 @@ def frame(pattern, seed=0):
 
 
 @pytest.mark.parametrize(("pattern", "count"), [("GBRG", 1), ("RGGB", 2), (X_TRANS, 1)])
-def test_each_colour_gets_its_psf_without_the_blur_of_interpolation(pattern, count):
+def test_each_colour_gets_its_psf_and_shift_without_the_blur_of_interpolation(pattern, count):
     frames = np.stack([frame(pattern, seed) for seed in range(count)])[:, None]
     calibration = fit_beads(frames, mosaic=pattern, psf_size=15)
     assert type(calibration.physics) is ps.ShiftVaryingBlur
-    for psf, width in zip(calibration.physics.psf_at(40, 90).numpy(), WIDTHS, strict=True):
-        true = gaussian(15, width)
+    psfs, red = calibration.physics.psf_at(40, 90).numpy(), 0.01 * (np.array([40, 90]) - 65)
+    for psf, width, share in zip(psfs, WIDTHS, (2 / 3, -1 / 3, -1 / 3), strict=True):
+        true = np.outer(*np.exp(-((np.arange(-7, 8) - share * red[:, None]) ** 2) / 2 / width**2))
+        true /= true.sum()
         assert np.linalg.norm(psf - true) < 0.06 * np.linalg.norm(true)
         assert np.linalg.norm(psf) == pytest.approx(np.linalg.norm(true), rel=0.02)
     sources = [source for channel in calibration.channels for source in channel.sources]
