@@ -1,9 +1,19 @@
-"""Operators from data: beads, stars and image pairs."""
+"""Operators from data: beads, stars, charts and image pairs."""
 
 from pnp_sv.calibration.beads import fit_beads
+from pnp_sv.calibration.chart import fit_chart
+from pnp_sv.calibration.chart_simulation import simulate_chart
 from pnp_sv.calibration.coverage import CoverageWarning
 from pnp_sv.calibration.pairs import learn_operator
 from pnp_sv.calibration.simulation import simulate_beads
 from pnp_sv.calibration.targets import calibrate
 
-__all__ = ["CoverageWarning", "calibrate", "fit_beads", "learn_operator", "simulate_beads"]
+__all__ = [
+    "CoverageWarning",
+    "calibrate",
+    "fit_beads",
+    "fit_chart",
+    "learn_operator",
+    "simulate_beads",
+    "simulate_chart",
+]

@@ -5,9 +5,10 @@ from inspect import signature
 from typing import Any
 
 from pnp_sv.calibration.beads import fit_beads
+from pnp_sv.calibration.chart import fit_chart
 from pnp_sv.physics import ShiftVaryingBlur
 
-_FITS: dict[str, Callable[..., Any]] = {"points": fit_beads}
+_FITS: dict[str, Callable[..., Any]] = {"points": fit_beads, "edges": fit_chart}
 
 
 def calibrate(image: Any, *, target: str = "points", **settings: Any) -> ShiftVaryingBlur:
