@@ -5,6 +5,9 @@ points are therefore fitted first, over a smooth ground, and the prior sees what
 Lucy, "Image Restorations of High Photometric Quality", split a scene in two for the same reason.
 """
 
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
 from scipy import ndimage
 from torch import Tensor
@@ -24,6 +27,41 @@ def ground_width(model: Model) -> float:
     return max(0.75 * model.spot_radius, 1.2)
 
 
+@dataclass(frozen=True, eq=False)
+class PointFit:
+    """Points over a free ground in each small window of ``y``, with ``weights`` of up to 1."""
+
+    model: Model
+    y: np.ndarray
+    weights: np.ndarray
+
+    @cached_property
+    def coverage(self) -> np.ndarray:
+        return smooth(self.weights, ground_width(self.model)).clip(1e-3)
+
+    def ground(self, image: np.ndarray) -> np.ndarray:
+        return smooth(self.weights * image, ground_width(self.model)) / self.coverage
+
+    def refined(self, points: Tensor, guide: Tensor, steps: int) -> Tensor:
+        """Accelerated projected descent on the misfit.
+
+        Each pixel's step is in proportion to the ``guide``, as in De Pierro, "A Modified
+        Expectation Maximization Algorithm for Penalized Likelihood Estimation in Emission
+        Tomography". Any guide gives a safe step, and the points' own light keeps them sparse.
+        """
+        model, width, ahead = self.model, ground_width(self.model), points
+        area = (2 * model.spot_radius + 1) ** (self.y.ndim - 1)
+        curvature = model.At(model.tensor(self.weights) * model.A(guide))
+        step = guide / curvature.clamp_min(1e-4 * curvature.max() / area + 1e-30)
+        for k in range(steps):
+            misfit = self.y - model.array(model.A(ahead)).astype(np.float32)
+            detail = misfit - smooth(self.ground(misfit), width)
+            pull = model.At(model.tensor(self.weights * detail))
+            previous, points = points, ahead.addcmul(step, pull).clamp_min(0)
+            ahead = points.lerp(previous, -k / (k + 3))
+        return points
+
+
 def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) -> Tensor | None:
     """The scene of the points in the ``(C, *space)`` image ``y``, if it has any.
 
@@ -32,11 +70,7 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
     """
     width, scale = ground_width(model), float(np.ptp(y)) or 1.0
     y, grain = ((y - y.min()) / scale).astype(np.float32), max(grain / scale, 1e-6)
-    mask = known.astype(np.float32)
-    coverage, used = smooth(mask, width).clip(1e-3), model.tensor(mask)
-
-    def ground(image: np.ndarray) -> np.ndarray:
-        return smooth(mask * image, width) / coverage
+    fit = PointFit(model, y, known.astype(np.float32))
 
     def matched(image: np.ndarray) -> np.ndarray:
         """The detail of ``image``, carried back to the scene. A point gives a peak at its place."""
@@ -48,25 +82,6 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
             colour = smooth(light, width)
             light = light.sum(0) * colour / colour.sum(0).clip(1e-30)
         return model.tensor(light)
-
-    def refit(points: Tensor, guide: Tensor, steps: int) -> Tensor:
-        """Accelerated projected descent on the misfit, with a free ground in each small window.
-
-        Each pixel's step is in proportion to the ``guide``, as in De Pierro, "A Modified
-        Expectation Maximization Algorithm for Penalized Likelihood Estimation in Emission
-        Tomography". Any guide gives a safe step, and the points' own light keeps them sparse.
-        """
-        curvature = model.At(used * model.A(guide))
-        step, ahead = (
-            guide / curvature.clamp_min(1e-4 * curvature.max() / peaks.area + 1e-30),
-            points,
-        )
-        for k in range(steps):
-            misfit = y - model.array(model.A(ahead)).astype(np.float32)
-            pull = model.At(model.tensor(mask * (misfit - smooth(ground(misfit), width))))
-            previous, points = points, ahead.addcmul(step, pull).clamp_min(0)
-            ahead = points.lerp(previous, -k / (k + 3))
-        return points
 
     peaks = Peaks.through(model, grain)
     residual, response = y, matched(y)
@@ -82,9 +97,9 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
         grown = light + _DIFFUSION * smooth(light, 0.8) + _GROWTH * response.clip(0)
         heights = heights + (new > 0) * response.mean(0)
         guide = support * grown + (new > 0) * response.clip(0)
-        points = refit(aligned(light), aligned(guide), steps)
+        points = fit.refined(aligned(light), aligned(guide), steps)
         last, residual = residual, y - model.array(model.A(points))
-        residual = model.interpolated(np.where(known, residual, ground(residual)))
+        residual = model.interpolated(np.where(known, residual, fit.ground(residual)))
         response, light = matched(residual), model.array(points)
         shares = shares + peaks.compact(new, heights, response.mean(0))
         if not (kept := peaks.confirmed(shares, heights, response.mean(0))).any():

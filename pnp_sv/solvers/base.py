@@ -5,10 +5,10 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY, astuple, dataclass, fields
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, astuple, dataclass, fields, replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -21,6 +21,8 @@ from pnp_sv.physics.model import described, model_of
 from pnp_sv.physics.mosaic import Mosaic
 from pnp_sv.sensor import Given, PoissonGaussian, Sample, estimate
 from pnp_sv.solvers.arrays import Layout
+from pnp_sv.solvers.frames import Frame, check_operators, each, fused
+from pnp_sv.solvers.fusion import Fusion
 from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.problem import Problem, rms
 from pnp_sv.solvers.results import Progress, Record, Result, Step
@@ -32,6 +34,7 @@ _DIVERGED = 1e8
 # Single precision holds no solution under more noise, in the units of y, or a greater strength.
 _NOISIEST, _STRONGEST = 1e35, 1e6
 _COARSEST = 1e4  # A resolution, in pixels, that leaves nothing of any frame.
+_OWN = "physics", "noise", "saturation", "background"  # The settings that each frame has.
 
 
 class DivergenceError(ValueError):
@@ -43,7 +46,9 @@ class Solver(ABC):
     """Restores measurements made through ``physics``. A subclass writes `iterate`.
 
     Args:
-        physics: One of our operators, or any of deepinv's linear ones.
+        physics: One of our operators, or any of deepinv's linear ones. For several frames of one
+            scene, a list of ours. y is then a list too, and ``noise``, ``background``,
+            ``saturation`` and ``weights`` may be. The attributes keep those of the first frame.
         noise: A standard deviation in the units of y, or a `PoissonGaussian`. By default it is
             estimated from each image.
         strength: Regularise as though the noise were this many times larger.
@@ -83,16 +88,17 @@ class Solver(ABC):
     dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
-        if not isinstance(self.physics, LinearPhysics):
-            raise ValueError(
-                f"got {type(self.physics).__name__} as the physics; give a linear operator, such "
-                "as ShiftVaryingBlur(psfs, shape=(H, W))"
-            )
-        noise, iterations, ends = self.noise, self.iterations, self.data_range
-        if noise is not None and not isinstance(noise, PoissonGaussian):
-            noise = PoissonGaussian(0, number("noise", noise, zero=True, most=_NOISIEST))
-        if noise is not None and max(map(abs, astuple(noise))) > _NOISIEST:
-            raise ValueError(f"got noise={noise}; give terms of at most {_NOISIEST:g}")
+        if listed := isinstance(self.physics, list | tuple):
+            check_operators(self.physics)
+        own = [getattr(self, name) for name in _OWN]
+        columns = (each(v, len(own[0]), name) for name, v in zip(_OWN, own, strict=True))
+        rows = list(zip(*columns, strict=True)) if listed else [tuple(own)]
+        vars(self).update(zip(_OWN, rows[0], strict=True))
+        first, *others = (self._frame(*row) for row in rows)
+        self.given = replace(first.given, data_range=self.data_range)
+        #: Where ``physics`` was a list, the frames after the first.
+        self.others = tuple(others) if listed else None
+        iterations, ends = self.iterations, self.data_range
         if iterations is not None and number("iterations", iterations) % 1:
             raise ValueError(f"got iterations={iterations}; give a whole number")
         if ends is not None:
@@ -103,9 +109,6 @@ class Solver(ABC):
         self.iterations = None if iterations is None else int(iterations)
         self.strength = number("strength", self.strength, most=_STRONGEST)
         self.resolution = number("resolution", self.resolution, zero=True, most=_COARSEST)
-        self.given = Given(
-            noise=noise, saturation=self.saturation, screen=self.screen, data_range=ends
-        )
 
     @abstractmethod
     def iterate(self, problem: Problem) -> Iterator[Step]:
@@ -128,13 +131,12 @@ class Solver(ABC):
         ``weights`` is a mask, or each pixel's trust: its noise variance is divided by its weight
         over the median one, and 0 leaves it out. ``callback`` is called after each iteration.
         """
-        layout, started = self.layout(y), time.perf_counter()
-        batch, channels = layout.counts
+        started, ys = time.perf_counter(), self._listed(y)
+        layouts = [frame.layout(own) for frame, own in zip(self.frames(), ys, strict=True)]
+        batch, channels = layouts[0].counts
         count = batch * channels // self.together(channels)
-        options = self.strength, self.nonnegative, self.resolution, self.given.screen
         history, maps, parts = [], [], []
-        for index, sample in enumerate(self.samples(y, weights)):
-            measurement = Measurement(sample, estimate([sample], self.given), *options)
+        for index, measurement in enumerate(self.measurements(y, weights)):
             settings = measurement.settings() | self.describe()
             if left_out := settings["left_out"]:
                 counts = ", ".join(f"{n} {cause}" for cause, n in left_out.items())
@@ -145,17 +147,47 @@ class Solver(ABC):
                     callback(progress)
             step = progress.step
             x = measurement.conserved(step.x)
-            over_sensor = map(sample.model.merged, (measurement.residual(x), ~sample.measured))
-            maps.append((measurement.scene(x), *over_sensor))
+            maps.append((measurement.scene(x), *chain(*measurement.over_sensors(x))))
             converged = step.converged and step.accurate
             outcome = {"iterations": progress.iteration, "converged": converged}
-            outcome["applications"] = sample.model.tally["applications"]
+            outcome["applications"] = measurement.problem.model.tally["applications"]
             parts.append({**settings, **step.settings, **outcome})
-        image, residual, unused = (
+        wanted = [layouts[0], *(layout for layout in layouts for _ in range(2))]
+        image, *over_sensors = (
             layout.unpack(np.concatenate(planes).reshape(batch, -1, *planes[0].shape[1:]))
-            for planes in zip(*maps, strict=True)
+            for layout, *planes in zip(wanted, *maps, strict=True)
         )
+        residual, unused = (over_sensors[::2], over_sensors[1::2]) if self.others else over_sensors
         return Result(image, residual, unused, history, all(p["converged"] for p in parts), parts)
+
+    def measurements(self, y: Any, weights: Any = None) -> Iterator[Measurement | Fusion]:
+        """Each part of ``y`` that is solved on its own, with all that is known of it."""
+        frames, ys = self.frames(), self._listed(y)
+        trusts = [weights] if self.others is None else each(weights, len(frames), "weights")
+        counts = [frame.layout(own).counts for frame, own in zip(frames, ys, strict=True)]
+        if len({(n, frame.together(n[1])) for frame, n in zip(frames, counts, strict=True)}) > 1:
+            raise ValueError(
+                f"got frames with {counts} images and channels; give all the same numbers, and "
+                "operators that all mix channels or all do not"
+            )
+        options = self.strength, self.nonnegative, self.resolution, self.given.screen
+        parts = zip(*map(type(self).samples, frames, ys, trusts), strict=True)
+        pairs = (zip(frames, samples, strict=True) for samples in parts)
+        read = ([Measurement(s, estimate([s], f.given), *options) for f, s in p] for p in pairs)
+        if not self.others:
+            return chain.from_iterable(read)
+        count = math.prod(counts[0]) // self.together(counts[0][1])
+        return fused(read, count, [frame.alignment for frame in self.others])
+
+    def frames(self) -> list[Self]:
+        """A solver for each frame alone."""
+        if self.others is None:
+            return [self]
+        first = self.changed(others=None)
+        return [first] + [
+            first.changed(physics=own.physics, given=own.given, background=own.background)
+            for own in self.others
+        ]
 
     def through(self, physics: LinearPhysics) -> Self:
         """A copy for another operator, which shares any weights that are loaded."""
@@ -169,7 +201,8 @@ class Solver(ABC):
 
     def portable(self, channels: int) -> Self:
         """A copy for a worker: with any weights read in, and without what each task brings."""
-        return self.changed(background=0.0, given=Given())
+        others = self.others and tuple(Frame(frame.physics) for frame in self.others)
+        return self.changed(background=0.0, given=Given(), others=others)
 
     def identity(self) -> dict[str, Any]:
         """All that decides the results of a `portable` solver."""
@@ -226,8 +259,31 @@ class Solver(ABC):
                 )
             yield sample
 
+    def _frame(self, physics: Any, noise: Any, saturation: float | None, background: Any) -> Frame:
+        if not isinstance(physics, LinearPhysics):
+            raise ValueError(
+                f"got {type(physics).__name__} as the physics; give a linear operator, such "
+                "as ShiftVaryingBlur(psfs, shape=(H, W))"
+            )
+        if noise is not None and not isinstance(noise, PoissonGaussian):
+            noise = PoissonGaussian(0, number("noise", noise, zero=True, most=_NOISIEST))
+        if noise is not None and max(map(abs, astuple(noise))) > _NOISIEST:
+            raise ValueError(f"got noise={noise}; give terms of at most {_NOISIEST:g}")
+        given = Given(noise=noise, saturation=saturation, screen=self.screen)
+        return Frame(physics, given, background)
+
+    def _listed(self, y: Any) -> Sequence[Any]:
+        """The measurement of each frame."""
+        listed, count = isinstance(y, list | tuple), 1 + len(self.others or ())
+        if self.others is None or (count == 1 and not listed):
+            return [y]
+        if not listed or len(y) != count:
+            got = f"a list of {len(y)}" if listed else f"one {type(y).__name__}"
+            raise ValueError(f"got {got} as y for {count} operators; give a list of {count} frames")
+        return y
+
     def _run(
-        self, measurement: Measurement, part: int, parts: int, started: float
+        self, measurement: Measurement | Fusion, part: int, parts: int, started: float
     ) -> Iterator[Progress]:
         def scene(x: Tensor) -> np.ndarray:
             return measurement.scene(measurement.conserved(x))

@@ -44,6 +44,11 @@ class Measurement:
         """One unit of the problem's y, in the units of the user's."""
         return self.span * self.sample.model.gain
 
+    @property
+    def deviation(self) -> float:
+        """That of a typical pixel's noise, in the units of y. It is never 0."""
+        return (self.conditions.scale.deviation**2 + (_SMALLEST_SIGMA * self.unit) ** 2) ** 0.5
+
     @cached_property
     def reading(self) -> Reading:
         return read(self.sample, self.conditions.camera)
@@ -71,7 +76,7 @@ class Measurement:
         problem = (VolumeProblem if volume else Problem)(
             model,
             model.tensor((reading.light - low * model.gain * sample.flat) / self.unit),
-            sigma=self.strength * typical**0.5 / self.unit,
+            sigma=self.strength * self.deviation / self.unit,
             weights=model.tensor(weights) if np.ptp(weights) > 1e-6 else model.like.new_ones(()),
             grain=model.tensor(grain) if varies else None,
             clipped=model.tensor(sample.clipped) > 0 if sample.clipped.any() else None,
@@ -112,11 +117,15 @@ class Measurement:
             image = np.where(wide, sample.raw, image)
         return image
 
-    def residual(self, x: Tensor) -> np.ndarray:
-        """y − A x over the standard deviation of the noise, and NaN where a pixel was left out."""
-        misfit = self.unit * self.sample.model.array(self.problem.residual(x))
+    def over_sensors(self, x: Tensor) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each frame, of which there is one here, its `judged` residual."""
+        return [self.judged(self.unit * self.sample.model.array(self.problem.residual(x)))]
+
+    def judged(self, misfit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """y − A x over the noise's standard deviation, and the pixels left out, where it is NaN."""
         deviation = np.sqrt(self.reading.noise).clip(_SMALLEST_SIGMA * self.unit)
-        return np.where(self.sample.measured, misfit / deviation, np.nan)
+        used, merged = self.sample.measured & ~np.isnan(misfit), self.sample.model.merged
+        return merged(np.where(used, misfit / deviation, np.nan)), merged(~used)
 
     def settings(self) -> dict[str, Any]:
         """What was given or found, for the user to read."""
