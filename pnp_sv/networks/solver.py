@@ -31,7 +31,7 @@ class ShiVaNet(Solver):
     See `Solver` for the other settings. Training has fixed the ``strength``.
     """
 
-    works_in_blocks = False
+    works_in_blocks = fuses = False
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class ShiVaNet(Solver):
             )
         # A copy, so that the user's module keeps its mode, device and precision.
         self.network, self.any_operator = copy.deepcopy(network).eval(), any_operator
-        self._check(physics)
+        self._check(self.physics)
 
     def through(self, physics: LinearPhysics) -> Self:
         self._check(physics)

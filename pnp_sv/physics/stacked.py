@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from pnp_sv.physics.boundary import Boundary, Shape
-from pnp_sv.physics.model import BlurModel
+from pnp_sv.physics.model import BlurModel, Model
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.power import Linear, LocalPower, Power
 
@@ -27,7 +27,11 @@ class Moved(BlurOperator):
     """
 
     def __init__(
-        self, part: BlurOperator, shift: Sequence[float], shape: Shape, gain: float = 1.0
+        self,
+        part: BlurOperator,
+        shift: Sequence[float] | np.ndarray,
+        shape: Shape,
+        gain: float = 1.0,
     ) -> None:
         steps, taps = np.round(shift).astype(int), np.array(part.psf_shape)
         kernels = [_lagrange(-fraction) for fraction in np.subtract(shift, steps)]
@@ -82,7 +86,7 @@ class Stacked(BlurOperator):
     def __init__(self, parts: Sequence[Moved], boundary: Boundary = "open") -> None:
         taps = tuple(np.max([part.psf_shape for part in parts], 0).tolist())
         super().__init__(shape=parts[0].shape, psf_shape=taps, boundary=boundary)
-        self.parts, self.voxel_size = nn.ModuleList(parts), parts[0].part.voxel_size
+        self.parts, self.voxel_size = tuple(parts), parts[0].part.voxel_size
 
     def observe(self, scene: Tensor) -> Tensor:
         return torch.cat([p.observe(centred(scene, p.margin.scene)) for p in self.parts], 1)
@@ -109,7 +113,7 @@ class StackedModel(BlurModel):
     """
 
     def __init__(
-        self, models: Sequence[BlurModel], parts: Sequence[Moved], precisions: np.ndarray
+        self, models: Sequence[Model], parts: Sequence[Moved], precisions: np.ndarray
     ) -> None:
         first, self.count = models[0], len(models)
         like = torch.cat([first.like] * self.count, 1)

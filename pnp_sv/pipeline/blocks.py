@@ -130,11 +130,13 @@ def cut_frame(
     physics, machine = described(solver.physics), _machine_memory()
     memory = DEFAULT_MEMORY[len(frame)] if memory is None else memory
     budget, counts = min(in_bytes(memory), machine / 2), [1] * len(frame)
-    halos = _halos(physics)
+    operators = [described(own.physics) for own in solver.frames()]
+    halos = np.max([_halos(own) for own in operators], 0).tolist()
     # What each cut along an axis adds to the scenes that are solved.
     waste = np.add(np.multiply(2, halos) + _BLEND, physics.psf_shape)
     most = [max(n // (halo + _BLEND), 1) for n, halo in zip(frame, halos, strict=True)]
-    most = most if physics.croppable and solver.works_in_blocks else list(counts)
+    if not (solver.works_in_blocks and all(own.croppable for own in operators)):
+        most = list(counts)
     circular = physics.boundary == "circular"
     plans = []
     while True:
@@ -164,6 +166,8 @@ def cut_frame(
 
 
 def needed_bytes(solver: Solver, sides: Sequence[int], colours: int) -> float:
+    if solver.others:
+        return sum(needed_bytes(own, sides, colours) for own in solver.frames())
     physics, axes = described(solver.physics), len(sides)
     scene, frame = np.add(sides, physics.psf_shape).prod(dtype=float), np.prod(sides, dtype=float)
     held = _BYTES_IN_SCENE[axes] * scene + _BYTES_IN_FRAME[axes] * frame

@@ -46,6 +46,8 @@ def reconstruct_blocks(
     frame = described(solver.physics).shape
     if frame is None:
         raise ValueError(f"got {type(solver.physics).__name__}; blocks need one of our operators")
+    if solver.others:
+        raise ValueError("got a solver for several frames; use deblur_image, which takes lists")
     layout = solver.layout(y)
     arrays = [_Source(v, layout) for v in (y, 1 if weights is None else weights, solver.background)]
     count, channels = layout.counts

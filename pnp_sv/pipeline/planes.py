@@ -23,23 +23,25 @@ from pnp_sv.physics.checks import by
 from pnp_sv.physics.model import described
 from pnp_sv.pipeline.assembly import Assembly
 from pnp_sv.pipeline.blocks import Block, cut_frame, needed_bytes
+from pnp_sv.pipeline.fusion import check_images, fused_tasks
 from pnp_sv.pipeline.masks import map_over
 from pnp_sv.pipeline.survey import Plan
 from pnp_sv.pipeline.tasks import Shared, Task, held_notes
 from pnp_sv.pipeline.workers import Workers
 from pnp_sv.sensor import NoDataError, PoissonGaussian, simulate
 from pnp_sv.solvers import Solver
+from pnp_sv.solvers.frames import each
 
 logger = logging.getLogger("pnp_sv")
 
 #: A plane or a volume, and the first of its colours that are solved together.
 Part = tuple[Index, int]
-# How a solver's note on one plane begins. Those of an image are told as one.
-_LEFT_OUT = "pixels left out of the fit"
+# How a solver's notes on one plane begin. Those of an image are told once.
+_LEFT_OUT, _OF_A_FRAME = "pixels left out of the fit", "frame "
 
 
 def deblur_image(
-    image: Image,
+    image: Image | Sequence[Image],
     solver: Solver,
     *,
     weights: Any = None,
@@ -53,10 +55,12 @@ def deblur_image(
 ) -> Image:
     """Restore each plane or, if the solver's operator is 3-D, each volume along Z.
 
-    Those of a channel's time or depth series share a camera.
+    Those of a channel's time or depth series share a camera. A list of images of one scene, for a
+    solver with an operator for each, is fused into one with the geometry and metadata of the first.
 
     Args:
         weights: As for `Solver.solve`, shaped as a plane, a volume or the data, or a mask `Image`.
+            Several images have one for all, or a list.
         linearize: Whether the values are sRGB. By default the file says how they encode light.
         memory: A plane or volume that would take more than this is solved in blocks.
         checkpoint: A folder in which finished planes and blocks are kept. A large result is read
@@ -64,29 +68,34 @@ def deblur_image(
         record: What the result's history should say besides the solver's settings.
         name: What notes call the image.
     """
-    image = _for_operator(image, solver.physics)
+    singles = solver.frames()
+    images = [image] if isinstance(image, Image) else image
+    if len(images) != len(singles):
+        raise ValueError(
+            f"got {len(images)} images for {len(singles)} operators; give one for each"
+        )
+    images = [
+        _for_operator(own, single.physics) for own, single in zip(images, singles, strict=True)
+    ]
+    check_images(images)
+    masks = [weights] if solver.others is None else each(weights, len(images), "weights")
+    image, solver = images[0], solver if solver.others else singles[0]
     if image.metadata.mosaic and not isinstance(solver.physics, Mosaic):
-        solver = solver.through(Mosaic(solver.physics, image.metadata.mosaic))
-    solver.layout(np.broadcast_to(0, (1, image.colours, *image.shape)))
-    trust = map_over(image, 1.0 if weights is None else weights, "weights")
-    background = map_over(image, solver.background, "background")
+        singles = [solver := solver.through(Mosaic(solver.physics, image.metadata.mosaic))]
     together = solver.together(3) if image.colours == 3 else 1
     colours = 3 if image.metadata.mosaic else together
-
-    def read(part: Part, shared: Shared, block: Block) -> Task:
-        index, first = part
-        y = block.pixels(lambda box: image.light(index, box, linearize))
-        own = block.pixels(lambda box: trust(index, box) * image.opaque(index, box), _joined)
-        ground = block.pixels(partial(background, index), _joined)
-        y, own, ground = (
-            values[first : first + together] if np.shape(values) == y.shape else values
-            for values in (y, own, ground)
-        )
-        return Task(block, _channel(image, index) + first, y, own, ground, shared)
+    readers = [
+        _reader(*own, together, linearize) for own in zip(images, singles, masks, strict=True)
+    ]
 
     def restored(blocks: Sequence[Block]) -> Image:
-        plan = Plan(solver, blocks, lambda part, shared: partial(read, part, shared), call, solver)
-        tasks = chain.from_iterable(map(plan.tasks, series := _series(image, together)))
+        plans, series = [], _series(image, together)
+        for own, single, read in zip(images, singles, readers, strict=True):
+            same = own.shape == image.shape
+            cut = blocks if same else cut_frame(solver, own.shape, colours, memory)
+            plans.append(Plan(single, cut, read, call, single))
+        alone = chain.from_iterable(map(plans[0].tasks, series))
+        tasks = fused_tasks(plans, series) if solver.others else alone
         assembly = Assembly(image, blocks, linearize, checkpoint and checkpoint.parent)
         total, done = sum(map(len, series)) * len(blocks), 0
         chosen: dict[int, dict[str, Any]] = {}
@@ -119,8 +128,11 @@ def deblur_image(
     blocks = cut_frame(solver, image.shape, colours, memory)
     while True:
         try:
-            with held_notes(_LEFT_OUT):
-                return restored(blocks)
+            with held_notes(_LEFT_OUT), held_notes(_OF_A_FRAME) as notes:
+                result = restored(blocks)
+            for level, text in dict.fromkeys(notes):
+                logger.log(level, "%s", text)
+            return result
         except torch.OutOfMemoryError:
             # What a GPU has free depends on its other users, so it can only be found by trying.
             half = max(needed_bytes(solver, shape_of(b.solved), colours) for b in blocks) / 2
@@ -128,6 +140,28 @@ def deblur_image(
         if len(smaller) <= len(blocks):
             raise MemoryError("the GPU has no room for the smallest block; give --device cpu")
         logger.warning("the GPU ran out of memory; going on in %d blocks", len(blocks := smaller))
+
+
+def _reader(
+    image: Image, solver: Solver, weights: Any, together: int, linearize: bool | None
+) -> Callable[[Part, Shared], Callable[[Block], Task]]:
+    """The ``read`` of a `Plan`, for parts of so many colours ``together``."""
+    solver.layout(np.broadcast_to(0, (1, image.colours, *image.shape)))
+    trust = map_over(image, 1.0 if weights is None else weights, "weights")
+    background = map_over(image, solver.background, "background")
+
+    def read(part: Part, shared: Shared, block: Block) -> Task:
+        index, first = part
+        y = block.pixels(lambda box: image.light(index, box, linearize))
+        own = block.pixels(lambda box: trust(index, box) * image.opaque(index, box), _joined)
+        ground = block.pixels(partial(background, index), _joined)
+        y, own, ground = (
+            values[first : first + together] if np.shape(values) == y.shape else values
+            for values in (y, own, ground)
+        )
+        return Task(block, _channel(image, index) + first, y, own, ground, shared)
+
+    return lambda part, shared: partial(read, part, shared)
 
 
 def _for_operator(image: Image, physics: Any) -> Image:

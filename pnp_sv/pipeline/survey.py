@@ -47,15 +47,19 @@ class Plan:
     sent: Any
 
     def tasks(self, series: Sequence[Plane]) -> Iterator[tuple[Plane, Block, Any]]:
-        """The tasks of planes that one camera took. The blocks of a plane also share its scale."""
+        """The tasks of planes that one camera took."""
+        for plane, task in self.readers(series):
+            yield from ((plane, block, task(block)) for block in self.blocks)
+
+    def readers(self, series: Sequence[Plane]) -> Iterator[tuple[Plane, Callable[[Block], Any]]]:
+        """For each plane, from a block to its task. The blocks of a plane also share its scale."""
         common: Any = Shared(self.solver.given)
         if len(series) > 1:
             picks = np.unique(np.linspace(0, len(series) - 1, _FRAMES).astype(int))
             common = self._survey([series[i] for i in picks], common)
         for plane in series:
             own = self._survey([plane], common) if len(self.blocks) > 1 else common
-            task = self.read(plane, own)
-            yield from ((plane, block, task(block)) for block in self.blocks)
+            yield plane, self.read(plane, own)
 
     def _survey(self, planes: Sequence[Plane], known: Any) -> Any:
         tasks, frame = [self.read(plane, known) for plane in planes], self.blocks[0].frame

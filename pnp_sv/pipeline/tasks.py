@@ -21,7 +21,7 @@ from pnp_sv.physics.model import described
 from pnp_sv.pipeline.blocks import Block
 from pnp_sv.sensor import Given, NoDataError
 from pnp_sv.solvers import Solver
-from pnp_sv.solvers.results import Progress
+from pnp_sv.solvers.results import Progress, Result
 from pnp_sv.storage import opened, save_tensors
 
 
@@ -61,6 +61,10 @@ class Task:
         )
         return own, self.weights * explained
 
+    def solve(self, common: Solver, callback: Callable[[Progress], object] | None = None) -> Result:
+        solver, weights = self.solver(common)
+        return solver.solve(self.y[None], weights=weights, callback=callback)
+
     def file(self, folder: Path, solver_key: str) -> Path:
         return folder / f"{digest(solver_key, vars(self))}.block"
 
@@ -95,8 +99,7 @@ def solve_task(
     """A block without a usable pixel, such as a dropped frame, stays as it is."""
     try:
         with _seats():
-            solver, weights = task.solver(common)
-            result = solver.solve(task.y[None], weights=weights, callback=callback)
+            result = task.solve(common, callback)
     except NoDataError:
         kept = task.block.trim(task.y)
         return Done(kept.repeat(3, 0) if isinstance(common.physics, Mosaic) else kept.copy(), None)

@@ -71,6 +71,8 @@ class Solver(ABC):
     stops_early: ClassVar[bool] = False
     #: Whether it can restore a part of the frame on its own.
     works_in_blocks: ClassVar[bool] = True
+    #: Whether it can restore several frames together.
+    fuses: ClassVar[bool] = True
 
     physics: LinearPhysics
     _: KW_ONLY
@@ -90,11 +92,13 @@ class Solver(ABC):
     def __post_init__(self) -> None:
         if listed := isinstance(self.physics, list | tuple):
             check_operators(self.physics)
+            if len(self.physics) > 1 and not self.fuses:
+                raise ValueError(f"{type(self).__name__} restores one frame; for several, use DPIR")
         own = [getattr(self, name) for name in _OWN]
         columns = (each(v, len(own[0]), name) for name, v in zip(_OWN, own, strict=True))
         rows = list(zip(*columns, strict=True)) if listed else [tuple(own)]
         vars(self).update(zip(_OWN, rows[0], strict=True))
-        first, *others = (self._frame(*row) for row in rows)
+        first, *others = (self._frame(k, *row) for k, row in enumerate(rows, 1))
         self.given = replace(first.given, data_range=self.data_range)
         #: Where ``physics`` was a list, the frames after the first.
         self.others = tuple(others) if listed else None
@@ -177,7 +181,7 @@ class Solver(ABC):
         if not self.others:
             return chain.from_iterable(read)
         count = math.prod(counts[0]) // self.together(counts[0][1])
-        return fused(read, count, [frame.alignment for frame in self.others])
+        return fused(read, count, self.others, self.given.data_range is not None)
 
     def frames(self) -> list[Self]:
         """A solver for each frame alone."""
@@ -201,7 +205,7 @@ class Solver(ABC):
 
     def portable(self, channels: int) -> Self:
         """A copy for a worker: with any weights read in, and without what each task brings."""
-        others = self.others and tuple(Frame(frame.physics) for frame in self.others)
+        others = self.others and tuple(Frame(frame.physics, Given()) for frame in self.others)
         return self.changed(background=0.0, given=Given(), others=others)
 
     def identity(self) -> dict[str, Any]:
@@ -259,7 +263,9 @@ class Solver(ABC):
                 )
             yield sample
 
-    def _frame(self, physics: Any, noise: Any, saturation: float | None, background: Any) -> Frame:
+    def _frame(
+        self, k: int, physics: Any, noise: Any, saturation: float | None, background: Any
+    ) -> Frame:
         if not isinstance(physics, LinearPhysics):
             raise ValueError(
                 f"got {type(physics).__name__} as the physics; give a linear operator, such "
@@ -270,7 +276,7 @@ class Solver(ABC):
         if noise is not None and max(map(abs, astuple(noise))) > _NOISIEST:
             raise ValueError(f"got noise={noise}; give terms of at most {_NOISIEST:g}")
         given = Given(noise=noise, saturation=saturation, screen=self.screen)
-        return Frame(physics, given, background)
+        return Frame(physics, given, background, k)
 
     def _listed(self, y: Any) -> Sequence[Any]:
         """The measurement of each frame."""

@@ -22,11 +22,12 @@ _NOTABLE = 0.1
 
 @dataclass(frozen=True)
 class Frame:
-    """What a solver holds for each frame. Blocks are given their frame's ``alignment``."""
+    """What a solver holds for a frame. Messages give its ``number``. Blocks come aligned."""
 
     physics: LinearPhysics
-    given: Given = Given()
+    given: Given
     background: Any = 0.0
+    number: int = 1
     alignment: Alignment | None = None
 
 
@@ -61,31 +62,34 @@ def check_operators(operators: Sequence[Any]) -> None:
 
 
 def fused(
-    parts: Iterable[list[Measurement]], count: int, known: Sequence[Alignment | None]
+    parts: Iterable[list[Measurement]], count: int, frames: Sequence[Frame], own_scale: bool
 ) -> Iterator[Fusion]:
-    """The frames of each of ``count`` parts, matched to the first.
+    """Each of ``count`` parts, with the other ``frames`` matched to the first.
 
     A frame is left out of a part in which it is too faint to be aligned, but not out of all.
     """
-    unmatched = set(range(len(known)))
+    unmatched = {frame.number for frame in frames}
     for index, (first, *others) in enumerate(parts, 1):
         matches: list[Match | None] = []
-        for k, (other, alignment) in enumerate(zip(others, known, strict=True)):
-            name = f"frame {k + 2}"
+        for other, frame in zip(others, frames, strict=True):
             try:
-                found = match(first, other, alignment, name)
+                found = match(first, other, frame.alignment, f"frame {frame.number}")
             except FaintError:
-                if index == count and k in unmatched:
+                if index == count and frame.number in unmatched:
                     raise
-                logger.warning("%s is too faint to align in part %d, and is left out", name, index)
+                note_faint(frame.number)
                 matches.append(None)
                 continue
             if found.disagreement > _NOTABLE:
                 logger.warning(
-                    "%s disagrees with the first in places, and counts less there; check its PSFs, "
-                    "and that nothing has moved or turned",
-                    name,
+                    "frame %d disagrees with the first in places, and counts less there; check its "
+                    "PSFs, and that nothing has moved or turned",
+                    frame.number,
                 )
-            unmatched.discard(k)
+            unmatched.discard(frame.number)
             matches.append(found)
-        yield Fusion([first, *others], matches)
+        yield Fusion([first, *others], matches, own_scale)
+
+
+def note_faint(number: int) -> None:
+    logger.warning("frame %d is left out of planes that are too faint to be aligned", number)

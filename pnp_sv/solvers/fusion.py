@@ -12,7 +12,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from scipy import ndimage
 from torch import Tensor
 
@@ -24,6 +23,8 @@ from pnp_sv.solvers.alignment import Alignment, Match
 from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.problem import Problem
 
+#: The settings that are lists, with None for a frame that was left out.
+PER_FRAME = "shifts", "gains", "offsets", "shares", "frames"
 _POINT_STEPS = 30  # Of the fit of the points to all frames.
 # Where a frame ends, a prior's σ rises over about this many pixels.
 _FADE = 4
@@ -86,10 +87,16 @@ class Member:
 
 @dataclass(frozen=True, eq=False)
 class Fusion:
-    """Answers a solver as one `Measurement` does. A frame whose match is None is left out."""
+    """Answers a solver as one `Measurement` does.
+
+    Attributes:
+        matches: Those of the frames after the first. With None, a frame is left out.
+        own_scale: Whether the first frame's scale stands, as it does if the user gave it.
+    """
 
     measurements: Sequence[Measurement]
     matches: Sequence[Match | None]
+    own_scale: bool
 
     @cached_property
     def members(self) -> dict[int, Member]:
@@ -108,6 +115,8 @@ class Fusion:
     def conditions(self) -> Conditions:
         """The first frame's, on a scale that holds what the others see too."""
         own = self.measurements[0].conditions
+        if self.own_scale:
+            return own
         ends = own.camera.offset + np.array([member.ends() for member in self.members.values()])
         low = min(own.scale.low, max(float(ends.min()), own.scale.floor))
         return replace(own, scale=replace(own.scale, low=low, high=float(ends.max())))
@@ -226,9 +235,7 @@ class Fusion:
     def settings(self) -> dict[str, Any]:
         """The first frame's, with what differs from frame to frame as lists."""
         each = [m.settings() for m in self.measurements]
-        found: dict[str, list[Any]] = {
-            name: [None] * len(each) for name in ("shifts", "gains", "offsets", "shares")
-        }
+        found: dict[str, list[Any]] = {name: [None] * len(each) for name in PER_FRAME}
         for (k, member), share in zip(self.members.items(), self.model.shares, strict=True):
             gain, offsets = member.gain.ravel(), [each[i]["offset"] for i in (0, k)]
             offset = member.ground + offsets[1] - gain * offsets[0]
@@ -247,8 +254,8 @@ class Fusion:
         problem, sample, moved = frame.problem, frame.sample, member.moved
 
         def placed(values: Tensor | None) -> np.ndarray:
-            values = 1 if values is None else values
-            return moved.placed(sample.model.array(values * torch.ones_like(problem.y)))
+            whole = sample.model.like if values is None else values.expand_as(problem.y)
+            return moved.placed(sample.model.array(whole))
 
         weights = placed(problem.weights) * moved.inside
         variance = (frame.deviation / member.unit) ** 2

@@ -45,7 +45,8 @@ class Wiener(Solver):
         **settings: Any,
     ) -> None:
         noise = settings.get("noise")
-        linear = noise is not None and not getattr(noise, "gain", 0)
+        noises = noise if isinstance(noise, list | tuple) else [noise]
+        linear = all(own is not None and not getattr(own, "gain", 0) for own in noises)
         settings = {"screen": not linear, "nonnegative": not linear} | settings
         accuracy = (1e-4 if linear else 1e-2) if accuracy is None else accuracy
         super().__init__(physics, **settings)
