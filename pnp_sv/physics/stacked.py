@@ -1,8 +1,8 @@
 """Several sensors that see one scene, each from a slightly different place."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
+from operator import call
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from pnp_sv.physics.boundary import Boundary, Shape
 from pnp_sv.physics.model import BlurModel, Model
 from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.physics.power import Linear, LocalPower, Power
+from pnp_sv.physics.power import Linear, Power, VolumePower
 
 # A fraction of a pixel is interpolated by the polynomial through this many pixels each way.
 _REACH = 4
@@ -96,13 +96,6 @@ class Stacked(BlurOperator):
         scenes = (centred(part.backproject(own), self.margin.scene) for part, own in pairs)
         return sum(scenes, frame.new_zeros(()))
 
-    def psfs_at(self, points: np.ndarray) -> Tensor:
-        psfs = (centred(part.psfs_at(points), self.psf_shape).cpu() for part in self.parts)
-        return torch.cat(torch.broadcast_tensors(*psfs), 1)
-
-    def variation_length(self) -> tuple[float, ...]:
-        return tuple(np.min([part.variation_length() for part in self.parts], 0).tolist())
-
 
 class StackedModel(BlurModel):
     """The frames' ``models``, whose pixels have the ``precisions`` 1 / σ², as one.
@@ -126,7 +119,7 @@ class StackedModel(BlurModel):
         self.reach = models[self.shares.argmax()].reach
         #: The noise of that one frame, and the weight of each frame's pixels beside it.
         self.sigma = float(self.spot_area * (precisions / areas).sum()) ** -0.5
-        self.weights = like.new_tensor(precisions * self.sigma**2)
+        self.weights = precisions * self.sigma**2
 
     def lift(self, image: Tensor) -> Tensor:
         """A map of one frame's channels, or the mean of those of all."""
@@ -140,30 +133,28 @@ class StackedModel(BlurModel):
         scene = moved.source(centred(x, moved.margin.scene))
         return scene if moved.part.boundary == "open" else moved.part.margin.crop(scene)
 
-    @cached_property
-    def power(self) -> Power:
-        """Σₖ wₖ |Hₖ|², which is all that the frames together pass."""
-
-        def pooled(power: Tensor, *_: object) -> Tensor:
-            return torch.tensordot(self.weights, power.unflatten(0, (self.count, -1)), 1)
-
-        each = self.physics.local_power(self.like)
-        if isinstance(each, LocalPower):
-            return replace(each, tiles=each.tiles.mapped(pooled))
-        return replace(each, power=pooled(each.power))
+    @property
+    def power(self) -> None:  # type: ignore[override]
+        """A Aᵀ ties the frames to each other, so no one filter models it."""
+        return None
 
     def preconditioner(self, damping: Tensor, spectrum: Linear | None = None) -> Linear:
-        """wₖ / (Σⱼ wⱼ |Hⱼ|² + ρ) for frame k.
+        """Each frame's own, which leaves it to the iteration to share the light among them."""
+        pairs = zip(self.powers, damping.expand_as(self.like).chunk(self.count, 1), strict=True)
+        inverses = [power.inverse(own, spectrum) for power, own in pairs]
+        return lambda residual: torch.cat(
+            list(map(call, inverses, residual.chunk(self.count, 1))), 1
+        )
 
-        At one frequency A Aᵀ has rank one, and this inverts the system along that direction.
-        Across it lies only what the frames contradict each other in, which does not move x.
-        """
-        weights = self.weights.view(-1, *(1,) * (self.like.ndim - 1))
-        inverse = self.power.inverse(self._by_frame(damping) * weights, spectrum)
-        return lambda residual: (weights * inverse(self._by_frame(residual))).reshape_as(residual)
+    def noise_gain(self, rho: float) -> float:
+        """For the filter of all frames together, whose |H|² is the weighted sum of theirs."""
+        pairs = zip(self.weights, self.powers, strict=True)
+        pooled = sum(w * power.power for w, power in pairs if isinstance(power, VolumePower))
+        return float(torch.as_tensor(pooled / (pooled + rho) ** 2).mean().sqrt())
 
-    def _by_frame(self, image: Tensor) -> Tensor:
-        return image.expand_as(self.like)[0].unflatten(0, (self.count, -1))
+    @cached_property
+    def powers(self) -> list[Power]:
+        return [part.local_power(self.like) for part in self.physics.parts]
 
     def _scene_shape(self) -> tuple[int, ...]:
         return 1, self.like.shape[1] // self.count, *self.physics.sharp_shape

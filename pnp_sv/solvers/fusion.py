@@ -207,6 +207,7 @@ class Fusion:
             clipped=stacked(clipped) > 0 if clipped.any() else None,
             start=model.lift(model.tensor((start - self._low) / self.span)).maximum(first.lower),
             background=stacked(background / self.span),
+            frames=model.count,
         )
 
     def conserved(self, x: Tensor) -> Tensor:

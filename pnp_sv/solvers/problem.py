@@ -47,6 +47,7 @@ class Problem:
         lower: The scene is nowhere below this.
         background: Light that is already taken off y, but still brings its photon noise.
         contrast: About the range of x without any even slope across the frame.
+        frames: How many y holds, one after another along its channels.
     """
 
     #: How far splitting carries each estimate on, as a share of its last step.
@@ -62,6 +63,7 @@ class Problem:
     lower: Tensor
     background: Tensor | float = 0.0
     contrast: float = 1.0
+    frames: int = 1
 
     def residual(self, x: Tensor) -> Tensor:
         """y − A x, `censored`."""
@@ -188,8 +190,8 @@ class Problem:
             system,
             residual,
             inverse,
-            accuracy=accuracy * self.start.numel() ** 0.5,
-            steps=_MOST_PLAIN_STEPS if model.power is None else _MOST_STEPS,
+            accuracy=accuracy * (self.frames * self.start.numel()) ** 0.5,
+            steps=self.frames * (_MOST_PLAIN_STEPS if model.power is None else _MOST_STEPS),
             start=None if after is None or after.dual is None else after.dual * used,
         )
         model.tally["inner_steps"] += solution.steps

@@ -91,7 +91,7 @@ class VolumeProblem(Problem):
         damping = torch.where(weights > 0, damping, 0)
 
         x, direction, energy = z.clone(), torch.zeros_like(residual), residual.new_zeros(())
-        for step in range(_MOST_STEPS):
+        for step in range(self.frames * _MOST_STEPS):
             preconditioned = scale * inverse(scale * residual)
             previous, energy = energy, dot(residual, preconditioned)
             if step and energy < accuracy**2 * residual.numel():

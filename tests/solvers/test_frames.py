@@ -9,6 +9,8 @@ from scipy import ndimage, signal
 import pnp_sv as ps
 from pnp_sv.physics.stacked import Moved, Stacked
 from pnp_sv.registry import SOLVERS
+from pnp_sv.solvers.alignment import Alignment, Match
+from pnp_sv.solvers.fusion import Fusion
 from tests.helpers import gaussian, matrix, photo, star_field
 
 SIDE, MARGIN = 80, 32
@@ -75,8 +77,10 @@ def test_the_data_step_weighs_each_frame_by_its_noise():
     physics = [ps.ShiftVaryingBlur(psf, (32, 32), boundary="circular") for psf in psfs]
     ys = [ndimage.convolve(small, psf, mode="wrap") for psf in psfs]
     bare = {"screen": False, "nonnegative": False, "data_range": (0, 1), "dtype": torch.float64}
-    fusion = next(ps.Wiener(physics, noise=noises, **bare).measurements(ys))
-    problem, rho = fusion.problem, 0.01
+    frames = ps.Wiener(physics, noise=noises, **bare).frames()
+    each = [next(frame.measurements(y)) for frame, y in zip(frames, ys, strict=True)]
+    same = Match(Alignment((0, 0), (1,)), np.zeros((1, 32, 32)), np.zeros((1, 32, 32)), 0)
+    problem, rho = Fusion(each, [same], own_scale=True).problem, 0.01
     x = problem.fit(0 * problem.start, rho, accuracy=1e-5).x[0, 0].numpy()
 
     spectra = [np.fft.fft2(np.roll(np.pad(psf, (0, 27)), -2, (0, 1))) for psf in psfs]
@@ -84,7 +88,7 @@ def test_the_data_step_weighs_each_frame_by_its_noise():
     terms = zip(weights, spectra, ys, strict=True)
     above = sum(w * h.conj() * np.fft.fft2(y) for w, h, y in terms)
     below = np.tensordot(weights, np.abs(spectra) ** 2, 1) + rho
-    np.testing.assert_allclose(x, np.fft.ifft2(above / below).real, atol=3e-3)
+    np.testing.assert_allclose(x, np.fft.ifft2(above / below).real, atol=1e-4)
 
 
 @pytest.mark.parametrize("solver", SOLVERS.values())
@@ -146,8 +150,9 @@ def test_what_only_another_frame_shows_stays_out(alone):
 def test_stars_keep_their_light_and_leave_no_rings():
     stars, places = star_field(SIDE, (20, 200), np.random.default_rng(0))
     sky = np.pad(stars, MARGIN) + 0.1
-    ys = shot(WIDE, scene=sky), 2 * shot(TALL, (1.5, -0.3), seed=1, scene=sky)
-    result = ps.DPIR(CROSSED).solve(ys)
+    psfs = gaussian(19, 1.3, 1.7), gaussian(19, 1.7, 1.3)
+    ys = shot(psfs[0], scene=sky), 2 * shot(psfs[1], (1.5, -0.3), seed=1, scene=sky)
+    result = ps.DPIR(blurs(*psfs)).solve(ys)
     assert result.settings["light_in_points"] > 0.9 * stars.sum()
     fluxes = 49 * ndimage.uniform_filter(result.image - 0.1, 7)[*places.T]
     np.testing.assert_allclose(fluxes, stars[*places.T], rtol=0.02)
