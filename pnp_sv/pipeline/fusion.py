@@ -14,7 +14,7 @@ from pnp_sv.pipeline.survey import Plan
 from pnp_sv.pipeline.tasks import Task
 from pnp_sv.sensor import NoDataError
 from pnp_sv.solvers import Result, Solver
-from pnp_sv.solvers.alignment import Alignment, FaintError, MismatchError, match
+from pnp_sv.solvers.alignment import Alignment, FaintError, MismatchError, align
 from pnp_sv.solvers.frames import Frame, note_faint
 from pnp_sv.solvers.fusion import PER_FRAME
 
@@ -142,7 +142,7 @@ def _aligned(plans: Sequence[Plan], reads: Sequence[Reader], number: int) -> Ali
         tasks = reads[0](block), reads[1](other)
         try:
             first, second = map(_measured, tasks, (plan.solver for plan in plans))
-            shift, gain = match(first, second, None, f"frame {number}").alignment
+            shift, gain = align(first, second, number)
             return Alignment(tuple(np.subtract(shift, _apart(block, other)).tolist()), gain)
         except NoDataError:
             continue

@@ -70,33 +70,41 @@ class Match(NamedTuple):
     disagreement: float
 
 
-def match(first: Measurement, other: Measurement, known: Alignment | None, name: str) -> Match:
-    """Unless the alignment is ``known``, Gauss-Newton steps from the correlation's peak find it."""
-    radius = max(m.sample.model.spot_radius for m in (first, other))
-    ours, theirs = (_View(m, float(np.clip(radius / 2, *_SMOOTHING))) for m in (first, other))
-    units = other.span / first.span
-    if known:
-        shift = np.array(known.shift)
-        pair = _Pair.of(ours, theirs, shift, np.divide(known.gain, units))
-    else:
-        shift = _coarse_shift(ours, theirs, name)
-        for _ in range(_MOST_STEPS):
-            pair = _Pair.of(ours, theirs, shift)
-            shift = shift + (step := pair.step())
-            if abs(step).max() < _SETTLED:
-                break
-        if not ((pair.gain > 0).all() and pair.agreement() > 0.5):
-            raise MismatchError(
-                f"{name} does not show the scene of the first at any shift; give frames of one "
-                "scene, each with its own PSFs, that are not turned or scaled against each other"
-            )
-    gain, ground, excess = map(first.sample.model.array, (pair.gain, pair.ground, pair.excess))
+def align(first: Measurement, other: Measurement, number: int) -> Alignment:
+    """By Gauss-Newton steps from the correlation's peak. Messages give the frame's ``number``."""
+    views = _views(first, other)
+    shift = _coarse_shift(*views, number)
+    for _ in range(_MOST_STEPS):
+        pair = _Pair.of(*views, shift)
+        shift = shift + (step := pair.step())
+        if abs(step).max() < _SETTLED:
+            break
+    if not ((pair.gain > 0).all() and pair.agreement() > 0.5):
+        raise MismatchError(
+            f"frame {number} does not show the scene of the first at any shift; give frames of one "
+            "scene, each with its own PSFs, that are not turned or scaled against each other"
+        )
+    gain = other.span / first.span * first.sample.model.array(pair.gain)
+    return Alignment(tuple(shift.tolist()), tuple(gain.ravel().tolist()))
+
+
+def match(first: Measurement, other: Measurement, alignment: Alignment) -> Match:
+    ours, theirs = _views(first, other)
+    gain = np.reshape(alignment.gain, (-1, *(1 for _ in alignment.shift)))
+    pair = _Pair.of(ours, theirs, np.array(alignment.shift), gain * first.span / other.span)
+    ground, excess = map(first.sample.model.array, (pair.ground, pair.excess))
     return Match(
-        Alignment(tuple(shift.tolist()), tuple((units * gain).ravel().tolist())),
-        other.span * ground + theirs.low - units * gain * ours.low,
+        alignment,
+        other.span * ground + theirs.low - gain * ours.low,
         other.span**2 * excess / ours.passed,
         pair.disagreement(),
     )
+
+
+def _views(first: Measurement, other: Measurement) -> tuple["_View", "_View"]:
+    radius = max(m.sample.model.spot_radius for m in (first, other))
+    width = float(np.clip(radius / 2, *_SMOOTHING))
+    return _View(first, width), _View(other, width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,21 +153,21 @@ class _View:
         return round(self.passed ** (-1 / (self.picture.ndim - 1)) / 2)
 
 
-def _coarse_shift(first: _View, other: _View, name: str) -> np.ndarray:
+def _coarse_shift(first: _View, other: _View, number: int) -> np.ndarray:
     """Each frame's detail is scaled to its local contrast, so that no bright object decides."""
 
     def mean(image: np.ndarray) -> np.ndarray:
         return local_mean(torch.from_numpy(image)[None], max(first.reach, other.reach))[0].numpy()
 
     details = []
-    for view, partner, called in ((first, other, "the first frame"), (other, first, name)):
+    for view, partner, own in ((first, other, 1), (other, first, number)):
         detail = (view.picture - mean(view.picture)) * (view.doubt < 0.5)
         detail = signal.fftconvolve(detail, partner.psfs.mean(0)[None], "same", space(detail))
         power, noise = mean(detail**2), partner.passed * view.variance + _LEAST_NOISE
         details.append((detail * ramp(power / noise, *_CLEAR) / np.sqrt(power + noise)).sum(0))
         if not details[-1].any():
             raise FaintError(
-                f"{called} has no detail above its noise, so it cannot be aligned; give frames "
+                f"frame {own} has no detail above its noise, so it cannot be aligned; give frames "
                 "that all show the scene"
             )
     scores = signal.correlate(*(d.astype(np.float32) for d in details[::-1]), method="fft")

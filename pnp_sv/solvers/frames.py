@@ -10,7 +10,7 @@ from deepinv.physics import LinearPhysics
 
 from pnp_sv.physics import BlurOperator
 from pnp_sv.sensor import Given
-from pnp_sv.solvers.alignment import Alignment, FaintError, Match, match
+from pnp_sv.solvers.alignment import Alignment, FaintError, Match, align, match
 from pnp_sv.solvers.fusion import Fusion
 from pnp_sv.solvers.measurement import Measurement
 
@@ -73,13 +73,14 @@ def fused(
         matches: list[Match | None] = []
         for other, frame in zip(others, frames, strict=True):
             try:
-                found = match(first, other, frame.alignment, f"frame {frame.number}")
+                alignment = frame.alignment or align(first, other, frame.number)
             except FaintError:
                 if index == count and frame.number in unmatched:
                     raise
                 note_faint(frame.number)
                 matches.append(None)
                 continue
+            found = match(first, other, alignment)
             if found.disagreement > _NOTABLE:
                 logger.warning(
                     "frame %d disagrees with the first in places, and counts less there; check its "

@@ -42,7 +42,7 @@ def test_a_stack_is_fused_plane_by_plane_with_the_metadata_of_the_first(caplog):
     ]
     result = deblur_image(images, solver((64, 64)))
     assert (result.axes, result.metadata.channel_names) == ("CYX", ("a", "b"))
-    np.testing.assert_allclose(result.data[0], solver((64, 64)).reconstruct(ys), atol=5e-3)
+    np.testing.assert_allclose(result.data[0], solver((64, 64)).reconstruct(ys), atol=1e-6)
     first, second = record(result)["channels"]
     np.testing.assert_allclose(first["shifts"][1], SHIFT, atol=0.05)
     assert first["gains"][1] == pytest.approx(4, rel=0.01)
