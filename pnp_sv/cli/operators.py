@@ -1,9 +1,10 @@
 """The commands that make an operator from data."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,11 +15,23 @@ from pnp_sv.cli.options import option
 
 lens_option = partial(option, rich_help_panel="Fitting a Seidel lens: give all three")
 
+_FOR_POINTS = "sources", "psf_depth", "bead_diameter", "voxel_size"
+_LENS = "wavelength", "f_number", "pixel_size"
+
 
 def calibrate(
     ctx: typer.Context,
     images: o.Images,
     output: o.OutputFile,
+    target: Annotated[
+        str, option("points for beads or stars; edges for slanted edges or a chequerboard.")
+    ] = "points",
+    sources: Annotated[
+        Path | None, option("A table of the points to use, by x and y, and z in a stack.")
+    ] = None,
+    exclude: Annotated[
+        Path | None, option("An image that is 0 everywhere but in the regions to leave out.")
+    ] = None,
     psf_size: Annotated[
         int | None, option("The PSFs' box, odd. By default it follows the sources.")
     ] = None,
@@ -45,48 +58,33 @@ def calibrate(
     linearize: o.Linearize = None,
     overwrite: o.Overwrite = False,
 ) -> None:
-    """Measure the PSF field from beads or stars, in 3-D from a Z stack.
+    """Measure the PSF field from beads, stars or a chart; in 3-D from a Z stack of beads.
 
-    Also writes a report picture beside the output.
+    Also writes a report picture beside the output, and a table of the points that were found.
     """
-    from pnp_sv.pipeline.datasets import read_frames
+    from pnp_sv.pipeline import targets
+    from pnp_sv.pipeline.batch import images_among
     from pnp_sv.pipeline.keeping import save_operator
-    from pnp_sv.reports import calibration as calibration_report
     from pnp_sv.reports.figures import save_figure
 
-    lens = None
-    if wavelength is not None and f_number is not None and pixel_size is not None:
-        lens = ps.SeidelLens(wavelength=wavelength, f_number=f_number, pixel_size=pixel_size)
-    elif (wavelength, f_number, pixel_size) != (None, None, None):
-        raise ValueError("to fit a lens, give all of --wavelength, --f-number and --pixel-size")
-    files, report = ps.io.find_images(images), output.with_suffix(".report.png")
-    settings = o.values(ctx, "psf_size", "psf_depth", "bead_diameter", "saturation")
-    if (voxel := o.voxel(voxel_size)) and len(voxel) != 3:
-        raise ValueError(f"got --voxel-size {voxel_size}; give Z,Y,X in µm, such as 0.3,0.1,0.1")
-    with _writing([output, report], overwrite, files):
-        # A voxel's depth says that a stack whose axis has no name is along Z.
-        depth = "ZQ" if voxel else "Z"
-        light, read, own = read_frames(
-            files, axes=axes, mosaic=mosaic, linearize=linearize, depth=depth
-        )
-        if light.ndim == 5:
-            settings |= {"volume": True, "voxel_size": voxel or own}
-            if not (voxel or own):
-                _without_voxel(files[0], bead_diameter)
-        elif voxel or psf_depth:
-            raise ValueError(
-                f"--voxel-size and --psf-depth are for Z stacks, and {files[0]} is not one; "
-                "if it is, give its --axes, such as ZYX"
-            )
+    fit, reports, settings = _method(ctx)
+    others = [path for path in (sources, exclude) if path]
+    files = images_among(images, others)
+    report, table = output.with_suffix(".report.png"), output.with_suffix(".sources.csv")
+    written = [output, report, table] if target == "points" else [output, report]
+    with _writing(written, overwrite, [*files, *others]):
+        frames, found = _frames(ctx, files)
+        settings |= found | ({"sources": targets.read_sources(sources, frames)} if sources else {})
+        settings |= {"exclude": targets.read_excluded(exclude, frames)} if exclude else {}
         with progress_bar("Calibrating") as progress:
-            calibration = ps.calibration.fit_beads(
-                light, lens=lens, mosaic=read.mosaic, progress=progress, **settings
-            )
-        save_operator(calibration.physics, output, read.row_order)
-        save_figure(calibration_report.figure(calibration), report)
-    for line in calibration_report.summary(calibration):
+            result = fit(frames.light, mosaic=frames.metadata.mosaic, progress=progress, **settings)
+        save_operator(result.physics, output, frames.metadata.row_order)
+        save_figure(reports.figure(result), report)
+        if table in written:
+            targets.write_sources(table, result.table(), frames)
+    for line in reports.summary(result):
         say(line)
-    say(f"wrote {output} and {report}")
+    say(f"wrote {', '.join(map(str, written[:-1]))} and {written[-1]}")
 
 
 def learn(
@@ -114,7 +112,7 @@ def learn(
 
     settings = o.values(ctx, "rank", "max_parameters", "method", "layers", "downsample", "seconds")
     with _writing([output], overwrite, ps.io.find_images([sharp, blurred])):
-        (x, *_), (y, read, _) = read_pairs(sharp, blurred, axes=axes, linearize=linearize)
+        (x, *_), (y, read, *_) = read_pairs(sharp, blurred, axes=axes, linearize=linearize)
         with progress_bar("Learning") as progress:
             physics = ps.learn_operator(x, y, psf_size, seed=seed, progress=progress, **settings)
         save_operator(physics, output, read.row_order)
@@ -125,11 +123,54 @@ def learn(
     say(f"wrote {output}")
 
 
-def _without_voxel(file: Path, bead_diameter: float) -> None:
-    unknown = f"{file} does not state its voxel size"
-    if bead_diameter:
-        raise ValueError(f"{unknown}, which --bead-diameter needs; give --voxel-size Z,Y,X")
-    say(f"{unknown}, so the operator fits only stacks of the same Z step; see --voxel-size")
+def _method(ctx: typer.Context) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
+    """The fit for the ``--target``, the module that reports on it, and its settings."""
+    from pnp_sv.reports import calibration, chart
+
+    given, settings = ctx.params, o.values(ctx, "psf_size", "saturation")
+    if given["target"] == "edges":
+        for name in (*_FOR_POINTS, *_LENS):
+            if given[name]:
+                raise ValueError(
+                    f"--{name.replace('_', '-')} is for points, not for --target edges"
+                )
+        return ps.calibration.fit_chart, chart, settings
+    if given["target"] != "points":
+        raise ValueError(f"got --target {given['target']}; give points or edges")
+    lens = o.values(ctx, *_LENS)
+    if None not in lens.values():
+        settings["lens"] = ps.SeidelLens(**lens)
+    elif {*lens.values()} != {None}:
+        raise ValueError("to fit a lens, give all of --wavelength, --f-number and --pixel-size")
+    settings |= o.values(ctx, "psf_depth", "bead_diameter")
+    return ps.calibration.fit_beads, calibration, settings
+
+
+def _frames(ctx: typer.Context, files: list[Path]) -> tuple[Any, dict[str, Any]]:
+    """The `Frames` of the files, and the settings that say so if they are Z stacks."""
+    from pnp_sv.pipeline.datasets import read_frames
+
+    given = ctx.params
+    if (voxel := o.voxel(text := given["voxel_size"])) and len(voxel) != 3:
+        raise ValueError(f"got --voxel-size {text}; give Z,Y,X in µm, such as 0.3,0.1,0.1")
+    # A voxel's depth says that a stack whose axis has no name is along Z.
+    depth = "ZQ" if voxel else "Z"
+    frames = read_frames(files, depth=depth, **o.values(ctx, "axes", "mosaic", "linearize"))
+    if frames.light.ndim == 4:
+        if voxel or given["psf_depth"]:
+            raise ValueError(
+                f"--voxel-size and --psf-depth are for Z stacks, and {files[0]} is not one; "
+                "if it is, give its --axes, such as ZYX"
+            )
+        return frames, {}
+    if given["target"] == "edges":
+        raise ValueError(f"{files[0]} is a Z stack; give the chart's plane in focus")
+    if not (voxel or frames.voxel_size):
+        unknown = f"{files[0]} does not state its voxel size"
+        if given["bead_diameter"]:
+            raise ValueError(f"{unknown}, which --bead-diameter needs; give --voxel-size Z,Y,X")
+        say(f"{unknown}, so the operator fits only stacks of the same Z step; see --voxel-size")
+    return frames, {"volume": True, "voxel_size": voxel or frames.voxel_size}
 
 
 def _writing(paths: list[Path], overwrite: bool, inputs: list[Path]) -> AbstractContextManager:

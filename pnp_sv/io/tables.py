@@ -1,8 +1,9 @@
-"""Tables of PSF positions, as people and their spreadsheets save them."""
+"""Tables of positions, as people and their spreadsheets save them."""
 
 import csv
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import charset_normalizer
 import numpy as np
@@ -31,6 +32,13 @@ _COMMENT = re.compile(r"#(?!N/[AV]|[A-Z/0]+[!?])")  # But not a spreadsheet's #V
 Row = tuple[int, list[str]]
 
 
+class Table(NamedTuple):
+    """``columns`` holds the text of further columns by name, in the order of ``positions``."""
+
+    positions: np.ndarray
+    columns: dict[str, list[str]]
+
+
 def read_positions(path: StrPath, *, depth: bool = False) -> np.ndarray:
     """The ``(n, 2)`` rows and columns in a table, in the order of the PSFs.
 
@@ -38,6 +46,11 @@ def read_positions(path: StrPath, *, depth: bool = False) -> np.ndarray:
     Fiji's ``Slice`` numbers the lines. With ``depth``, a column z or a third one without a header
     is read too, and gives ``(n, 3)`` planes, rows and columns.
     """
+    return read_table(path, depth=depth).positions
+
+
+def read_table(path: StrPath, *others: str, depth: bool = False) -> Table:
+    """What `read_positions` gives, and those of the ``others`` that the table has as columns."""
     if Path(path).stat().st_size > MAX_TEXT_BYTES:
         raise ValueError(f"{path} is larger than 16 MiB, the limit for a table")
     text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=np.inf).best()
@@ -47,9 +60,9 @@ def read_positions(path: StrPath, *, depth: bool = False) -> np.ndarray:
             rows = _rows(lines, delimiter)
             for at, (_, cells) in enumerate(rows):
                 if columns := _named_columns(cells):
-                    return _under_header(rows[at], rows[at + 1 :], columns, delimiter, depth)
+                    return _under_header(rows[at:], columns, {*others}, delimiter, depth)
                 if sum(map(_is_number, cells)) >= 2:
-                    return _without_header(rows, at, delimiter, depth)
+                    return Table(_without_header(rows, at, delimiter, depth), {})
         raise ValueError("found no two columns of numbers; give x and y, in pixels")
     except (ValueError, csv.Error) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
@@ -80,9 +93,9 @@ def _named_columns(cells: list[str]) -> list[tuple[int, int]]:
 
 
 def _under_header(
-    header: Row, rows: list[Row], columns: list[tuple[int, int]], delimiter: str, depth: bool
-) -> np.ndarray:
-    line, titles = header
+    rows: list[Row], columns: list[tuple[int, int]], others: set[str], delimiter: str, depth: bool
+) -> Table:
+    line, titles = rows[0]
     names = [_name(title) for title in titles]
     if {"row", "x", "y"} <= set(names) and len(columns) > 1:
         raise ValueError(
@@ -101,12 +114,17 @@ def _under_header(
         if any(cells[len(titles) :]):
             raise ValueError(f"line {line} has more cells than the header has names")
     positions = _numbers(rows, wanted, delimiter)
-    for column in (names.index(name) for name in _NUMBERING if name in names):
-        cells = [cells[column] if column < len(cells) else "" for _, cells in rows]
+    for name in (name for name in _NUMBERING if name in names):
+        cells = _column(rows, names.index(name))
         order = np.array([_value(cell) if _is_number(cell) else np.nan for cell in cells])
         if order.min() in (0, 1) and (np.sort(order) - order.min() == np.arange(len(rows))).all():
-            return positions[order.argsort()]
-    return positions
+            positions, rows = positions[order.argsort()], [rows[i] for i in order.argsort()]
+            break
+    return Table(positions, {name: _column(rows, names.index(name)) for name in others & {*names}})
+
+
+def _column(rows: list[Row], index: int) -> list[str]:
+    return [cells[index] if index < len(cells) else "" for _, cells in rows]
 
 
 def _without_header(rows: list[Row], first: int, delimiter: str, depth: bool) -> np.ndarray:

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,10 +49,7 @@ class Batch:
         suffix: str | None = None,
         extras: Sequence[str] = (),
     ) -> None:
-        named = set(sources)
-        reserved = {os.path.realpath(file) for path in others.values() for file in files_of(path)}
-        found = dict.fromkeys(find_images(sources))
-        files = [file for file in found if file in named or os.path.realpath(file) not in reserved]
+        files = images_among(sources, others.values())
         into_folder = not output.suffix or is_folder(located(output))
         self.single = len(sources) == 1 and not is_folder(sources[0]) and not into_folder
         if not self.single and not is_folder(output) and (output.is_file() or extension(output)):
@@ -114,6 +111,17 @@ class Batch:
             self.count.update(pool.map(attempt, self.jobs))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # An interruption must not wait for all.
+
+
+def images_among(sources: Sequence[Path], others: Iterable[Path]) -> list[Path]:
+    """Each image once. Those of the ``others``, such as a mask, that lie in a folder are none."""
+    named = set(sources)
+    reserved = {os.path.realpath(file) for path in others for file in files_of(path)}
+    found = dict.fromkeys(find_images(sources))
+    files = [file for file in found if file in named or os.path.realpath(file) not in reserved]
+    if not files:
+        raise ValueError(f"{sources[0]} holds no image but those that the options name")
+    return files
 
 
 def _content(source: Path) -> Any:

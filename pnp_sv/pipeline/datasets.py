@@ -18,7 +18,9 @@ class Frames(NamedTuple):
     light: np.ndarray
     metadata: Metadata
     #: That of volumes, if the files state it.
-    voxel_size: tuple[float, float, float] | None = None
+    voxel_size: tuple[float, float, float] | None
+    #: The file of each frame.
+    files: list[Path]
 
 
 def read_frames(
@@ -46,11 +48,13 @@ def read_frames(
             for index in image.indices()
         ]
         light = np.array(planes, float).reshape(-1, image.size("C") * image.colours, *image.shape)
-        found.append(Frames(light, image.metadata, image.voxel_size if image.depth else None))
+        voxel = image.voxel_size if image.depth else None
+        found.append(Frames(light, image.metadata, voxel, [file] * len(light)))
         if _kind(found[-1]) != _kind(found[0]):
             raise ValueError(f"{file} is {_kind(found[-1])}, but {files[0]} is {_kind(found[0])}")
     light = np.concatenate([frames.light for frames in found])
-    return Frames(light, replace(found[0].metadata, row_order=row_order), found[0].voxel_size)
+    metadata = replace(found[0].metadata, row_order=row_order)
+    return Frames(light, metadata, found[0].voxel_size, [f for one in found for f in one.files])
 
 
 def read_pairs(

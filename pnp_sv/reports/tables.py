@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Iterable
 from dataclasses import fields
 from typing import NamedTuple
 
@@ -80,15 +81,17 @@ def _with_spread(values: list[float]) -> str:
 
 def as_csv(results: Results) -> str:
     """One row for each case."""
+    names = [field.name for field in fields(Case) if field.name != "file"]
+    return csv_text([names, *([getattr(case, name) for name in names] for case in results.cases)])
 
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
     def cell(value: object) -> object:
         # A spreadsheet would run text that begins like a formula.
         risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
         return f"'{value}" if risky else "unavailable" if value is None else value
 
-    names, text = [field.name for field in fields(Case) if field.name != "file"], io.StringIO()
-    rows = [[cell(getattr(case, name)) for name in names] for case in results.cases]
-    csv.writer(text).writerows([names, *rows])
+    csv.writer(text := io.StringIO()).writerows(map(cell, row) for row in rows)
     return text.getvalue()
 
 
