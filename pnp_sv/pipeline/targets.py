@@ -1,7 +1,9 @@
 """The files beside a calibration's pictures: tables of sources, and masks of what to leave out."""
 
+import logging
 import math
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from pnp_sv.io.tables import read_table
 from pnp_sv.physics.checks import by
 from pnp_sv.pipeline.datasets import Frames, read_frames
 from pnp_sv.reports.tables import csv_text
+
+logger = logging.getLogger("pnp_sv")
 
 # Lines of different channels are one source if they lie within this many pixels of each other.
 _SAME_SOURCE = 3
@@ -53,6 +57,9 @@ def read_sources(path: Path, frames: Frames) -> list[np.ndarray]:
     used = np.isin(verdicts, [Verdict.USED, ""])
     if not used.any():
         raise ValueError(f"{path} has no line whose verdict is '{Verdict.USED}'")
+    if others := Counter(verdicts[~used].tolist()):
+        counts = ", ".join(f"{n} '{verdict}'" for verdict, n in others.most_common())
+        logger.warning("%s: lines not taken, since they do not say 'used': %s", path, counts)
     channels = np.array(columns.get("channel", [""] * len(places)))
     shown = (
         _in_pictures(path, columns["picture"], count) if "picture" in columns else [used] * count

@@ -39,7 +39,7 @@ def frames(*shape, **metadata):
 
 
 def test_sources_and_a_mask_are_those_of_python_and_the_table_gives_the_reasons(run):
-    ps.write_image("in/beads.npy", beads := slide(PLACES))
+    ps.write_image("in/beads.npy", beads := np.float32(slide(PLACES)))
     mask = np.zeros(SHAPE, bool)
     mask[42:, 62:] = True
     ps.write_image("in/mask.png", np.uint8(255 * mask))
@@ -62,7 +62,7 @@ def test_the_table_is_read_back_for_each_picture_and_names_stay_text(run):
     Path("a.sources.csv").write_text(text, encoding="utf-8")
     again = "calibrate", *names, "--sources", "a.sources.csv", "--overwrite", "-o"
     run(*again, "a.safetensors", refused="a.sources.csv is an input")
-    run(*again, "b.safetensors")
+    assert "1 'dust'" in run(*again, "b.safetensors").stderr
     edited, table = lines("a.sources.csv"), lines("b.sources.csv")
     assert len(table) == 18
     assert places_of(table, "not given") == places_of(edited, "dust")
