@@ -27,10 +27,14 @@ def deblur(
     images: o.Images,
     output: o.Output,
     psf: Annotated[
-        str | None, o.blur(f"{_PSF} Or auto, to estimate it.", metavar="FILE|auto")
+        list[str] | None,
+        o.blur(f"{_PSF} Or auto, to estimate it. --fuse takes one for each.", metavar="FILE|auto"),
     ] = None,
     refine: Annotated[bool, o.blur("Mend the given blur from the image.", "--refine")] = False,
     save_psf: SavePsf = None,
+    fuse: Annotated[
+        bool, solving("Make one result of several frames of one scene.", "--fuse")
+    ] = False,
     solver: Annotated[str, solving("dpir, hqs, red, fista, rl, wiener or shivanet.")] = "dpir",
     denoiser: Annotated[
         str | None, solving("A prior's name, such as drunet or tv, or a trained file.")
@@ -80,21 +84,23 @@ def deblur(
     The blur is --psf, --fwhm, a lens or a microscope. By default it is the file's microscope.
     """
     from pnp_sv.cli.restoring import Restoring
-    from pnp_sv.cli.running import each_image
+    from pnp_sv.cli.running import all_images, each_image
     from pnp_sv.pipeline.workers import workers_at
 
-    restoring = Restoring(ctx)
-    source = blur.source(ctx, psf, refine=refine, pixels=restoring.pixels)
-    with workers_at(scheduler) as workers:
-        each_image(
-            ctx,
-            source,
-            partial(restoring.restore, workers),
-            restoring.inputs,
-            extras=[".preview.png"] * preview,
-            large=True,
-            at_once=workers.files_at_once,
+    names: list[Any] = psf or [None]
+    if len(names) > 1 and not fuse:
+        raise ValueError(
+            f"got --psf {len(names)} times; give one, or --fuse for frames of one scene"
         )
+    restoring, extras = Restoring(ctx), [".preview.png"] * preview
+    sources = [blur.source(ctx, name, refine=refine, pixels=restoring.pixels) for name in names]
+    with workers_at(scheduler) as workers:
+        restore, inputs = partial(restoring.restore, workers), restoring.inputs
+        if fuse:
+            all_images(ctx, sources, restore, inputs, extras=extras)
+        else:
+            at_once = workers.files_at_once
+            each_image(ctx, sources[0], restore, inputs, extras=extras, large=True, at_once=at_once)
 
 
 @o.including(blur.options)

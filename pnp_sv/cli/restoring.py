@@ -48,13 +48,16 @@ class Restoring:
         self.pixels = Pixels(used, given["linearize"], given["saturation"])
 
     def restore(
-        self, workers: Workers, job: Job, image: ps.Image, physics: Any, record: dict[str, Any]
+        self, workers: Workers, job: Job, image: Any, physics: Any, record: dict[str, Any]
     ) -> ps.Image:
-        self._solver = self._solver or self._built(physics)
+        """With lists of images and operators, the frames are fused."""
+        solver = self._solver = (
+            self._solver.through(physics) if self._solver else self._built(physics)
+        )
         with progress_bar(job.source.name) as progress:
             result = ps.pipeline.deblur_image(
                 image,
-                self._solver.through(physics),
+                solver,
                 weights=self.pixels.weights,
                 linearize=self.pixels.linearize,
                 memory=self.given["memory"],
@@ -65,14 +68,15 @@ class Restoring:
                 name=str(job.source),
             )
         for preview in job.extras:
-            save_figure(_preview(image, result, physics), preview)
+            first = image[0] if isinstance(image, list) else image
+            save_figure(_preview(first, result, solver.physics), preview)
         return result
 
     def _built(self, physics: Any) -> ps.Solver:
         return make_solver(self.given["solver"], physics, **self.settings)
 
 
-def _preview(before: ps.Image, after: ps.Image, physics: ps.BlurOperator) -> Any:
+def _preview(before: ps.Image, after: ps.Image, physics: Any) -> Any:
     """The middle plane of an image, or views of its middle volume, in green if it is RGB."""
     if len(physics.shape) == 3:
         before, after = before.as_volumes(), after.as_volumes()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,19 @@ from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
 from pnp_sv.io.writing import check_writable
 from pnp_sv.pipeline.assembly import outline
-from pnp_sv.pipeline.batch import Batch, Job
+from pnp_sv.pipeline.batch import Batch, Job, images_among
 from pnp_sv.pipeline.estimation import summary
 from pnp_sv.pipeline.keeping import keeping
 from pnp_sv.pipeline.operators import OperatorSource
+from pnp_sv.pipeline.outputs import Guard
 
 # These options say where files are and how work is shared out. They do not make it another job.
 _PLACES = {"images", "output", "suffix", "overwrite", "preview", "save_psf"}
 _PLACES |= {"scheduler", "device", "memory"}
 
-#: From a job, its image, its operator and what the history says of that, to the result.
-Transform = Callable[[Job, ps.Image, ps.BlurOperator, dict[str, Any]], ps.Image]
+#: From a job, its image, its operator and what the history says of that, to the result. Frames
+#: that are fused come as a list of images and a list of operators.
+Transform = Callable[[Job, Any, Any, dict[str, Any]], ps.Image]
 
 
 def each_image(
@@ -74,6 +77,39 @@ def each_image(
         say(counts.format_map(batch.count))
     if batch.count["failed"]:
         raise typer.Exit(1)
+
+
+def all_images(
+    ctx: typer.Context,
+    sources: list[OperatorSource],
+    transform: Transform,
+    inputs: dict[str, Path | None],
+    *,
+    extras: Sequence[str],
+) -> None:
+    """Make one result of all the images. Each has its own source, unless there is only one."""
+    given, target = ctx.params, Path(ctx.params["output"])
+    named = [*inputs.values(), *map(_file, sources), sources[0].positions]
+    others = [path for path in named if path]
+    paths = images_among(list(map(Path, given["images"])), others)
+    if len(paths) == 1:
+        raise ValueError(f"--fuse needs several frames of one scene, and got only {paths[0]}")
+    if len(sources) not in (1, len(paths)):
+        raise ValueError(
+            f"got {len(paths)} images and --psf {len(sources)} times; give one for all, or one for "
+            "each in their order"
+        )
+    if given["save_psf"] is not None:
+        raise ValueError("--save-psf keeps one operator, and --fuse has one for each image")
+    job = Job(paths[0], target, tuple(Path(f"{target}{end}") for end in extras))
+    with Guard([*paths, *others], overwrite=given["overwrite"]).writing(target, *job.extras):
+        images = [_read(ctx, path, large=True) for path in paths]
+        check_writable(target, outline(images[0]), given["dtype"])
+        operators, records = [], []
+        for source, path, image in zip(cycle(sources), paths, images):
+            operators.append(_operator(source, path.name, image))
+            records.append({"image": path.name} | source.record(image))
+        _write(ctx, target, transform(job, images, operators, {"fused": records}))
 
 
 def _read(ctx: typer.Context, path: Path, *, large: bool) -> ps.Image:
