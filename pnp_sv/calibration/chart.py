@@ -15,7 +15,7 @@ import numpy as np
 from pnp_sv.calibration.chart_evidence import Estimate
 from pnp_sv.calibration.chart_field import Shapes, Terms
 from pnp_sv.calibration.chart_picture import Picture
-from pnp_sv.calibration.chart_psfs import error_of, mtf, node_psfs
+from pnp_sv.calibration.chart_psfs import error_of, mtf, node_psfs, positive
 from pnp_sv.calibration.chart_view import MISFIT, Reading, View
 from pnp_sv.calibration.coverage import CoverageWarning, uncovered
 from pnp_sv.calibration.edges import Edges, Verdict
@@ -54,19 +54,26 @@ class PictureFit:
 
 @dataclass(frozen=True)
 class ChartCalibration:
-    """``uncovered`` is a coarse map of where the field is far from any used edge."""
+    """What pictures of a chart showed of a lens.
+
+    Attributes:
+        physics: The operator. Its PSFs have no negative taps, as Richardson-Lucy needs.
+        measured: The same as it was fitted. A blur under a pixel wide has negative lobes.
+        uncovered: A coarse map of where the field is far from any used edge.
+    """
 
     physics: ShiftVaryingBlur
+    measured: ShiftVaryingBlur
     pictures: list[PictureFit]
     uncovered: np.ndarray
 
     def mtf(self, places: Any, frequencies: Any) -> np.ndarray:
         """The ``(places, C, 2, frequencies)`` MTF for radial lines, and for tangential ones.
 
-        ``places`` are (row, col), and ``frequencies`` in cycles a pixel. This is the operator's
-        MTF, which leaves out the aperture of the pixels.
+        ``places`` are (row, col), and ``frequencies`` in cycles a pixel. This is the MTF of
+        the optics, which leaves out the aperture of the pixels.
         """
-        return mtf(self.physics, np.reshape(places, (-1, 2)).astype(float), np.ravel(frequencies))
+        return mtf(self.measured, np.reshape(places, (-1, 2)).astype(float), np.ravel(frequencies))
 
 
 def fit_chart(
@@ -125,9 +132,6 @@ def fit_chart(
         message = f"{far.mean():.0%} of the field is far from any edge; its PSFs are extrapolated"
         warnings.warn(message, CoverageWarning, stacklevel=2)
 
-    nodes = np.minimum(np.array(shape) // 16 + 2, _MOST_NODES)
-    positions = corner_to_corner(tuple(nodes.tolist()), shape)
-    psfs = node_psfs([estimate.field for estimate in estimates], positions, places, psf_size)
     report = {
         "edges": dict(Counter(str(verdict) for fit in fits for verdict in fit.verdicts)),
         "residual": float(np.nanmedian(np.concatenate([fit.residuals for fit in fits]))),
@@ -135,10 +139,23 @@ def fit_chart(
         "overexposed": overexposed,
         "uncovered": float(far.mean()),
     }
-    error = min(float(np.hypot(max(map(error_of, estimates)), misfit)), 0.5)
-    arguments = {"psfs": psfs, "shape": shape, "positions": positions, "error": error}
-    physics = ShiftVaryingBlur.rebuild(arguments | {"report": {"chart": report}})
-    return ChartCalibration(physics, fits, far)
+    return ChartCalibration(*_operators(estimates, places, psf_size, report), fits, far)
+
+
+def _operators(
+    estimates: list[Estimate], places: np.ndarray, psf_size: int | None, report: dict[str, Any]
+) -> tuple[ShiftVaryingBlur, ShiftVaryingBlur]:
+    """The operator for solvers, and the one with the PSFs as they were measured."""
+    shape = estimates[0].field.terms.shape
+    nodes = np.minimum(np.array(shape) // 16 + 2, _MOST_NODES)
+    positions = corner_to_corner(tuple(nodes.tolist()), shape)
+    measured = node_psfs([estimate.field for estimate in estimates], positions, places, psf_size)
+    psfs = np.stack([positive(own) for own in measured.swapaxes(0, 1)], 1)
+    error = max(map(error_of, estimates, (psfs - measured).swapaxes(0, 1)))
+    settings = {"shape": shape, "positions": positions, "report": {"chart": report}}
+    settings["error"] = min(float(np.hypot(error, report["misfit"])), 0.5)
+    first, second = (ShiftVaryingBlur.rebuild(settings | {"psfs": a}) for a in (psfs, measured))
+    return first, second
 
 
 def _shapes(found: list[Edges], psf_size: int | None) -> Shapes:

@@ -26,7 +26,7 @@ def node_psfs(
     common = np.mean([centroids(psfs) for psfs in channels], 0)
     channels = [shifted(psfs, -common) for psfs in channels]
     size = size or max(map(_box, channels))
-    return np.stack([_positive(reboxed(psfs, (size, size))) for psfs in channels], 1)
+    return np.stack([reboxed(psfs, (size, size)) for psfs in channels], 1)
 
 
 def _box(psfs: np.ndarray) -> int:
@@ -36,7 +36,7 @@ def _box(psfs: np.ndarray) -> int:
     return 2 * np.flatnonzero(np.quantile(abs(beyond), 0.9, 0) > _LOST).max(initial=0).item() + 5
 
 
-def _positive(psfs: np.ndarray) -> np.ndarray:
+def positive(psfs: np.ndarray) -> np.ndarray:
     """The PSFs without negative taps that blur a photograph most nearly as these do, by ADMM.
 
     Plain clipping would change their low frequencies, which the chart has measured best.
@@ -47,21 +47,22 @@ def _positive(psfs: np.ndarray) -> np.ndarray:
     inside = np.indices(size).max(0) < side
     # A photograph's power is 1 / f², and the penalty equals that at f = 0.1.
     squared = fft.fftfreq(size[0])[:, None] ** 2 + fft.rfftfreq(size[1]) ** 2
-    held, positive, dual = np.float32(1 / (1 + squared / 0.1**2)), wanted, np.zeros_like(wanted)
+    held, best, dual = np.float32(1 / (1 + squared / 0.1**2)), wanted, np.zeros_like(wanted)
     for _ in range(40):
-        free = positive + fft.irfft2(held * fft.rfft2(wanted - positive + dual), size)
-        positive = free.clip(0) * inside
-        dual = free - positive
-    return positive[:, :side, :side] / positive.sum((1, 2), keepdims=True)
+        free = best + fft.irfft2(held * fft.rfft2(wanted - best + dual), size)
+        best = free.clip(0) * inside
+        dual = free - best
+    return best[:, :side, :side] / best.sum((1, 2), keepdims=True)
 
 
-def error_of(estimate: Estimate) -> float:
-    """The rms error in a photograph that the doubt about the field causes, over the frame."""
+def error_of(estimate: Estimate, changes: np.ndarray) -> float:
+    """The rms error in a photograph: from the posterior, and from ``changes`` made to the PSFs."""
     rng, shape = np.random.default_rng(0), estimate.field.terms.shape
     places = grid_positions(*[(np.arange(6) + 0.5) * n / 6 for n in shape])
     best = estimate.field.gathering(places)
     errors = np.concatenate([estimate.drawn(rng).gathering(places) - best for _ in range(6)])
-    return float(natural_gram(torch.from_numpy(errors)[None]).mean().sqrt())
+    doubt, changed = (natural_gram(torch.from_numpy(a)[None]) for a in (errors, changes))
+    return float((doubt.mean() + changed.median()).sqrt())
 
 
 def mtf(physics: ShiftVaryingBlur, places: np.ndarray, frequencies: np.ndarray) -> np.ndarray:

@@ -134,15 +134,10 @@ class Tiles:
 
     @cached_property
     def _unaliasing(self) -> np.ndarray:
-        """From half pixels to whole ones: a Gaussian, and then the filter that best undoes it."""
+        """From half pixels to whole ones. A frequency is weakened against the one it folds onto."""
         count = self.side + 2 * self.radius + 8
         f = fft.rfftfreq(2 * count, 0.5)
-        # A frequency f and its alias 1 - f have the powers f⁻⁴ and (1 - f)⁻⁴ in an edge's averages.
-        passed, share = (
-            np.exp(-2 * (np.pi * _UNALIASED * f) ** 2),
-            (1 - f) ** 4 / ((1 - f) ** 4 + f**4),
-        )
-        taps = fft.irfft(passed / (share * passed + (share * passed)[::-1]))
+        taps = fft.irfft(np.exp(-2 * (np.pi * _UNALIASED) ** 2 * (f**2 - (1 - f) ** 2).clip(0)))
         return np.float32(taps[2 * np.arange(4, count - 4)[:, None] - np.arange(2 * count)])
 
 

@@ -64,16 +64,9 @@ def find_edges(picture: np.ndarray, hidden: np.ndarray) -> Edges:
     for index in np.flatnonzero(verdicts == Verdict.USED):
         rises[index], verdicts[index] = _profile(shade, points[index])
     cornered = _corners(outline, verdicts == Verdict.USED, rises)
-    # A chart's edges are long, and end in corners or at the rim. Shorter ones hang on to those.
-    after, before = outline.following, outline.following.argsort()
-    ends = (
-        cornered | (verdicts[after] == Verdict.RIM),
-        (cornered | (verdicts == Verdict.RIM))[before],
-    )
-    sure = ends[0] & ends[1] & (outline.lengths > 2 * np.maximum(_SHORTEST, rises))
-    held = sure | (cornered & sure[after]) | (cornered & sure)[before]
+    held = _in_figures(replace(outline, cornered=cornered), verdicts == Verdict.RIM, rises)
     verdicts[(verdicts == Verdict.USED) & ~held] = Verdict.STRAY
-    outline = replace(outline, cornered=cornered & held & held[after])
+    outline = replace(outline, cornered=cornered & held & held[outline.following])
     return Edges(outline.moved(np.zeros(points.shape[:2])), verdicts, rises)
 
 
@@ -83,6 +76,22 @@ def _corners(outline: Outline, straight: np.ndarray, rises: np.ndarray) -> np.nd
     angled = abs(np.sum(outline.normals * outline.normals[after], 1)) < np.cos(np.pi / 6)
     gaps = np.hypot(*(outline.points[:, -1] - outline.points[after, 0]).T)
     return straight & straight[after] & angled & (gaps < _SHORTEST + rises)
+
+
+def _in_figures(outline: Outline, rim: np.ndarray, rises: np.ndarray) -> np.ndarray:
+    """Which sides belong to a chart's figure, and are not just straight by chance.
+
+    Such a side is long, and has a corner with another long one or ends cleanly both ways. It
+    vouches for the shorter sides at its corners.
+    """
+    after, before, cornered = outline.following, outline.following.argsort(), outline.cornered
+
+    def beside(sides: np.ndarray) -> np.ndarray:
+        return (cornered & sides[after]) | (cornered & sides)[before]
+
+    long = outline.lengths > 2 * np.maximum(_SHORTEST, rises)
+    sure = long & (beside(long) | ((cornered | rim[after]) & (cornered | rim)[before]))
+    return sure | beside(sure)
 
 
 def _shade(picture: np.ndarray, hidden: np.ndarray) -> np.ndarray:
@@ -149,7 +158,7 @@ def _side(run: np.ndarray, on_rim: bool, diagonal: float) -> tuple[np.ndarray, V
 
 
 def _profile(shade: np.ndarray, points: np.ndarray) -> tuple[float, Verdict]:
-    """How many pixels a side takes to rise from 10 to 90%, and whether it is a step of the chart."""
+    """The pixels that a side takes to rise from 10 to 90%, and whether it is the chart's step."""
     chord, quarter = points[-1] - points[0], len(STEPS) // 4
     length = np.hypot(*chord) + 1e-9
     reach = int(min(0.6 * length + 2, 100))

@@ -28,8 +28,9 @@ def summary(calibration: ChartCalibration) -> list[str]:
     ]
     if found["overexposed"] >= 0.005:
         lines.append(f"overexposed: {found['overexposed']:.0%} of the chart")
-    for index, halves in enumerate(_mtf50(_curves(calibration)).swapaxes(0, 1)):
-        parts = [f"{r:.3f}/{t:.3f} at {h:.0%}" for h, (r, t) in zip(_HEIGHTS, halves, strict=True)]
+    halves = {height: _mtf50(curves) for height, curves in _curves(calibration).items()}
+    for index in range(physics.channels):
+        parts = ["{:.3f}/{:.3f} at {:.0%}".format(*own[index], h) for h, own in halves.items()]
         name = f"channel {index} " * (physics.channels > 1)
         lines.append(f"{name}MTF50, radial/tangential, by field height: {', '.join(parts)}")
     return [
@@ -50,9 +51,9 @@ def figure(calibration: ChartCalibration) -> Figure:
     for index, (field, plot, chart) in enumerate(axes[1:]):
         name = f", channel {index}" * (physics.channels > 1)
         draw_field(field, physics, "Fitted PSFs" + name, channel=index)
-        for k, (radial, tangential) in enumerate(curves[:, index]):
-            plot.plot(_FREQUENCIES, radial, f"C{k}-", label=f"{_HEIGHTS[k]:.0%}")
-            plot.plot(_FREQUENCIES, tangential, f"C{k}--")
+        for k, (height, own) in enumerate(curves.items()):
+            plot.plot(_FREQUENCIES, own[index, 0], f"C{k}-", label=f"{height:.0%}")
+            plot.plot(_FREQUENCIES, own[index, 1], f"C{k}--")
         plot.set(xlim=(0, 0.5), ylim=(0, 1), xlabel="cycles a pixel")
         plot.set_title("MTF of radial lines, and dashed of tangential ones", fontsize=11)
         plot.legend(title="field height", frameon=False)
@@ -95,13 +96,20 @@ def _draw_edges(
     text.set_axis_off()
 
 
-def _curves(calibration: ChartCalibration) -> np.ndarray:
-    """The ``(heights, C, 2, frequencies)`` MTF, averaged over the four half diagonals."""
-    shape = calibration.physics.shape
-    centre = (np.array(shape) - 1) / 2
-    places = centre + np.multiply.outer(_HEIGHTS, corner_to_corner((2, 2), shape) - centre)
-    curves = calibration.mtf(places, _FREQUENCIES)
-    return curves.reshape(len(_HEIGHTS), 4, *curves.shape[1:]).mean(1)
+def _curves(calibration: ChartCalibration) -> dict[float, np.ndarray]:
+    """By field height, the ``(C, 2, frequencies)`` MTF: the mean of the half diagonals.
+
+    Places that are far from any edge are left out, unless all are.
+    """
+    shares = 0.5 + np.multiply.outer(_HEIGHTS, corner_to_corner((2, 2), (2, 2)) - 0.5)
+    cells = (shares * calibration.uncovered.shape).astype(int)
+    far = calibration.uncovered[cells[..., 0], cells[..., 1]]
+    places, near = shares * (np.array(calibration.physics.shape) - 1), ~far | far.all()
+    return {
+        height: calibration.mtf(own[kept], _FREQUENCIES).mean(0)
+        for height, own, kept in zip(_HEIGHTS, places, near, strict=True)
+        if kept.any()
+    }
 
 
 def _mtf50(curves: np.ndarray) -> np.ndarray:
