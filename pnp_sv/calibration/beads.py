@@ -13,7 +13,7 @@ from pnp_sv.calibration.colour import Shifts, anchor, moved
 from pnp_sv.calibration.coverage import CoverageWarning
 from pnp_sv.calibration.inputs import MAX_PSF_SIZE, as_masks, as_pictures, as_places, check_side
 from pnp_sv.calibration.selection import Selection, select
-from pnp_sv.calibration.sources import Source, Verdict, read_mosaic, read_plane, wide_reach
+from pnp_sv.calibration.sources import Verdict, read_mosaic, read_plane
 from pnp_sv.calibration.stacks import box_for, read_stack
 from pnp_sv.calibration.stamps import enclosing, reboxed
 from pnp_sv.calibration.volume_field import MOST_SIDES, node_grid
@@ -122,10 +122,9 @@ def fit_beads(
         )
         for c in range(count)
     ]
+    box: Shape | None = (int(psf_size),) * 2 if psf_size else None
     if volume:
         box = _volume_box(found, psf_depth, psf_size)
-    else:
-        box = (int(psf_size or max(_box(own.sources, shape) for own in found)),) * 2
     # The length of a pixel along a row, as a number of steps along each axis.
     steps = voxel[-1] / np.array(voxel) if voxel else np.ones(len(shape))
 
@@ -156,7 +155,7 @@ def _operator(
     positions = node_grid(tuple(nodes.tolist()), shape, places)
     fields, offsets = [channel.field(positions) for channel in channels], shifts(positions)
 
-    needed = np.array(fields[0].shape[1:])
+    needed = np.max([psfs.shape[1:] for psfs in fields], 0)
     if len(shape) == 3:
         needed = np.max([enclosing(psfs.mean(0), *_ENCLOSED) for psfs in fields], 0)
     needed = (needed + 2 * abs(offsets).max((0, 1)).round().astype(int)).clip(max=MAX_PSF_SIZE)
@@ -172,11 +171,6 @@ def _operator(
         return ShiftVaryingBlur(
             psfs, shape, positions=positions, voxel_size=voxel, error=error, report=report
         )
-
-
-def _box(sources: list[Source], shape: Shape) -> int:
-    """Room for the widest sources and their faint wings."""
-    return int(min(2 * np.ceil(1.6 * wide_reach(sources)) + 1, MAX_PSF_SIZE, (min(shape) - 2) | 1))
 
 
 def _volume_box(found: list[Selection], depth: int | None, side: int | None) -> Shape:

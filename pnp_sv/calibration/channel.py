@@ -64,7 +64,7 @@ def fit_channel(
     planes: list[Plane],
     sources: list[Source],
     aside: list[Source],
-    box: Shape,
+    box: Shape | None,
     lens: SeidelLens | None,
     diameter: float,
     steps: np.ndarray,
@@ -82,7 +82,7 @@ def fit_channel(
         return _positive(shifted(psfs, -centroids(_positive(psfs * support))) * support)
 
     centres = stamps.places
-    if len(box) == 2:
+    if len(shape) == 2:
         support = stamps.support()
         centres = centres + centroids(_positive(smooth(centres) * support))
 

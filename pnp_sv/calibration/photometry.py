@@ -1,244 +1,64 @@
-"""Sources and their PSF field, fitted in turn. Neighbours are subtracted, not dropped."""
+"""Sources and their PSF field, fitted in turn."""
 
-from collections.abc import Iterator
 from itertools import compress
 
 import numpy as np
-from scipy import ndimage, sparse
-from scipy.sparse.linalg import LinearOperator, cg, spsolve
-from scipy.spatial import KDTree
 
+from pnp_sv.calibration.clumps import misfitting, suspect
+from pnp_sv.calibration.ground import DOUBT, FILTER, QUIETER
+from pnp_sv.calibration.inputs import MAX_PSF_SIZE
+from pnp_sv.calibration.scene import Field, Scene
 from pnp_sv.calibration.smooth_field import SmoothField
-from pnp_sv.calibration.sources import Plane, Source, Verdict
-from pnp_sv.calibration.stamps import (
-    Stamps,
-    each,
-    enclosing,
-    energy,
-    middle,
-    shifted,
-    smoothed,
-)
+from pnp_sv.calibration.sources import Plane, Source, Verdict, extent, side_for
+from pnp_sv.calibration.stamps import Stamps, each, enclosing, energy, middle, reboxed, smoothed
 from pnp_sv.calibration.volume_field import VolumeField
-from pnp_sv.filters import fill, space
 from pnp_sv.physics.boundary import Shape
 
-Field = SmoothField | VolumeField
-
 _ROUNDS = 7
-_CANDIDATES = Verdict.USED, Verdict.CLUMP
+# Sources with these verdicts are judged anew in each round.
+_CANDIDATES = Verdict.USED, Verdict.CLUMP, Verdict.CROWDED
 # A 3-D source is placed and judged by its core: a box of this many times its FWHM.
 _CORE = 4
-# One that the residual reveals is worth modelling if it has this share of the usual flux.
-_FAINTEST = 0.03
-# A 3-D source claims at least as if it had this share of its peak, so that its cone can grow.
-# Beyond this many pixels that claim fades, and light goes rather to a nearer source.
-_CONE, _NEAR = 1e-3, 16
-# In a mosaic, detail that less than this share of the sources show is left to interpolation.
-_RIDGE = 0.1
-
-
-class Scene:
-    """The sources of one plane or stack as a model of its light. Each fills a ``box``."""
-
-    def __init__(self, plane: Plane, sources: list[Source], box: Shape) -> None:
-        self.plane, self.box = plane, box
-        self.sources = sources
-        self.own = np.zeros((len(self.sources), *box), plane.pixels.dtype)
-        self.residual = plane.light * plane.valid
-        #: The light, less what the model has outside the sources' cores.
-        self.inner = self.residual
-
-    @property
-    def places(self) -> np.ndarray:
-        return np.reshape([source.place for source in self.sources], (-1, len(self.box)))
-
-    def _pixels(self, box: Shape) -> tuple[np.ndarray, np.ndarray]:
-        """The flat indices into the plane of a ``box`` at each source, and which can be used."""
-        shape, centres = self.plane.pixels.shape, self.places.round().astype(int)
-        steps = np.indices(box, sparse=True)
-        where = [
-            centre.reshape(-1, *(1 for _ in box)) + step - side // 2
-            for centre, step, side in zip(centres.T, steps, box, strict=True)
-        ]
-        return np.ravel_multi_index(where, shape, "clip"), self.cut(self.plane.valid, box)
-
-    def _overlaps(self, box: Shape) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
-        """For each source, the same pixels as a part of the plane and as a part of its ``box``."""
-        for first in self.places.round().astype(int) - np.array(box) // 2:
-            start = first.clip(0)
-            stop = np.minimum(first + box, self.plane.pixels.shape).clip(start)
-            yield tuple(map(slice, start, stop)), tuple(map(slice, start - first, stop - first))
-
-    def cut(self, image: np.ndarray, box: Shape) -> np.ndarray:
-        """The ``box`` of ``image`` at each source, with zeros beyond its edges."""
-        stamps = np.zeros((len(self.sources), *box), image.dtype)
-        for stamp, (there, here) in zip(stamps, self._overlaps(box), strict=True):
-            stamp[here] = image[there]
-        return stamps
-
-    def _pasted(self, stamps: np.ndarray, join: np.ufunc = np.add) -> np.ndarray:
-        """The plane that has each stamp at its source."""
-        image = np.zeros(self.plane.pixels.shape, stamps.dtype)
-        for stamp, (there, here) in zip(stamps, self._overlaps(stamps.shape[1:]), strict=True):
-            join(image[there], stamp[here], out=image[there])
-        return image
-
-    def fit(self, field: Field, core: Shape) -> None:
-        """Fit every flux and position, draw the sources, and measure the background under them."""
-        psfs = field(self.places)
-        self.box = psfs.shape[1:]
-        # Drawing a volume costs far more than a step, so it takes two steps for each drawing.
-        for _ in range(len(self.box) - 1):
-            self._step(middle(psfs, tuple(np.minimum(np.add(core, 8), self.box))), core)
-        self.own = shifted(psfs, self.places - self.places.round())
-        self.own *= self._fluxes()
-        model = self._pasted(self.own)
-        self.plane.settle(model)
-        self.residual = (self.plane.light - model) * self.plane.valid
-        self.inner = self.residual + self._pasted(middle(self.own, core))
-
-    def _step(self, psfs: np.ndarray, core: Shape) -> None:
-        """One Gauss-Newton step on every flux and position together."""
-        plane = self.plane
-        index, usable = self._pixels(core)
-        drawn = shifted(psfs, self.places - self.places.round(), core).astype(float)
-        free = each([not source.anchored for source in self.sources], drawn)
-        slopes = np.gradient(-drawn * free, axis=space(drawn))
-        columns = np.stack([drawn, *slopes], 1) * (usable & plane.sites.ravel()[index])[:, None]
-        count, pixels = len(drawn) * columns.shape[1], drawn[0].size
-        touched, rows = np.unique(index, return_inverse=True)
-        rows = np.broadcast_to(rows.reshape(index.shape)[:, None], columns.shape).ravel()
-        design = sparse.csr_array(
-            (columns.ravel(), rows, np.arange(count + 1) * pixels), (count, len(touched))
-        )
-        normal = design @ design.T
-        normal += sparse.diags_array(1e-4 * normal.diagonal() + 1e-12)
-        solution = spsolve(normal.tocsc(), design @ self.inner.ravel()[touched].astype(float))
-        for source, (flux, *moment) in zip(
-            self.sources, solution.reshape(len(drawn), -1), strict=True
-        ):
-            if flux > 0:  # Differences understate a sharp PSF's slope, so take a short step.
-                source.place = source.place + np.clip(0.7 * np.array(moment) / flux, -1, 1)
-            source.flux = max(flux, 0)
-
-    def _fluxes(self) -> np.ndarray:
-        return each([source.flux for source in self.sources], self.own)
-
-    def _claims(self) -> np.ndarray:
-        """In what proportions the sources share each pixel."""
-        if not self.own.any():
-            steps = np.indices(self.box) - each(np.array(self.box) // 2, self.own)
-            claims = self._fluxes() * np.exp(-np.linalg.norm(steps, axis=0)).astype(self.own.dtype)
-        elif len(self.box) == 2:
-            claims = smoothed(abs(self.own), 1) ** 2 + 1e-30
-        else:
-            claims = np.square(self.own / self.own.max())
-        if len(self.box) == 3:
-            across = np.hypot(*(np.indices(self.box[1:]) - self.box[1] // 2), dtype=np.float32)
-            floor = _CONE**2 / (1 + (across / _NEAR) ** 2)
-            claims += floor * claims.max(space(claims), keepdims=True)
-        return claims
-
-    def stamps(self) -> np.ndarray:
-        """Each source with its neighbours taken away, centred and at unit flux.
-
-        What the model leaves unexplained is shared among the sources by their light there. Only
-        that is carried across a mosaic's holes, so the rounds converge on the measured pixels.
-        """
-        left = self._claims()
-        total = self._pasted(left)
-        left *= self.cut(self.residual / np.where(total > 0, total, 1), self.box)
-        offsets, fluxes = self.places - self.places.round(), self._fluxes()
-        fluxes = np.where(fluxes > 0, fluxes, 1)
-        if len(self.box) == 2 and not self.plane.sites.all():
-            index, usable = self._pixels(self.box)
-            used = each([s.verdict == Verdict.USED for s in self.sources], left)
-            weights = (
-                used
-                * usable
-                * (self._fluxes() / np.median(self._fluxes()).clip(1e-30)).clip(max=1) ** 2
-            )
-            sites = self.plane.sites.ravel()[index]
-            left = fluxes * _completed(left / fluxes, sites, offsets, weights)
-        left += self.own
-        left /= fluxes
-        return shifted(left, -offsets)
-
-    def revealed(self) -> list[Source]:
-        """The new sources that the residual shows. They are too doubtful to fit the field to."""
-        nearby = ndimage.maximum_filter(self.own, 7, axes=space(self.own))
-        # A misfit under a source is not a source, unless it rivals it.
-        doubt = 0.3 * self._pasted(nearby, np.maximum)
-        left = self.residual
-        if len(self.box) == 2:
-            left = fill(left[None], self.plane.sites[None])[0]
-        excess = np.where(left > 0, (left - doubt).clip(0), left)
-        found, tree = self.plane.find(excess, self.sources[0].plane), KDTree(self.places)
-        for source in found:
-            source.verdict = Verdict.FAINT if source.verdict == Verdict.USED else source.verdict
-        least = _FAINTEST * np.median(self._fluxes()) if len(self.box) == 3 else 0
-        return [s for s in found if s.flux >= least and tree.query(s.place)[0] > 3]
-
-
-def _completed(
-    stamps: np.ndarray, sites: np.ndarray, offsets: np.ndarray, weights: np.ndarray
-) -> np.ndarray:
-    """``stamps`` that are known only at their ``sites``, with the holes filled.
-
-    Sources fall on different places of a mosaic's tile, so together they show all the detail of
-    what they have in common. That is fitted by least squares, and only the rest is interpolated.
-    """
-    shares = weights / weights.max((1, 2)).sum().clip(1e-30)
-
-    def drawn(common: np.ndarray) -> np.ndarray:
-        return shifted(common.reshape(1, *stamps.shape[1:]), offsets)
-
-    def averaged(images: np.ndarray) -> np.ndarray:
-        return shifted(shares * images, -offsets).sum(0).ravel()
-
-    start = averaged(fill(stamps, sites))
-    normal = LinearOperator((start.size,) * 2, lambda v: averaged(sites * drawn(v)) + _RIDGE * v)
-    common = drawn(cg(normal, averaged(sites * stamps) + _RIDGE * start, start, rtol=1e-3)[0])
-    return common + fill(stamps - common, sites)
+# A source is crowded if what lies around it makes its flux uncertain by this share.
+_PRECISION = 0.1
+# Two equal sources overlap by this much when they are 1.2 FWHM apart. How any closer ones share
+# their light is more the model's doing than the picture's.
+_OVERLAP = 0.15
 
 
 def measure(
-    planes: list[Plane], sources: list[Source], box: Shape
+    planes: list[Plane], sources: list[Source], box: Shape | None
 ) -> tuple[Field, Stamps, list[Source]]:
     """The field, the stamps that it was fitted to, and every source with its final verdict.
 
-    The stamps of a volume are cut to their cores.
+    Without a ``box``, that of a plane follows the field. A volume's stamps are cut to their cores.
     """
-    scenes = [Scene(p, [s for s in sources if s.plane == i], box) for i, p in enumerate(planes)]
-    scenes, shape = [scene for scene in scenes if scene.sources], planes[0].pixels.shape
-    volume = len(box) == 3
+    shape, follow = planes[0].pixels.shape, box is None
+    volume = len(shape) == 3
+    reach = 0.0 if volume else _first_reach(sources, shape)
+    box = box or _box(reach, shape)
     core = _core(sources, box) if volume else box
+    scenes = [Scene(p, [s for s in sources if s.plane == i], box) for i, p in enumerate(planes)]
+    scenes = [scene for scene in scenes if scene.sources]
+    field: Field
     for step in range(_ROUNDS):
         everyone = [source for scene in scenes for source in scene.sources]
-        images = np.concatenate([scene.stamps() for scene in scenes])
         for source in everyone:
             # What stood out at first may prove to be the light of its neighbours.
             if source.verdict in _CANDIDATES and source.flux < 2 * planes[source.plane].deviation:
                 source.verdict = Verdict.FAINT
-        candidates = [s.verdict in _CANDIDATES for s in everyone]
+        candidates = [source.verdict in _CANDIDATES for source in everyone]
         chosen = list(compress(everyone, candidates))
-        if not any(source.verdict == Verdict.USED for source in chosen):
-            raise ValueError("found sources, but none of them looks like the image of a point")
         used = np.array([source.verdict == Verdict.USED for source in chosen])
-        flux, own = np.array([s.flux for s in chosen]), [planes[s.plane] for s in chosen]
-        images = images[candidates]
+        if not used.any():
+            raise ValueError("found sources, but none of them looks like the image of a point")
+        flux = np.array([source.flux for source in chosen])
+        images = np.concatenate([scene.stamps() for scene in scenes])[candidates]
         if volume:
             seen = np.concatenate([scene.cut(scene.plane.sites, box) for scene in scenes])
             _fill_unseen(images, seen[candidates], flux * used)
-        whole, images = images[used], middle(images, core).copy()
-        # The noise is that of a source's core, which in a plane is at about a quarter of the peak.
-        levels = images.mean((1, 2, 3)).clip(0) if volume else images.max((1, 2)) / 4
-        photons = np.array([plane.gain for plane in own]) * flux * np.median(levels)
-        variance = (np.square([plane.deviation for plane in own]) + photons) / flux**2
-        places = np.array([source.place for source in chosen])
-        stamps = Stamps(places[used], images[used], variance[used])
-        field: Field
+        whole, judged = images[used], _stamps(planes, chosen, middle(images, core).copy())
+        stamps = judged[used]
         if volume:
             if step == _ROUNDS - 1:
                 _remove_strays(whole, stamps)
@@ -247,22 +67,80 @@ def measure(
                 box = tuple(np.maximum(core, enclosing(field.mean.clip(0), 0.999, 0.99)).tolist())
                 field = VolumeField(stamps, middle(whole, box).copy(), shape)
         else:
+            if step > 2:
+                whole = _tempered(whole, reboxed(field(stamps.places), box), stamps.doubt)
             field = SmoothField(stamps.places, whole * stamps.support(), stamps.weights, shape)
         if step == _ROUNDS - 1:
             break
 
-        expected = middle(field(places), core)
+        expected = middle(field(judged.places), core)
         expected[used] = field.held_out
-        odd = _outliers(places, images, expected, variance)
-        for source, clump in zip(chosen, odd, strict=True):
-            source.verdict = Verdict.CLUMP if clump else Verdict.USED
+        verdicts = _verdicts(judged, expected, flux, used)
+        if step > 2:  # Companions have been sought by now.
+            overlaps = np.concatenate([scene.overlaps(core) for scene in scenes])[candidates]
+            verdicts[overlaps > _OVERLAP] = Verdict.CLUMP
+        misfits = energy(smoothed(judged.images - expected, 1))
+        for source, verdict, misfit in zip(chosen, verdicts, misfits, strict=True):
+            source.verdict, source.misfit = Verdict(verdict), misfit
+        if not volume and step < 4:
+            reach = _wide([extent(psf)[1] for psf in smoothed(field(stamps.places), FILTER)])
+            box = core = _box(reach, shape) if follow else box
         for scene in scenes:
             if step in (2, 4):  # Sources with no light of their own are dropped.
                 lit = [source for source in scene.sources if source.flux > 0 or source.given]
                 scene.sources = lit + scene.revealed() if step == 2 else lit
-            for _ in range(1 if volume else 2):
-                scene.fit(field, core)
+            scene.plane.reach = reach
+            scene.fit(field, box, core)
+    for scene in scenes:  # The companions into which a clump was split.
+        for source in compress(scene.sources, scene.overlaps(core) > _OVERLAP):
+            source.verdict = Verdict.CLUMP if source.verdict == Verdict.FAINT else source.verdict
     return field, stamps, everyone
+
+
+def _verdicts(
+    stamps: Stamps, expected: np.ndarray, flux: np.ndarray, used: np.ndarray
+) -> np.ndarray:
+    verdicts = np.full(len(flux), Verdict.USED, object)
+    verdicts[misfitting(stamps, expected, flux, used)] = Verdict.CLUMP
+    verdicts[stamps.doubt - stamps.variance > _PRECISION**2 * energy(expected)] = Verdict.CROWDED
+    return verdicts
+
+
+def _first_reach(sources: list[Source], shape: Shape) -> float:
+    """The PSFs' reach. `suspect` sources count as clumps, until a field explains them."""
+    found = [source for source in sources if source.verdict == Verdict.USED]
+    for source in compress(found, suspect(found, shape)):
+        source.verdict = Verdict.CLUMP
+    return _wide([source.reach for source in found if source.verdict == Verdict.USED])
+
+
+def _wide(reaches: list[float]) -> float:
+    """The reach of the widest PSFs, short of any that are not to be believed."""
+    usual, wide = np.quantile(reaches, [0.5, 0.9])
+    return float(min(wide, 2.5 * usual))
+
+
+def _box(reach: float, shape: Shape) -> Shape:
+    return (min(side_for(reach), MAX_PSF_SIZE, (min(shape) - 2) | 1),) * 2
+
+
+def _stamps(planes: list[Plane], sources: list[Source], images: np.ndarray) -> Stamps:
+    """The noise is that of a source's core, which in a plane is at about a quarter of the peak."""
+    levels = images.mean((1, 2, 3)).clip(0) if images.ndim == 4 else images.max((1, 2)) / 4
+    own, flux = [planes[s.plane] for s in sources], np.array([s.flux for s in sources])
+    photons = np.array([plane.gain for plane in own]) * flux * np.median(levels)
+    noises = [(p.deviation, p.noise_at(s.place)) for p, s in zip(own, sources, strict=True)]
+    variances = (np.square(noises).T + photons) / flux**2
+    places, misfits = np.array([s.place for s in sources]), np.array([s.misfit for s in sources])
+    return Stamps(places, images, variances[0], variances[1], misfits)
+
+
+def _tempered(stamps: np.ndarray, expected: np.ndarray, doubt: np.ndarray) -> np.ndarray:
+    """Within 2 σ of what is ``expected``, as Huber's mean takes them. Faint companions then count
+    for little, though a halo that all the stamps have still grows in each round."""
+    excess = smoothed(stamps - expected, FILTER)
+    most = 2 * each(doubt**0.5, stamps) / QUIETER + DOUBT * abs(smoothed(expected, FILTER))
+    return stamps - excess + excess.clip(-most, most)
 
 
 def _fill_unseen(stamps: np.ndarray, seen: np.ndarray, flux: np.ndarray) -> None:
@@ -288,25 +166,3 @@ def _remove_strays(stamps: np.ndarray, cores: Stamps) -> None:
 def _core(sources: list[Source], box: Shape) -> Shape:
     widths = np.median([source.widths for source in sources if source.verdict == Verdict.USED], 0)
     return tuple(np.minimum(2 * np.ceil(_CORE / 2 * widths).astype(int) + 1, box).tolist())
-
-
-def _outliers(
-    places: np.ndarray, images: np.ndarray, expected: np.ndarray, variance: np.ndarray
-) -> np.ndarray:
-    """Sources that fit far worse than their neighbours do: clumps, dust and galaxies."""
-    volume = places.shape[1] == 3
-    if len(places) < (4 if volume else 8):
-        return np.zeros(len(places), bool)
-    # Smoothed, since a clump differs in its broad shape, and the fine detail is hard to predict.
-    left, shape = (energy(smoothed(a, 1)) for a in (images - expected, expected))
-    noise = variance * images[0].size / (4 * np.pi) ** (places.shape[1] / 2)
-    misfit = np.maximum(left - noise, 0) / shape
-    distances, near = KDTree(places).query(places, min(len(places), 12))
-    usual = np.maximum(np.median(misfit[near], 1), np.median(misfit))
-    # With neighbours on one side only, a source is predicted less well through no fault of its own.
-    exposed = np.linalg.norm(places[near].mean(1) - places, axis=1) / distances.mean(1)
-    allowance = 6 * usual * 20 * exposed**4
-    if volume:  # Extrapolation errs by not much more than the field changes.
-        change = energy(smoothed(expected - np.median(expected, 0), 1)) / shape
-        allowance = np.minimum(allowance, 4 * np.median(change))
-    return misfit > 6 * usual + allowance + noise / shape + 1e-3

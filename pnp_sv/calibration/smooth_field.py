@@ -16,6 +16,9 @@ from pnp_sv.physics.nodes import grid_positions, nodes_at
 _LENGTHS = (0.25, 0.5, 1.0, 2.0, 4.0)  # In half-diagonals of the frame.
 _RIDGES = np.append(10.0 ** np.arange(-5, 3.1, 0.5), np.inf)
 _MOST_TERMS, FOLDS = 64, 6
+# The most that a PSF is changed beyond the sources, as a share of its norm. Further along a
+# straight line, a widening PSF gets a hole.
+_BOLDEST = 0.25
 _KNOTS = grid_positions(*[np.linspace(-1, 1, 14)] * 2)
 
 
@@ -41,9 +44,13 @@ class Hull:
     def __init__(self, known: np.ndarray, count: int) -> None:
         self.nodes, self.step = nodes_at(np.unique(known.round(3), axis=0)), 1 / np.sqrt(count)
 
-    def __call__(self, fields: np.ndarray) -> np.ndarray:
+    def rim(self, fields: np.ndarray) -> np.ndarray:
+        """The nearest points that lie among the sources."""
         nodes, shares = self.nodes.mix(fields)
-        rim = np.einsum("pk,pkd->pd", shares, self.nodes.positions[nodes])
+        return np.einsum("pk,pkd->pd", shares, self.nodes.positions[nodes])
+
+    def __call__(self, fields: np.ndarray) -> np.ndarray:
+        rim = self.rim(fields)
         beyond = np.linalg.norm(fields - rim, axis=1, keepdims=True)
         return rim + (fields - rim) * self.step / np.maximum(beyond, self.step)
 
@@ -80,8 +87,14 @@ class SmoothField:
         self.rank = 1 + max(stage.rank for stage in self.stages)
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
-        fields = self._hull(self._fields(places))
-        flat = np.sum([stage(fields) for stage in self.stages], 0)
+        fields = self._fields(places)
+        flat, beyond = (
+            sum(stage(at) for stage in self.stages)
+            for at in (self._hull.rim(fields), self._hull(fields))
+        )
+        most = _BOLDEST * np.linalg.norm(flat, axis=1, keepdims=True)
+        change = np.linalg.norm(beyond - flat, axis=1, keepdims=True)
+        flat = flat + (beyond - flat) * most / np.maximum(change, most + 1e-30)
         return flat.reshape(-1, self.size, self.size)
 
     def _fields(self, places: np.ndarray) -> np.ndarray:
@@ -130,23 +143,30 @@ def fit_stage(
         guesses = np.zeros((len(_RIDGES), *values.shape))
         for fold in range(FOLDS):
             out = folds == fold
-            guesses[:, out] = features[out] @ _ridge((root * features)[~out], (root * values)[~out])
+            modes, shares = _ridge((root * features)[~out], (root * values)[~out])
+            guesses[:, out] = features[out] @ modes @ shares
         errors = weights @ np.square(guesses - wanted)
         choice, terms = errors.argmin(0), np.arange(len(basis))
         better = errors[choice, terms] < best
         best = np.where(better, errors[choice, terms], best)
         guess[:, better] = guesses[choice, :, terms].T[:, better]
         parts[..., better] = 0
-        fitted = lift @ _ridge(root * features, root * values)[choice, :, terms].T
+        modes, shares = _ridge(root * features, root * values)
+        fitted = lift @ modes @ shares[choice, :, terms].T
         parts[which][:, better] = fitted[:, better]
     used = {length: p @ basis for length, p in zip(_LENGTHS, parts, strict=True) if p.any()}
     return Stage(mean, used, int(parts.any((0, 1)).sum()), knots), mean + guess @ basis
 
 
-def _ridge(features: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The ``(ridges, features, terms)`` solutions for every ridge at once."""
-    power, modes = np.linalg.eigh(features.T @ features)
-    return modes @ (modes.T @ features.T @ values / (power[:, None] + _RIDGES[:, None, None]))
+def _ridge(features: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Two factors of the ``(ridges, features, terms)`` solutions, from the smaller Gram matrix."""
+    if len(features) < features.shape[1]:
+        power, mixes = np.linalg.eigh(features @ features.T)
+        modes, shares = features.T @ mixes, mixes.T @ values
+    else:
+        power, modes = np.linalg.eigh(features.T @ features)
+        shares = modes.T @ (features.T @ values)
+    return modes, shares / (power[:, None] + _RIDGES[:, None, None])
 
 
 def _leading_directions(rows: np.ndarray, count: int) -> np.ndarray:

@@ -8,8 +8,9 @@ import torch
 from scipy import ndimage
 from skimage.measure import block_reduce
 from skimage.morphology import reconstruction
-from skimage.segmentation import watershed
+from skimage.segmentation import find_boundaries, watershed
 
+from pnp_sv.calibration.ground import FILTER, QUIETER, fit_ground
 from pnp_sv.filters import fill
 from pnp_sv.physics import Mosaic, ShiftVaryingBlur
 from pnp_sv.physics.model import model_of
@@ -27,6 +28,7 @@ class Verdict(StrEnum):
     SATURATED = "saturated"
     EDGE = "cut by the edge"
     CLUMP = "clump"
+    CROWDED = "crowded"
     FAINT = "too faint"
     HOT = "hot pixel"
     EXCLUDED = "excluded"
@@ -46,6 +48,8 @@ class Source:
     anchored: bool = False
     #: In a stack, its first FWHM along each axis.
     widths: tuple[float, ...] = ()
+    #: The energy of its unit-flux image that the field last failed to predict.
+    misfit: float = 0.0
     #: Whether the user named it, so that it stays in the list whatever becomes of it.
     given: bool = False
 
@@ -63,8 +67,10 @@ class Plane:
     deviation: float
     #: The variance that each unit of light adds to that of the background.
     gain: float
-    #: The side of the blocks in which the background is measured: well above a source's size.
-    block: int = 32
+    #: The reach of its PSFs. Only what is broader can be background.
+    reach: float = 8.0
+    #: Each pixel's noise, with the roughness of the background. A stack has only its ``deviation``.
+    clutter: np.ndarray | None = None
 
     @property
     def light(self) -> np.ndarray:
@@ -72,19 +78,29 @@ class Plane:
 
     def settle(self, model: np.ndarray) -> None:
         """Measure the background again, under a ``model`` of the sources' light."""
-        clean = np.where(self.valid, self.pixels - model, self.background)
-        self.background = smooth_background(clean, 0.5, self.block)
+        clutter = np.full_like(model, self.deviation) if self.clutter is None else self.clutter
+        self.background, self.clutter = fit_ground(
+            self.pixels, model, self.valid, clutter, self.deviation, self.reach
+        )
+
+    def noise_at(self, place: np.ndarray) -> float:
+        if self.clutter is None:
+            return self.deviation
+        return self.clutter.flat[
+            np.ravel_multi_index(place.round().astype(int), self.pixels.shape, "clip")
+        ]
 
     def find(self, light: np.ndarray, index: int) -> list[Source]:
         """The sources in ``light``, which is this plane's or what a model leaves of it."""
         smoothed, grain, basins = separate(light, self.deviation)
+        rims = basins * find_boundaries(basins, mode="inner")
         sources = []
         for label, box in enumerate(ndimage.find_objects(basins), 1):
-            own = np.where(basins[box] == label, smoothed[box], 0)
-            rows, cols = np.nonzero(own > 0.05 * own.max())
-            weights = own[rows, cols]
-            centre = np.array([rows @ weights, cols @ weights]) / weights.sum()
-            reach = float(np.quantile(np.hypot(rows - centre[0], cols - centre[1]), 0.95))
+            own, rim = np.where(basins[box] == label, smoothed[box], 0), rims[box] == label
+            # On other light, a source ends where it meets that, and not at the background's level.
+            floor = np.quantile(own[rim], 0.7) - 3 * grain if rim.any() else 0
+            own = (own - np.clip(floor, 0, own.max() / 2)).clip(0)
+            centre, reach = extent(own)
             corner, core = np.array([box[0].start, box[1].start]), own > 0.3 * own.max()
             source = Source(index, centre + corner, float(own.sum()), reach)
             where = np.argwhere(core) + corner
@@ -92,7 +108,7 @@ class Plane:
                 source.verdict = Verdict.SATURATED
             elif where.min() == 0 or (where.max(0) == np.array(light.shape) - 1).any():
                 source.verdict = Verdict.EDGE
-            elif light[box][core].sum() < 15 * 4.25 * grain * core.sum() ** 0.5:
+            elif light[box][core].sum() < 15 * QUIETER * grain * core.sum() ** 0.5:
                 source.verdict = Verdict.FAINT
             sources.append(source)
         return sources
@@ -126,10 +142,17 @@ def read_mosaic(
     ]
 
 
-def wide_reach(sources: list[Source]) -> float:
-    """The reach of the widest sources that are used. Any wider are clumps or clouds."""
-    usual, wide = np.quantile([s.reach for s in sources if s.verdict == Verdict.USED], [0.5, 0.9])
-    return float(min(wide, 2.5 * usual))
+def extent(source: np.ndarray) -> tuple[np.ndarray, float]:
+    """The centre of a picture of one source, and how far it has a twentieth of its peak."""
+    rows, cols = np.nonzero(source >= 0.05 * source.max())
+    weights = source[rows, cols]
+    centre = np.array([rows @ weights, cols @ weights]) / weights.sum()
+    return centre, float(np.quantile(np.hypot(rows - centre[0], cols - centre[1]), 0.95))
+
+
+def side_for(reach: float) -> int:
+    """Of a box with room for a source and its faint wings."""
+    return 2 * int(np.ceil(1.6 * reach)) + 1
 
 
 def hot_pixels(pixels: np.ndarray) -> np.ndarray:
@@ -167,10 +190,15 @@ def _searched(
     plane = Plane(
         pixels, sites, valid, saturated, background + lift, deviation, sparsity * noise.gain
     )
+    pixels[~known] = plane.background[~known]
     sources = plane.find(plane.light, index)
-    if reach := [source.reach for source in sources if source.verdict == Verdict.USED]:
-        plane.block = int(np.clip(6 * np.median(reach), plane.block, 256))
-        plane.background = smooth_background(pixels, 0.2, plane.block) + lift
+    if reaches := [source.reach for source in sources if source.verdict == Verdict.USED]:
+        # Until the PSF is known, the sources are what stands out of a box of their size. Those on
+        # a rough background seem wider than they are.
+        plane.reach = float(np.quantile(reaches, 0.25))
+        peaks = ndimage.white_tophat(ndimage.gaussian_filter(pixels, FILTER), side_for(plane.reach))
+        plane.settle((peaks - 4 * deviation / QUIETER).clip(0))
+        pixels[~known] = plane.background[~known]
         sources = plane.find(plane.light, index)
     hot = [Source(index, at, 0, verdict=Verdict.HOT) for at in np.argwhere(spikes).astype(float)]
     return plane, sources + hot
@@ -191,10 +219,10 @@ def separate(light: np.ndarray, deviation: float) -> tuple[np.ndarray, float, np
     An aberrated PSF has ripples and several crests; the valleys between those are shallow.
     Returns the smoothed ``light``, its noise, and a label for the basin of each peak.
     """
-    smoothed = ndimage.gaussian_filter(light, 1.2)
+    smoothed = ndimage.gaussian_filter(light, FILTER)
     # Measured after smoothing, since noise may be correlated between pixels.
     low, high = np.quantile(smoothed, [0.05, 0.3])  # These are 1.12 σ apart.
-    grain = max(deviation / 4.25, float(high - low) / 1.12)
+    grain = max(deviation / QUIETER, float(high - low) / 1.12)
     height = np.log(np.maximum(smoothed, 0) + 3 * grain)
     domes = height - reconstruction(height - np.log(1.5), height)
     peaks = (domes > 0.999 * np.log(1.5)) & (smoothed > _SIGNIFICANT * grain)

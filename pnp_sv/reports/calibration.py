@@ -15,7 +15,17 @@ from pnp_sv.physics.checks import by
 from pnp_sv.reports.figures import draw_field, draw_psfs, label, mosaic, panels
 
 # One for each Verdict.
-_COLOURS = ("lime", "red", "orange", "magenta", "deepskyblue", "yellow", "brown", "silver")
+_COLOURS = (
+    "lime",
+    "red",
+    "orange",
+    "magenta",
+    "slateblue",
+    "deepskyblue",
+    "yellow",
+    "brown",
+    "silver",
+)
 _CHANGES = {"depth": "with depth", "field": "across the field"}
 
 
@@ -99,10 +109,13 @@ def _extent(physics: ShiftVaryingBlur) -> tuple[float, float, float, float]:
 def _draw_sources(panel: Axes, channel: ChannelFit, picture: np.ndarray, down: int) -> None:
     """The sources on a ``picture`` whose rows run along their axis ``down``."""
     panel.imshow(np.sqrt(picture.clip(0, np.quantile(picture, 0.999))), "gray")
-    for verdict, colour in zip(Verdict, _COLOURS, strict=True):
+    size = min(70, 1.5e4 / len(channel.sources))
+    for order, (verdict, colour) in enumerate(zip(Verdict, _COLOURS, strict=True)):
         if places := [s.place[[-1, down]] for s in channel.sources if s.verdict == verdict]:
             (x, y), name = np.transpose(places), f"{len(places)} {verdict}"
-            panel.scatter(x, y, 70, "none", edgecolors=colour, linewidths=0.7, label=name)
+            panel.scatter(
+                x, y, size, "none", edgecolors=colour, linewidths=0.7, label=name, zorder=20 - order
+            )
     panel.set(xlim=(-0.5, picture.shape[1] - 0.5), ylim=(picture.shape[0] - 0.5, -0.5))
 
 
