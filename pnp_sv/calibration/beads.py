@@ -149,8 +149,10 @@ def _operator(
     """The channels' fields on one grid of nodes, each moved by its shift from the others."""
     shape, shifts = channels[0].picture.shape, Shifts(channels)
     nodes = np.max([channel.nodes for channel in channels], 0)
-    for_shifts = shifts.nodes().clip(max=MOST_NODES if len(shape) == 2 else MOST_SIDES)
-    nodes[-2:] = np.minimum(np.maximum(nodes[-2:], for_shifts), np.array(shape[-2:]) // 24 + 2)
+    nodes[-2:] = np.minimum(nodes[-2:], np.array(shape[-2:]) // 24 + 2)
+    nodes[-2:] = (
+        shifts.nodes().clip(max=MOST_NODES if len(shape) == 2 else MOST_SIDES).clip(nodes[-2:])
+    )
     places = np.concatenate([channel.stamps.places for channel in channels])
     positions = node_grid(tuple(nodes.tolist()), shape, places)
     fields, offsets = [channel.field(positions) for channel in channels], shifts(positions)

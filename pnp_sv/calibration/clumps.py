@@ -18,8 +18,6 @@ _STEEPEST, _SCATTER = 2.0, 0.3
 _NEIGHBOURS = 12
 # Halfway from one bead to two: in light, and in the area of two that are half a FWHM apart.
 _BRIGHTER, _WIDER = 1.5, 1.1
-# Misfits are shares of a source's energy. One that is this large is no image of the PSF at all.
-_WORST = 0.5
 
 
 def suspect(sources: list[Source], shape: Shape) -> np.ndarray:
@@ -67,7 +65,7 @@ def misfitting(
     light *= flux
     several = (area > _WIDER * due) & (light > _BRIGHTER * np.median(light[used][near], 1))
     allowed = np.where(several, usual + 1e-3, allowed)
-    return misfit > np.minimum(allowed, _WORST) + noise
+    return misfit > allowed + noise
 
 
 def _core(stamps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

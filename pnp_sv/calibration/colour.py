@@ -26,8 +26,8 @@ _GATES = (8, 8, 6, 6, 6)
 # How often unrelated channels may seem to share their sources.
 _CHANCE = 0.01
 # The most that the shift may change between nodes, as a share of the FWHM. Mixing two PSFs that are
-# d apart adds a variance of up to d² / 4, which for this is 1% of a Gaussian's.
-_STEP = 1 / 12
+# d apart adds a variance of up to d² / 4, which for this is 0.35% of a Gaussian's.
+_STEP = 1 / 20
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ class Shifts:
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
         """As ``(C, n, axes)``. The solution of least norm keeps the common centroid in place."""
-        measured = np.reshape([shift(places) for shift in self.links.values()], (-1, *places.shape))
+        # A shift is a function of the place in its first channel, which is half a step back.
+        steps = [shift(places - shift(places) / 2) for shift in self.links.values()]
+        measured = np.reshape(steps, (-1, *places.shape))
         return np.tensordot(np.linalg.pinv(self.incidence), measured, 1)
 
     def nodes(self) -> np.ndarray:

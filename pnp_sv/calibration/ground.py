@@ -8,7 +8,6 @@ other's light. What is left between the sources tells how well each of them can 
 """
 
 import numpy as np
-from scipy import ndimage
 
 from pnp_sv.filters import smooth
 
@@ -24,21 +23,22 @@ FILTER, QUIETER = 1.2, 4.25
 
 def fit_ground(
     pixels: np.ndarray,
-    model: np.ndarray,
+    models: np.ndarray,
     known: np.ndarray,
     clutter: np.ndarray,
     deviation: float,
     reach: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The ground under a ``model`` of the sources, from the ``known`` pixels, and the new clutter.
+    """The ground under the sources, from the ``known`` pixels, and the new clutter.
 
+    ``models`` has the light of each group of sources. Each group gets halos of its own.
     ``clutter`` is the white noise that would disturb a source as much as what lies around it does.
     It is at least the camera's own ``deviation``.
     """
-    side = max(round(reach / 2), 2)
+    side, model = max(round(reach / 2), 2), models.sum(0)
     trust = known / (1 + (DOUBT * model / clutter) ** 2)
     weights, left = _binned(trust, side), np.where(known, pixels - model, 0)
-    lit = _binned(model, side)[None]
+    lit = _binned(models, side)
     cells = np.concatenate(
         [_binned(trust * left, side)[None] / weights.clip(1e-12), *(smooth(lit, w) for w in _HALOS)]
     )
@@ -53,14 +53,15 @@ def fit_ground(
     normal /= (
         max(np.average(detail[0] ** 2 / weights.clip(1e-12).ravel(), 0, weights.ravel()), 1) * 4
     )
-    shares = np.linalg.solve(normal[1:, 1:] + np.eye(len(_HALOS)) / _LIKELY**2, normal[0, 1:])
+    shares = np.linalg.solve(normal[1:, 1:] + np.eye(len(cells) - 1) / _LIKELY**2, normal[0, 1:])
     ground, both = (
         _enlarged(grounds[0] + np.tensordot(shares, halos, 1), side, pixels.shape)
         for halos in (-grounds[1:], cells[1:] - grounds[1:])
     )
 
     # A mean of square roots, which a few misfits hardly move. For unit Gaussian noise it is 0.822.
-    rough = abs(ndimage.gaussian_filter(trust * (left - both), FILTER)) * trust
+    rest, seen = smooth(np.stack([trust * (left - both), known]), FILTER)
+    rough = abs(rest) / seen.clip(1e-3) * trust
     total, count = smooth(np.stack([_binned(rough**0.5, side), weights]), 4)
     clutter = (QUIETER * (total / count.clip(1e-12) / 0.822) ** 2).clip(deviation)
     return ground, _enlarged(clutter, side, pixels.shape)

@@ -81,15 +81,17 @@ class Scene:
     def fit(self, field: Field, box: Shape, core: Shape) -> None:
         """Fit every flux and position, draw the sources, and measure the background under them."""
         psfs, self.box = reboxed(field(self.places), box), box
+        flat = len(box) == 2
         for last in (False, True):
             self._step(middle(psfs, tuple(np.minimum(np.add(core, 8), box))), core)
             # Drawing a volume costs far more than a step, so it takes two steps for each drawing.
-            if last or len(box) == 2:
+            if last or flat:
                 self.own = shifted(psfs, self.places - self.places.round())
                 self.own *= self._fluxes()
                 model = self._pasted(self.own)
                 if last:
-                    self.plane.settle(model)
+                    used = each([s.verdict == Verdict.USED for s in self.sources], self.own)
+                    self.plane.settle(model, self._pasted(used * self.own) if flat else None)
                 self.residual = (self.plane.light - model) * self.plane.valid
                 self.inner = self.residual + self._pasted(middle(self.own, core))
 

@@ -76,11 +76,15 @@ class Plane:
     def light(self) -> np.ndarray:
         return self.pixels - self.background
 
-    def settle(self, model: np.ndarray) -> None:
-        """Measure the background again, under a ``model`` of the sources' light."""
+    def settle(self, model: np.ndarray, used: np.ndarray | None = None) -> None:
+        """Measure the background again, under a ``model`` of the sources' light.
+
+        Only the part that is of ``used`` sources tells of the PSF's halo.
+        """
+        models = np.stack([model] if used is None else [used, model - used])
         clutter = np.full_like(model, self.deviation) if self.clutter is None else self.clutter
         self.background, self.clutter = fit_ground(
-            self.pixels, model, self.valid, clutter, self.deviation, self.reach
+            self.pixels, models, self.valid & self.sites, clutter, self.deviation, self.reach
         )
 
     def noise_at(self, place: np.ndarray) -> float:
@@ -196,8 +200,9 @@ def _searched(
         # Until the PSF is known, the sources are what stands out of a box of their size. Those on
         # a rough background seem wider than they are.
         plane.reach = float(np.quantile(reaches, 0.25))
-        peaks = ndimage.white_tophat(ndimage.gaussian_filter(pixels, FILTER), side_for(plane.reach))
-        plane.settle((peaks - 4 * deviation / QUIETER).clip(0))
+        smoothed = ndimage.gaussian_filter(pixels, FILTER)
+        peaks = ndimage.white_tophat(smoothed, side_for(plane.reach)) - 4 * deviation / QUIETER
+        plane.settle(np.where(peaks > 0, peaks + pixels - smoothed, 0))
         pixels[~known] = plane.background[~known]
         sources = plane.find(plane.light, index)
     hot = [Source(index, at, 0, verdict=Verdict.HOT) for at in np.argwhere(spikes).astype(float)]

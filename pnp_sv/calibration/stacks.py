@@ -33,7 +33,7 @@ class Stack(Plane):
     Its sources' ``flux`` is in units of their peak, since no stack holds all of a bead's light.
     """
 
-    def settle(self, model: np.ndarray) -> None:
+    def settle(self, model: np.ndarray, used: np.ndarray | None = None) -> None:
         """Fit the background as a level for each plane plus a smooth pattern that all share.
 
         A wide-field cone is as faint and broad as any background, but it leaves the plane in focus

@@ -53,12 +53,13 @@ def test_four_touching_beads_alone_in_a_corner_are_not_its_psf():
 
 def test_channels_keep_their_shifts_unless_they_show_other_beads():
     def red(places):
-        return 0.02 * (np.array(places) - 50) + (0.5, -4)
+        return 0.01 * (np.array(places) - 50) + (0.25, -2)
 
     others = scattered((1, *SHAPE), (4, 4), (0, 0), seed=1)[:, 1:]
-    physics = ps.calibrate(np.stack([slide(p) for p in (PLACES + red(PLACES), others, PLACES[2:])]))
+    channels = PLACES + red(PLACES), others, (PLACES - red(PLACES))[2:]
+    physics = ps.calibrate(np.stack([slide(places) for places in channels]))
     for place in [(15, 80), (85, 30)]:
-        wanted = np.outer([0.5, 0, -0.5], red(place))
+        wanted = np.outer([1, 0, -1], red(place))
         np.testing.assert_allclose(centres(physics, place), wanted, atol=0.05)
     assert [own["shift"] is None for own in physics.report["channels"]] == [False, True, False]
 
@@ -85,7 +86,9 @@ def test_only_the_given_sources_outside_the_excluded_region_shape_the_psf():
         verdict = "excluded" if place[0] > 75 else "not given" if index % 3 else "used"
         assert verdicts_at(table, place) == {verdict}
     used = np.array(table["verdict"]) == "used"
-    np.testing.assert_allclose(np.array(table["flux"])[used], 3e4, rtol=0.05)
+    np.testing.assert_allclose(
+        np.array(table["flux"])[used], 3e4 * blob(SHAPE, (50, 50), (1.3, 1.3)).sum(), rtol=0.05
+    )
     np.testing.assert_array_equal(np.isfinite(table["residual"]), used)
 
 
