@@ -21,6 +21,7 @@ def blocks(page, language):
         "operators.md",
         "solvers.md",
         "calibration.md",
+        "charts.md",
         "large-frames.md",
         "microscope.md",
         "mosaics.md",

@@ -141,7 +141,9 @@ class View:
         shifts = np.mean([centroids(field.scattering(places)) for field in fields], 0)
         shifts = np.sum(shifts.reshape(-1, 3, 2) * outline.normals[seen, None], -1)
         offsets[seen] += (np.vander(STEPS, 3) @ np.polyfit([-1, 0, 1], shifts.T, 2)).T
-        return replace(self, edges=replace(self.edges, outline=outline.moved(offsets)))
+        # The step is linear in the offsets, which holds only within the blur.
+        moved = outline.moved(offsets.clip(-self.tiles.radius / 4, self.tiles.radius / 4))
+        return replace(self, edges=replace(self.edges, outline=moved))
 
     def columns(self, tile: int, blurred: np.ndarray, alias: np.ndarray) -> np.ndarray:
         """The images of which one tile is a sum: for dark, for contrast, and for aliasing."""

@@ -12,7 +12,7 @@ from pnp_sv.physics.nodes import hats
 
 _SMOOTHING = 1.2  # The width of the Gaussian under which contours are traced, in pixels.
 _RISE = 2.563  # From 10 to 90% of an edge, in standard deviations of a Gaussian blur.
-_SHORTEST = 8  # In pixels.
+_SHORTEST, _LONGEST = 8, 10**6  # The pixels of the shortest side, and of all the outline.
 _BLOCKS = 48  # The chart's two levels are mapped in this many blocks along the frame.
 
 
@@ -48,6 +48,12 @@ def find_edges(picture: np.ndarray, hidden: np.ndarray) -> Edges:
     give the same sides, so a chequerboard needs no case of its own.
     """
     shade = _shade(picture, hidden)
+    dark = (shade < 0.5) & ~hidden
+    if (length := sum(np.count_nonzero(np.diff(dark, axis=axis)) for axis in (0, 1))) > _LONGEST:
+        raise ValueError(
+            f"found {length:,} pixels of outline between dark and light, and the limit is "
+            f"{_LONGEST:,}; give a chart of larger squares, or exclude what else is in view"
+        )
     rim = ndimage.maximum_filter(np.pad(hidden, 1, constant_values=True), 3)
     runs, following = [], []
     for contour in find_contours(np.pad(np.where(hidden, 1, shade), 1, constant_values=1), 0.5):

@@ -47,8 +47,10 @@ class Outline:
         points = self.points + offsets[..., None] * self.normals[:, None]
         before, after = np.flatnonzero(self.cornered), self.following[self.cornered]
         end, start = points[before, -1], points[after, 0]
-        leaving, entering = end - points[before, -3], points[after, 2] - start
-        reach = _cross(start - end, entering) / _cross(leaving, entering)
+        leaving = points[before, -2] - points[before, -4]
+        entering = points[after, 3] - points[after, 1]
+        reach = _cross(start - end, entering) / (_cross(leaving, entering) + 1e-12)
+        reach = reach.clip(-4, 8)  # From half of the side's length less, to as much again.
         points[before, -1] = points[after, 0] = end + reach[:, None] * leaving
         return replace(self, points=points)
 
