@@ -1,5 +1,6 @@
 """The blur from the images themselves: which of their pixels go to `estimate_blur`."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,12 +17,14 @@ from pnp_sv.physics.checks import by
 from pnp_sv.pipeline.channels import joined, part
 from pnp_sv.pipeline.masks import map_over
 
+logger = logging.getLogger("pnp_sv")
+
 T = TypeVar("T")
 
 #: An estimate sees at most this many planes or volumes of a channel.
 MOST_FRAMES = 8
 # It sees fewer if they hold more values than this, though always one.
-_MOST_VALUES = 2**25
+_MOST_VALUES = 2**27
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ def estimated(
             parts.append(own)
             continue
         frames = [(i, at) for i in images for at in _frames(i, channel if count > 1 else None)]
+        if len(frames) > most and not channel:
+            logger.warning("the blur is estimated from %d of %d frames", most, len(frames))
         y = np.stack([pixels.light(*frame) for frame in spread(frames, most)])
         parts.append(ps.estimate_blur(y, own, mosaic=mosaic, progress=partial(advance, channel)))
     return joined(parts)
