@@ -8,7 +8,7 @@ No scene has to be estimated for that, and a lopsided PSF is not taken for a shi
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -30,14 +30,21 @@ _CLEAR = 4, 8
 _CHANCE, _PSF_ERROR = 4, 0.05**2
 # Frames agree where they differ by less than this share of their detail's power.
 _AGREEING = 0.2
+# Unrelated pictures agree by chance in up to this many patches, such as along one edge.
+_FEWEST = 15
 # A pixel is compared while it gets about this share of its light from pixels that were not
 # measured. Those are filled in well, but a clipped one can be wrong by many times as much.
 _UNKNOWN, _CLIPPED = 0.05, 30
 # Both frames are smoothed about as much as the wider PSF does, within these widths in pixels.
 _SMOOTHING = 1.5, 4
+_OVERLAP = 0.25  # The least share of the smaller frame that both must show.
 _LEAST_NOISE = 1e-8  # As a variance, in a range of 1.
 # The shift is settled when a step is shorter than this, in pixels.
 _SETTLED, _MOST_STEPS = 0.01, 12
+_FAINT = (
+    "frame {} and the first show too little detail above their noise to be aligned; give frames "
+    "that all show the scene"
+)
 
 
 class MismatchError(ValueError):
@@ -45,7 +52,7 @@ class MismatchError(ValueError):
 
 
 class FaintError(MismatchError):
-    """A frame has no detail that stands above its noise."""
+    """Two frames show too little to tell whether it is the same scene."""
 
 
 class Alignment(NamedTuple):
@@ -79,7 +86,10 @@ def align(first: Measurement, other: Measurement, number: int) -> Alignment:
         shift = shift + (step := pair.step())
         if abs(step).max() < _SETTLED:
             break
-    if not ((pair.gain > 0).all() and pair.agreement() > 0.5):
+    agreeing, patches = pair.patches(pair.agrees), pair.patches()
+    if not max(agreeing, patches / 2) > _FEWEST:
+        raise FaintError(_FAINT.format(number))
+    if agreeing < patches / 2:
         raise MismatchError(
             f"frame {number} does not show the scene of the first at any shift; give frames of one "
             "scene, each with its own PSFs, that are not turned or scaled against each other"
@@ -97,7 +107,7 @@ def match(first: Measurement, other: Measurement, alignment: Alignment) -> Match
         alignment,
         other.span * ground + theirs.low - gain * ours.low,
         other.span**2 * excess / ours.passed,
-        pair.disagreement(),
+        pair.patches(pair.excess > pair.allowed) / max(pair.patches(), _FEWEST),
     )
 
 
@@ -160,17 +170,19 @@ def _coarse_shift(first: _View, other: _View, number: int) -> np.ndarray:
         return local_mean(torch.from_numpy(image)[None], max(first.reach, other.reach))[0].numpy()
 
     details = []
-    for view, partner, own in ((first, other, 1), (other, first, number)):
+    for view, partner in (first, other), (other, first):
         detail = (view.picture - mean(view.picture)) * (view.doubt < 0.5)
         detail = signal.fftconvolve(detail, partner.psfs.mean(0)[None], "same", space(detail))
         power, noise = mean(detail**2), partner.passed * view.variance + _LEAST_NOISE
         details.append((detail * ramp(power / noise, *_CLEAR) / np.sqrt(power + noise)).sum(0))
-        if not details[-1].any():
-            raise FaintError(
-                f"frame {own} has no detail above its noise, so it cannot be aligned; give frames "
-                "that all show the scene"
-            )
+    if not all(detail.any() for detail in details):
+        raise FaintError(_FAINT.format(number))
     scores = signal.correlate(*(d.astype(np.float32) for d in details[::-1]), method="fft")
+    shares = [
+        np.convolve(np.ones(n), np.ones(m)) / min(n, m)
+        for n, m in zip(*(detail.shape for detail in details), strict=True)
+    ]
+    scores[reduce(np.multiply.outer, shares) < _OVERLAP] = -np.inf
     return np.subtract(np.unravel_index(scores.argmax(), scores.shape), details[0].shape) + 1.0
 
 
@@ -240,7 +252,9 @@ class _Pair:
 
     @property
     def excess(self) -> Tensor:
-        return self.known * (self.misfit - self.allowed).clamp_min(0)
+        """Near a border, where the frames cannot be compared, it is that of the surroundings."""
+        seen = self.known * (self.misfit - self.allowed).clamp_min(0)
+        return seen + 2 * (1 - self.known) * local_mean(seen, 2 * self.reach)
 
     def step(self) -> np.ndarray:
         """The change of the shift that lessens the residual most, up to two pixels each way."""
@@ -253,27 +267,31 @@ class _Pair:
         curvature, pull = (part.cpu().double().numpy() for part in sums)
         return -np.linalg.lstsq(curvature, pull, rcond=1e-4)[0].clip(-2, 2)
 
-    def agreement(self) -> float:
-        """The share of the frames' fine detail that is the same in both."""
-        detail, misfit = self._fine
-        agrees = misfit - 2 * self.noise < _AGREEING * detail
-        return self._share(agrees)
+    def patches(self, where: Tensor | bool = True) -> float:
+        """About how many independent patches of detail there are, ``where`` something holds."""
+        clear = self.known * (self.fine[0] > _CHANCE * self.noise) * where
+        return float(clear.sum() / self.known.max()) / self.reach ** (clear.ndim - 2)
 
-    def disagreement(self) -> float:
-        return self._share(self.excess > self.allowed)
+    @property
+    def agrees(self) -> Tensor:
+        detail, misfit = self.fine
+        return (misfit - 2 * self.noise < _AGREEING * detail) & (self.gain > 0)
 
     @cached_property
-    def _fine(self) -> tuple[Tensor, Tensor]:
+    def fine(self) -> tuple[Tensor, Tensor]:
         """The power of the finest detail on both sides together, and that of its residual."""
-        a, b = (side - local_mean(side, self.reach) for side in (self.gain * self.a, self.b))
+        a, b = (side - self._mean(side) for side in (self.gain * self.a, self.b))
         return self._power(a) + self._power(b), self._power(b - a)
 
-    def _share(self, holds: Tensor) -> float:
-        clear = self.known * (self._fine[0] > _CHANCE * self.noise)
-        return float((clear * holds).sum() / clear.sum().clamp_min(1e-30))
-
     def _power(self, image: Tensor) -> Tensor:
-        return local_mean(self.known * image**2, self.reach)
+        return self._mean(image**2)
+
+    def _mean(self, image: Tensor) -> Tensor:
+        return local_mean(self.known * image, self.reach) / self._coverage
+
+    @cached_property
+    def _coverage(self) -> Tensor:
+        return local_mean(self.known, self.reach).clamp_min(1e-30)
 
 
 def _blurred(

@@ -26,8 +26,7 @@ from pnp_sv.solvers.problem import Problem
 #: The settings that are lists, with None for a frame that was left out.
 PER_FRAME = "shifts", "gains", "offsets", "shares", "frames"
 _POINT_STEPS = 30  # Of the fit of the points to all frames.
-# Where a frame ends, a prior's σ rises over about this many pixels.
-_FADE = 4
+_FADE = 4  # Where a frame ends, its share fades over about this many pixels.
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,12 +68,12 @@ class Member:
         """1 where the frame agrees with the first, and 0 where it has no measured pixel."""
         return self.used * self.variance / (self.variance + self.match.excess / self.gain**2)
 
-    def seen(self, own: np.ndarray) -> np.ndarray:
+    def converted(self, own: np.ndarray) -> np.ndarray:
         """This frame's scene without its offset, on the first's pixels and in its units."""
         return (self.moved.placed(own) - self.match.ground) / self.gain
 
     def ends(self) -> np.ndarray:
-        """Those of its scale, as `seen` gives them in each channel."""
+        """Those of its scale, as `converted` gives them in each channel."""
         scale, offset = self.measurement.conditions.scale, self.measurement.conditions.camera.offset
         ends = np.array([[scale.low], [scale.high]]) - offset - self.ground
         return ends / self.gain.ravel()
@@ -140,10 +139,16 @@ class Fusion:
 
     @cached_property
     def cover(self) -> np.ndarray:
-        """For each frame and pixel, the frame's share of what all would tell if all were whole."""
+        """Each frame's share of what is known at each pixel."""
         trust = np.array([smooth(member.trust, _FADE) for member in self.members.values()])
         trust[0] += 1e-3  # Where no frame has measured anything, the first stands for all.
-        return self.model.shares.reshape(-1, *(1,) * (trust.ndim - 1)) * trust / trust.max(0)
+        trust *= self.model.shares.reshape(-1, *(1,) * (trust.ndim - 1))
+        return trust / trust.sum(0)
+
+    @cached_property
+    def seen(self) -> np.ndarray:
+        """The pixels that any frame has measured."""
+        return np.any([member.used for member in self.members.values()], 0)
 
     @cached_property
     def points(self) -> Tensor | None:
@@ -195,8 +200,10 @@ class Fusion:
 
         y = stacked(light / self.span) - self._low / self.span * model.flat
         y = y if self.points is None else y - model.A(self.points)
-        start = (self.cover * start).sum(0) / self.cover.sum(0)
+        start = (self.cover * start).sum(0)
         grain = (self.cover / grain**2).sum(0) ** -0.5
+        # A bound says nothing new where another frame has the value, and would only slow the steps.
+        precision, clipped = precision * ~(clipped & self.seen), clipped & ~self.seen
         return replace(
             first,
             model=model,
@@ -218,8 +225,7 @@ class Fusion:
     def scene(self, x: Tensor) -> np.ndarray:
         first, causes = self.frames[0], self.frames[0].sample.left_out
         if "blank" in causes:  # Such a region keeps its value only where no frame sees it.
-            seen = np.any([member.used for member in self.members.values()], 0)
-            causes = causes | {"blank": causes["blank"] & ~seen}
+            causes = causes | {"blank": causes["blank"] & ~self.seen}
             first = replace(first, sample=replace(first.sample, left_out=causes))
         return first.scene(self.model.own(0, x))
 
@@ -268,6 +274,6 @@ class Fusion:
             precision,
             placed(problem.grain),
             moved.placed(sample.clipped) & moved.inside,
-            member.seen(start),
+            member.converted(start),
             moved.placed(sample.background) / member.unit,
         )
