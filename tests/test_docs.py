@@ -18,6 +18,7 @@ def blocks(page, language):
     "page",
     [
         "extending.md",
+        "fusion.md",
         "operators.md",
         "solvers.md",
         "calibration.md",

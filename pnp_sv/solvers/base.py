@@ -5,8 +5,8 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import KW_ONLY, astuple, dataclass, fields, replace
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
 from itertools import chain, product
 from typing import Any, ClassVar, Self
@@ -21,9 +21,10 @@ from pnp_sv.physics.model import described, model_of
 from pnp_sv.physics.mosaic import Mosaic
 from pnp_sv.sensor import Given, PoissonGaussian, Sample, estimate
 from pnp_sv.solvers.arrays import Layout
-from pnp_sv.solvers.frames import Frame, check_operators, each, fused
+from pnp_sv.solvers.frames import Frame, check_operators, each, fused, measured
 from pnp_sv.solvers.fusion import Fusion
 from pnp_sv.solvers.measurement import Measurement
+from pnp_sv.solvers.numbers import NOISIEST, number
 from pnp_sv.solvers.problem import Problem, rms
 from pnp_sv.solvers.results import Progress, Record, Result, Step
 
@@ -31,8 +32,8 @@ logger = logging.getLogger("pnp_sv")
 
 # In standard units a scene lies within [0, 1], and a sharpened point within the area of a PSF.
 _DIVERGED = 1e8
-# Single precision holds no solution under more noise, in the units of y, or a greater strength.
-_NOISIEST, _STRONGEST = 1e35, 1e6
+# Single precision holds no solution under a greater strength.
+_STRONGEST = 1e6
 _COARSEST = 1e4  # A resolution, in pixels, that leaves nothing of any frame.
 _OWN = "physics", "noise", "saturation", "background"  # The settings that each frame has.
 
@@ -98,7 +99,7 @@ class Solver(ABC):
         columns = (each(v, len(own[0]), name) for name, v in zip(_OWN, own, strict=True))
         rows = list(zip(*columns, strict=True)) if listed else [tuple(own)]
         vars(self).update(zip(_OWN, rows[0], strict=True))
-        first, *others = (self._frame(k, *row) for k, row in enumerate(rows, 1))
+        first, *others = (Frame.of(k, self.screen, *row) for k, row in enumerate(rows, 1))
         self.given = replace(first.given, data_range=self.data_range)
         #: Where ``physics`` was a list, the frames after the first.
         self.others = tuple(others) if listed else None
@@ -135,7 +136,7 @@ class Solver(ABC):
         ``weights`` is a mask, or each pixel's trust: its noise variance is divided by its weight
         over the median one, and 0 leaves it out. ``callback`` is called after each iteration.
         """
-        started, ys = time.perf_counter(), self._listed(y)
+        started, ys = time.perf_counter(), measured(y, self.others)
         layouts = [frame.layout(own) for frame, own in zip(self.frames(), ys, strict=True)]
         batch, channels = layouts[0].counts
         count = batch * channels // self.together(channels)
@@ -166,7 +167,7 @@ class Solver(ABC):
 
     def measurements(self, y: Any, weights: Any = None) -> Iterator[Measurement | Fusion]:
         """Each part of ``y`` that is solved on its own, with all that is known of it."""
-        frames, ys = self.frames(), self._listed(y)
+        frames, ys = self.frames(), measured(y, self.others)
         trusts = [weights] if self.others is None else each(weights, len(frames), "weights")
         counts = [frame.layout(own).counts for frame, own in zip(frames, ys, strict=True)]
         if len({(n, frame.together(n[1])) for frame, n in zip(frames, counts, strict=True)}) > 1:
@@ -234,10 +235,10 @@ class Solver(ABC):
         layout, physics, given = self.layout(y), described(self.physics), self.given
         data, background = layout.pack(y), layout.pack(self.background, "background")
         trust = layout.pack(1 if weights is None else weights, "weights")
-        if not (np.isfinite(trust) & (trust >= 0) & (abs(background) <= _NOISIEST)).all():
+        if not (np.isfinite(trust) & (trust >= 0) & (abs(background) <= NOISIEST)).all():
             raise ValueError(
                 "weights must be finite and not negative, and the background finite and within "
-                f"{_NOISIEST:g}"
+                f"{NOISIEST:g}"
             )
         (batch, channels), frame = data.shape[:2], data.shape[2:]
         size = self.together(channels)
@@ -262,31 +263,6 @@ class Solver(ABC):
                     screen=given.screen,
                 )
             yield sample
-
-    def _frame(
-        self, k: int, physics: Any, noise: Any, saturation: float | None, background: Any
-    ) -> Frame:
-        if not isinstance(physics, LinearPhysics):
-            raise ValueError(
-                f"got {type(physics).__name__} as the physics; give a linear operator, such "
-                "as ShiftVaryingBlur(psfs, shape=(H, W))"
-            )
-        if noise is not None and not isinstance(noise, PoissonGaussian):
-            noise = PoissonGaussian(0, number("noise", noise, zero=True, most=_NOISIEST))
-        if noise is not None and max(map(abs, astuple(noise))) > _NOISIEST:
-            raise ValueError(f"got noise={noise}; give terms of at most {_NOISIEST:g}")
-        given = Given(noise=noise, saturation=saturation, screen=self.screen)
-        return Frame(physics, given, background, k)
-
-    def _listed(self, y: Any) -> Sequence[Any]:
-        """The measurement of each frame."""
-        listed, count = isinstance(y, list | tuple), 1 + len(self.others or ())
-        if self.others is None or (count == 1 and not listed):
-            return [y]
-        if not listed or len(y) != count:
-            got = f"a list of {len(y)}" if listed else f"one {type(y).__name__}"
-            raise ValueError(f"got {got} as y for {count} operators; give a list of {count} frames")
-        return y
 
     def _run(
         self, measurement: Measurement | Fusion, part: int, parts: int, started: float
@@ -319,22 +295,3 @@ class Solver(ABC):
             )
             if last:
                 return
-
-
-def number(name: str, value: Any, *, zero: bool = False, most: float = math.inf) -> float:
-    """``value`` as a finite float above zero, or at zero if that is allowed, and up to ``most``."""
-    try:
-        result = float(value)
-    except (TypeError, ValueError, OverflowError):
-        result = math.nan
-    if not (0 < result < math.inf or (zero and result == 0)):
-        kind = "non-negative" if zero else "positive"
-        raise ValueError(f"got {name}={value!r}; give a {kind} number")
-    if result > most:
-        raise ValueError(f"got {name}={value!r}; give a number of at most {most:g}")
-    return result
-
-
-def optional(name: str, value: Any, *, zero: bool = False) -> float | None:
-    """A `number`, or None for a setting that the solver is to choose."""
-    return None if value is None else number(name, value, zero=zero)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pnp_sv.solvers.base import number, optional
+from pnp_sv.solvers.numbers import number, optional
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem, rms
 from pnp_sv.solvers.results import Step

@@ -2,17 +2,18 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import astuple, dataclass
+from typing import Any, Self
 
 import numpy as np
 from deepinv.physics import LinearPhysics
 
 from pnp_sv.physics import BlurOperator
-from pnp_sv.sensor import Given
+from pnp_sv.sensor import Given, PoissonGaussian
 from pnp_sv.solvers.alignment import Alignment, FaintError, Match, align, match
 from pnp_sv.solvers.fusion import Fusion
 from pnp_sv.solvers.measurement import Measurement
+from pnp_sv.solvers.numbers import NOISIEST, number
 
 logger = logging.getLogger("pnp_sv")
 
@@ -29,6 +30,40 @@ class Frame:
     background: Any = 0.0
     number: int = 1
     alignment: Alignment | None = None
+
+    @classmethod
+    def of(
+        cls,
+        k: int,
+        screen: bool,
+        physics: Any,
+        noise: Any,
+        saturation: float | None,
+        background: Any,
+    ) -> Self:
+        """Frame number ``k``, from the user's settings."""
+        if not isinstance(physics, LinearPhysics):
+            raise ValueError(
+                f"got {type(physics).__name__} as the physics; give a linear operator, such "
+                "as ShiftVaryingBlur(psfs, shape=(H, W))"
+            )
+        if noise is not None and not isinstance(noise, PoissonGaussian):
+            noise = PoissonGaussian(0, number("noise", noise, zero=True, most=NOISIEST))
+        if noise is not None and max(map(abs, astuple(noise))) > NOISIEST:
+            raise ValueError(f"got noise={noise}; give terms of at most {NOISIEST:g}")
+        given = Given(noise=noise, saturation=saturation, screen=screen)
+        return cls(physics, given, background, k)
+
+
+def measured(y: Any, others: Sequence[Frame] | None) -> Sequence[Any]:
+    """The y of each frame. ``others`` is None if the solver's operator was not in a list."""
+    listed, count = isinstance(y, list | tuple), 1 + len(others or ())
+    if others is None or (count == 1 and not listed):
+        return [y]
+    if not listed or len(y) != count:
+        got = f"a list of {len(y)}" if listed else f"one {type(y).__name__}"
+        raise ValueError(f"got {got} as y for {count} operators; give a list of {count} frames")
+    return y
 
 
 def each(value: Any, count: int, name: str) -> Sequence[Any]:
@@ -92,5 +127,5 @@ def fused(
         yield Fusion([first, *others], matches, own_scale)
 
 
-def note_faint(number: int) -> None:
-    logger.warning("frame %d is left out of planes that are too faint to be aligned", number)
+def note_faint(k: int) -> None:
+    logger.warning("frame %d is left out of planes that are too faint to be aligned", k)

@@ -16,7 +16,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from pnp_sv.filters import smooth, space
-from pnp_sv.physics.stacked import Moved, StackedModel
+from pnp_sv.physics.stacked import Moved, StackedModel, centred
 from pnp_sv.sensor import Conditions
 from pnp_sv.sensor.points import PointFit
 from pnp_sv.solvers.alignment import Alignment, Match
@@ -25,7 +25,8 @@ from pnp_sv.solvers.problem import Problem
 
 #: The settings that are lists, with None for a frame that was left out.
 PER_FRAME = "shifts", "gains", "offsets", "shares", "frames"
-_POINT_STEPS = 30  # Of the fit of the points to all frames.
+# The steps in which the points are fitted to all frames, and the most by which one may brighten.
+_POINT_STEPS, _POINT_GROWTH = 30, 1.3
 _FADE = 4  # Where a frame ends, its share fades over about this many pixels.
 
 
@@ -164,7 +165,7 @@ class Fusion:
                 guess += (best == k) * member.moved.inside * own / (member.unit * self.span)
         if not guess.any():
             return None
-        shares = (model.weights / model.weights.max()).tolist()
+        shares = (model.shares / model.shares.max()).tolist()
         fit = PointFit(
             model,
             np.concatenate([member.light - self._low for member in members]) / self.span,
@@ -172,8 +173,11 @@ class Fusion:
         )
         # A point may move into the next pixel, as it does by a fraction of the shift.
         guide = guess + 0.2 * ndimage.uniform_filter(guess, 3, axes=space(guess)).clip(0)
-        start, guide = (model.lift(model.tensor(part)) for part in (guess, guide))
-        return fit.refined(start, guide, _POINT_STEPS)
+        start, guide = (centred(model.tensor(p), model.physics.sharp_shape) for p in (guess, guide))
+        refined = fit.refined(start, guide, _POINT_STEPS)
+        # A doubtful point was given only a share of its light, and must not win the rest back.
+        before, after = (smooth(model.array(own), 1) for own in (start, refined))
+        return refined * model.tensor((_POINT_GROWTH * before / after.clip(1e-30)).clip(0, 1))
 
     @cached_property
     def frames(self) -> list[Measurement]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pnp_sv.denoisers.prior import Prior
-from pnp_sv.solvers.base import number, optional
+from pnp_sv.solvers.numbers import number, optional
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.results import Step

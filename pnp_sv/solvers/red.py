@@ -8,8 +8,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from pnp_sv.solvers.base import number, optional
 from pnp_sv.solvers.hqs import penalty
+from pnp_sv.solvers.numbers import number, optional
 from pnp_sv.solvers.plug_and_play import PlugAndPlay, steady_sigma
 from pnp_sv.solvers.problem import Fit, Problem, rms
 from pnp_sv.solvers.results import Step

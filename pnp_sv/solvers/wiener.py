@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.fft import fftfreq, irfftn, rfftfreq, rfftn
 
 from pnp_sv.filters import slope
-from pnp_sv.solvers.base import Solver, number, optional
+from pnp_sv.solvers.base import Solver
+from pnp_sv.solvers.numbers import number, optional
 from pnp_sv.solvers.problem import Problem, shared_detail
 from pnp_sv.solvers.results import Step
 
