@@ -116,7 +116,8 @@ def fused_tasks(
                     continue
                 if k in unmatched:
                     unmatched.remove(k)
-                    shift, gain = (", ".join(f"{v:.4g}" for v in np.round(p, 4)) for p in found[k])
+                    shift = ", ".join(f"{v:z.2f}" for v in found[k].shift)
+                    gain = ", ".join(f"{v:.4g}" for v in found[k].gain)
                     logger.warning(
                         "frame %d has a shift of (%s) and a gain of %s", k + 1, shift, gain
                     )
