@@ -210,7 +210,9 @@ def test_a_frame_is_left_out_of_an_empty_channel(caplog):
     ids=["flipped", "turned", "negative", "empty"],
 )
 def test_another_scene_is_refused(other):
-    with pytest.raises(ValueError, match=r"frame 2 (does not show the scene|and the first show too little)"):
+    with pytest.raises(
+        ValueError, match=r"frame 2 (does not show the scene|and the first show too little)"
+    ):
         ps.Wiener(CROSSED).solve([FIRST, shot(TALL, seed=1, scene=other)])
 
 
