@@ -51,7 +51,7 @@ class Estimate:
         terms, variances = self.field.terms, self.variances
         worth = variances * sum(map(precisions, views, self.readings, [terms] * len(views)))
         count = min(_MOST_TERMS, _TERMS_A_TILE * sum(len(view.sides) for view in views))
-        kept = worth >= np.sort(worth)[-count:][0]
+        kept = (-worth).argsort().argsort() < count
         field = Field(terms, self.field.amounts * kept)
         readings, fitted = self._read(views, field, self.readings), terms.only(kept)
         hessian, pull = np.zeros((kept.sum(),) * 2), np.zeros(kept.sum())

@@ -103,6 +103,9 @@ class View:
             counts = self.by_side(seen * noise / variance)
             surprises = self.by_side(surprise.clip(max=10 * MISFIT))
             surprises /= np.where(counts > 20, self.by_side(seen), np.nan)
+            # Only a side that is worse than most is an outlier, however poor the field still is.
+            usual = max(float(np.median([1, *surprises[np.isfinite(surprises)]])), 1)
+            variance, surprise, surprises = variance * usual, surprise / usual, surprises / usual
             # Weights fall at a pixel, a spot or a side whose residual is well beyond the noise.
             excess = np.maximum(surprise / 16, ndimage.uniform_filter(surprise, (1, 5, 5)) / 4)
             excess = np.fmax(excess, surprises[self.sides] / 3).clip(1)

@@ -118,6 +118,13 @@ def test_channels_keep_their_widths_and_their_shifts(mosaic):
     assert found == pytest.approx(np.array([gaussian_mtf(width) for width in widths]), abs=0.04)
 
 
+def test_channels_may_be_further_apart_than_their_blur_is_wide():
+    shifts = np.array([(2.5, 1), (0, 0), (-2.5, -1)])
+    light = [through_optics(96, gaussian_transfer(0.9, 0.9, s), square=32) for s in shifts]
+    psfs = fit_chart(recorded(np.array(light))).physics.psfs_at(np.array([(47.5, 47.5)]))
+    assert centroids(psfs[0].numpy()) == pytest.approx(shifts, abs=0.1)
+
+
 def test_excluded_parts_are_left_out_and_said_to_be_extrapolated(tmp_path):
     light = through_optics(128, gaussian_transfer(1, 1), square=24)
     light[:, 60:] = through_optics(128, gaussian_transfer(2.5, 2.5), square=24)[:, 60:]
