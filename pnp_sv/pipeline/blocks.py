@@ -27,6 +27,7 @@ DEFAULT_MEMORY = {2: "1.5GiB", 3: "2.5GiB"}
 # What a solve holds for each pixel of the scene, and for each of the frame, in 2-D and in 3-D.
 _BYTES_IN_SCENE = {2: 400, 3: 70}
 _BYTES_IN_FRAME = {2: 0, 3: 160}
+_FUSING = 1.3  # Frames that are solved together take this many times what they do apart.
 # The halo of a volume's block is at least this many widths of the PSF's core.
 _CORE_WIDTHS = 3
 # A note says when a volume's blocks do more than this many times the work of one piece.
@@ -167,7 +168,7 @@ def cut_frame(
 
 def needed_bytes(solver: Solver, sides: Sequence[int], colours: int) -> float:
     if solver.others:
-        return sum(needed_bytes(own, sides, colours) for own in solver.frames())
+        return _FUSING * sum(needed_bytes(own, sides, colours) for own in solver.frames())
     physics, axes = described(solver.physics), len(sides)
     scene, frame = np.add(sides, physics.psf_shape).prod(dtype=float), np.prod(sides, dtype=float)
     held = _BYTES_IN_SCENE[axes] * scene + _BYTES_IN_FRAME[axes] * frame
