@@ -100,7 +100,7 @@ def fit_chart(
     check_side("psf_size", psf_size)
     if mosaic is not None and stack.shape[1] > 1:
         raise ValueError(f"got {stack.shape[1]} channels; give mosaics as (H, W) or (N, 1, H, W)")
-    pictures = []
+    pictures: list[Picture] = []
     for image, mask in zip(stack, as_masks(exclude, len(stack), shape), strict=True):
         name = f"picture {len(pictures)}" if len(stack) > 1 else "the picture"
         pictures.append(Picture.read(image, mask, saturation, mosaic, name))
@@ -152,7 +152,7 @@ def _operators(
     measured = node_psfs([estimate.field for estimate in estimates], positions, places, psf_size)
     psfs = np.stack([positive(own) for own in measured.swapaxes(0, 1)], 1)
     error = max(map(error_of, estimates, (psfs - measured).swapaxes(0, 1)))
-    settings = {"shape": shape, "positions": positions, "report": {"chart": report}}
+    settings: dict[str, Any] = {"shape": shape, "positions": positions, "report": {"chart": report}}
     settings["error"] = min(float(np.hypot(error, report["misfit"])), 0.5)
     first, second = (ShiftVaryingBlur.rebuild(settings | {"psfs": a}) for a in (psfs, measured))
     return first, second

@@ -84,7 +84,8 @@ class Terms:
 
     @classmethod
     def every(cls, shapes: Shapes, shape: Shape) -> Self:
-        traits, parts, count = [], [], _DEGREE + 1
+        traits: list[tuple[int, ...]] = []
+        parts, count = [], _DEGREE + 1
         for ring, m in product(range(shapes.rings), range(_HARMONICS + 1)):
             sines = (False, True)[: 1 + (m > 0)]
             for degree in range(count):

@@ -53,7 +53,7 @@ class Picture:
                 where = f"channel {index} of " * (len(planes) > 1)
                 raise ValueError(f"found no edges: {where}{name} is blank")
             levels.append(clipping_level(values) if saturation is None else saturation)
-            gray += _filled(np.float32((plane.clip(low, high) - low) / (high - low)), own)
+            gray += _filled(((plane.clip(low, high) - low) / (high - low)).astype(np.float32), own)
         edges = find_edges(gray, hidden)
         if not edges.used.any():
             seen = np.count_nonzero(edges.verdicts != Verdict.RIM)

@@ -71,7 +71,7 @@ class Tiles:
 
     def outside(self, margin: int = 0) -> np.ndarray:
         places = self._grid(np.arange(-margin, self.side + margin))
-        return ((places < 0) | (places >= self.shape)).any(-1)
+        return np.asarray(((places < 0) | (places >= self.shape)).any(-1))
 
     def by_cell(self, images: np.ndarray) -> np.ndarray:
         """``(k, side, side)`` images of one tile as ``(cells², k, pixels)``."""
@@ -138,7 +138,7 @@ class Tiles:
         count = self.side + 2 * self.radius + 8
         f = fft.rfftfreq(2 * count, 0.5)
         taps = fft.irfft(np.exp(-2 * (np.pi * _UNALIASED) ** 2 * (f**2 - (1 - f) ** 2).clip(0)))
-        return np.float32(taps[2 * np.arange(4, count - 4)[:, None] - np.arange(2 * count)])
+        return taps.astype(np.float32)[2 * np.arange(4, count - 4)[:, None] - np.arange(2 * count)]
 
 
 def along(outline: Outline, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

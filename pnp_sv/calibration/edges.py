@@ -55,7 +55,8 @@ def find_edges(picture: np.ndarray, hidden: np.ndarray) -> Edges:
             f"{_LONGEST:,}; give a chart of larger squares, or exclude what else is in view"
         )
     rim = ndimage.maximum_filter(np.pad(hidden, 1, constant_values=True), 3)
-    runs, following = [], []
+    runs: list[tuple[np.ndarray, bool]] = []
+    following = []
     for contour in find_contours(np.pad(np.where(hidden, 1, shade), 1, constant_values=1), 0.5):
         if len(contour) > 4 * _SHORTEST:
             own = _runs(contour[:-1] - 1, rim[*contour[:-1].round().astype(int).T])
@@ -159,7 +160,8 @@ def _side(run: np.ndarray, on_rim: bool, diagonal: float) -> tuple[np.ndarray, V
     parabola = np.linalg.lstsq(design, np.append(across, 0))[0]
     if np.std(across - np.polyval(parabola, along)) > 0.25 + 0.004 * len(run):
         return traced, Verdict.CROOKED
-    places = np.linspace(*(run[[0, -1]] - centre) @ axes[0], len(STEPS))
+    first, last = (run[[0, -1]] - centre) @ axes[0]
+    places = np.linspace(first, last, len(STEPS))
     return centre + np.column_stack([places, np.polyval(parabola, places)]) @ axes, Verdict.USED
 
 

@@ -120,8 +120,8 @@ def test_channels_keep_their_widths_and_their_shifts(mosaic):
 
 def test_channels_may_be_further_apart_than_their_blur_is_wide():
     shifts = np.array([(2.5, 1), (0, 0), (-2.5, -1)])
-    light = [through_optics(96, gaussian_transfer(0.9, 0.9, s), square=32) for s in shifts]
-    psfs = fit_chart(recorded(np.array(light))).physics.psfs_at(np.array([(47.5, 47.5)]))
+    light = [through_optics(128, gaussian_transfer(0.9, 0.9, s), square=32) for s in shifts]
+    psfs = fit_chart(recorded(np.array(light))).physics.psfs_at(np.array([(63.5, 63.5)]))
     assert centroids(psfs[0].numpy()) == pytest.approx(shifts, abs=0.1)
 
 
