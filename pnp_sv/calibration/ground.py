@@ -8,6 +8,8 @@ other's light. What is left between the sources tells how well each of them can 
 """
 
 import numpy as np
+from scipy import ndimage
+from skimage.measure import block_reduce
 
 from pnp_sv.filters import smooth
 
@@ -15,8 +17,8 @@ from pnp_sv.filters import smooth
 _HALOS = (1.5, 3.0, 6.0)
 # Before the picture is seen, each halo is expected to have about this share of the light.
 _LIKELY = 0.1
-#: The share of a source's light at a pixel by which its model may be wrong.
-DOUBT = 0.3
+# The share of a source's light at a pixel by which its model may be wrong.
+_DOUBT = 0.3
 #: The width of the filter that sources are sought through, and how much it lessens white noise.
 FILTER, QUIETER = 1.2, 4.25
 
@@ -36,7 +38,7 @@ def fit_ground(
     It is at least the camera's own ``deviation``.
     """
     side, model = max(round(reach / 2), 2), models.sum(0)
-    trust = known / (1 + (DOUBT * model / clutter) ** 2)
+    trust = known / (1 + (_DOUBT * model / clutter) ** 2)
     weights, left = _binned(trust, side), np.where(known, pixels - model, 0)
     lit = _binned(models, side)
     cells = np.concatenate(
@@ -44,20 +46,19 @@ def fit_ground(
     )
     grounds = _smoothed(cells, weights)
 
-    # Least squares on what the ground leaves of each. Clutter is alike over a few cells.
-    detail = ((cells - grounds) * weights**0.5 * side / _binned(clutter, side)).reshape(
-        len(cells), -1
-    )
-    normal = detail @ detail.T
-    # Where the model fits worse than the clutter says, the halos are that much less sure.
-    normal /= (
-        max(np.average(detail[0] ** 2 / weights.clip(1e-12).ravel(), 0, weights.ravel()), 1) * 4
-    )
-    shares = np.linalg.solve(normal[1:, 1:] + np.eye(len(cells) - 1) / _LIKELY**2, normal[0, 1:])
+    shares = _halo_shares((cells - grounds) * side / _binned(clutter, side), weights)
     ground, both = (
         _enlarged(grounds[0] + np.tensordot(shares, halos, 1), side, pixels.shape)
         for halos in (-grounds[1:], cells[1:] - grounds[1:])
     )
+
+    # Detail that is below both the noise and the likely halos may be the sources' own, which vary
+    # over the field. There a stiff ground is the better guess.
+    stiff = smooth_background(np.where(known, left, ground), 0.5, max(10 * side, 32))
+    power = smooth(_binned((ground - stiff) ** 2, side)[None], _HALOS[-1])[0]
+    least = np.minimum(deviation, _LIKELY * smooth(lit, _HALOS[-1]).sum(0)) ** 2
+    stiffness = least / np.maximum(power, least + 1e-300)
+    ground += (stiff - ground) * _enlarged(stiffness, side, left.shape)
 
     # A mean of square roots, which a few misfits hardly move. For unit Gaussian noise it is 0.822.
     rest, seen = smooth(np.stack([trust * (left - both), known]), FILTER)
@@ -65,6 +66,27 @@ def fit_ground(
     total, count = smooth(np.stack([_binned(rough**0.5, side), weights]), 4)
     clutter = (QUIETER * (total / count.clip(1e-12) / 0.822) ** 2).clip(deviation)
     return ground, _enlarged(clutter, side, pixels.shape)
+
+
+def _halo_shares(details: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Least squares on the ``details`` that the ground leaves of the residual and of each halo.
+
+    They are in units of the clutter, which is alike over about four cells.
+    """
+    flat = details.reshape(len(details), -1)
+    # Where the model fits worse than the clutter says, the halos are that much less sure.
+    variance = 4 * max(np.average(details[0] ** 2, weights=weights + 1e-12), 1)
+    normal = flat * weights.ravel() @ flat.T / variance
+    return np.linalg.solve(normal[1:, 1:] + np.eye(len(flat) - 1) / _LIKELY**2, normal[0, 1:])
+
+
+def smooth_background(pixels: np.ndarray, quantile: float, side: int) -> np.ndarray:
+    """A quantile of each block, cleaned of blocks that a source fills, and interpolated."""
+    coarse = block_reduce(pixels, side, np.nanquantile, np.nan, {"q": quantile})
+    # Continued by its slope, so that a gradient is followed up to the edge.
+    coarse = ndimage.median_filter(np.pad(coarse, 2, "reflect", reflect_type="odd"), 3)
+    fine = ndimage.zoom(coarse, side, order=1, mode="nearest", grid_mode=True)
+    return fine[2 * side :, 2 * side :][: pixels.shape[0], : pixels.shape[1]]
 
 
 def _smoothed(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -5,12 +5,12 @@ from itertools import compress
 import numpy as np
 
 from pnp_sv.calibration.clumps import misfitting, suspect
-from pnp_sv.calibration.ground import DOUBT, FILTER, QUIETER
+from pnp_sv.calibration.ground import FILTER
 from pnp_sv.calibration.inputs import MAX_PSF_SIZE
 from pnp_sv.calibration.scene import Field, Scene
 from pnp_sv.calibration.smooth_field import SmoothField
 from pnp_sv.calibration.sources import Plane, Source, Verdict, extent, side_for
-from pnp_sv.calibration.stamps import Stamps, each, enclosing, energy, middle, reboxed, smoothed
+from pnp_sv.calibration.stamps import Stamps, each, enclosing, energy, middle, smoothed
 from pnp_sv.calibration.volume_field import VolumeField
 from pnp_sv.physics.boundary import Shape
 
@@ -67,8 +67,6 @@ def measure(
                 box = tuple(np.maximum(core, enclosing(field.mean.clip(0), 0.999, 0.99)).tolist())
                 field = VolumeField(stamps, middle(whole, box).copy(), shape)
         else:
-            if step > 2:
-                whole = _tempered(whole, reboxed(field(stamps.places), box), stamps.doubt)
             field = SmoothField(stamps.places, whole * stamps.support(), stamps.weights, shape)
         if step == _ROUNDS - 1:
             break
@@ -133,14 +131,6 @@ def _stamps(planes: list[Plane], sources: list[Source], images: np.ndarray) -> S
     variances = (np.square(noises).T + photons) / flux**2
     places, misfits = np.array([s.place for s in sources]), np.array([s.misfit for s in sources])
     return Stamps(places, images, variances[0], variances[1], misfits)
-
-
-def _tempered(stamps: np.ndarray, expected: np.ndarray, doubt: np.ndarray) -> np.ndarray:
-    """Within 2 σ of what is ``expected``, as Huber's mean takes them. Faint companions then count
-    for little, though a halo that all the stamps have still grows in each round."""
-    excess = smoothed(stamps - expected, FILTER)
-    most = 2 * each(doubt**0.5, stamps) / QUIETER + DOUBT * abs(smoothed(expected, FILTER))
-    return stamps - excess + excess.clip(-most, most)
 
 
 def _fill_unseen(stamps: np.ndarray, seen: np.ndarray, flux: np.ndarray) -> None:

@@ -6,11 +6,10 @@ from enum import StrEnum
 import numpy as np
 import torch
 from scipy import ndimage
-from skimage.measure import block_reduce
 from skimage.morphology import reconstruction
 from skimage.segmentation import find_boundaries, watershed
 
-from pnp_sv.calibration.ground import FILTER, QUIETER, fit_ground
+from pnp_sv.calibration.ground import FILTER, QUIETER, fit_ground, smooth_background
 from pnp_sv.filters import fill
 from pnp_sv.physics import Mosaic, ShiftVaryingBlur
 from pnp_sv.physics.model import model_of
@@ -207,15 +206,6 @@ def _searched(
         sources = plane.find(plane.light, index)
     hot = [Source(index, at, 0, verdict=Verdict.HOT) for at in np.argwhere(spikes).astype(float)]
     return plane, sources + hot
-
-
-def smooth_background(pixels: np.ndarray, quantile: float, side: int) -> np.ndarray:
-    """A quantile of each block, cleaned of blocks that a source fills, and interpolated."""
-    coarse = block_reduce(pixels, side, np.nanquantile, np.nan, {"q": quantile})
-    # Continued by its slope, so that a gradient is followed up to the edge.
-    coarse = ndimage.median_filter(np.pad(coarse, 2, "reflect", reflect_type="odd"), 3)
-    fine = ndimage.zoom(coarse, side, order=1, mode="nearest", grid_mode=True)
-    return fine[2 * side :, 2 * side :][: pixels.shape[0], : pixels.shape[1]]
 
 
 def separate(light: np.ndarray, deviation: float) -> tuple[np.ndarray, float, np.ndarray]:
