@@ -44,7 +44,7 @@ class Calibration:
             residuals = iter(channel.residuals.tolist())
             for source in channel.sources:
                 residual = next(residuals) if source.verdict == Verdict.USED else math.nan
-                measures = float(source.flux * channel.unit), str(source.verdict), residual
+                measures = float(source.flux), str(source.verdict), residual
                 rows.append((source.plane, index, *source.place.tolist(), *measures))
         axes = ("plane", "row", "col")[-len(self.physics.shape) :]
         names = "picture", "channel", *axes, "flux", "verdict", "residual"
@@ -135,7 +135,7 @@ def fit_beads(
         progress((len(fits) + 0.2) / count)
         if mosaic is not None and fits:
             anchor(found[c].sources, fits[order[0]])
-        fits[c] = fit_channel(*found[c], box, lens, bead_diameter, steps)
+        fits[c] = fit_channel(found[c], box, lens, bead_diameter, steps)
     channels = [fits[c] for c in range(count)]
     if share := max(channel.summary["uncovered"] for channel in channels):
         message = f"{share:.0%} of the field is far from any source; its PSFs are extrapolated"

@@ -14,7 +14,8 @@ from pnp_sv.calibration.bead import frequencies, without_bead
 from pnp_sv.calibration.coverage import uncovered
 from pnp_sv.calibration.photometry import measure
 from pnp_sv.calibration.seidel_fit import FITTED, fit_seidel
-from pnp_sv.calibration.sources import Plane, Source
+from pnp_sv.calibration.selection import Selection
+from pnp_sv.calibration.sources import Source
 from pnp_sv.calibration.stamps import (
     Stamps,
     centroids,
@@ -51,8 +52,6 @@ class ChannelFit:
     error: float
     summary: dict[str, Any]
     nodes: Shape
-    #: The light in a source whose ``flux`` is 1.
-    unit: float
 
     @property
     def residuals(self) -> np.ndarray:
@@ -61,15 +60,13 @@ class ChannelFit:
 
 
 def fit_channel(
-    planes: list[Plane],
-    sources: list[Source],
-    aside: list[Source],
+    selection: Selection,
     box: Shape | None,
     lens: SeidelLens | None,
     diameter: float,
     steps: np.ndarray,
 ) -> ChannelFit:
-    """The field that ``sources`` show. Those set ``aside`` are only listed."""
+    planes, sources, aside = selection
     shape = planes[0].pixels.shape
     smooth, stamps, sources = measure(planes, sources, box)
     sources = sources + aside
@@ -90,6 +87,8 @@ def fit_channel(
     if isinstance(smooth, VolumeField):
         field, nodes = partial(smooth.psfs, diameter=diameter * steps), smooth.counts()
         flux = float(smooth.mean.sum())
+        for source in aside:  # Theirs is still in units of a peak.
+            source.flux *= flux
         varies = {"depth": 0 in smooth.axes, "field": 1 in smooth.axes}
         summary |= {"model": "free-form", "rank": smooth.rank}
         summary["varies"] = [name for name, found in varies.items() if found]
@@ -111,7 +110,7 @@ def fit_channel(
     picture = np.max([plane.light for plane in planes], 0)
     error = min(_error(left, stamps, steps) / flux, 0.5)
     return ChannelFit(
-        picture, sources, stamps, centres, modelled, field, far, error, summary, nodes, flux
+        picture, sources, stamps, centres, modelled, field, far, error, summary, nodes
     )
 
 

@@ -55,7 +55,7 @@ class Shifts:
         unit = np.eye(len(channels))
         self.incidence = np.reshape([unit[j] - unit[i] for i, j in self.links], (-1, len(unit)))
         #: Whether each channel has sources in common with another.
-        self.shared = self.incidence.any(0)
+        self.shared = [bool(links.any()) for links in self.incidence.T]
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
         """As ``(C, n, axes)``. The solution of least norm keeps the common centroid in place."""

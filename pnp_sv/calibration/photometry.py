@@ -89,9 +89,13 @@ def measure(
                 scene.sources = lit + scene.revealed() if step == 2 else lit
             scene.plane.reach = reach
             scene.fit(field, box, core)
-    for scene in scenes:  # The companions into which a clump was split.
-        for source in compress(scene.sources, scene.overlaps(core) > _OVERLAP):
-            source.verdict = Verdict.CLUMP if source.verdict == Verdict.FAINT else source.verdict
+    for scene in scenes:
+        for source, own, overlap in zip(
+            scene.sources, scene.own, scene.overlaps(core), strict=True
+        ):
+            source.flux = float(own.sum())  # Until now it only scaled a stamp.
+            if source.verdict == Verdict.FAINT and overlap > _OVERLAP:
+                source.verdict = Verdict.CLUMP  # A companion into which a clump was split.
     return field, stamps, everyone
 
 
