@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pnp_sv.channels import repeats_gray
 from pnp_sv.filters import fill
 from pnp_sv.io import Image
 from pnp_sv.io.image import MAX_SIDE, Index
@@ -38,6 +39,8 @@ logger = logging.getLogger("pnp_sv")
 Part = tuple[Index, int]
 # How a solver's notes on one plane begin. Those of an image are told once.
 _LEFT_OUT, _OF_A_FRAME = "pixels left out of the fit", "frame "
+# Whether a picture's colours differ is judged within so many pixels of its centre.
+_GLANCE = 1024
 
 
 def deblur_image(
@@ -82,6 +85,13 @@ def deblur_image(
     image, solver = images[0], solver if solver.others else singles[0]
     if image.metadata.mosaic and not isinstance(solver.physics, Mosaic):
         singles = [solver := solver.through(Mosaic(solver.physics, image.metadata.mosaic))]
+    middle = tuple(slice(max(n // 2 - _GLANCE, 0), min(n // 2 + _GLANCE, n)) for n in image.shape)
+    if (
+        image.colours == 3
+        and not image.depth
+        and all(repeats_gray(image.light(i, middle)) for i in image.indices())
+    ):
+        solver, *singles = (own.changed(colour=False) for own in (solver, *singles))
     together = solver.together(3) if image.colours == 3 else 1
     colours = 3 if image.metadata.mosaic else together
     readers = [

@@ -16,6 +16,7 @@ import torch
 from deepinv.physics import LinearPhysics
 from torch import Tensor
 
+from pnp_sv.channels import repeats_gray
 from pnp_sv.devices import has_double, pick_device
 from pnp_sv.physics.model import described, model_of
 from pnp_sv.physics.mosaic import Mosaic
@@ -64,6 +65,7 @@ class Solver(ABC):
             points. Without it, the model is the operator and the noise.
         data_range: The values that a prior sees as 0 and 1. By default they follow the image.
         colour: Whether three channels are RGB, or unrelated images, as a volume's always are.
+            Three equal channels are each restored as gray.
         device: Where to compute. By default, where y is; ``"auto"`` takes CUDA if there is one.
         dtype: The working precision.
     """
@@ -139,6 +141,10 @@ class Solver(ABC):
         started, ys = time.perf_counter(), measured(y, self.others)
         layouts = [frame.layout(own) for frame, own in zip(self.frames(), ys, strict=True)]
         batch, channels = layouts[0].counts
+        # The blocks of a frame come with a camera, and keep the choice that was made for it.
+        in_colour = self.colour and channels == 3 and self.given.camera is None
+        if in_colour and repeats_gray(layouts[0].pack(ys[0])):
+            return self.changed(colour=False).solve(y, weights=weights, callback=callback)
         count = batch * channels // self.together(channels)
         history, maps, parts = [], [], []
         for index, measurement in enumerate(self.measurements(y, weights)):

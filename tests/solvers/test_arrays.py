@@ -222,3 +222,13 @@ def test_cuda_agrees_with_the_cpu(solver, baseline):
     restored = solver(PHYSICS).reconstruct(torch.from_numpy(Y).cuda())
     assert restored.is_cuda
     assert psnr(restored.cpu(), baseline) > 45
+
+
+def test_gray_saved_as_rgb_gives_the_gray_result():
+    physics = lens_blur(48)
+    y = np.float32(observe(physics, photo(64), 0.02)[1])
+    solver, rgb = ps.DPIR(physics), np.dstack([y] * 3)
+    expected = np.dstack([solver.reconstruct(y)] * 3)
+    np.testing.assert_allclose(solver.reconstruct(rgb), expected, atol=1e-4)
+    from_file = ps.pipeline.deblur_image(ps.Image(rgb, "YXS"), solver, linearize=False)
+    np.testing.assert_allclose(from_file.data, expected, atol=1e-3)
