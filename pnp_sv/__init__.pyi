@@ -11,6 +11,7 @@ from . import sensor as sensor
 from . import solvers as solvers
 from . import training as training
 from .calibration import calibrate as calibrate
+from .calibration import estimate_blur as estimate_blur
 from .calibration import learn_operator as learn_operator
 from .denoisers import get_denoiser as get_denoiser
 from .denoisers import list_denoisers as list_denoisers

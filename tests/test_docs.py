@@ -17,6 +17,7 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page",
     [
+        "blind.md",
         "extending.md",
         "fusion.md",
         "operators.md",

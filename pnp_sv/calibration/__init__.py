@@ -1,6 +1,7 @@
 """Operators from data: beads, stars, charts and image pairs."""
 
 from pnp_sv.calibration.beads import fit_beads
+from pnp_sv.calibration.blind import estimate_blur
 from pnp_sv.calibration.chart import fit_chart
 from pnp_sv.calibration.chart_simulation import simulate_chart
 from pnp_sv.calibration.coverage import CoverageWarning
@@ -11,6 +12,7 @@ from pnp_sv.calibration.targets import calibrate
 __all__ = [
     "CoverageWarning",
     "calibrate",
+    "estimate_blur",
     "fit_beads",
     "fit_chart",
     "learn_operator",

@@ -133,13 +133,13 @@ def _error(left: np.ndarray, stamps: Stamps, steps: np.ndarray) -> float:
     deviation = each(stamps.variance[best] ** 0.5, left)
     grain = deviation * np.random.default_rng(0).standard_normal(left[best].shape)
     misfit, noise = (
-        _natural_variance(a - a.mean(space(a), keepdims=True), steps) for a in (left[best], grain)
+        natural_variance(a - a.mean(space(a), keepdims=True), steps) for a in (left[best], grain)
     )
     # Noise that the fit cannot have averaged away stays in the model.
     return float(max(misfit.mean() - noise.mean(), misfit.median() / 4)) ** 0.5
 
 
-def _natural_variance(kernels: np.ndarray, steps: np.ndarray) -> torch.Tensor:
+def natural_variance(kernels: np.ndarray, steps: np.ndarray) -> torch.Tensor:
     """The variance of a natural scene under each kernel.
 
     A volume is taken to have the power c/f³, which gives its planes that of a photograph.

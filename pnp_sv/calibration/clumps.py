@@ -31,7 +31,7 @@ def suspect(sources: list[Source], shape: Shape) -> np.ndarray:
     places = np.array([source.place for source in sources])
     sizes, fluxes = np.log([(source.reach + 1, source.flux) for source in sources]).T
     distances, near = KDTree(places).query(places, min(len(places), 100))
-    bounds = sizes[near] + _STEEPEST * distances / np.hypot(*shape) * 2
+    bounds = sizes[near] + _STEEPEST * distances / np.linalg.norm(shape) * 2
     # The third lowest bound, since one or two may come from flaws.
     wide = sizes > np.sort(bounds, 1)[:, 2] + _SCATTER
     wider, brighter = (a - np.quantile(a[near[:, :_NEIGHBOURS]], 0.3, 1) for a in (sizes, fluxes))

@@ -89,7 +89,7 @@ def _named(found: list[Source], places: np.ndarray, plane: Plane, index: int) ->
     # One that the search missed starts with the usual size.
     sized = [source for source in found if source.verdict != Verdict.HOT]
     reach = float(np.median([source.reach for source in sized] or _NEAR))
-    widths = tuple(np.median([source.widths for source in sized] or [[_NEAR] * 3], 0))
+    widths = tuple(np.median([source.widths for source in sized] or [(_NEAR,) * 3], 0))
     missed, light = [], plane.light * plane.valid
     for place in compress(places, unmatched):
         source = Source(index, place.copy(), 0, reach, Verdict.FAINT, given=True)

@@ -86,6 +86,26 @@ def volumes(
 
 
 @app.command()
+def judge(
+    ctx: typer.Context,
+    output: o.OutputFile,
+    images: Sources = None,
+    steps: Steps = None,
+    minutes: Minutes = None,
+    learning_rate: float = 2.5e-3,
+    scenes: Scenes = 60,
+    checkpoint: Checkpoint = None,
+    seed: o.Seed = 0,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Train a network like the one by which --psf auto judges PSFs."""
+    from pnp_sv.io.files import read_planes
+
+    with _training(ctx, learning_rate, images or []) as common:
+        ps.training.train_judge(read_planes(images or []), output, scenes=scenes, **common)
+
+
+@app.command()
 def shivanet(
     ctx: typer.Context,
     output: o.OutputFile,
@@ -179,7 +199,8 @@ def _training(
     minutes = 10 if given["steps"] is None and given["minutes"] is None else given["minutes"]
     schedule = Schedule(minutes=minutes, learning_rate=rate, **o.values(ctx, "steps", "seed"))
     checkpoint = Path(given["checkpoint"] or f"{output}.checkpoint")
-    common = {"schedule": schedule, "checkpoint": checkpoint, "device": given["device"]}
+    common = {"schedule": schedule, "checkpoint": checkpoint}
+    common |= {"device": given["device"]} if "device" in given else {}
     files, leads = ps.io.find_images(filter(None, inputs), recursive=True), Team.of_launcher().leads
     with ExitStack() as held, progress_bar("Training") as progress:
         if leads:

@@ -24,7 +24,7 @@ _AXES = {
     3: ("d, h, w", "depths, rows, cols", "planes, rows and columns"),
 }
 # The entries of a report that hold for one size of pixel only.
-_OPTICS = "lens", "microscope"
+_OPTICS = "lens", "microscope", "parts"
 
 
 class ShiftVaryingBlur(BlurOperator):

@@ -34,7 +34,7 @@ def summary(calibration: Calibration) -> list[str]:
     for index, channel in enumerate(calibration.channels):
         found = channel.summary
         counts = [f"{found['sources'][v]} {v}" for v in Verdict if v in found["sources"]]
-        own = ["sources: " + ", ".join(counts), f"PSFs: {_sizes(physics, index)}"]
+        own = ["sources: " + ", ".join(counts), f"PSFs: {psf_sizes(physics, index)}"]
         if "varies" in found:
             changes = " and ".join(_CHANGES[name] for name in found["varies"])
             nodes = f"{by(channel.nodes)} nodes"
@@ -56,7 +56,7 @@ def summary(calibration: Calibration) -> list[str]:
     return [*lines, f"operator error: {physics.error:.2%} of an image's range"]
 
 
-def _sizes(physics: ShiftVaryingBlur, channel: int) -> str:
+def psf_sizes(physics: ShiftVaryingBlur, channel: int) -> str:
     kernels = physics.kernels[:, channel].numpy()
     if len(physics.shape) == 2:
         return f"{kernels.shape[1]} pixels across, FWHM {_span(spot_shapes(kernels)[0], 1)}"

@@ -11,12 +11,15 @@ Information in Stationary Time Series".
 
 from dataclasses import dataclass
 from itertools import combinations, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from pnp_sv.linalg import matmul
 from pnp_sv.sensor.spectra import Spectra
+
+Values = TypeVar("Values", np.ndarray, Tensor)
 
 # An edge puts its power into few frequencies, so a periodogram z, over its expectation, is given
 # the heavy-tailed density (1 + z / (ν k))^−(ν + 1). This k leaves the fit to pure noise unbiased:
@@ -65,9 +68,14 @@ class Fit:
     information: np.ndarray
 
 
-def robust_weights(z: np.ndarray) -> np.ndarray:
+def robust_weights(z: Values) -> Values:
     """Those of values whose power is ``z`` times their expectation."""
     return (_NU + 1) / (_NU * _K + z)
+
+
+def robust_cost(z: Tensor) -> Tensor:
+    """The negative log density of ``z``. Its derivatives are the `robust_weights`."""
+    return (_NU + 1) * (1 + z / (_NU * _K)).log()
 
 
 def first_guess(spectra: Spectra) -> Terms:

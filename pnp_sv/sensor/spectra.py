@@ -53,7 +53,7 @@ def spectra_of(
     tile = samples[0].model.tile
     sides = tuple(np.min([y.shape[1:] for y in images], 0).clip(max=side).tolist())
     most = max(_PIXELS // int(np.prod(sides)) // len(samples), 1)
-    frequency = _frequencies(sides) if tile is None else _folded(_frequencies(sides), tile)
+    frequency = frequencies(sides) if tile is None else _folded(frequencies(sides), tile)
     used = np.linalg.norm(frequency * sides, axis=-1) > _LOBE
     if used.sum() < 8:
         return None
@@ -113,7 +113,8 @@ def _blocks(
     return [part[shares > 0] for part in parts]
 
 
-def _frequencies(sides: Sequence[int]) -> np.ndarray:
+def frequencies(sides: Sequence[int]) -> np.ndarray:
+    """Those of a real FFT, in cycles a pixel, along the last axis of the result."""
     along = [*map(fft.fftfreq, sides[:-1]), fft.rfftfreq(sides[-1])]
     return np.stack(np.meshgrid(*along, indexing="ij"), -1)
 
@@ -134,7 +135,7 @@ def _passed(psfs: np.ndarray, window: np.ndarray) -> np.ndarray:
     """Expected periodograms: the transform of each autocovariance times the window's own."""
     sides = window.shape
     size = [n * (-(-k // n) + 1) for n, k in zip(sides, psfs.shape[1:], strict=True)]
-    scene = 1 / (np.square(_frequencies(size)).sum(-1) + (0.5 / max(sides)) ** 2)
+    scene = 1 / (np.square(frequencies(size)).sum(-1) + (0.5 / max(sides)) ** 2)
     taper = fft.irfftn(abs(fft.rfftn(window, size)) ** 2, size)
     every = tuple(slice(None, None, big // n) for big, n in zip(size, sides, strict=True))
     lags = (fft.irfftn(abs(fft.rfftn(psf, size)) ** 2 * scene, size) for psf in psfs)

@@ -1,6 +1,7 @@
 """One trainer for every network."""
 
 from pnp_sv.training.denoiser import train_denoiser as train_denoiser
+from pnp_sv.training.judge import train_judge as train_judge
 from pnp_sv.training.pairs import MeasuredPairs as MeasuredPairs
 from pnp_sv.training.pairs import SimulatedPairs as SimulatedPairs
 from pnp_sv.training.pairs import random_lenses as random_lenses

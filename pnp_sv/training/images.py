@@ -79,7 +79,7 @@ class Patches:
     def _convert(self, image: np.ndarray, mix: np.ndarray) -> Tensor:
         image = np.broadcast_to(image, (3, *image.shape[1:]))
         if self.channels == 1:
-            image = np.average(image, axis=0, weights=mix, keepdims=True)
+            image = np.einsum("c,chw->hw", (mix / mix.sum()).astype(np.float32), image)[None]
         return torch.from_numpy(image.astype(np.float32, order="C"))
 
 

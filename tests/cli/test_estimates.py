@@ -1,15 +1,13 @@
 """What the command hands to `estimate_blur`, and what it makes of the answers."""
 
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import pnp_sv as ps
 from pnp_sv.io import Metadata
-from tests.helpers import gaussian, photo
+from tests.helpers import blurred, gaussian, photo
 
 pytestmark = pytest.mark.filterwarnings("ignore::pnp_sv.optics.SamplingWarning")
 
@@ -29,9 +27,8 @@ def calls(run, monkeypatch):
         report = {"call": len(seen)}
         return ps.ShiftVaryingBlur(psf, y.shape[2:], error=0.01 * len(seen), report=report)
 
-    monkeypatch.setattr(ps, "estimate_blur", estimate, raising=False)
-    reports = SimpleNamespace(summary=lambda physics: [str(physics.report)])
-    monkeypatch.setitem(sys.modules, "pnp_sv.reports.blind", reports)
+    monkeypatch.setattr(ps, "estimate_blur", estimate)
+    monkeypatch.setattr("pnp_sv.reports.blind.summary", lambda physics: [str(physics.report)])
     return seen
 
 
@@ -111,3 +108,15 @@ def test_files_are_estimated_apart_unless_the_operator_is_kept(run, calls):
     Path("a.safetensors").unlink()
     assert "0 skipped as already done, 4 failed" in run(*pooled, refused=...).output
     assert not Path("a.safetensors").exists()
+
+
+@pytest.mark.parametrize("route", [["--psf", "auto"], ["--psf", "psf.npy", "--refine"]])
+def test_the_estimate_is_that_of_python_and_can_be_used_again(run, route):
+    y = np.random.default_rng(0).normal(blurred(photo(128), gaussian(11, 1.4)), 0.005)
+    np.save("y.npy", y := np.float32(y)), np.save("psf.npy", psf := gaussian(11, 1.2))
+    run("deblur", "y.npy", *route, *FAST, "--save-psf", "a.safetensors", "-o", "x.npy")
+    physics = ps.estimate_blur(y, ps.ShiftVaryingBlur(psf, y.shape) if route[2:] else None)
+    expected = ps.RichardsonLucy(physics, iterations=2, noise=1).reconstruct(y)
+    np.testing.assert_allclose(np.load("x.npy"), expected, atol=1e-5)
+    run("deblur", "y.npy", "--psf", "a.safetensors", *FAST, "-o", "again.npy")
+    np.testing.assert_array_equal(np.load("again.npy"), np.load("x.npy"))
