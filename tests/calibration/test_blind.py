@@ -120,6 +120,12 @@ def test_a_lens_is_mended_whether_or_not_the_operator_records_it(recorded):
     assert ("lens" in found.report) == recorded
 
 
+def test_a_gaussian_that_is_too_wide_is_narrowed():
+    true, start = (ps.ShiftVaryingBlur(gaussian(21, own), SHARP.shape) for own in (1.5, 1.9))
+    found = ps.estimate_blur(noisy(blurred(SHARP, gaussian(21, 1.5))), start)
+    assert distance(found, true) < 0.7 * distance(start, true)
+
+
 def test_psfs_that_replaced_a_lenss_are_not_mended_as_that_lens():
     psfs = torch.tensor(np.pad(disc(3), 2)).expand(9, 1, 25, 25)
     start = lens_operator(ps.SeidelLens(coma=1)).changed(psfs=psfs)

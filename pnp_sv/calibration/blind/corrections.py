@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,10 @@ from scipy import ndimage
 from torch import Tensor
 
 from pnp_sv.calibration.blind.field import Field
-from pnp_sv.calibration.blind.likeness import UNLIKE, aberrations_of
+from pnp_sv.calibration.blind.likeness import aberrations_of
 from pnp_sv.calibration.blind.spots import softened
 from pnp_sv.calibration.seidel_fit import FITTED
+from pnp_sv.filters import ramp
 from pnp_sv.optics import Microscope, SeidelLens
 from pnp_sv.physics import ShiftVaryingBlur
 
@@ -25,8 +25,10 @@ _ALL, _EACH, _WAVES = 0.1, 0.15, 0.03
 _INDEX, _DEPTH, _MICROMETRES = 0.04, 0.3, 6.0
 # PSFs may be too large or small by this share, and by this variance in pixels².
 _STRETCH, _VARIANCE = 0.15, 0.1
+# That holds not at all where a lens misses the first share of them, and fully from the second.
+_UNEXPLAINED = 0.03, 0.12
 # Two fields are the same if they differ by less than this share.
-_SAME = 0.02
+_SAME = 1e-3
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,8 @@ def _of_lens(start: ShiftVaryingBlur) -> Correction:
 
     def psfs(numbers: Tensor) -> Tensor:
         new = changed(numbers)
-        drawn = cache(lambda *at: new.psf(at, size, centred=report["centred"]))
-        return _like(start, torch.stack([_by_symmetry(drawn, *at) for at in report["fields"]]))
+        drawn = [new.psf(tuple(at), size, centred=report["centred"]) for at in report["fields"]]
+        return _like(start, torch.stack(drawn))
 
     def optics(numbers: Tensor) -> dict[str, Any]:
         return {"lens": asdict(changed(numbers)), "fields": report["fields"]}
@@ -79,20 +81,11 @@ def _of_lens(start: ShiftVaryingBlur) -> Correction:
     return Correction(Field(start.nodes, 1 + len(FITTED), psfs), optics, starts)
 
 
-def _by_symmetry(drawn: Callable[[float, float], Tensor], row: float, col: float) -> Tensor:
-    """A round lens's PSF at a field point, from that at its mirror image in one octant."""
-    psf = drawn(*sorted([round(abs(row), 9), round(abs(col), 9)]))
-    psf = psf.T if abs(row) > abs(col) else psf
-    turned = [axis for axis, place in enumerate((row, col)) if place < 0]
-    return psf.flip(turned).roll([1 - len(psf) % 2] * len(turned), turned) if turned else psf
-
-
 def _of_microscope(start: ShiftVaryingBlur) -> Correction:
     scope, shape = Microscope(**start.report["microscope"]), start.shape
     planes = start.positions[:, 0] if len(shape) == 3 else np.zeros(len(start.positions))
-    travel = (
-        planes if scope.inward or len(shape) == 2 else shape[0] - 1 - planes
-    ) * scope.voxel_size[0]
+    planes = planes if scope.inward or len(shape) == 2 else shape[0] - 1 - planes
+    travel = planes * scope.voxel_size[0]
 
     def changed(numbers: Tensor) -> Microscope:
         index, depth = numbers.tolist()
@@ -119,8 +112,7 @@ def _of_psfs(start: ShiftVaryingBlur) -> Correction:
     """The PSFs change as those of the most similar lens do with its aberrations, and stretch."""
     kernels = start.kernels.detach().cpu().float()
     lens, misfit = aberrations_of(start)
-    # The better a lens explains the PSFs, the less they can be wrong in other ways.
-    doubt, stretches = min(misfit / UNLIKE, 1) ** 2, _stretches(start)
+    doubt, stretches = float(ramp(misfit, *_UNEXPLAINED)) ** 2, _stretches(start)
     count = lens.count if lens else 0
 
     def psfs(numbers: Tensor) -> Tensor:

@@ -80,13 +80,10 @@ def without_pattern(y: np.ndarray, mosaic: str) -> tuple[np.ndarray, np.ndarray]
     tile = tile_of(mosaic)
     sites, side = tiled(tile, y.shape[2:]), len(tile[0])
     gray = np.empty_like(y)
-    for frame, result in zip(y - np.nanmin(y), gray, strict=True):
-        known = sites & np.isfinite(frame)
-        colours = smooth(np.where(known, frame, 0), side) / smooth(known.astype("f4"), side).clip(
-            1e-6
-        )
-        colours += 0.02 * colours.mean()
-        result[:] = (
-            (frame + 0.02 * colours.mean() / 1.02) * colours.mean(0) / (colours * sites).sum(0)
-        )
+    # A slight pedestal keeps the ratios of dark places from being those of their noise.
+    lit = y - np.nanmin(y) + 0.02 * np.nanstd(y) + 1e-30
+    for frame, result in zip(lit, gray, strict=True):
+        known = (sites & np.isfinite(frame)).astype(np.float32)
+        colours = smooth(np.nan_to_num(frame) * known, side) / smooth(known, side).clip(1e-6)
+        result[:] = frame * colours.mean(0) / (colours * sites).sum(0).clip(1e-30)
     return gray, np.argwhere(abs(fft.fft2(tile)).sum(0) > 1e-9)[1:] / side

@@ -13,14 +13,15 @@ from pnp_sv.physics import ShiftVaryingBlur
 _LARGEST_BOX, _MOST_NODES, _TRIED, _CLIMBING = 65, 9, 64, 6
 # Each aberration may be off by this share of itself, and by this in the units of a `Field`.
 _SHARE, _LEAST = 0.2, 0.01
-#: A lens that misses more than this share of the PSFs tells nothing about them.
-UNLIKE = 0.3
+# A lens that misses more than this share of the PSFs tells nothing about them.
+_UNLIKE = 0.3
 
 
 def aberrations_of(start: ShiftVaryingBlur) -> tuple[Field | None, float]:
     """What errors in that lens's aberrations add to the PSFs, and the share that it misses."""
     box = start.psf_shape
-    if len(box) != 2 or box[0] != box[1] or box[0] % 2 == 0 or not 5 <= box[0] <= _LARGEST_BOX:
+    drawable = box == (box[0] | 1,) * 2 and 5 <= box[0] <= _LARGEST_BOX
+    if not drawable or len(start.positions) == 1:  # Many lenses give any one PSF.
         return None, 1.0
     psfs = start.kernels.detach().cpu().numpy().mean(1)
     lit = np.flatnonzero(psfs.sum((1, 2)) > 0)
@@ -43,14 +44,12 @@ def aberrations_of(start: ShiftVaryingBlur) -> tuple[Field | None, float]:
         (least_squares(misfit, x, slopes, max_nfev=15, ftol=1e-2) for x in starts),
         key=lambda r: r.cost,
     )
-    if (missed := float(np.linalg.norm(best.fun))) > UNLIKE:
+    if (missed := float(np.linalg.norm(best.fun))) > _UNLIKE:
         return None, missed
 
     usual = torch.tensor(best.x).float()
-    whole, spread = (
-        lens_psfs(start.positions, start.shape, size),
-        _SHARE * usual[:-1].abs() + _LEAST,
-    )
+    whole = lens_psfs(start.positions, start.shape, size)
+    spread = _SHARE * usual[:-1].abs() + _LEAST
     like = reboxed(whole(usual)[:, 0].numpy(), box)
     offsets = np.nan_to_num(centroids(psfs) - centroids(like))
 
