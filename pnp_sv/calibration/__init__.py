@@ -2,8 +2,8 @@
 
 from pnp_sv.calibration.beads import fit_beads
 from pnp_sv.calibration.blind import estimate_blur
-from pnp_sv.calibration.chart import fit_chart
-from pnp_sv.calibration.chart_simulation import simulate_chart
+from pnp_sv.calibration.chart.fit import fit_chart
+from pnp_sv.calibration.chart.simulation import simulate_chart
 from pnp_sv.calibration.coverage import CoverageWarning
 from pnp_sv.calibration.pairs import learn_operator
 from pnp_sv.calibration.simulation import simulate_beads

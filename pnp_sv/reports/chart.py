@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from pnp_sv.calibration.chart import ChartCalibration
-from pnp_sv.calibration.edges import Verdict
+from pnp_sv.calibration.chart.edges import Verdict
+from pnp_sv.calibration.chart.fit import ChartCalibration
 from pnp_sv.physics.nodes import corner_to_corner
 from pnp_sv.reports.figures import draw_field, label, panels
 

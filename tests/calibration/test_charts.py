@@ -4,8 +4,8 @@ from scipy import ndimage
 
 import pnp_sv as ps
 from pnp_sv.calibration import CoverageWarning, fit_chart, simulate_chart
-from pnp_sv.calibration.edges import find_edges
-from pnp_sv.calibration.edges_outline import STEPS, Outline
+from pnp_sv.calibration.chart.edges import find_edges
+from pnp_sv.calibration.chart.outline import STEPS, Outline
 from pnp_sv.reports import chart as report
 from tests.calibration.charts import (
     binned,

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 from skimage.measure import find_contours
 
-from pnp_sv.calibration.edges_outline import STEPS, Outline
+from pnp_sv.calibration.chart.outline import STEPS, Outline
 from pnp_sv.physics.nodes import hats
 
 _SMOOTHING = 1.2  # The width of the Gaussian under which contours are traced, in pixels.

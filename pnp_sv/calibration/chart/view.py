@@ -13,10 +13,10 @@ import numpy as np
 from numpy.polynomial.chebyshev import chebvander
 from scipy import ndimage, optimize, special
 
-from pnp_sv.calibration.chart_field import Field
-from pnp_sv.calibration.chart_tiles import Tiles
-from pnp_sv.calibration.edges import Edges
-from pnp_sv.calibration.edges_outline import STEPS
+from pnp_sv.calibration.chart.edges import Edges
+from pnp_sv.calibration.chart.field import Field
+from pnp_sv.calibration.chart.outline import STEPS
+from pnp_sv.calibration.chart.tiles import Tiles
 from pnp_sv.calibration.stamps import centroids
 
 #: An edge whose squared residual is this many times the expected one is left out.

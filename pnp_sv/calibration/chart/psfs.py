@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from scipy import fft
 
-from pnp_sv.calibration.chart_evidence import Estimate
-from pnp_sv.calibration.chart_field import Field
+from pnp_sv.calibration.chart.evidence import Estimate
+from pnp_sv.calibration.chart.field import Field
 from pnp_sv.calibration.smooth_field import Hull
 from pnp_sv.calibration.stamps import centroids, reboxed, shifted
 from pnp_sv.physics import ShiftVaryingBlur

@@ -10,9 +10,9 @@ from typing import Self
 import numpy as np
 from scipy import linalg
 
-from pnp_sv.calibration.chart_equations import normal_equations, precisions
-from pnp_sv.calibration.chart_field import FREE, Field, Terms
-from pnp_sv.calibration.chart_view import Reading, View
+from pnp_sv.calibration.chart.equations import normal_equations, precisions
+from pnp_sv.calibration.chart.field import FREE, Field, Terms
+from pnp_sv.calibration.chart.view import Reading, View
 
 # The dense system has at most this many unknowns, and at most this many for each tile.
 _MOST_TERMS, _TERMS_A_TILE = 1600, 80

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from pnp_sv.calibration.chart_evidence import Estimate
-from pnp_sv.calibration.chart_field import Shapes, Terms
-from pnp_sv.calibration.chart_picture import Picture
-from pnp_sv.calibration.chart_psfs import error_of, mtf, node_psfs, positive
-from pnp_sv.calibration.chart_view import MISFIT, Reading, View
+from pnp_sv.calibration.chart.edges import Edges, Verdict
+from pnp_sv.calibration.chart.evidence import Estimate
+from pnp_sv.calibration.chart.field import Shapes, Terms
+from pnp_sv.calibration.chart.picture import Picture
+from pnp_sv.calibration.chart.psfs import error_of, mtf, node_psfs, positive
+from pnp_sv.calibration.chart.view import MISFIT, Reading, View
 from pnp_sv.calibration.coverage import CoverageWarning, uncovered
-from pnp_sv.calibration.edges import Edges, Verdict
 from pnp_sv.calibration.inputs import MAX_PSF_SIZE, as_masks, as_pictures, check_side
 from pnp_sv.physics import ShiftVaryingBlur
 from pnp_sv.physics.nodes import corner_to_corner

@@ -12,9 +12,9 @@ import numpy as np
 from scipy import fft, ndimage
 from scipy.spatial import KDTree
 
-from pnp_sv.calibration.chart_field import Field
-from pnp_sv.calibration.edges import Edges, Verdict
-from pnp_sv.calibration.edges_outline import STEPS, Outline
+from pnp_sv.calibration.chart.edges import Edges, Verdict
+from pnp_sv.calibration.chart.field import Field
+from pnp_sv.calibration.chart.outline import STEPS, Outline
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.nodes import hats
 

@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from pnp_sv.calibration.chart_field import Terms
-from pnp_sv.calibration.chart_view import Reading, View, steadied
+from pnp_sv.calibration.chart.field import Terms
+from pnp_sv.calibration.chart.view import Reading, View, steadied
 
 
 def precisions(view: View, reading: Reading, terms: Terms) -> np.ndarray:

@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 from scipy import ndimage
 
-from pnp_sv.calibration.chart_tiles import Tiles
-from pnp_sv.calibration.chart_view import View
-from pnp_sv.calibration.edges import Edges, Verdict, find_edges
+from pnp_sv.calibration.chart.edges import Edges, Verdict, find_edges
+from pnp_sv.calibration.chart.tiles import Tiles
+from pnp_sv.calibration.chart.view import View
 from pnp_sv.physics.mosaic import tile_of, tiled
 from pnp_sv.sensor.defects import clipping_level
 

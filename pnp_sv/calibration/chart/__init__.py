@@ -1,0 +1,1 @@
+"""The operator from a chequerboard or slanted edges."""
