@@ -73,7 +73,7 @@ def test_a_saved_operator_serves_crops_and_binned_frames_and_refuses_the_rest(tm
 def test_only_rgb_meets_the_colour_denoiser(axes, seen):
     channels = set()
     solver = ps.DPIR(lens_blur(16), lambda x, sigma: channels.add(x.shape[1]) or x, iterations=1)
-    deblur_image(ps.Image(np.stack([photo(16)] * 3), axes), solver)
+    deblur_image(ps.Image(np.stack([photo(16) ** k for k in (1, 2, 3)]), axes), solver)
     assert channels == seen
 
 
