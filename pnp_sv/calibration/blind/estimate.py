@@ -35,8 +35,8 @@ def estimate_blur(
 
     It is calibrated on stars or beads where the images have them. Otherwise it is a lens of few
     parameters, fitted to edges and texture all over the frame. That errs narrow: a sharp image gets
-    no blur, and the sharpest parts decide. ``report["estimate"]`` says what was used and how sure
-    the result is, and its ``error`` carries that into a solver.
+    hardly any blur, and its sharpest parts decide. ``report["estimate"]`` says what was used and
+    how sure the result is, and its ``error`` carries that into a solver.
 
     Args:
         y: An image in any layout that a solver takes, or a list of images of one size through the

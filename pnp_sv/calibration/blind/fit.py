@@ -10,11 +10,11 @@ from torch import Tensor
 from pnp_sv.calibration.blind.blocks import Blocks
 from pnp_sv.calibration.blind.field import Field, Passing
 from pnp_sv.calibration.blind.scene import Scene
-from pnp_sv.calibration.blind.shapes import Shapes
+from pnp_sv.calibration.blind.shapes import SHARE, Shapes
 from pnp_sv.calibration.blind.spectral import Spectra
 
 # Blocks overlap, and neighbours show the same things, so each counts for this share of itself.
-_SHARE = 0.2
+_BLOCK_SHARE = 0.2
 # Student's degrees of freedom, for how hard a block pulls on the field.
 _PULL_TAIL = 5
 # The step of the numerical derivatives, and the gain in log likelihood at which a fit ends.
@@ -54,7 +54,7 @@ class Fit:
             psfs=psfs,
             passing=passing,
             spectra=Spectra.of(blocks, Scene.of(blocks, aspect), passing(psfs)),
-            weights=_SHARE * blocks.weights,
+            weights=_BLOCK_SHARE * blocks.weights,
             shapes=shapes,
             softness=torch.zeros(len(shapes.design) if shapes else 0),
         ).descended(2, hold=True)
@@ -110,18 +110,15 @@ class Fit:
     def _linearised(self, hold: bool, robust: bool) -> tuple[Self, Tensor, Tensor]:
         """With the precision here; the descent direction of the cost; and the blocks' response."""
         count, spectra = len(self.numbers), self.spectra
-        nudged = [
-            self.field.psfs(self.numbers + step) for step in _STEP * torch.eye(count * (not hold))
-        ]
+        nudges = [] if hold else _STEP * torch.eye(count)
+        nudged = [self.field.psfs(self.numbers + nudge) for nudge in nudges]
         changes = torch.zeros(len(spectra.passed), count, spectra.passed.shape[1])
         for i, psfs in enumerate(nudged):
             changes[:, i] = (self.passing(psfs) - spectra.passed) / _STEP
         curvature, pull, response = spectra.eliminated(changes)
-        weights = (
-            _trust(curvature[:, :count, :count], pull[:, :count], spectra)
-            if robust
-            else self.weights
-        )
+        weights = self.weights
+        if robust:
+            weights = _trust(curvature[:, :count, :count], pull[:, :count], spectra)
 
         precision, gradient = torch.eye(len(self.unknowns)), -self.unknowns
         first = slice(pull.shape[1])
@@ -135,7 +132,7 @@ class Fit:
             pulls = self.shapes.slopes(samples, self.softness, changes)
             which = torch.cat([torch.arange(count), torch.arange(-len(self.softness), 0)])
             # The scatter of a likelihood's slopes is its curvature.
-            precision[which[:, None], which] += pulls.T @ pulls / self.shapes.weight
+            precision[which[:, None], which] += pulls.T @ pulls / SHARE
             gradient[which] += pulls.sum(0)
         gradient[: count * hold] = 0
         return replace(self, weights=weights, precision=precision), gradient, response
@@ -144,14 +141,13 @@ class Fit:
         numbers, last = self.numbers + step[: len(self.numbers)], len(step) - len(self.softness)
         psfs = self.psfs if hold else self.field.psfs(numbers)
         passed = self.spectra.passed if hold else self.passing(psfs)
-        spectra, softness = (
-            self.spectra.moved(passed, step[:last], response),
-            self.softness + step[last:],
-        )
+        spectra = self.spectra.moved(passed, step[:last], response)
+        softness = self.softness + step[last:]
         return replace(self, numbers=numbers, psfs=psfs, spectra=spectra, softness=softness)
 
 
 def _trust(curvature: Tensor, pull: Tensor, spectra: Spectra) -> Tensor:
+    """Student's weights. A block is allowed some of the mean curvature besides its own."""
     chance = curvature + 0.3 * curvature.mean(0) + 1e-3 * torch.eye(pull.shape[1])
     surprise = (pull * torch.linalg.solve(chance, pull)).sum(1).abs()
-    return _SHARE * spectra.blocks.weights / (1 + surprise / _PULL_TAIL)
+    return _BLOCK_SHARE * spectra.blocks.weights / (1 + surprise / _PULL_TAIL)

@@ -35,6 +35,7 @@ def _spread(cuts: Cuts, fit: Fit, psfs: Tensor, noise: float) -> Tensor:
     shares = cuts.shares(fit.field.nodes, psfs.shape[1])
     passed = transfer(torch.tensordot(shares, psfs.flatten(0, 1), 1), cuts.sides)
     f2 = torch.fft.fftfreq(height)[:, None] ** 2 + torch.fft.rfftfreq(width) ** 2
+    # A sharp scene's gradients are stronger than these, and about as strong at all frequencies.
     penalty = 5 * f2 * noise / slopes.square().mean((1, 2, 3))[:, None, None] + 0.002
     wiener = passed.conj() / (passed.abs() ** 2 + penalty)
 

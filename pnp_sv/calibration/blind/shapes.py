@@ -20,12 +20,13 @@ from pnp_sv.physics.nodes import Nodes
 _DEFOCUS = 0.0, 0.7, 1.4, 3.0
 # Before the image is seen, so many patches are taken to be in focus.
 _IN_FOCUS = 1.0
-# Patches overlap, and neighbours show the same things, so each counts for this share of itself.
-_SHARE = 0.3
-# The spread between scenes of the log of their spectrum's amplitude: of the part that grows as f²,
-# at 0.25 cycles a pixel; of the part that levels off there; and of its changes with the direction
-# and with the place.
+#: Patches overlap, and neighbours show the same things, so each counts for this share of itself.
+SHARE = 0.3
+# The spread between scenes of the log of their spectrum's amplitude, at 0.25 cycles a pixel: of the
+# part that grows as f², of the part that levels off, and of its changes with the direction and with
+# the place. They were measured on 30 photographs under their true PSFs.
 _FINE, _COARSE, _GRAIN, _REGIONAL = 0.1, 0.25, 0.07, 0.35
+# On the soft side, the part that levels off also grows with the square of its unknown.
 _SKEW = 0.5
 
 
@@ -43,7 +44,6 @@ class Shapes:
     vectors: Tensor
     shares: Tensor
     design: Tensor
-    weight: float
 
     @classmethod
     def of(cls, judge: Judge, patches: Cuts, nodes: Nodes, channels: int) -> Self:
@@ -59,7 +59,6 @@ class Shapes:
             vectors=judge.patches(patches.pixels),
             shares=patches.shares(nodes, channels),
             design=torch.cat([everywhere, regional.T[..., None] * level]),
-            weight=_SHARE,
         )
 
     def samples(self, psfs: Tensor) -> Tensor:
@@ -75,9 +74,9 @@ class Shapes:
         odds, shares = scores.detach().softmax(1), torch.ones(len(widths))
         counts = _IN_FOCUS * torch.eye(len(widths))[0] + 1e-4
         for _ in range(30):  # Expectation-maximisation.
-            shares = counts + self.weight * shares * ((1 / (odds @ shares)) @ odds)
+            shares = counts + SHARE * shares * ((1 / (odds @ shares)) @ odds)
             shares = shares / shares.sum()
-        return -self.weight * (scores + shares.log()).logsumexp(1).sum() - counts @ shares.log()
+        return -SHARE * (scores + shares.log()).logsumexp(1).sum() - counts @ shares.log()
 
     def slopes(self, samples: Tensor, scene: Tensor, changes: Tensor) -> Tensor:
         """The ``(n, j)`` pulls of each patch on the field's numbers and then on the scene's.
@@ -87,14 +86,8 @@ class Shapes:
         with torch.enable_grad():
             held = samples.detach().requires_grad_()
             (gradient,) = torch.autograd.grad(self.cost(held, scene), held)
-        return (
-            -(
-                torch.cat([changes, self.design * samples * _skewed(scene)[1][:, None, None]])
-                * gradient
-            )
-            .sum(2)
-            .T
-        )
+        by_scene = self.design * samples * _skewed(scene)[1][:, None, None]
+        return -torch.einsum("jns,ns->nj", torch.cat([changes, by_scene]), gradient)
 
 
 def _skewed(scene: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,6 @@
 """The blur from edges and texture: the lens that explains them, less what a scene may explain."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,8 @@ from pnp_sv.physics import ShiftVaryingBlur
 
 # A photograph in perfect focus may seem to have this `_strength`: that of a Gaussian of σ = 0.63.
 _SCENES_OWN = 0.18
-# No camera has less than this, a quarter of that of a perfect lens at λN = 0.7 pixels.
+# No camera has less than this, a quarter of that of a perfect lens at λN = 0.7 pixels. With less,
+# a solver's denoising takes more detail from such a lens's image than it gives back.
 _LEAST = 0.03
 # Pixels are joined while less than this share of the frequencies above 0.2 shows any scene.
 _SEEN, _MOST_JOINED = 0.05, 4
@@ -52,12 +52,7 @@ def from_texture(
     psfs[..., psfs.shape[2] // 2, psfs.shape[3] // 2] += 1 - share
 
     error, doubt = uncertainty(fit, np.ones(2))
-    found: dict[str, Any] = {
-        "evidence": "texture",
-        "blocks": len(fit.weights),
-        "doubt": doubt,
-        "corrected": share,
-    }
+    found = {"evidence": "texture", "blocks": len(fit.weights), "doubt": doubt, "corrected": share}
     return ShiftVaryingBlur(
         _trimmed(psfs), shape, positions=positions, error=share * error, report={"estimate": found}
     )
