@@ -110,7 +110,7 @@ class Fit:
     def _linearised(self, hold: bool, robust: bool) -> tuple[Self, Tensor, Tensor]:
         """With the precision here; the descent direction of the cost; and the blocks' response."""
         count, spectra = len(self.numbers), self.spectra
-        nudges = [] if hold else _STEP * torch.eye(count)
+        nudges = _STEP * torch.eye(0 if hold else count)
         nudged = [self.field.psfs(self.numbers + nudge) for nudge in nudges]
         changes = torch.zeros(len(spectra.passed), count, spectra.passed.shape[1])
         for i, psfs in enumerate(nudged):
