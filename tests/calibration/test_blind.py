@@ -126,6 +126,15 @@ def test_a_gaussian_that_is_too_wide_is_narrowed():
     assert distance(found, true) < 0.7 * distance(start, true)
 
 
+def test_a_binned_lens_is_mended_as_bare_psfs():
+    start = lens_operator(ps.SeidelLens(defocus=0.7)).binned(2)
+    found = ps.estimate_blur(
+        observe(start, SCENE[: start.margin.scene[0], : start.margin.scene[1]], 0.003)[1], start
+    )
+    assert distance(found, start) < 0.1
+    assert "lens" not in found.report
+
+
 def test_psfs_that_replaced_a_lenss_are_not_mended_as_that_lens():
     psfs = torch.tensor(np.pad(disc(3), 2)).expand(9, 1, 25, 25)
     start = lens_operator(ps.SeidelLens(coma=1)).changed(psfs=psfs)

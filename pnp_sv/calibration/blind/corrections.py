@@ -46,7 +46,7 @@ class Correction:
 def correction_of(start: ShiftVaryingBlur) -> Correction:
     """In the optics' own terms if the operator records them, and else a smooth change."""
     report, kernels = start.report, _like(start, start.kernels.detach().cpu())
-    if "microscope" in report or "fields" in report:
+    if "microscope" in report or "lens" in report:
         own = _of_microscope(start) if "microscope" in report else _of_lens(start)
         # PSFs that were since replaced, turned or resampled are no longer those of these optics.
         with suppress(ValueError):
