@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from pnp_sv.denoisers.network import Trainable
 from pnp_sv.denoisers.trainable import load_network, new_network
 from pnp_sv.devices import pick_device
 from pnp_sv.training.images import Patches
-from pnp_sv.training.trainer import Report, Schedule, Team, train
+from pnp_sv.training.trainer import Report, Schedule, seeded, train, train_and_save
 from pnp_sv.training.unrolled import Unrolled
 
 # The search for a weighted convolution's density begins in the middle, at plain convolution.
@@ -49,9 +49,7 @@ def train_denoiser(
 
     ``unrolled`` trains a denoiser further as DPIR's prior. The score is then DPIR's PSNR.
     """
-    with torch.random.fork_rng([]):
-        torch.manual_seed(schedule.seed)
-        network = new_network(channels, layer)
+    network = seeded(partial(new_network, channels, layer), schedule.seed)
     if start is not None:
         network.start_from(load_network(start))
     where = pick_device(device)
@@ -97,18 +95,17 @@ def train_denoiser(
         set_density(network, best_density(trial, search))
     recipe = {**network.settings, "batch": batch, "patch": patches.size}
     recipe |= {"images": len(patches.images)} | ({"unrolled": True} if unrolled else {})
-    outcome = train(
+    train_and_save(
         network,
         partial(loss, network),
         schedule,
+        output,
         validate=partial(validate, network),
         checkpoint=checkpoint,
         recipe=recipe,
         inputs=(patches, start and Path(start), search if layer == "density" else None),
         callback=callback,
     )
-    if Team.of_launcher().leads:
-        network.save(output, {**recipe, **asdict(schedule), **outcome})
     return network
 
 

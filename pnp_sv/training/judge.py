@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from pnp_sv.calibration.blind.field import transfer
 from pnp_sv.calibration.blind.judge import SIDE, Judge, sampled
 from pnp_sv.calibration.blind.spots import SIZE, softened, spots
 from pnp_sv.training.images import Patches
-from pnp_sv.training.trainer import Report, Schedule, Team, train
+from pnp_sv.training.trainer import Report, Schedule, seeded, train_and_save
 from pnp_sv.training.volumes import log_uniform
 
 _SCENE = SIDE + SIZE + 1
@@ -42,9 +41,7 @@ def train_judge(
     Each patch is blurred by one of so many ``blurs``, and the loss is the cross-entropy of telling
     that one from 767 others. The score is what a patch says about its blur, in decibels of odds.
     """
-    with torch.random.fork_rng([]):
-        torch.manual_seed(schedule.seed)
-        judge = Judge()
+    judge = seeded(Judge, schedule.seed)
     patches = Patches(images, channels=1, size=_SCENE, scenes=scenes)
     psfs = torch.cat([_psfs(np.random.default_rng([2, i])) for i in range(-(-blurs // _AT_ONCE))])
     samples = sampled(psfs)
@@ -64,18 +61,17 @@ def train_judge(
         return 10 * np.log10(_RIVALS / np.exp(np.mean(losses)))
 
     recipe = {**judge.settings, "images": len(images), "batch": batch, "blurs": blurs}
-    outcome = train(
+    train_and_save(
         judge,
         loss,
         schedule,
+        output,
         validate=validate,
         checkpoint=checkpoint,
         recipe=recipe,
         inputs=patches,
         callback=callback,
     )
-    if Team.of_launcher().leads:
-        judge.save(output, {**recipe, **asdict(schedule), **outcome})
     return judge
 
 

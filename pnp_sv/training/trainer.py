@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -17,12 +17,15 @@ from numpy.random import Generator
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
+from pnp_sv.denoisers.network import Trainable
 from pnp_sv.devices import has_bfloat16
 from pnp_sv.digest import digest
 from pnp_sv.storage import load_tensors, save_tensors
 from pnp_sv.training.muon import optimisers
 
 logger = logging.getLogger("pnp_sv")
+
+Network = TypeVar("Network", bound=nn.Module)
 
 _BUDGET = "steps", "minutes"
 
@@ -175,6 +178,28 @@ def train(
     outcome = {"steps": step, "seconds": seconds, "score": float(last)}
     outcome |= {name: progress[name] for name in progress.keys() & {"unverified_steps"}}
     return outcome | {"parameters": sum(p.numel() for p in model.parameters())}
+
+
+def seeded(build: Callable[[], Network], seed: int) -> Network:
+    """A new network, whose first weights depend on the ``seed`` alone."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        return build()
+
+
+def train_and_save(
+    network: Trainable,
+    loss: Callable[[Generator], Tensor],
+    schedule: Schedule,
+    output: Path,
+    *,
+    recipe: Mapping[str, Any],
+    **settings: Any,
+) -> None:
+    """`train` with these ``settings``, and write the weights with the record of their run."""
+    outcome = train(network, loss, schedule, recipe=recipe, **settings)
+    if Team.of_launcher().leads:
+        network.save(output, {**recipe, **asdict(schedule), **outcome})
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """The recipe for the prior of volumes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from pnp_sv.denoisers.trainable import load_network
 from pnp_sv.denoisers.volume_net import VolumeNet
 from pnp_sv.devices import pick_device
 from pnp_sv.training.stacks import Stacks
-from pnp_sv.training.trainer import Report, Schedule, Team, train
+from pnp_sv.training.trainer import Report, Schedule, seeded, train_and_save
 from pnp_sv.training.volumes import log_uniform
 
 _PATCH = 24, 40, 40
@@ -36,16 +36,12 @@ def train_volume_prior(
 
     ``start`` names weights to begin from. The score is about the decibels of noise removed.
     """
-    with torch.random.fork_rng([]):
-        torch.manual_seed(schedule.seed)
-        network = VolumeNet()
+    network = seeded(VolumeNet, schedule.seed)
     if start is not None:
         network.start_from(load_network(start))
     network.to(pick_device(device))
     stacks = Stacks(images, scenes)
-
-    def loss(rng: Generator) -> Tensor:
-        return _denoising(network, stacks, rng)
+    loss = partial(_denoising, network, stacks)
 
     def validate() -> float:
         losses = [loss(np.random.default_rng([1, 1, 1, i])) for i in range(_VALIDATION)]
@@ -53,18 +49,17 @@ def train_volume_prior(
 
     recipe = {**network.settings, "images": len(images), "scenes": scenes}
     inputs = stacks, start and Path(start)
-    outcome = train(
+    train_and_save(
         network,
         loss,
         schedule,
+        output,
         validate=validate,
         checkpoint=checkpoint,
         recipe=recipe,
         inputs=inputs,
         callback=callback,
     )
-    if Team.of_launcher().leads:
-        network.save(output, {**recipe, **asdict(schedule), **outcome})
     return network
 
 

@@ -66,10 +66,12 @@ class Cuts:
         return torch.stack([self.pixels.diff(dim=a)[inner] for a in range(1, self.pixels.ndim)], 1)
 
     @property
-    def field(self) -> Tensor:
-        """Their rows and columns from the frame's centre, over half its diagonal."""
+    def regions(self) -> Tensor:
+        """``(n, 3)`` ways in which a scene may change over the frame: down, across and outward."""
         half = (torch.tensor(self.frame[-2:]) - 1) / 2
-        return (self.places[:, -2:] - half) / half.norm()
+        field = (self.places[:, -2:] - half) / half.norm()
+        height = field.square().sum(1, keepdim=True)
+        return torch.cat([field, 2 * (height - height.mean())], 1)
 
     def shares(self, nodes: Nodes, channels: int) -> Tensor:
         """``(n, p)`` weights in each piece of the nodes' PSFs, with their channels flattened."""

@@ -1,6 +1,7 @@
 """From the user's images to the pieces of them that can show a blur."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -48,12 +49,18 @@ class Evidence:
     def pieces(self) -> list[Cuts]:
         return [self.blocks.cuts, self.patches] if self.patches else [self.blocks.cuts]
 
+    @cached_property
+    def _vectors(self) -> Tensor:
+        assert self.patches is not None
+        return bundled_judge().patches(self.patches.pixels)
+
     def fit(self, field: Field, numbers: Tensor) -> Fit:
-        channels = field.psfs(numbers).shape[1]
-        shapes = None
+        psfs, shapes = field.psfs(numbers), None
         if self.patches:
-            shapes = Shapes.of(bundled_judge(), self.patches, field.nodes, channels)
-        return Fit.at(field, numbers, self.blocks, shapes, self.aspect)
+            shapes = Shapes.of(
+                bundled_judge(), self.patches, self._vectors, field.nodes, psfs.shape[1]
+            )
+        return Fit.at(field, numbers, psfs, self.blocks, shapes, self.aspect)
 
     def thinned(self, most: int) -> Self:
         patches = self.patches and self.patches.taken(self.patches.sample(most))

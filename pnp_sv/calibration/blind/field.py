@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import torch
@@ -55,9 +56,15 @@ class Passing:
         spectra = transfer(psfs.flatten(0, 1).float(), size)
         first, second = spectra[self.pairs]
         lags = torch.fft.irfftn(first * second.conj(), size, axes)
-        lags *= torch.fft.irfftn(torch.fft.rfftn(window(sides), size).abs() ** 2, size)
+        lags *= _taper(sides, size)
         smoothed = torch.fft.rfftn(_wrapped(lags, sides), dim=axes).real.flatten(1)
         return (self.shares @ smoothed[:, self.blocks.used]).clamp_min(0) + 1e-6
+
+
+@lru_cache(4)
+def _taper(sides: Shape, size: Shape) -> Tensor:
+    """The autocorrelation of a block's window, on a torus of this ``size``."""
+    return torch.fft.irfftn(torch.fft.rfftn(window(sides), size).abs() ** 2, size)
 
 
 def transfer(psfs: Tensor, size: Shape) -> Tensor:

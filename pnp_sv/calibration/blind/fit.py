@@ -44,9 +44,15 @@ class Fit:
 
     @classmethod
     def at(
-        cls, field: Field, numbers: Tensor, blocks: Blocks, shapes: Shapes | None, aspect: float = 1
+        cls,
+        field: Field,
+        numbers: Tensor,
+        psfs: Tensor,
+        blocks: Blocks,
+        shapes: Shapes | None,
+        aspect: float,
     ) -> Self:
-        psfs = field.psfs(numbers)
+        """At these ``numbers`` and their ``psfs``, with the scene fitted to them."""
         passing = Passing.of(blocks, field.nodes, psfs.shape[1])
         return cls(
             field=field,

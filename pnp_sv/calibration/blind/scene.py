@@ -67,16 +67,14 @@ class Scene:
         count = len(values)
         common = torch.linalg.cholesky(_covariance(torch.tensor(between)))[:, 1:]
 
-        field, levels = blocks.cuts.field, blocks.cuts.pixels.flatten(1).mean(1)
-        height = field.square().sum(1, keepdim=True)
-        regional = _REGIONAL * torch.cat([field, 2 * (height - height.mean())], 1)
+        levels = blocks.cuts.pixels.flatten(1).mean(1)
         level = (levels + 0.05 * levels.mean()).log()
         level = level - level.median()
         noise = level[:, None] ** torch.arange(3) * torch.tensor(_NOISE_BETWEEN)
 
-        design = torch.zeros(len(field), count + 1, count + 5)
+        design = torch.zeros(len(levels), count + 1, count + 5)
         design[:, :count, : count - 1] = common
-        design[:, 1, count - 1 : count + 2] = regional
+        design[:, 1, count - 1 : count + 2] = _REGIONAL * blocks.cuts.regions
         design[:, count, count + 2 :] = noise
         finest = blocks.frequency.norm(dim=1)
         finest = finest >= finest.quantile(0.6)

@@ -46,17 +46,16 @@ class Shapes:
     design: Tensor
 
     @classmethod
-    def of(cls, judge: Judge, patches: Cuts, nodes: Nodes, channels: int) -> Self:
+    def of(cls, judge: Judge, patches: Cuts, vectors: Tensor, nodes: Nodes, channels: int) -> Self:
         radius = FREQUENCY.norm(dim=1).repeat(2) / 0.25
         turn = torch.view_as_complex(FREQUENCY).sgn().repeat(2) ** 2
-        level, field = 1.3 * radius.tanh() - 0.3 * radius**2, patches.field
-        height = field.square().sum(1, keepdim=True)
+        level = 1.3 * radius.tanh() - 0.3 * radius**2
         shapes = _COARSE * level, _FINE * radius**2, *(_GRAIN * radius * torch.view_as_real(turn).T)
-        regional = _REGIONAL * torch.cat([field, 2 * (height - height.mean())], 1)
-        everywhere = torch.stack(shapes)[:, None].expand(-1, len(field), -1)
+        regional = _REGIONAL * patches.regions
+        everywhere = torch.stack(shapes)[:, None].expand(-1, len(patches), -1)
         return cls(
             judge=judge,
-            vectors=judge.patches(patches.pixels),
+            vectors=vectors,
             shares=patches.shares(nodes, channels),
             design=torch.cat([everywhere, regional.T[..., None] * level]),
         )
