@@ -10,6 +10,7 @@ import pnp_sv as ps
 PACKAGE = Path(ps.__file__).parent
 LAYERS = [
     *("atomic", "channels", "devices", "digest", "filters", "linalg", "storage"),
+    "kernels",
     *("optics", "physics", "sensor", "denoisers", "solvers", "networks", "registry", "calibration"),
     *("training", "evaluation", "reports", "io", "pipeline", "cli"),
 ]

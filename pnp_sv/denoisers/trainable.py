@@ -1,8 +1,12 @@
 """The denoisers that can be trained, by the name of their layer or from their file."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import torch
 
 from pnp_sv.atomic import StrPath
+from pnp_sv.denoisers.band_net import BandNet
 from pnp_sv.denoisers.layers import LAYERS
 from pnp_sv.denoisers.network import Trainable
 from pnp_sv.denoisers.unet import UNet
@@ -26,7 +30,7 @@ def check_layer(layer: str) -> None:
 def new_network(channels: int = 1, layer: str | None = None) -> Trainable:
     """The bundled denoiser's network or, given a ``layer``, a small one around that."""
     if layer is None:
-        return UNet(channels=channels)
+        return BandNet(channels=channels)
     check_layer(layer)
     if layer in WHOLE:
         return WHOLE[layer](channels=channels, layer=layer)
@@ -38,11 +42,18 @@ def load_network(path: StrPath) -> Trainable:
     try:
         # Built without memory, so a header cannot claim more than its file holds.
         with torch.device("meta"):
-            plain = VolumeNet if settings["network"].get("axes") == 3 else UNet
-            network = WHOLE.get(settings["network"].get("layer"), plain)(**settings["network"])
+            network = _class_of(settings["network"])(**settings["network"])
         network.load_state_dict({name: w.float() for name, w in weights.items()}, assign=True)
         network.unrolled = bool((settings["training"] or {}).get("unrolled"))
     except (LookupError, TypeError, RuntimeError, AttributeError) as error:
         raise ValueError(f"the weights in {path} do not fit its header") from error
     network.channels_last()
     return network.eval().requires_grad_(False)
+
+
+def _class_of(settings: Mapping[str, Any]) -> Callable[..., Trainable]:
+    if "design" in settings:
+        return {"bands": BandNet}[settings["design"]]
+    if settings.get("axes") == 3:
+        return VolumeNet
+    return WHOLE.get(settings.get("layer", ""), UNet)

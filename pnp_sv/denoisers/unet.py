@@ -1,14 +1,14 @@
-"""The small U-Net behind the ``default`` denoiser, and the backbone for every layer."""
+"""A small U-Net around any of the layers, in which they can be compared."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pnp_sv.denoisers.backbone import Backbone
 from pnp_sv.denoisers.layers import LAYERS
-from pnp_sv.denoisers.network import Trainable
 from pnp_sv.denoisers.planes import OPPONENT, mix_colours
 
 _LOCAL_MEAN = 7
@@ -32,7 +32,7 @@ class Block(nn.Module):
         return torch.add(x, self.second(F.leaky_relu_(self.first(x), 0.15)), alpha=0.3)
 
 
-class UNet(Trainable):
+class UNet(Backbone):
     """A Gaussian denoiser for which ``f(a·x + b, a·σ) = a·f(x, σ) + b`` holds by construction.
 
     The network sees only local contrast in units of σ, and predicts the noise in those units. It
@@ -51,23 +51,9 @@ class UNet(Trainable):
         layer: str | None = None,
     ) -> None:
         named = {"layer": layer} if layer else {}
-        super().__init__(channels, widths=list(widths), blocks=list(blocks), **named)
-        if max(widths) > 2048 or sum(blocks) > 64 or len(widths) > 8:
-            raise ValueError(f"got widths {widths} and blocks {blocks}; the limits are 2048 and 64")
-
-        def stage(level: int) -> nn.Module:
-            width, count = widths[level], blocks[level]
-            return nn.Sequential(*(Block(width, layer or "conv") for _ in range(count)))
-
-        outer = range(len(widths) - 1)
+        block = partial(Block, layer=layer or "conv")
+        super().__init__(channels, block, widths=widths, blocks=blocks, **named)
         self.head = nn.Conv2d(4 * channels, widths[0], 3, padding=1)
-        self.encoders = nn.ModuleList(map(stage, outer))
-        self.downs = nn.ModuleList(nn.Conv2d(a, b, 2, 2, bias=False) for a, b in pairwise(widths))
-        self.middle = stage(-1)
-        self.ups = nn.ModuleList(
-            nn.ConvTranspose2d(b, a, 2, 2, bias=False) for a, b in pairwise(widths)
-        )
-        self.decoders = nn.ModuleList(map(stage, outer))
         self.filters = nn.Conv2d(4 * channels, widths[0], 3, padding=1, bias=False)
         self.gate = nn.Conv2d(widths[0], widths[0], 1)
         self.tail = nn.Conv2d(widths[0], 4 * channels, 3, padding=1, bias=False)
@@ -78,18 +64,11 @@ class UNet(Trainable):
         """Denoise ``(B, C, H, W)`` of any size, given one σ or one for each image."""
         sigma = torch.as_tensor(sigma).to(x).reshape(-1, 1, 1, 1)
         height, width = x.shape[-2:]
-        multiple = 2 ** (len(self.downs) + 1)
         contrast = mix_colours(x - _local_mean(x), OPPONENT) / sigma.clamp_min(1e-12)
-        contrast = F.pad(contrast, (0, -width % multiple, 0, -height % multiple))
+        contrast = F.pad(contrast, (0, -width % self.multiple, 0, -height % self.multiple))
         cells = F.pixel_unshuffle(contrast, 2).contiguous(memory_format=torch.channels_last)
 
-        features, skips = self.head(cells / 2), []
-        for encoder, down in zip(self.encoders, self.downs, strict=True):
-            skips.append(encoder(features))
-            features = down(skips[-1])
-        features = self.middle(features)
-        for up, decoder in zip(reversed(self.ups), reversed(self.decoders), strict=True):
-            features = decoder(up(features).add_(skips.pop()))
+        features = self.through_levels(self.head(cells / 2))
         features = features.addcmul(self.filters(cells), self.gate(features).sigmoid_())
 
         noise = F.pixel_shuffle(self.tail(features), 2)[..., :height, :width]

@@ -1,6 +1,7 @@
 """Where PSFs are known, and how they are mixed in between."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import reduce
 from itertools import combinations, product
 
@@ -11,12 +12,14 @@ from torch import Tensor
 from torch.fft import rfftn
 
 from pnp_sv.physics.boundary import Boundary, Margin, Place, Shape
-from pnp_sv.physics.strips import StripFilter, convolution_segment
+from pnp_sv.physics.fused import FusedFilter
+from pnp_sv.physics.strips import StripFilter, convolution_segment, strip_filter
 from pnp_sv.physics.tiles import TiledFilter, Window
 
 #: A window along one axis: its knot, the pixel where it begins, and its weights from there.
 Hat = tuple[int, int, np.ndarray]
 _POINTS_AT_ONCE = 2**16
+Blur = TiledFilter | StripFilter | FusedFilter
 
 
 class Nodes(ABC):
@@ -45,7 +48,7 @@ class Nodes(ABC):
         step = (np.prod(shape, where=varies) / len(self.positions)) ** (1 / varies.sum())
         return np.where(varies, step, np.inf).tolist()
 
-    def blur(self, psfs: Tensor, margin: Margin, boundary: Boundary) -> TiledFilter | StripFilter:
+    def blur(self, psfs: Tensor, margin: Margin, boundary: Boundary, fused: bool) -> Blur:
         """The filter from scene to frame, given the nodes' ``(n, C, *taps)`` PSFs."""
         return TiledFilter(self.windows(margin, boundary), psfs, margin)
 
@@ -126,7 +129,7 @@ class GridNodes(Nodes):
     def spacing(self, shape: Shape) -> list[float]:
         return [np.median(np.diff(knots)) if len(knots) > 1 else np.inf for knots in self.knots]
 
-    def blur(self, psfs: Tensor, margin: Margin, boundary: Boundary) -> StripFilter:
+    def blur(self, psfs: Tensor, margin: Margin, boundary: Boundary, fused: bool) -> Blur:
         def spectra(knots: Shape, cols: list[int], size: Shape) -> Tensor:
             return rfftn(psfs[self.index[knots][cols]], size)
 
@@ -134,7 +137,8 @@ class GridNodes(Nodes):
             [convolution_segment(*hat, k, n, psfs) for hat in self._hats(margin, boundary, axis)]
             for axis, (k, n) in enumerate(zip(margin.psf_shape, margin.frame, strict=True))
         ]
-        return StripFilter.build(segments, spectra, (margin.scene, margin.frame), psfs)
+        kind: Callable[..., Blur] = FusedFilter if fused else StripFilter
+        return strip_filter(kind, segments, spectra, (margin.scene, margin.frame), psfs)
 
     def _hats(self, margin: Margin, boundary: Boundary, axis: int) -> list[Hat]:
         """`windows` along one axis."""

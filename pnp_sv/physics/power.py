@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.fft import irfft2, irfftn, rfft2, rfftn
 
 from pnp_sv.physics.boundary import Shape
+from pnp_sv.physics.fused import fastest
 from pnp_sv.physics.nodes import corner_to_corner, grid_positions, hats, trimmed
-from pnp_sv.physics.strips import Band, Segment, StripFilter, strip_length, windowed_span
+from pnp_sv.physics.strips import Band, Segment, StripFilter, strip_filter, strip_length, windowed_span
 from pnp_sv.physics.tiles import fast_length
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class LocalPower(Power):
             [segment(axis, *window) for window in trimmed(hats(knots[axis], np.arange(n)))]
             for axis, n in enumerate(field.shape)
         ]
-        return cls(StripFilter.build(segments, power, (field.shape, field.shape), like))
+        return cls(strip_filter(StripFilter, segments, power, (field.shape, field.shape), like))
 
     def scaled(self, factor: float) -> Self:
         return replace(self, tiles=self.tiles.mapped(lambda power, *_: power * factor))
@@ -109,7 +110,7 @@ class LocalPower(Power):
             return level.maximum(floor * covariance).addcmul(spectra, covariance).reciprocal_()
 
         if damping.numel() == 1:
-            return power.mapped(partial(invert, level=damping.reshape(())))
+            return fastest(power.mapped(partial(invert, level=damping.reshape(()))))
 
         known, typical = (
             torch.where(damping.isfinite(), damping, torch.nan),
@@ -125,7 +126,7 @@ class LocalPower(Power):
                 levels.append(level.expand(col.size // 2 + 1, 1))
             return invert(spectra, row, band, torch.cat(levels))
 
-        inverse = power.mapped(invert_at_medians)
+        inverse = fastest(power.mapped(invert_at_medians))
         detail = (
             _DETAIL_POWER / _TRUSTED_POWER * floor * shape(power.rows[0], power.bands[0]).mean()
         )

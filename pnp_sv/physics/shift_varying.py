@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pnp_sv.kernels.compiler import serves
 from pnp_sv.optics import Optics
 from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Boundary, Place, Shape
-from pnp_sv.physics.nodes import corner_to_corner, nodes_at
+from pnp_sv.physics.nodes import Blur, corner_to_corner, nodes_at
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.resampling import bin_psfs, resample_psfs
-from pnp_sv.physics.strips import StripFilter
-from pnp_sv.physics.tiles import TiledFilter
 
 # How messages name a PSF's axes, a grid's and a position's, in an image and in a volume.
 _AXES = {
@@ -189,12 +188,14 @@ class ShiftVaryingBlur(BlurOperator):
         }
         return self.rebuild(self.arguments() | changes)
 
-    def _filter(self, like: Tensor) -> StripFilter | TiledFilter:
-        def build() -> StripFilter | TiledFilter:
-            kernels = self.kernels.to(like.dtype).to(like.device)
-            return self.nodes.blur(kernels, self.margin, self.boundary)
+    def _filter(self, like: Tensor) -> Blur:
+        fused = serves(like) and not (self.psfs.requires_grad and torch.is_grad_enabled())
 
-        return self.cached("filter", like, build)
+        def build() -> Blur:
+            kernels = self.kernels.to(like.dtype).to(like.device)
+            return self.nodes.blur(kernels, self.margin, self.boundary, fused)
+
+        return self.cached("fused filter" if fused else "filter", like, build)
 
 
 def _arrange(given: Shape, shape: Shape, positions: Any) -> tuple[np.ndarray, tuple[int, int]]:

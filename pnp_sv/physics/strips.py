@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, repeat
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from torch.fft import fft, fftfreq, ifft, irfft, rfft, rfftfreq
 
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.tiles import batch_pixels, convolution_span
+
+Filter = TypeVar("Filter")
 
 
 class Span(NamedTuple):
@@ -93,37 +95,8 @@ class StripFilter:
     target_shape: Shape
     depths: Sequence[Segment] = ()
 
-    @classmethod
-    def build(
-        cls,
-        segments: Sequence[Sequence[Segment]],
-        spectra: Callable[[Shape, list[int], Shape], Tensor],
-        shapes: tuple[Shape, Shape],
-        like: Tensor,
-    ) -> "StripFilter":
-        """``segments`` are those of each axis. ``spectra(knots, cols, size)`` gives the
-        ``(n, C, …)`` half spectra at the ``knots`` of the other axes and at these of the last.
-        """
-        depths, rows, cols = ((), *segments)[-3:]
-
-        def along(outer: Sequence[Segment], cols: Sequence[Segment]) -> Tensor:
-            knots, sizes = tuple(s.knot for s in outer), tuple(s.size for s in outer)
-            parts = (
-                spectra(knots, [col.knot for col in same], (*sizes, size))
-                for size, same in groupby(cols, lambda col: col.size)
-            )
-            backwards = range(len(outer) + 2, 1, -1)
-            return _joined([part.permute(1, 0, *backwards).flatten(1, 2) for part in parts], 1)
-
-        def of_row(row: Segment, cols: Sequence[Segment]) -> Tensor:
-            outers: list[Sequence[Segment]] = [(depth, row) for depth in depths] or [(row,)]
-            return _joined([along(outer, cols) for outer in outers], -1).contiguous()
-
-        tile = math.prod(max(segment.size for segment in axis) for axis in segments)
-        count = max(batch_pixels(like.device) // tile, 1)
-        groups = [cols[first : first + count] for first in range(0, len(cols), count)]
-        bands = [Band(group, [of_row(row, group) for row in rows]) for group in groups]
-        return cls(rows, bands, *shapes, depths)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bands", list(self.bands))
 
     def mapped(self, change: Callable[[Tensor, Segment, Band], Tensor]) -> "StripFilter":
         """The same tiles with other filters, computed from the present ones."""
@@ -193,6 +166,40 @@ class StripFilter:
         size = sum(part.numel() * part.element_size() for part in whole) // 4
         step = max(length * batch_pixels(whole[0].device) // size, 1)
         return [slice(first, first + step) for first in range(0, length, step)]
+
+
+def strip_filter(
+    kind: Callable[..., Filter],
+    segments: Sequence[Sequence[Segment]],
+    spectra: Callable[[Shape, list[int], Shape], Tensor],
+    shapes: tuple[Shape, Shape],
+    like: Tensor,
+) -> Filter:
+    """A `StripFilter`, or another ``kind`` that takes its arguments.
+
+    ``segments`` are those of each axis. ``spectra(knots, cols, size)`` gives the
+    ``(n, C, …)`` half spectra at the ``knots`` of the other axes and at these of the last.
+    """
+    depths, rows, cols = ((), *segments)[-3:]
+
+    def along(outer: Sequence[Segment], cols: Sequence[Segment]) -> Tensor:
+        knots, sizes = tuple(s.knot for s in outer), tuple(s.size for s in outer)
+        parts = (
+            spectra(knots, [col.knot for col in same], (*sizes, size))
+            for size, same in groupby(cols, lambda col: col.size)
+        )
+        backwards = range(len(outer) + 2, 1, -1)
+        return _joined([part.permute(1, 0, *backwards).flatten(1, 2) for part in parts], 1)
+
+    def of_row(row: Segment, cols: Sequence[Segment]) -> Tensor:
+        outers: list[Sequence[Segment]] = [(depth, row) for depth in depths] or [(row,)]
+        return _joined([along(outer, cols) for outer in outers], -1).contiguous()
+
+    tile = math.prod(max(segment.size for segment in axis) for axis in segments)
+    count = max(batch_pixels(like.device) // tile, 1)
+    groups = [cols[first : first + count] for first in range(0, len(cols), count)]
+    bands = (Band(group, [of_row(row, group) for row in rows]) for group in groups)
+    return kind(rows, bands, *shapes, depths)
 
 
 def _joined(parts: list[Tensor], axis: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,11 +13,13 @@ from numpy.random import Generator
 from scipy.optimize import direct
 from torch import Tensor, nn
 
+from pnp_sv.denoisers.band_net import BandNet
 from pnp_sv.denoisers.layers.adaptive_weights import DensityConv
 from pnp_sv.denoisers.network import Trainable
 from pnp_sv.denoisers.trainable import load_network, new_network
 from pnp_sv.devices import pick_device
 from pnp_sv.training.images import Patches
+from pnp_sv.training.symmetry import symmetric
 from pnp_sv.training.trainer import Report, Schedule, seeded, train, train_and_save
 from pnp_sv.training.unrolled import Unrolled
 
@@ -95,17 +98,18 @@ def train_denoiser(
         set_density(network, best_density(trial, search))
     recipe = {**network.settings, "batch": batch, "patch": patches.size}
     recipe |= {"images": len(patches.images)} | ({"unrolled": True} if unrolled else {})
-    train_and_save(
-        network,
-        partial(loss, network),
-        schedule,
-        output,
-        validate=partial(validate, network),
-        checkpoint=checkpoint,
-        recipe=recipe,
-        inputs=(patches, start and Path(start), search if layer == "density" else None),
-        callback=callback,
-    )
+    with symmetric(network) if isinstance(network, BandNet) else nullcontext():
+        train_and_save(
+            network,
+            partial(loss, network),
+            schedule,
+            output,
+            validate=partial(validate, network),
+            checkpoint=checkpoint,
+            recipe=recipe,
+            inputs=(patches, start and Path(start), search if layer == "density" else None),
+            callback=callback,
+        )
     return network
 
 

@@ -1,22 +1,23 @@
 """Sharp images to learn from: the user's files and synthetic scenes, served as random patches."""
 
 from collections.abc import Mapping
+from itertools import cycle
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.random import Generator
-from skimage.transform import rescale
 from torch import Tensor
 
 from pnp_sv.digest import digest
-from pnp_sv.training.scenes import DARK_SCENES, dead_leaves
+from pnp_sv.training.scenes import DARK_SCENES, dead_leaves, text
 
 _SCENE_SIZE, _SMALLEST_MIRRORED = 192, 32
 _HOLD_OUT_EVERY = 24
 
 
 class Patches:
-    """Random crops, flipped and turned, of files (82%), dead leaves (10%) and dark scenes (8%).
+    """Random crops, flipped and turned, of files (76%), dead leaves (12%), dark scenes (10%) and text.
 
     ``images`` are ``(1 or 3, H, W)``, by name. Every 24th, and a few scenes, are kept back as
     `validation`. Without files, the synthetic scenes serve alone. Images smaller than ``size`` are
@@ -42,7 +43,8 @@ class Patches:
         leaves = [dead_leaves(rng, side) for _ in range(scenes + 1)]
         # Brightened past 1, since a few sources usually outshine the rest of such a scene.
         gains = 30 ** (rng.random(scenes + 1) ** 2)
-        dark = [float(gain) * DARK_SCENES[i % 3](rng, side) for i, gain in enumerate(gains)]
+        dark = [float(gain) * scene(rng, side) for scene, gain in zip(cycle(DARK_SCENES), gains)]
+        pages = [text(rng, side) for _ in range(scenes // 4)]
 
         held_out = range(5, len(files), _HOLD_OUT_EVERY)
         kept = [files[i] for i in held_out] + [leaves.pop(), dark.pop()]
@@ -51,11 +53,11 @@ class Patches:
         files = [image for i, image in enumerate(files) if i not in held_out]
         # Reduced copies are sharper and cleaner than any camera's pixels.
         files += [
-            rescale(image, 0.7, order=3, channel_axis=0, anti_aliasing=False)
-            for image in files[::2]
-            if 0.7 * min(image.shape[1:]) >= size
+            _reduced(image, factor)
+            for image, factor in zip(files, cycle((0.75, 0.6, 0.45)))
+            if factor * min(image.shape[1:]) >= size
         ]
-        shares = [(files, 0.82), (leaves, 0.10), (dark, 0.08)]
+        shares = [(files, 0.76), (leaves, 0.12), (dark, 0.10), (pages, 0.02)]
         self.images = [image for group, _ in shares for image in group]
         odds = np.array([share / len(group) for group, share in shares for _ in group])
         self.odds = odds / odds.sum()
@@ -74,6 +76,10 @@ class Patches:
         top, left = rng.integers(np.array(image.shape[1:]) - self.size + 1)
         patch = image[:, top : top + self.size, left : left + self.size]
         patch = np.rot90(patch[..., :: rng.choice([1, -1])], int(rng.integers(4)), axes=(1, 2))
+        if self.channels == len(patch) == 3 and rng.random() < 0.5:
+            # Stains, paints and false colours are more vivid than most photographs.
+            gray = patch.mean(0)
+            patch = gray + rng.uniform(0.8, 2) * (patch[rng.permutation(3)] - gray)
         return self._convert(patch, rng.dirichlet([2, 3, 1]))
 
     def _convert(self, image: np.ndarray, mix: np.ndarray) -> Tensor:
@@ -91,6 +97,11 @@ def stretched(name: str, image: np.ndarray, size: int) -> np.ndarray:
             f"least {size}×{size}"
         )
     return (image - image.min()) / (np.ptp(image) or 1)
+
+
+def _reduced(image: np.ndarray, factor: float) -> np.ndarray:
+    batch = torch.from_numpy(image)[None]
+    return F.interpolate(batch, scale_factor=factor, mode="bicubic", antialias=True)[0].numpy()
 
 
 def _mirrored(image: np.ndarray, size: int) -> np.ndarray:

@@ -1,13 +1,18 @@
 """Synthetic sharp scenes, each a ``(3, size, size)`` array in [0, 1].
 
-Photographs lack what microscopes and telescopes see: small bright things on dark ground.
+Photographs lack what microscopes and telescopes see, small bright things on dark ground, and have
+little print.
 """
 
+import string
 from collections.abc import Callable
 
 import numpy as np
 from numpy.random import Generator
-from scipy import ndimage
+from PIL import Image, ImageDraw, ImageFont
+from scipy import fft, ndimage
+from scipy.spatial import KDTree
+from scipy.special import expit
 
 Scene = Callable[[Generator, int], np.ndarray]
 
@@ -39,8 +44,26 @@ def dead_leaves(rng: Generator, size: int) -> np.ndarray:
     return image.reshape(3, size, 2, size, 2).mean((2, 4)).clip(0, 1)
 
 
+def text(rng: Generator, size: int) -> np.ndarray:
+    """Lines of random letters at a slant, printed on shaded paper or lit on a dark sign."""
+    page, top = Image.new("L", (3 * size, 3 * size)), 0.0  # Drawn large and binned.
+    letters = list(string.ascii_letters + string.digits + 12 * " " + ".,-()")
+    while top < page.height:
+        font = ImageFont.load_default(height := 14 * 5 ** rng.random() ** 2)
+        line = "".join(rng.choice(letters, int(2.5 * page.width / height)))
+        ImageDraw.Draw(page).text((0, top), line, 255, font, stroke_width=int(rng.random() < 0.3))
+        top += height * rng.uniform(1.1, 2)
+    page = page.rotate(rng.normal(0, 12) * rng.integers(2), Image.Resampling.BICUBIC)
+    ink = np.asarray(page.reduce(2), np.float32)[size // 4 :, size // 4 :][:size, :size] / 255
+    ink = ndimage.gaussian_filter(ink, rng.uniform(0, 0.7))
+    dark, light = rng.uniform(0, 0.4, (3, 1, 1)), 0.9 - rng.random() * rng.uniform(0, 0.5, (3, 1, 1))
+    paper, colour = (light, dark) if rng.random() < 0.7 else (dark, light)
+    shade = 1 + rng.uniform(0, 0.05) * _fractal(rng, size, rng.uniform(0.7, 2))
+    return (shade * (paper + ink * (colour - paper))).clip(0, 1).astype(np.float32)
+
+
 def stars(rng: Generator, size: int) -> np.ndarray:
-    """Points whose brightness follows a power law, from single pixels to a few wide."""
+    """Points whose brightness follows a power law, from a pixel to a few wide, anywhere in it."""
     count = int(size**2 * 10 ** rng.uniform(-3, -1.8)) + 1
     flux = np.minimum(0.1 * (1 + rng.pareto(1.0, count)), 8)
     light = _scatter(rng.uniform(0, size, (count, 2)), flux * _tints(rng, count), size)
@@ -69,14 +92,53 @@ def filaments(rng: Generator, size: int) -> np.ndarray:
     return _on_dark_ground(rng, _scatter(points, flux, size), blur=rng.uniform(0.5, 1.6))
 
 
+def cells(rng: Generator, size: int) -> np.ndarray:
+    """A tissue, with one stain each for its membranes, its cytoplasm and its nuclei."""
+    radius = rng.uniform(7, 30)
+    centres = rng.uniform(0, size, (int((size / radius) ** 2 / 3) + 2, 2))
+    bends = np.stack([_fractal(rng, size, 2.2) for _ in range(2)], -1) * radius / 3
+    distances, nearest = KDTree(centres).query(np.indices((size, size)).T + bends, 2)
+    own, other = distances.transpose(2, 0, 1)
+    parts = [
+        np.exp(-(((other - own) / rng.uniform(1, 4)) ** 2)),
+        expit(other - own - 2) * np.exp(-own / radius),
+        expit((0.45 * radius - own) / rng.uniform(0.3, 1.2)) * expit(other - own - 4),
+    ]
+    light = np.zeros((3, size, size))
+    for part in parts:
+        texture = np.exp(rng.uniform(0.05, 0.4) * _fractal(rng, size, rng.uniform(0.8, 1.5)))
+        levels = rng.uniform(0.2, 1, len(centres))[nearest[..., 0]]
+        light += rng.dirichlet([0.4] * 3)[:, None, None] * rng.random() * part * texture * levels
+    return _on_dark_ground(rng, light, blur=rng.uniform(0.4, 1.3))
+
+
+def nebulae(rng: Generator, size: int) -> np.ndarray:
+    """Glowing clouds with dark lanes, behind stars."""
+    glow = np.exp(rng.uniform(0.4, 1) * _fractal(rng, size, rng.uniform(1.3, 1.9)))
+    glow *= expit(rng.uniform(1, 8) * (_fractal(rng, size, 1.7) + 0.7))
+    tint = np.exp(0.3 * rng.normal(size=(3, 1, 1)) * (1 + _fractal(rng, size, 2)))
+    light = tint * glow / (tint * glow).max() * rng.uniform(0.1, 0.8) + stars(rng, size)
+    return (light / light.max()).astype(np.float32)
+
+
+def _fractal(rng: Generator, size: int, slope: float) -> np.ndarray:
+    """A field of unit variance, whose amplitude falls as the frequency to the power ``slope``."""
+    frequency = np.hypot(fft.fftfreq(size)[:, None], fft.rfftfreq(size)).clip(1 / size)
+    field = fft.irfft2(fft.rfft2(rng.normal(size=(size, size))) / frequency**slope, (size, size))
+    return (field - field.mean()) / field.std()
+
+
 def _tints(rng: Generator, count: int) -> np.ndarray:
     return 1 - rng.random() * rng.random((3, count))
 
 
 def _scatter(points: np.ndarray, flux: np.ndarray, size: int) -> np.ndarray:
-    light = np.zeros((3, size, size), dtype=np.float32)
-    rows, cols = points.astype(int).T % size
-    np.add.at(light, (np.arange(3)[:, None], rows, cols), flux)
+    """Each point's light is shared among the four pixels around it."""
+    light, corner = np.zeros((3, size, size), dtype=np.float32), np.floor(points).astype(int)
+    for step in np.ndindex(2, 2):
+        rows, cols = (corner + step).T % size
+        share = (1 - abs(corner + step - points)).prod(1)
+        np.add.at(light, (np.arange(3)[:, None], rows, cols), flux * share)
     return light
 
 
@@ -87,4 +149,4 @@ def _on_dark_ground(rng: Generator, light: np.ndarray, blur: float) -> np.ndarra
     return ((1 - haze.max()) * light / light.max() + haze).astype(np.float32)
 
 
-DARK_SCENES: tuple[Scene, ...] = (stars, beads, filaments)
+DARK_SCENES: tuple[Scene, ...] = (stars, beads, filaments, cells, nebulae)
