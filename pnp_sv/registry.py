@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from deepinv.physics import LinearPhysics
-
 from pnp_sv.networks.solver import ShiVaNet
+from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.solvers import DPIR, FISTA, RED, HQSplitting, RichardsonLucy, Solver, Wiener
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 

@@ -4,12 +4,15 @@ Heavy imports wait until a command runs: ``ps.name`` loads on first use, and the
 inside the functions.
 """
 
+import gc
 import os
 
 import typer
 
 from pnp_sv.cli import bench, images, info, operators, pictures, train
 from pnp_sv.cli.messages import OneLineErrors
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 app = typer.Typer(
     cls=OneLineErrors,
@@ -33,4 +36,11 @@ app.add_typer(train.app, name="train")
 def main() -> None:
     # PyTorch then asks Linux for huge pages, without which each large tensor is slow to first use.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    app(prog_name="pnp-sv")
+    os.environ.setdefault("PNP_SV_WITHOUT_DEEPINV", "1")
+    # Imports make many objects and no garbage. Searching them for it, then and again at the exit,
+    # would take a quarter of a short run.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        app(prog_name="pnp-sv")
+    finally:
+        gc.freeze()

@@ -16,7 +16,6 @@ from pnp_sv.pipeline.blocks import in_bytes
 from pnp_sv.pipeline.estimation import Pixels
 from pnp_sv.pipeline.workers import Workers
 from pnp_sv.registry import SOLVERS, make_solver, solver_class
-from pnp_sv.reports.figures import comparison_figure, save_figure, views_figure
 
 
 class Restoring:
@@ -69,20 +68,22 @@ class Restoring:
             )
         for preview in job.extras:
             first = image[0] if isinstance(image, list) else image
-            save_figure(_preview(first, result, solver.physics), preview)
+            _preview(first, result, solver.physics, preview)
         return result
 
     def _built(self, physics: Any) -> ps.Solver:
         return make_solver(self.given["solver"], physics, **self.settings)
 
 
-def _preview(before: ps.Image, after: ps.Image, physics: Any) -> Any:
-    """The middle plane of an image, or views of its middle volume, in green if it is RGB."""
+def _preview(before: ps.Image, after: ps.Image, physics: Any, path: Path) -> None:
+    """Draw the middle plane of an image, or views of its middle volume, in green if it is RGB."""
+    from pnp_sv.reports.figures import comparison_figure, save_figure, views_figure
+
     if len(physics.shape) == 3:
         before, after = before.as_volumes(), after.as_volumes()
     middle = tuple(n // 2 for n in before.stack_shape)
     shown = {"Before": before.plane(middle), "After": after.plane(middle)}
     if not before.depth:
-        return comparison_figure(shown)
+        return save_figure(comparison_figure(shown), path)
     volumes = {name: part(values, [before.colours // 2]) for name, values in shown.items()}
-    return views_figure(volumes, physics.voxel_size, same_scale=False)
+    return save_figure(views_figure(volumes, physics.voxel_size, same_scale=False), path)

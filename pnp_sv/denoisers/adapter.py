@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pnp_sv.denoisers.prior import Prior
+from pnp_sv.denoisers.prior import Guide, Prior, as_prior
 
 # Large images are denoised in overlapping tiles, which bounds memory and keeps work in cache.
 _TILE, _HALO = 768, 32
@@ -38,13 +38,12 @@ class NetworkDenoiser(nn.Module, Prior):
         super().__init__()
         self.network = network.eval().requires_grad_(False)
         self.channels, self.multiple, self.sigma = channels, multiple, sigma
-        self.unrolled = unrolled
+        self.unrolled, self.guidable = unrolled, as_prior(network).guidable
 
-    def forward(self, x: Tensor, sigma: Tensor | float) -> Tensor:
+    def forward(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:
         levels = noise_levels(x, sigma).float().clamp_min(1e-12)
-        images = x.float()
+        images = self._regrouped(x)
         if x.shape[1] != self.channels:
-            images = images.flatten(0, 1)[:, None].expand(-1, self.channels, -1, -1)
             levels = levels.repeat_interleave(x.shape[1], 0)
         self.network.to(x.device)
 
@@ -52,7 +51,7 @@ class NetworkDenoiser(nn.Module, Prior):
             mean, gain = images.mean((2, 3), keepdim=True), self.sigma / levels
             result = (self._tiled((images - mean) * gain + 0.5, levels) - 0.5) / gain + mean
         else:
-            result = self._tiled(images, levels)
+            result = self._tiled(images, levels, guide)
         if self.sigma == "blind":
             removed = (result - images).square().mean((1, 2, 3), keepdim=True).sqrt()
             result = images.lerp(result, (levels / removed).clamp_max(1))
@@ -60,14 +59,20 @@ class NetworkDenoiser(nn.Module, Prior):
             result = result.mean(1).view(x.shape)
         return result.to(x.dtype)
 
-    def _tiled(self, x: Tensor, levels: Tensor) -> Tensor:
+    def _regrouped(self, x: Tensor) -> Tensor:
+        if x.shape[1] == self.channels:
+            return x.float()
+        return x.float().flatten(0, 1)[:, None].expand(-1, self.channels, -1, -1)
+
+    def _tiled(self, x: Tensor, levels: Tensor, guide: Guide | None = None) -> Tensor:
         def denoise(tile: Tensor) -> Tensor:
             height, width = tile.shape[2:]
             padding = 0, -width % self.multiple, 0, -height % self.multiple
-            padded = F.pad(tile, padding, mode="replicate")
-            return self.network(padded, levels.flatten())[..., :height, :width]
+            image, *change = F.pad(tile, padding, mode="replicate").split(self.channels, 1)
+            own = [guide._replace(change=change[0])] if guide else []
+            return self.network(image, levels.flatten(), *own)[..., :height, :width]
 
-        return in_tiles(denoise, x)
+        return in_tiles(denoise, torch.cat([x, self._regrouped(guide.change)], 1) if guide else x)
 
 
 def in_tiles(

@@ -1,5 +1,6 @@
 """The network behind the bundled denoisers of images."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,12 +9,16 @@ from torch import Tensor, nn
 
 from pnp_sv.denoisers.backbone import Backbone
 from pnp_sv.denoisers.planes import OPPONENT, mix_colours
+from pnp_sv.denoisers.prior import Guide
 from pnp_sv.kernels.convolution import convolve
 
 _BANDS = 4
 _LARGEST_NOISE = 8
 # The ReLU leaks a little, since plain ones in the deep levels can switch off for good.
 _SLOPE = 0.05
+_OFFSETS = (0, 0), (1, 3), (2, 1), (3, 2)
+# The error of DPIR's iterates over its σ, as short runs learned it.
+_ERROR = 1.4
 
 
 class Block(nn.Module):
@@ -37,10 +42,13 @@ class BandNet(Backbone):
     resolution and below. For each pixel it says what share of each of the finest three is noise,
     and adds a correction of its own. Flat ground and clean detail are then both easy to express.
     The noise is bounded, so even a star far brighter than any in training moves by only a few σ.
+
+    Given a `Guide`, it lays its cells differently at each iteration, so that their pattern does
+    not add up. A ``guided`` one also sees the rest of what the guide says.
     """
 
-    #: The layers that read cells of 2×2 pixels, and those that write them.
-    firsts, lasts = ("head",), ("tail",)
+    guidable = True
+    firsts, lasts = ("head", "change"), ("tail",)
 
     def __init__(
         self,
@@ -49,27 +57,45 @@ class BandNet(Backbone):
         widths: Sequence[int] = (48, 64, 96),
         blocks: Sequence[int] = (2, 3, 3),
         design: str = "bands",
+        guided: bool = False,
     ) -> None:
-        super().__init__(channels, Block, widths=widths, blocks=blocks, design=design)
+        named = {"design": design} | ({"guided": True} if guided else {})
+        super().__init__(channels, Block, widths=widths, blocks=blocks, **named)
         self.head = nn.Conv2d(4 * _BANDS * channels, widths[0], 3, padding=1)
         self.tail = nn.Conv2d(widths[0], 4 * _BANDS * channels, 3, padding=1)
         self.tail.weight.data *= 0.1
+        if guided:
+            self.change = nn.Conv2d(4 * channels, widths[0], 3, padding=1, bias=False)
+            self.change.weight.data *= 0.1
+            self.stage = nn.Parameter(torch.zeros(widths[0], 4))
+        self.guided = guided
         self.channels_last()
 
-    def forward(self, x: Tensor, sigma: Tensor | float) -> Tensor:
+    def forward(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:
         """Denoise ``(B, C, H, W)`` of any size, given one σ or one for each image."""
-        sigma = torch.as_tensor(sigma).to(x).reshape(-1, 1, 1, 1)
+        sigma = torch.as_tensor(sigma).to(x).reshape(-1, 1, 1, 1).clamp_min(1e-12)
         height, width = x.shape[-2:]
-        bands = _octaves(mix_colours(x, OPPONENT)).div_(sigma.clamp_min(1e-12))
-        bands = F.pad(bands, (0, -width % self.multiple, 0, -height % self.multiple))
+        top, left = _OFFSETS[guide.iteration % len(_OFFSETS) if guide else 0]
+        padding = left, -(left + width) % self.multiple, top, -(top + height) % self.multiple
+        weight, bias, guide = self.head.weight, self.head.bias, guide if self.guided else None
+        if guide:
+            stage = [1, math.log(sigma.mean() / guide.noise) / 2, math.log(guide.noise / 0.01) / 2]
+            weight = torch.cat([weight, self.change.weight], 1)
+            bias, sigma = bias + self.stage @ x.new_tensor([*stage, guide.last]), _ERROR * sigma
+
+        bands = F.pad(_octaves(mix_colours(x, OPPONENT)) / sigma, padding)
         # The coarser an octave, the less noise it has.
-        gains = torch.arange(1, _BANDS + 1).to(x).repeat(self.channels).view(-1, 1, 1)
-        features = convolve(_cells(_compressed(bands * gains)), self.head.weight, self.head.bias)
-        said = convolve(self.through_levels(features), self.tail.weight, self.tail.bias)
+        seen = bands * torch.arange(1, _BANDS + 1).to(x).repeat(self.channels).view(-1, 1, 1)
+        if guide:
+            change = mix_colours(guide.change, OPPONENT) * (2 / sigma)
+            seen = torch.cat([seen, F.pad(change, padding)], 1)
+        features = self.through_levels(convolve(_cells(_compressed(seen)), weight, bias))
+        said = convolve(features, self.tail.weight, self.tail.bias)
 
         said, bands = (part.unflatten(1, (-1, _BANDS)) for part in (_pixels(said), bands))
         noise = said[:, :, -1] + (said[:, :, :-1].sigmoid() * bands[:, :, :-1]).sum(2)
-        noise = _LARGEST_NOISE * torch.tanh(noise[..., :height, :width] / _LARGEST_NOISE)
+        noise = noise[..., top : top + height, left : left + width]
+        noise = _LARGEST_NOISE * torch.tanh(noise / _LARGEST_NOISE)
         return x - sigma * mix_colours(noise, OPPONENT.T)
 
 
@@ -88,13 +114,13 @@ def _octaves(x: Tensor) -> Tensor:
 
 def _compressed(contrast: Tensor) -> Tensor:
     """Linear about the noise, and logarithmic far above it."""
-    return 2 * (contrast.abs() / 4).log1p().copysign(contrast)
+    # log1p is ten times slower, and exact only where that does not matter.
+    return 2 * (1 + contrast.abs() / 4).log().copysign(contrast)
 
 
 def _cells(x: Tensor) -> Tensor:
     """Each 2×2 pixels as channels, which lie side by side in memory."""
-    x = x.unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
-    return x.permute(0, 2, 4, 1, 3, 5).flatten(3).movedim(3, 1)
+    return F.pixel_unshuffle(x, 2).contiguous(memory_format=torch.channels_last)
 
 
 def _pixels(cells: Tensor) -> Tensor:

@@ -1,22 +1,25 @@
 """What trainable denoisers share: their settings, and their file."""
 
 from collections.abc import Mapping
+from operator import le
 from typing import Any
 
 import torch
 from torch import nn
 
 from pnp_sv.atomic import StrPath
+from pnp_sv.denoisers.prior import Prior
 from pnp_sv.storage import save_tensors
 
 
-class Trainable(nn.Module):
+class Trainable(nn.Module, Prior):
     """Called as ``network(x, sigma)``. ``settings`` are the arguments that build it again."""
 
-    #: Whether it was trained inside DPIR, and not on white noise.
-    unrolled = False
     #: The number of spatial axes that it takes.
     axes = 2
+    #: If it can be trained to be symmetric, the layers that read cells of pixels and that write them.
+    firsts: tuple[str, ...] = ()
+    lasts: tuple[str, ...] = ()
 
     def __init__(self, channels: int, **settings: Any) -> None:
         super().__init__()
@@ -25,12 +28,18 @@ class Trainable(nn.Module):
         self.channels, self.settings = channels, {"channels": channels, **settings}
 
     def start_from(self, other: "Trainable") -> None:
-        """Take another network's weights. A gray one fills the luminance path of a colour one."""
-        alike = other.settings | {"channels": self.channels} == self.settings
-        if not alike or other.channels > self.channels:
+        """Take another network's weights. A gray one fills the luminance path of a colour one, and
+        a narrower one the first channels of a wider one. Layers that it lacks stay as they are.
+        """
+        own, given = self.state_dict(), other.state_dict()
+        fits = (
+            name in own and all(map(le, weight.shape, own[name].shape))
+            for name, weight in given.items()
+        )
+        if type(other) is not type(self) or other.channels > self.channels or not all(fits):
             raise ValueError(f"cannot start a network of {self.settings} from {other.settings}")
-        for own, given in zip(self.state_dict().values(), other.state_dict().values(), strict=True):
-            own.mul_(0.3)[tuple(map(slice, given.shape))] = given
+        for name, weight in given.items():
+            own[name].mul_(0.3)[tuple(map(slice, weight.shape))] = weight
 
     def save(self, path: StrPath, training: Mapping[str, Any] | None = None) -> None:
         """Write the weights at half precision, with a record of how they were trained."""

@@ -4,19 +4,24 @@ import pickle
 import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Literal
 
-import huggingface_hub
 import safetensors.torch
 import torch
-from deepinv import models
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from pnp_sv.atomic import StrPath
 from pnp_sv.denoisers.adapter import NetworkDenoiser
+
+
+def models() -> ModuleType:
+    """deepinv's architectures, which take seconds to import."""
+    return import_module("deepinv.models")
 
 
 class WeightsUnavailableError(ValueError):
@@ -63,6 +68,8 @@ class Pretrained:
         address = f"{folder if on_hub else self.repository}/{name}"
         try:
             if on_hub:
+                import huggingface_hub
+
                 return Path(huggingface_hub.hf_hub_download(self.repository, name))
             local.parent.mkdir(parents=True, exist_ok=True)
             torch.hub.download_url_to_file(address, str(local))
@@ -105,44 +112,44 @@ def _shapes(state: Mapping[str, Tensor]) -> dict[str, object]:
 
 PRETRAINED = {
     "drunet": Pretrained(
-        lambda c: models.DRUNet(c, c, pretrained=None),
+        lambda c: models().DRUNet(c, c, pretrained=None),
         "deepinv/drunet",
         {1: "drunet_gray.pth", 3: "drunet_color.pth"},
         multiple=8,
     ),
     "dncnn": Pretrained(
-        lambda c: models.DnCNN(c, c, pretrained=None),
+        lambda c: models().DnCNN(c, c, pretrained=None),
         "deepinv/dncnn",
         {1: "dncnn_sigma2_gray.pth", 3: "dncnn_sigma2_color.pth"},
         sigma=2 / 255,
     ),
     "ffdnet": Pretrained(
-        lambda c: models.FFDNet(*{1: (15, 64), 3: (12, 96)}[c], c, pretrained=None),
+        lambda c: models().FFDNet(*{1: (15, 64), 3: (12, 96)}[c], c, pretrained=None),
         "deepinv/FFDNet",
         {1: "ffdnet_gray.pth", 3: "ffdnet_color.pth"},
         multiple=2,
     ),
     "scunet": Pretrained(
-        lambda c: models.SCUNet(c, pretrained=None),
+        lambda c: models().SCUNet(c, pretrained=None),
         "deepinv/scunet",
         {3: "scunet_color_real_psnr.pth"},
         sigma="blind",
     ),
     "gsdrunet": Pretrained(
-        lambda c: models.GSDRUNet(in_channels=c, out_channels=c, pretrained=None),
+        lambda c: models().GSDRUNet(in_channels=c, out_channels=c, pretrained=None),
         "deepinv/gradientstep",
         {1: "GSDRUNet_grayscale_torch.ckpt", 3: "GSDRUNet_torch.ckpt"},
         multiple=8,
     ),
     "restormer": Pretrained(
-        lambda c: models.Restormer(c, c, pretrained=None),
+        lambda c: models().Restormer(c, c, pretrained=None),
         "deepinv/restormer",
         {1: "gaussian_gray_denoising_blind.pth", 3: "gaussian_color_denoising_blind.pth"},
         multiple=8,
         sigma="blind",
     ),
     "swinir": Pretrained(
-        lambda c: models.SwinIR(in_chans=c, pretrained=None),
+        lambda c: models().SwinIR(in_chans=c, pretrained=None),
         "https://github.com/JingyunLiang/SwinIR/releases/download/v0.0",
         {
             1: "004_grayDN_DFWB_s128w8_SwinIR-M_noise15.pth",

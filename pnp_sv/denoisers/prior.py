@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,11 +10,27 @@ from torch import Tensor
 Denoiser = Callable[[Tensor, float], Tensor]
 
 
+class Guide(NamedTuple):
+    """What splitting knows beyond x and σ.
+
+    Attributes:
+        change: What the data step has just added to x. Its shape tells of the local blur.
+        noise: The standard deviation of the measurement's noise.
+    """
+
+    change: Tensor
+    noise: float
+    iteration: int
+    last: bool
+
+
 class Prior:
     """A denoiser that says what else it can do. The defaults suit a plain function."""
 
     #: Whether it was trained inside DPIR, and so needs fewer iterations.
     unrolled = False
+    #: Whether it takes a `Guide` as ``guide=``, and then varies its view by itself.
+    guidable = False
     #: Whether it is the proximal map of a convex penalty, and so has `penalty` and `prox`.
     convex = False
     #: The weight of that penalty in deblurring, relative to that of total variation.

@@ -70,7 +70,9 @@ def list_denoisers() -> list[str]:
 def check_denoiser(name: StrPath) -> None:
     """Refuse what is neither a known name nor a file, without loading anything."""
     is_path = isinstance(name, str | os.PathLike)
-    if name not in list_denoisers() and not (is_path and Path(name).is_file()):
+    # Our own come first, since searching other packages takes time.
+    known = is_path and (name in NETWORKS or name in TRAINING_FREE or Path(name).is_file())
+    if not known and name not in list_denoisers():
         raise ValueError(
             f"got the denoiser {name!r}; give a callable, a file from 'pnp-sv train denoiser', "
             f"or one of {', '.join(list_denoisers())}"

@@ -16,6 +16,8 @@ from pnp_sv.storage import load_tensors
 
 #: Layers that work on the image, and so need no backbone.
 WHOLE = {"svt": LearnedThresholds}
+# The finest level of a colour network has three times as many values to carry.
+_WIDTHS = (48, 64, 96), (64, 80, 96)
 
 
 def list_layers() -> list[str]:
@@ -27,14 +29,24 @@ def check_layer(layer: str) -> None:
         raise ValueError(f"got the layer {layer!r}; use one of {', '.join(list_layers())}")
 
 
-def new_network(channels: int = 1, layer: str | None = None) -> Trainable:
+def new_network(channels: int = 1, layer: str | None = None, guided: bool = False) -> Trainable:
     """The bundled denoiser's network or, given a ``layer``, a small one around that."""
     if layer is None:
-        return BandNet(channels=channels)
+        return BandNet(channels=channels, widths=_WIDTHS[channels == 3], guided=guided)
     check_layer(layer)
     if layer in WHOLE:
         return WHOLE[layer](channels=channels, layer=layer)
     return UNet(channels=channels, widths=(32, 48), blocks=(1, 2), layer=layer)
+
+
+def network_from(start: Trainable, channels: int, layer: str | None, guided: bool) -> Trainable:
+    """A network that begins with the weights of ``start``, and keeps its design by default."""
+    if layer is None and not isinstance(start, BandNet) and start.axes == 2:
+        network = type(start)(**start.settings | {"channels": channels})
+    else:
+        network = new_network(channels, layer, guided or start.settings.get("guided", False))
+    network.start_from(start)
+    return network
 
 
 def load_network(path: StrPath) -> Trainable:

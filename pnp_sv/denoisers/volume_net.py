@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +10,13 @@ from torch import Tensor, nn
 
 from pnp_sv.denoisers.network import Trainable
 from pnp_sv.devices import has_bfloat16
+from pnp_sv.kernels.compiler import serves
+from pnp_sv.kernels.convolution import convolve
 
 # The network's coarsest cells are this many voxels on a side.
 _STRIDE = 8
 _CELL = 8  # The voxels in one of the finest cells.
+_SLOPE = 0.15
 
 
 class _Block(nn.Module):
@@ -23,7 +27,8 @@ class _Block(nn.Module):
         self.second.weight.data *= 0.3
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.add(x, self.second(_relu(self.first(x))), alpha=0.5)
+        hidden = convolve(x, self.first.weight, self.first.bias)
+        return convolve(hidden, 0.5 * self.second.weight, slope=_SLOPE, onto=x)
 
 
 class VolumeNet(Trainable):
@@ -68,23 +73,23 @@ class VolumeNet(Trainable):
             self.biases(x.new_tensor([math.log(aspect / 3)])),
         )
 
-        # Only the correction is computed in bfloat16, where the device has that. x keeps its own.
-        fast = has_bfloat16(x.device)
+        # Only the correction is computed in bfloat16, where that is fastest. x keeps its own.
+        fast = has_bfloat16(x.device) and not serves(x)
         cells = _cells(contrast.bfloat16() if fast else contrast)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=fast):
             first, second, third = biases.to(cells).view(-1, 1, 1, 1).split(self.widths)
-            fine = self.head(cells.abs().log1p().copysign(cells)).add_(first)
-            fine = fine + _relu(self.encoders[0](fine))
+            fine = self.head(cells.abs().add(1).log().copysign(cells)).add_(first)
+            fine = _residual(self.encoders[0], fine)
             middle = self.encoders[1](self.downs[0](fine).add_(second))
             coarse = self.middle(self.downs[1](middle).add_(third))
             fine = self.ups[0](self.decoders[1](self.ups[1](coarse).add_(middle))).add_(fine)
-            fine = fine + _relu(self.decoders[0](fine))
+            fine = _residual(self.decoders[0], fine)
             noise = self.tail(fine.addcmul(self.filters(cells), self.gate(fine).sigmoid_()))
         return x.addcmul(sigma, _voxels(noise, x.shape[2:]).to(x), value=-1)
 
 
-def _relu(x: Tensor) -> Tensor:
-    return F.leaky_relu_(x, 0.15)
+def _residual(layer: Any, x: Tensor) -> Tensor:
+    return x + F.leaky_relu_(convolve(x, layer.weight, layer.bias), _SLOPE)
 
 
 def _local_mean(x: Tensor) -> Tensor:

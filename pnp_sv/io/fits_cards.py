@@ -114,16 +114,3 @@ def header_for(image: Image) -> Header:
     for line in meta.history[len(old) if meta.history[: len(old)] == old else 0 :]:
         header.add_history(line.encode("unicode_escape").decode())
     return header
-
-
-def psf_library(metadata: Metadata) -> tuple[np.ndarray, float] | None:
-    """The ``(n, 2)`` rows and columns of a grid from WebbPSF or photutils, and its oversampling."""
-    header = metadata.native.get("fits header", {})
-    places: list[list[str]] = []
-    while (card := f"DET_YX{len(places)}") in header:
-        # Newer writers leave NumPy's spelling in the card: (np.float64(0.0), np.float64(2047.0)).
-        numbers = re.findall(r"(?<![\w.])-?\d+\.?\d*(?:[eE][+-]?\d+)?", str(header[card]))
-        if len(numbers) != 2:
-            raise ValueError(f"got {card} = {header[card]!r}; it should be a position (y, x)")
-        places.append(numbers)
-    return (np.array(places, float), positive(header.get("OVERSAMP")) or 1) if places else None

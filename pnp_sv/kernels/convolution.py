@@ -106,7 +106,9 @@ def _weight_gradient(x: Tensor, gradient: Tensor, slope: float) -> Tensor:
     layer, shares = _layer(x, gradient.shape[1], slope), torch.get_num_threads()
     sums = x.new_zeros(shares, 36, layer.terms * layer.outputs + 16)
     scratch, features = x.new_empty(shares, layer.gradient_scratch), map(_packed, (x, gradient))
-    winograd.weight_gradient(*features, sums, _zeros(x, layer), scratch, shares, *_grid(x), layer=layer)
+    winograd.weight_gradient(
+        *features, sums, _zeros(x, layer), scratch, shares, *_grid(x), layer=layer
+    )
     plain = x.new_empty(3, 3, layer.taps, layer.inputs, layer.outputs)
     total = sums.sum(0) if shares > 1 else sums
     winograd.transform_weights(plain, total, layer=layer._replace(slope=1.0), back=True)

@@ -164,7 +164,10 @@ def _dft(z: Sequence[Complex], sign: int) -> Sequence[Complex]:
 
     if n % 2 == 0:
         even, (first, *rest) = _dft(z[::2], sign), _dft(z[1::2], sign)
-        odd = [first, *(v.turned(sign) if 4 * k == n else v * root(k) for k, v in enumerate(rest, 1))]
+        odd = [
+            first,
+            *(v.turned(sign) if 4 * k == n else v * root(k) for k, v in enumerate(rest, 1)),
+        ]
         pairs = list(zip(even, odd, strict=True))
         return [a + b for a, b in pairs] + [a - b for a, b in pairs]
     # Entries j and n − j meet the same cosines and opposite sines.

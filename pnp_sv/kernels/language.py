@@ -114,7 +114,9 @@ def _value(number: Any, real: bool = False) -> Value:
     if not real and isinstance(number, int):
         return Value(str(number), "i64")
     # LLVM writes a single-precision constant as the bits of the double that equals it.
-    return Value("0x" + struct.pack(">d", *struct.unpack("f", struct.pack("f", number))).hex(), "float")
+    return Value(
+        "0x" + struct.pack(">d", *struct.unpack("f", struct.pack("f", number))).hex(), "float"
+    )
 
 
 def spread(number: Any) -> Value:

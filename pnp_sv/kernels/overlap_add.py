@@ -50,7 +50,9 @@ def axis_tables(segments: Sequence[tuple[int, Window, Window]]) -> tuple[Tensor,
         for (start, offset, weights), scale in (source, 1 / size), (target, 1):
             fields += [start, len(weights), offset, stored(floats, weights * scale)]
     integers[0][:] = len(segments), max(sizes), sum(sizes), *fields
-    return torch.tensor(np.concatenate(integers)).long(), torch.tensor(np.concatenate(floats)).float()
+    return torch.tensor(np.concatenate(integers)).long(), torch.tensor(
+        np.concatenate(floats)
+    ).float()
 
 
 class Span(NamedTuple):
@@ -106,7 +108,9 @@ class Axis:
         for index in loop(self.count):
             own = integers + (_HEADER + index * _FIELDS)
             plan = Plan(own[0], own[1], integers + own[2], floats + own[3])
-            source, target = (Span(own[k], own[k + 1], own[k + 2], floats + own[k + 3]) for k in (6, 10))
+            source, target = (
+                Span(own[k], own[k + 1], own[k + 2], floats + own[k + 3]) for k in (6, 10)
+            )
             yield Segment(plan, integers + own[4], own[5], source, target)
 
 

@@ -49,7 +49,9 @@ Line = Sequence[Value]
 
 
 def _times(matrix: np.ndarray, line: Line) -> Line:
-    terms = ([v if m == 1 else v * m for m, v in zip(row, line, strict=True) if m] for row in matrix)
+    terms = (
+        [v if m == 1 else v * m for m, v in zip(row, line, strict=True) if m] for row in matrix
+    )
     return [reduce(add, row) for row in terms]
 
 
@@ -134,6 +136,14 @@ def _transform_input(
                 target.store(place * pitch, value)
 
 
+def _fetch(features: Pointer, grid: Grid, first: Value, part: Value, channels: int) -> None:
+    """Ask for one of 36 parts of a group of tiles, so that memory works beside the products."""
+    with when(part < GROUP):
+        for pixel, _ in grid.pixels(first + part, 1)[13::6]:
+            for line in loop(4 * channels, 16):
+                features.prefetch(pixel * channels + line)
+
+
 def _panel(outputs: int) -> int:
     """How many output channels a product keeps in registers. Weights are stored in such panels."""
     most = 4 if registers() > 16 else 2
@@ -202,7 +212,9 @@ def transform_weights(
         for term in loop(16 * first + 16, start=16 * first):
             for output in loop(layer.outputs, lanes()):
                 own = plain + (term * layer.outputs + output)
-                other = transformed + (output // panel * layer.terms + term) * panel + output % panel
+                other = (
+                    transformed + (output // panel * layer.terms + term) * panel + output % panel
+                )
                 ends = [(own, size), (other, size + 16)]
                 (source, read), (target, write) = ends[::-1] if back else ends
                 matrix = _G.T if back else _G
@@ -243,12 +255,18 @@ def convolve(
         count = minimum(grid.tiles - first, GROUP)
         # A tile has 37 slots. Each place's product overwrites the input of the place before it.
         for tile in loop(count):
-            _transform_input(x, zeros, own + (tile * 37 + 1) * pitch, grid, first + tile, pitch, layer)
+            _transform_input(
+                x, zeros, own + (tile * 37 + 1) * pitch, grid, first + tile, pitch, layer
+            )
         # The last products take whole rows of tiles, and stray bits could be slow to multiply.
-        for spare in loop((count + (rows - 1)) // rows * rows * 37 * pitch, lanes(), count * 37 * pitch):
+        for spare in loop(
+            (count + (rows - 1)) // rows * rows * 37 * pitch, lanes(), count * 37 * pitch
+        ):
             own.store(spare, 0)
 
         for place in loop(36):
+            _fetch(x, grid, first + GROUP, place, layer.inputs)
+            _fetch(out, grid, first, place, layer.outputs)
             for output in loop(layer.outputs, panel):
                 block = weights + (place * size + output * layer.terms)
                 for tile in loop(count, rows):
@@ -256,7 +274,9 @@ def convolve(
                     # Meanwhile the next panel of weights is fetched, a part with each row of tiles.
                     coming = block + (layer.terms * panel + tile * (layer.terms * panel // GROUP))
 
-                    def right(k: Value, block: Pointer = block, coming: Pointer = coming) -> Pointer:
+                    def right(
+                        k: Value, block: Pointer = block, coming: Pointer = coming
+                    ) -> Pointer:
                         coming.prefetch(k * (panel * rows // GROUP))
                         return block + k * panel
 

@@ -5,12 +5,12 @@ import logging
 from collections.abc import Iterator
 from typing import Any, Self
 
-from deepinv.physics import LinearPhysics
 from torch import Tensor, nn
 
 from pnp_sv.atomic import StrPath
 from pnp_sv.networks.restorer import Restorer
 from pnp_sv.networks.weights import Trained
+from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.solvers import Solver, Step
 from pnp_sv.solvers.problem import Problem

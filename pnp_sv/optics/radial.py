@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 
 def gauss_points(width: float, period: float) -> tuple[np.ndarray, np.ndarray]:
@@ -25,12 +25,14 @@ def over_pixels(
     rows, cols = (np.arange(n // 2 + 1) * side for n, side in zip(shape, pixel, strict=True))
     each = np.arange(len(rows) * len(cols)).repeat(len(across))
     weights, size = np.resize(col_weights, len(each)), (len(rows) * len(cols), profiles.shape[1])
-    matrix = sparse.csr_array(size)
+    matrix = scipy.sparse.csr_array(size)
     for offset, weight in zip(down, row_weights, strict=True):
         radii = np.hypot.outer(rows + offset, np.add.outer(cols, across)).ravel()
         below, share = np.divmod(radii / step, 1)
         for index, part in (below, 1 - share), (below + 1, share):
-            matrix += sparse.csr_array((weight * weights * part, (each, index.astype(int))), size)
+            matrix += scipy.sparse.csr_array(
+                (weight * weights * part, (each, index.astype(int))), size
+            )
     quadrant = (matrix @ profiles.T).T.reshape(-1, len(rows), len(cols))
     return quadrant[:, *np.ix_(*(abs(np.arange(n) - n // 2) for n in shape))]
 
@@ -43,7 +45,7 @@ def over_disc(profiles: np.ndarray, step: float, radius: float, count: int) -> n
     edges = (np.hstack([rings, rings[:, -1:] + 1]) - 0.5).clip(1e-9)
     areas = np.diff(_overlap(edges, radius / step, centres.clip(1e-9)))
     places = np.broadcast_to(centres, rings.shape).ravel(), rings.clip(0).ravel()
-    matrix = sparse.csr_array((areas.ravel(), places))
+    matrix = scipy.sparse.csr_array((areas.ravel(), places))
     return (matrix @ profiles[:, : matrix.shape[1]].T).T * step**2
 
 

@@ -32,7 +32,8 @@ class _Axis(NamedTuple):
         _, sizes, *ends = zip(*segments, strict=True)
         windows = (map(_window, spans) for spans in ends)
         covered = tuple(
-            (min(s.pixels.start for s in spans), max(s.pixels.stop for s in spans)) for spans in ends
+            (min(s.pixels.start for s in spans), max(s.pixels.stop for s in spans))
+            for spans in ends
         )
         return cls(axis_tables(list(zip(sizes, *windows, strict=True))), max(sizes), covered)
 
@@ -87,7 +88,13 @@ class FusedFilter:
             blocks, real = gains.shape[1], gains.shape[-2] == 1
             along_rows(x, cols[transpose], blocks, back=False)
             overlap_add.filter_down(
-                *(spectra, gains, scratch, *rows.tables, *(depths.tables if depths else (None,) * 2)),
+                *(
+                    spectra,
+                    gains,
+                    scratch,
+                    *rows.tables,
+                    *(depths.tables if depths else (None,) * 2),
+                ),
                 *(images, own, blocks, pitch, *planes[0], *planes[1]),
                 volume=bool(depths),
                 kind="real" if real else "conjugate" if transpose else "complex",
@@ -128,7 +135,10 @@ def _gains(band: Band, rows: Sequence[Segment], depths: Sequence[Segment], lanes
     """A band's spectra as ``(C, blocks, rows' places, depths' places, parts, lanes)``."""
     firsts = np.cumsum([0, *band.counts])
     # Each column's last block is filled up with its last frequency.
-    across = [first + np.arange(n + -n % lanes).clip(0, n - 1) for first, n in zip(firsts[:-1], band.counts, strict=True)]
+    across = [
+        first + np.arange(n + -n % lanes).clip(0, n - 1)
+        for first, n in zip(firsts[:-1], band.counts, strict=True)
+    ]
     frequencies, deep = torch.from_numpy(np.concatenate(across)), _order(depths)
     channels, parts = len(band.spectra[0]), 1 + band.spectra[0].is_complex()
     sizes = [row.size for row in rows]
@@ -148,5 +158,7 @@ def _gains(band: Band, rows: Sequence[Segment], depths: Sequence[Segment], lanes
 def _order(segments: Sequence[Segment]) -> Tensor:
     """The frequency at each place of these segments' transforms, counted end to end."""
     firsts = np.cumsum([0, *(segment.size for segment in segments)])
-    orders = [first + places(s.size).argsort() for first, s in zip(firsts[:-1], segments, strict=True)]
+    orders = [
+        first + places(s.size).argsort() for first, s in zip(firsts[:-1], segments, strict=True)
+    ]
     return torch.from_numpy(np.concatenate(orders or [[0]]))

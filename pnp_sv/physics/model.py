@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from deepinv.physics import LinearPhysics
 from torch import Tensor
 
 from pnp_sv.filters import fill
+from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.mosaic import Mosaic, tiled
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.power import Linear, LocalPower, Power, VolumePower, aspect

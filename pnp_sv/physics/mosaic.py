@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from deepinv.physics import LinearPhysics, ZeroNoise
 from torch import Tensor, nn
 
 from pnp_sv.physics.boundary import Shape
+from pnp_sv.physics.lineage import LinearPhysics, ZeroNoise
 from pnp_sv.physics.operator import BlurOperator
 
 

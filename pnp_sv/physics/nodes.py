@@ -6,8 +6,8 @@ from functools import reduce
 from itertools import combinations, product
 
 import numpy as np
+import scipy
 from scipy import ndimage
-from scipy.spatial import Delaunay
 from torch import Tensor
 from torch.fft import rfftn
 
@@ -173,7 +173,7 @@ class ScatteredNodes(Nodes):
         spanned = axes[extents > 1e-6 * extents[0]]
         self.basis = np.eye(len(spanned)) if len(spanned) == positions.shape[1] else spanned.T
         self.flat = positions @ self.basis
-        self.mesh = Delaunay(self.flat) if len(spanned) > 1 else None
+        self.mesh = scipy.spatial.Delaunay(self.flat) if len(spanned) > 1 else None
         order = np.argsort(self.flat[:, 0])
         rim = self.mesh.convex_hull if self.mesh else np.stack([order[:-1], order[1:]], 1)
         #: The edges of the rim, and in a volume its triangles too.

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 import torch
 import torch.nn.functional as F
-from deepinv.physics import LinearPhysics, ZeroNoise
 from torch import Tensor, nn
 
 from pnp_sv.atomic import StrPath
@@ -18,6 +17,7 @@ from pnp_sv.devices import has_double
 from pnp_sv.physics.boundary import PAD_MODES, Boundary, Margin, Shape, ending
 from pnp_sv.physics.checks import PSFWarning, frame_shape
 from pnp_sv.physics.data_step import proximal
+from pnp_sv.physics.lineage import LinearPhysics, ZeroNoise
 from pnp_sv.physics.nodes import corner_to_corner
 from pnp_sv.physics.power import LocalPower, Power, VolumePower
 from pnp_sv.storage import save_tensors

@@ -15,7 +15,14 @@ from torch.fft import irfft2, irfftn, rfft2, rfftn
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.fused import fastest
 from pnp_sv.physics.nodes import corner_to_corner, grid_positions, hats, trimmed
-from pnp_sv.physics.strips import Band, Segment, StripFilter, strip_filter, strip_length, windowed_span
+from pnp_sv.physics.strips import (
+    Band,
+    Segment,
+    StripFilter,
+    strip_filter,
+    strip_length,
+    windowed_span,
+)
 from pnp_sv.physics.tiles import fast_length
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 import torch
-from scipy.interpolate import PchipInterpolator
 from torch import Tensor
 
 
@@ -21,7 +21,7 @@ def resample_psfs(psfs: np.ndarray, ratio: Sequence[float]) -> np.ndarray:
             raise ValueError(f"resampling by {1 / step:.3g} gives a PSF of over 8192 pixels")
         wanted = (np.arange(2 * half + 2) - half - 0.5) * step
         light = np.insert(np.cumsum(psfs, axis, dtype=float), 0, 0, axis)
-        curve = PchipInterpolator(edges, light, axis)
+        curve = scipy.interpolate.PchipInterpolator(edges, light, axis)
         psfs = np.diff(curve(wanted.clip(edges[0], edges[-1])), axis=axis)
     return psfs
 

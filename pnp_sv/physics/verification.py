@@ -1,9 +1,9 @@
 """A check for operators that users write."""
 
 import torch
-from deepinv.physics import LinearPhysics
 from torch import Tensor
 
+from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.operator import BlurOperator
 
 

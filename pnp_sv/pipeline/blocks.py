@@ -10,12 +10,12 @@ from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
-from deepinv.physics import LinearPhysics
 
 from pnp_sv.io.lazy import Box, shape_of
 from pnp_sv.physics import Mosaic
 from pnp_sv.physics.checks import by
 from pnp_sv.physics.joined import Joined
+from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.model import described
 from pnp_sv.pipeline.focus import core
 from pnp_sv.solvers import Solver

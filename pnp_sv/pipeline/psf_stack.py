@@ -2,16 +2,17 @@
 
 import logging
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from scipy.interpolate import CubicSpline
+import scipy
 
 from pnp_sv.io import Image, read_image, read_positions
-from pnp_sv.io.fits_cards import psf_library
+from pnp_sv.io.metadata import Metadata, positive
 from pnp_sv.physics.checks import by
 from pnp_sv.physics.resampling import resample_psfs
 
@@ -50,7 +51,7 @@ class PSFStack:
         if set(image.stack_axes) == {"Q"}:  # MATLAB has the rows and columns of a grid last.
             image = image.arranged("QYXS")
         places = None if table is None else _positions(table)
-        if library := psf_library(image.metadata):
+        if library := _psf_library(image.metadata):
             image = _on_detector_pixels(image, library[1])
             places = places if grid or table else library[0]
         return cls(path, image, places, table, grid)
@@ -237,6 +238,21 @@ def _on_detector_pixels(library: Image, factor: float) -> Image:
     for axis in (-2, -1):
         middle = (psfs.shape[axis] - 1) / 2
         places = middle + factor * np.arange(-(middle // factor), middle // factor + 1)
-        psfs = factor * CubicSpline(np.arange(psfs.shape[axis]), psfs, axis)(places)
+        psfs = factor * scipy.interpolate.CubicSpline(np.arange(psfs.shape[axis]), psfs, axis)(
+            places
+        )
     scale = meta.sky_scale and (factor * meta.sky_scale[0], factor * meta.sky_scale[1])
     return Image(psfs, library.axes, replace(meta, sky_scale=scale, pixel_size=None))
+
+
+def _psf_library(metadata: Metadata) -> tuple[np.ndarray, float] | None:
+    """The ``(n, 2)`` rows and columns of a grid from WebbPSF or photutils, and its oversampling."""
+    header = metadata.native.get("fits header", {})
+    places: list[list[str]] = []
+    while (card := f"DET_YX{len(places)}") in header:
+        # Newer writers leave NumPy's spelling in the card: (np.float64(0.0), np.float64(2047.0)).
+        numbers = re.findall(r"(?<![\w.])-?\d+\.?\d*(?:[eE][+-]?\d+)?", str(header[card]))
+        if len(numbers) != 2:
+            raise ValueError(f"got {card} = {header[card]!r}; it should be a position (y, x)")
+        places.append(numbers)
+    return (np.array(places, float), positive(header.get("OVERSAMP")) or 1) if places else None

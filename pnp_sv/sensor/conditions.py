@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
-from deepinv.physics import LinearPhysics
 
 from pnp_sv.filters import slope, smooth
+from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.model import Model, model_of
 from pnp_sv.sensor.camera import Camera, fit_camera
 from pnp_sv.sensor.noise import PoissonGaussian

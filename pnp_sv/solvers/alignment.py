@@ -4,8 +4,8 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy import signal
 
 from pnp_sv.filters import ramp, space
 from pnp_sv.solvers.comparison import LEAST_NOISE, Pair, View
@@ -106,12 +106,12 @@ def _coarse_shift(first: View, other: View, number: int) -> np.ndarray:
     details = []
     for view, partner in (first, other), (other, first):
         detail = (view.picture - mean(view.picture)) * (view.doubt < 0.5)
-        detail = signal.fftconvolve(detail, partner.psfs.mean(0)[None], "same", space(detail))
+        detail = scipy.signal.fftconvolve(detail, partner.psfs.mean(0)[None], "same", space(detail))
         power, noise = mean(detail**2), partner.passed * view.variance + LEAST_NOISE
         details.append((detail * ramp(power / noise, *_CLEAR) / np.sqrt(power + noise)).sum(0))
     if not all(detail.any() for detail in details):
         raise FaintError(_FAINT.format(number))
-    scores = signal.correlate(*(d.astype(np.float32) for d in details[::-1]), method="fft")
+    scores = scipy.signal.correlate(*(d.astype(np.float32) for d in details[::-1]), method="fft")
     shares = [
         np.convolve(np.ones(n), np.ones(m)) / min(n, m)
         for n, m in zip(*(detail.shape for detail in details), strict=True)

@@ -13,11 +13,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from deepinv.physics import LinearPhysics
 from torch import Tensor
 
 from pnp_sv.channels import repeats_gray
 from pnp_sv.devices import has_double, pick_device
+from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.model import described, model_of
 from pnp_sv.physics.mosaic import Mosaic
 from pnp_sv.sensor import Given, PoissonGaussian, Sample, estimate

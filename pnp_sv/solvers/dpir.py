@@ -15,7 +15,7 @@ class DPIR(HQSplitting):
     """Zhang et al., "Plug-and-Play Image Restoration with Deep Denoiser Prior".
 
     σ falls geometrically from 49/255 to the noise level, and each iteration shows the denoiser
-    another of the image's eight flips and rotations. The settings are those of `HQSplitting`;
+    another of the image's eight flips and rotations, or the bundled ones another shift. The settings are those of `HQSplitting`;
     ``trade_off=0.23`` gives the paper's λ at every noise level.
 
     The default prior is ``"unrolled"``, which was trained in this very loop and needs fewer
@@ -39,7 +39,8 @@ class DPIR(HQSplitting):
         return sigma_range(problem.sigma)
 
     def prior_at(self, problem: Problem, iteration: int) -> Prior:
-        return Turned(self.prior_of(problem), iteration)
+        prior = self.prior_of(problem)
+        return prior if prior.guidable else Turned(prior, iteration)
 
 
 def sigma_range(noise: float) -> tuple[float, float]:

@@ -6,9 +6,9 @@ from dataclasses import astuple, dataclass
 from typing import Any, Self
 
 import numpy as np
-from deepinv.physics import LinearPhysics
 
 from pnp_sv.physics import BlurOperator
+from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.sensor import Given, PoissonGaussian
 from pnp_sv.solvers.alignment import Alignment, FaintError, Match, align, match
 from pnp_sv.solvers.fusion import Fusion

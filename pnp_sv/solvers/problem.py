@@ -111,6 +111,11 @@ class Problem:
         s = self.spread(power) if power else None
         return prior(x, float(sigma)) if s is None else s * prior(x / s, float(sigma))
 
+    def evened(self, x: Tensor, power: float) -> Tensor:
+        """x over its `spread`, as a prior sees it."""
+        s = self.spread(power)
+        return x if s is None else x / s
+
     def spread(self, power: float = 1.0) -> Tensor | None:
         """`grain` over the scene, to a ``power``: how a prior's σ should vary."""
         return None if self.grain is None else self._spread**power

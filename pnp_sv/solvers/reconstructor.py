@@ -3,9 +3,9 @@
 from typing import Any
 
 from deepinv.models import Reconstructor
-from deepinv.physics import LinearPhysics
 from torch import Tensor
 
+from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.solvers.base import Solver
 
 

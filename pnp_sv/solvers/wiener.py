@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from deepinv.physics import LinearPhysics
 from torch import Tensor
 from torch.fft import fftfreq, irfftn, rfftfreq, rfftn
 
 from pnp_sv.filters import slope
+from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.solvers.base import Solver
 from pnp_sv.solvers.numbers import number, optional
 from pnp_sv.solvers.problem import Problem, shared_detail

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,18 +12,18 @@ from numpy.random import Generator
 from scipy.optimize import direct
 from torch import Tensor, nn
 
-from pnp_sv.denoisers.band_net import BandNet
 from pnp_sv.denoisers.layers.adaptive_weights import DensityConv
 from pnp_sv.denoisers.network import Trainable
-from pnp_sv.denoisers.trainable import load_network, new_network
+from pnp_sv.denoisers.trainable import load_network, network_from, new_network
 from pnp_sv.devices import pick_device
 from pnp_sv.training.images import Patches
-from pnp_sv.training.symmetry import symmetric
 from pnp_sv.training.trainer import Report, Schedule, seeded, train, train_and_save
 from pnp_sv.training.unrolled import Unrolled
 
 # The search for a weighted convolution's density begins in the middle, at plain convolution.
 _DENSITIES = [(0.1, 1.9)]
+# The share of plain denoising in unrolled training, since other solvers may call the prior too.
+_PLAIN = 0.08
 
 
 def train_denoiser(
@@ -52,9 +51,8 @@ def train_denoiser(
 
     ``unrolled`` trains a denoiser further as DPIR's prior. The score is then DPIR's PSNR.
     """
-    network = seeded(partial(new_network, channels, layer), schedule.seed)
-    if start is not None:
-        network.start_from(load_network(start))
+    build = new_network if start is None else partial(network_from, load_network(start))
+    network = seeded(partial(build, channels, layer, unrolled), schedule.seed)
     where = pick_device(device)
     network.to(where)
     patches = images
@@ -69,7 +67,7 @@ def train_denoiser(
         return (restored.cpu() - clean).square().mean((1, 2, 3))
 
     def loss(network: Trainable, rng: Generator) -> Tensor:
-        if loop is not None:
+        if loop is not None and rng.random() > _PLAIN:
             return loop.loss(network, rng, patches.draw(rng, batch))
         # One draw from each slice of the range, uniform in √σ, for σ from 0.004 to 0.26.
         slices = torch.tensor((np.arange(batch) + rng.random(batch)) / batch).float()
@@ -98,18 +96,17 @@ def train_denoiser(
         set_density(network, best_density(trial, search))
     recipe = {**network.settings, "batch": batch, "patch": patches.size}
     recipe |= {"images": len(patches.images)} | ({"unrolled": True} if unrolled else {})
-    with symmetric(network) if isinstance(network, BandNet) else nullcontext():
-        train_and_save(
-            network,
-            partial(loss, network),
-            schedule,
-            output,
-            validate=partial(validate, network),
-            checkpoint=checkpoint,
-            recipe=recipe,
-            inputs=(patches, start and Path(start), search if layer == "density" else None),
-            callback=callback,
-        )
+    train_and_save(
+        network,
+        partial(loss, network),
+        schedule,
+        output,
+        validate=partial(validate, network),
+        checkpoint=checkpoint,
+        recipe=recipe,
+        inputs=(patches, start and Path(start), search if layer == "density" else None),
+        callback=callback,
+    )
     return network
 
 

@@ -56,7 +56,10 @@ def text(rng: Generator, size: int) -> np.ndarray:
     page = page.rotate(rng.normal(0, 12) * rng.integers(2), Image.Resampling.BICUBIC)
     ink = np.asarray(page.reduce(2), np.float32)[size // 4 :, size // 4 :][:size, :size] / 255
     ink = ndimage.gaussian_filter(ink, rng.uniform(0, 0.7))
-    dark, light = rng.uniform(0, 0.4, (3, 1, 1)), 0.9 - rng.random() * rng.uniform(0, 0.5, (3, 1, 1))
+    dark, light = (
+        rng.uniform(0, 0.4, (3, 1, 1)),
+        0.9 - rng.random() * rng.uniform(0, 0.5, (3, 1, 1)),
+    )
     paper, colour = (light, dark) if rng.random() < 0.7 else (dark, light)
     shade = 1 + rng.uniform(0, 0.05) * _fractal(rng, size, rng.uniform(0.7, 2))
     return (shade * (paper + ink * (colour - paper))).clip(0, 1).astype(np.float32)

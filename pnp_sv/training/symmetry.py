@@ -1,6 +1,6 @@
 """Teaching a network all eight flips and turns of each patch for the price of one.
 
-A `BandNet` commutes with the symmetries of the square if its hidden channels come in eights, which
+A convolutional network commutes with the symmetries of the square if its hidden channels come in eights, which
 those permute, and its weights are equal within each orbit (Cohen and Welling, "Group Equivariant
 Convolutional Networks"). Gradients that are averaged over the orbits keep them equal.
 """
@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pnp_sv.denoisers.band_net import BandNet
+from pnp_sv.denoisers.network import Trainable
 
 # Channels move as these places do. The first and last layers have the four pixels of a cell.
 _CELL = torch.arange(4).view(2, 2)
@@ -26,12 +26,14 @@ _MOVES: list[Callable[[Tensor], Tensor]] = [
 
 
 @contextmanager
-def symmetric(network: BandNet) -> Iterator[None]:
-    """Make the network symmetric, and keep its gradients so within this block."""
+def symmetric(network: Trainable) -> Iterator[None]:
+    """Make the network symmetric, if it can be, and keep its gradients so within this block."""
     with ExitStack() as hooks:
-        for name, weight in network.named_parameters():
+        for name, weight in network.named_parameters() if network.firsts else ():
             layer = name.partition(".")[0]
-            places = (_CELL if layer in ends else _EIGHT for ends in (network.lasts, network.firsts))
+            places = (
+                _CELL if layer in ends else _EIGHT for ends in (network.lasts, network.firsts)
+            )
             orbits = _orbits(weight.shape, *places).to(weight.device)
             weight.data.copy_(weight.data.flatten()[orbits])
             hook = partial(_average, _in_memory(orbits).flatten())
@@ -43,8 +45,9 @@ def _orbits(shape: torch.Size, outputs: Tensor, inputs: Tensor) -> Tensor:
     """For each weight, the index of the first of those that must equal it."""
     first = torch.arange(shape.numel()).view(shape)
     for move in _MOVES:
-        moved = move(first) if len(shape) == 4 else first
-        for axis, places in enumerate((outputs, inputs)[: len(shape)]):
+        # Only kernels have inputs that move.
+        moved, axes = (move(first), [outputs, inputs]) if len(shape) > 2 else (first, [outputs])
+        for axis, places in enumerate(axes):
             order = move(places)[places >= 0]
             channels = torch.arange(0, shape[axis], len(order))[:, None] + order
             moved = moved.index_select(axis, channels.flatten())
@@ -61,4 +64,4 @@ def _average(orbits: Tensor, weight: Tensor) -> None:
 
 def _in_memory(weight: Tensor) -> Tensor:
     """With the axes in the order in which a kernel is stored."""
-    return weight.movedim(1, -1) if weight.ndim == 4 else weight
+    return weight.movedim(1, -1) if weight.ndim > 2 else weight

@@ -22,6 +22,7 @@ from pnp_sv.devices import has_bfloat16
 from pnp_sv.digest import digest
 from pnp_sv.storage import load_tensors, save_tensors
 from pnp_sv.training.muon import optimisers
+from pnp_sv.training.symmetry import symmetric
 
 logger = logging.getLogger("pnp_sv")
 
@@ -197,7 +198,8 @@ def train_and_save(
     **settings: Any,
 ) -> None:
     """`train` with these ``settings``, and write the weights with the record of their run."""
-    outcome = train(network, loss, schedule, recipe=recipe, **settings)
+    with symmetric(network):
+        outcome = train(network, loss, schedule, recipe=recipe, **settings)
     if Team.of_launcher().leads:
         network.save(output, {**recipe, **asdict(schedule), **outcome})
 

@@ -7,54 +7,65 @@ Super-Resolution", train through such a loop too.
 """
 
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from deepinv.physics import Denoising
 from numpy.random import Generator
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
-from pnp_sv.denoisers.prior import Denoiser
+from pnp_sv.denoisers.network import Trainable
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics import motion_kernel
-from pnp_sv.solvers.dpir import DPIR, sigma_range
-from pnp_sv.solvers.problem import Fit
+from pnp_sv.physics.lineage import LinearPhysics
+from pnp_sv.solvers.dpir import DPIR, few_iterations
+from pnp_sv.solvers.problem import Fit, Problem
 
 # Gradients flow through only so many of the last iterations, which bounds the memory.
 _REMEMBERED = 6
 _BORDER = 4
 _PSF_SIZE = 41
+# Spans of the noise, and multiples of the usual number of iterations, with their odds.
+_NOISE, _NOISE_ODDS = [(1e-4, 2e-3), (2e-3, 0.1), (5e-3, 0.03)], [0.07, 0.58, 0.35]
+_LONGER, _LONGER_ODDS = [0.75, 1, 1.25, 1.5, 3], [0.1, 0.45, 0.33, 0.09, 0.03]
 
 
 @dataclass(frozen=True)
 class Periodic:
-    """A batch of problems, each with one PSF and a circular boundary, as splitting sees them."""
+    """A batch of problems, each with one PSF and a circular boundary, as splitting sees them.
+
+    The data step leaves out the ``grain``, as the last one of a real problem nearly does.
+    """
 
     start: Tensor
     transfer: Tensor
     sigma: float
     lower: float
+    grain: Tensor | None
     aspect: None = None
     momentum: float = 0.0
 
-    def residual(self, x: Tensor) -> Tensor:
-        return self.start - irfft2(self.transfer * rfft2(x), x.shape[2:])
+    denoised, evened, around = Problem.denoised, Problem.evened, Problem.around
+
+    def residual(self, x: Tensor) -> None:
+        """No step needs it."""
 
     def fit(self, z: Tensor, rho: float, **hints: Any) -> Fit:
-        data, power = self.transfer.conj() * rfft2(self.start), self.transfer.abs().square()
+        data, power = self._terms
         return Fit(irfft2((data + rho * rfft2(z)) / (power + rho), z.shape[2:]))
 
     def project(self, x: Tensor) -> Tensor:
         return x.clamp_min(self.lower)
 
-    def around(self, z: Tensor) -> Self:
-        return self
+    def spread(self, power: float) -> Tensor | None:
+        return None if self.grain is None else self.grain**power
 
-    def denoised(self, prior: Denoiser, x: Tensor, sigma: float, power: float) -> Tensor:
-        return prior(x, sigma)
+    @cached_property
+    def _terms(self) -> tuple[Tensor, Tensor]:
+        return self.transfer.conj() * rfft2(self.start), self.transfer.abs().square()
 
 
 class Unrolled:
@@ -69,19 +80,24 @@ class Unrolled:
         self.transfers = rfft2(kernels)
         self.squared_frequency = fftfreq(size)[:, None] ** 2 + rfftfreq(size) ** 2
 
-    def loss(self, network: nn.Module, rng: Generator, clean: Tensor) -> Tensor:
-        """The mean log error. Most noise levels lie between 0.002 and 0.06, and some far below."""
-        level = np.exp(rng.uniform(*np.log((2e-4, 2e-3) if rng.random() < 0.12 else (2e-3, 0.06))))
+    def loss(self, network: Trainable, rng: Generator, clean: Tensor) -> Tensor:
+        """The mean log error. Most noise levels lie between 0.002 and 0.1, and some far below."""
+        span = _NOISE[rng.choice(len(_NOISE), p=_NOISE_ODDS)]
+        level = float(np.exp(rng.uniform(*np.log(span))))
         transfer = self.transfers[rng.integers(len(self.transfers), size=len(clean))]
-        patches = zip(clean, transfer, strict=True)
-        y = torch.cat([self._measure(rng, *patch, level) for patch in patches])
-        # Users also set the number of iterations, and the noise is only ever estimated.
-        usual = max(4, np.ceil(1.45 * np.log(sigma_range(level)[0] / level)))
-        count = round(usual * rng.choice([0.8, 1, 1, 1, 1.2, 1.6, 3]))
-        noise = level * np.exp(rng.normal(0.03, 0.08))
-        device, lower = next(network.parameters()).device, rng.choice([0, -np.inf])
-        problem: Any = Periodic(y.to(device), transfer.to(device), noise, lower)
-        iterates = DPIR(Denoising(), network, iterations=count).iterate(problem)
+        y = torch.stack([self._blurred(rng, *patch) for patch in zip(clean, transfer, strict=True)])
+        noise, grain = level * torch.stack([self._noise(rng, patch) for patch in y]), None
+        if rng.random() < 0.25:  # Photon noise, whose level a solver reads from the measurement.
+            dark = rng.uniform(0.02, 0.3)
+            noise = noise * _grain(y, y, dark)
+            grain = _grain(F.avg_pool2d(y + noise, 5, 1, 2, count_include_pad=False), y, dark)
+        # Users also set the number of iterations.
+        count = round(few_iterations(level) * rng.choice(_LONGER, p=_LONGER_ODDS))
+        device = next(network.parameters()).device
+        lower = min(rng.choice([0, -np.inf]), float(clean.min()))
+        grain = None if grain is None else grain.to(device)
+        problem: Any = Periodic((y + noise).to(device), transfer.to(device), level, lower, grain)
+        iterates = DPIR(LinearPhysics(), network, iterations=count).iterate(problem)
         for remaining in range(count, 0, -1):
             with torch.set_grad_enabled(torch.is_grad_enabled() and remaining <= _REMEMBERED):
                 restored = next(iterates).x
@@ -89,14 +105,31 @@ class Unrolled:
         # The floor keeps blank patches from ruling the loss.
         return (error.square().mean((1, 2, 3)) + 0.003 * level + 0.1 * level**2).log().mean()
 
-    def _measure(self, rng: Generator, clean: Tensor, transfer: Tensor, noise: float) -> Tensor:
-        """Now and then the PSF is a little wrong, or the noise is smoothed, as in real data."""
-        grain = rfft2(torch.from_numpy(rng.standard_normal(clean.shape, dtype=np.float32)))
-        if rng.random() < 0.25:
-            transfer = transfer * transfer.abs().clamp_min(0.02) ** rng.normal(0, 0.1)
+    def _blurred(self, rng: Generator, clean: Tensor, transfer: Tensor) -> Tensor:
+        """Now and then the PSF is a little wrong, as in real data."""
         if rng.random() < 0.2:
-            grain = grain * torch.exp(-rng.uniform(1, 16) * self.squared_frequency) * 1.1
-        return irfft2(rfft2(clean) * transfer + noise * grain, self.shape)[None]
+            transfer = transfer * transfer.abs().clamp_min(0.02) ** rng.normal(0, 0.1)
+        return irfft2(rfft2(clean) * transfer, self.shape)
+
+    def _noise(self, rng: Generator, like: Tensor) -> Tensor:
+        """In units of the level that the solver is told, which is only ever an estimate.
+
+        Now and then it is far stronger, or smoothed, or partly shared between the colours.
+        """
+        noise = torch.from_numpy(rng.standard_normal(like.shape, dtype=np.float32))
+        if rng.random() < 0.2 and len(noise) > 1:
+            shared = rng.random()
+            noise = (1 - shared) ** 0.5 * noise + shared**0.5 * noise[0].flip(0)
+        if rng.random() < 0.15:
+            passed = torch.exp(-rng.uniform(1, 16) * self.squared_frequency)
+            noise = irfft2(rfft2(noise) * passed * 1.1, self.shape)
+        return noise * (rng.uniform(1, 2.2) if rng.random() < 0.1 else np.exp(rng.normal(0, 0.07)))
+
+
+def _grain(light: Tensor, typical: Tensor, dark: float) -> Tensor:
+    """The photon noise of ``light``, over that of the mean of ``typical``."""
+    usual = typical.mean((1, 2, 3), keepdim=True).clamp_min(0)
+    return ((light.clamp_min(0) + dark) / (usual + dark)).sqrt()
 
 
 def random_psf(rng: Generator) -> np.ndarray:
@@ -118,7 +151,7 @@ def _lens(rng: Generator) -> np.ndarray:
 def _spot(rng: Generator) -> np.ndarray:
     """Moffat's profile, from wide wings to nearly a Gaussian."""
     rows, cols = np.indices((_PSF_SIZE, _PSF_SIZE)) - _PSF_SIZE // 2
-    place = (rows + 1j * cols) * np.exp(1j * rng.uniform(0, np.pi)) / np.exp(rng.uniform(-0.5, 1.1))
+    place = (rows + 1j * cols) * np.exp(1j * rng.uniform(0, np.pi)) / np.exp(rng.uniform(-1.2, 1.2))
     beta = np.exp(rng.uniform(0.5, 4))
     return (1 + (place.real**2 + (place.imag / rng.uniform(1, 1.6)) ** 2) / (2 * beta)) ** -beta
 

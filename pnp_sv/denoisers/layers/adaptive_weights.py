@@ -3,7 +3,6 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import DeformConv2d
 
 _KERNELS = 4
 
@@ -53,6 +52,8 @@ class DeformableConv(nn.Module):
     """Taps move with the content, from zero (Dai et al., "Deformable Convolutional Networks")."""
 
     def __init__(self, width: int) -> None:
+        from torchvision.ops import DeformConv2d  # It takes a second to import.
+
         super().__init__()
         self.convolve = DeformConv2d(width, width, 3, padding=1)
         self.offsets = nn.Conv2d(width, 2 * 9, 3, padding=1)

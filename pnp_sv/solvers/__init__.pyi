@@ -1,0 +1,11 @@
+from .base import DivergenceError as DivergenceError
+from .base import Solver as Solver
+from .dpir import DPIR as DPIR
+from .fista import FISTA as FISTA
+from .hqs import HQSplitting as HQSplitting
+from .reconstructor import as_reconstructor as as_reconstructor
+from .red import RED as RED
+from .results import Result as Result
+from .results import Step as Step
+from .richardson_lucy import RichardsonLucy as RichardsonLucy
+from .wiener import Wiener as Wiener

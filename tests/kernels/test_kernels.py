@@ -1,0 +1,159 @@
+"""The compiled kernels against torch's own operations, on this processor and on narrower ones."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import pnp_sv as ps
+from pnp_sv.kernels import compiler
+from pnp_sv.kernels.compiler import serves, torch_only
+from pnp_sv.kernels.convolution import convolve
+from pnp_sv.physics import fused, strips
+from tests.helpers import blurred
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::pnp_sv.physics.PSFWarning"),
+    pytest.mark.skipif(not serves(torch.ones(1)), reason="this build of torch has no OpenMP"),
+]
+
+
+def random(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_near(result, expected, share=2e-5):
+    for own, true in zip(result, expected, strict=True):
+        atol = share * true.abs().max().item()
+        torch.testing.assert_close(own, true, atol=atol, rtol=0, check_dtype=False)
+
+
+@pytest.fixture(params=[(16, 32), (8, 16), (4, 32)], ids=["avx512", "avx2", "neon"])
+def any_machine(request, monkeypatch):
+    """This processor, with the vectors and the registers of another."""
+    lanes, registers = request.param
+    other = compiler.machine()._replace(lanes=lanes, registers=registers)
+    for module in compiler, fused:
+        monkeypatch.setattr(module, "machine", lambda: other)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs"), [((2, 32, 23, 18), 48), ((1, 4, 1, 3), 20), ((2, 16, 3, 9, 6), 16)]
+)
+def test_a_convolution_and_its_gradients(any_machine, threads, shape, outputs):
+    taps, out = (3,) * (len(shape) - 2), (shape[0], outputs, *shape[2:])
+    given = [random(*shape), random(outputs, shape[1], *taps), random(outputs), random(*out)]
+    x, w, b, skip = own = [part.clone().requires_grad_() for part in given]
+    result = convolve(x, w, b, slope=0.1, onto=skip)
+    x, w, b, skip = exact = [part.double().requires_grad_() for part in given]
+    expected = skip + (F.conv2d, F.conv3d)[len(taps) - 2](F.leaky_relu(x, 0.1), w, b, padding=1)
+    assert_near([result, convolve(*given[:3], slope=0.1, onto=given[3].clone())], [expected] * 2)
+    pull = random(*out, seed=1)
+    assert_near(torch.autograd.grad(result, own, pull), torch.autograd.grad(expected, exact, pull))
+
+
+def test_a_convolution_has_second_derivatives():
+    def curvature(dtype):
+        x, w = (
+            part.to(dtype).requires_grad_() for part in (random(1, 16, 5, 6), random(16, 16, 3, 3))
+        )
+        (slope,) = torch.autograd.grad(
+            convolve(x, w, slope=0.1).square().sum(), x, create_graph=True
+        )
+        return torch.autograd.grad(slope.square().sum(), (x, w))
+
+    assert_near(curvature(torch.float32), curvature(torch.float64))
+
+
+def test_a_convolution_follows_a_change_of_its_weights():
+    x, w = random(1, 16, 5, 6), torch.nn.Parameter(random(16, 16, 3, 3))
+    with torch.no_grad():
+        before = convolve(x, w)
+        w.data.mul_(2)
+        assert_near([convolve(x, w)], [2 * before])
+
+
+def test_features_that_do_not_fit_a_kernel_are_refused():
+    with pytest.raises(ValueError, match="for a kernel of"):
+        convolve(random(1, 32, 5, 6), random(16, 16, 3, 3))
+
+
+FIELDS = [
+    ((5, 4), (1, 2)),
+    ((3, 4, 2, 7, 6), (50, 61)),
+    ((2, 9, 9, 8), (37, 150)),
+    ((2, 2, 2, 5, 7, 6), (9, 20, 33)),
+    ((3, 1, 1, 2, 9, 3, 3), (4, 35, 5)),
+]
+
+
+@pytest.mark.parametrize(("psfs", "shape"), FIELDS)
+def test_the_fused_blur_equals_that_of_torch(any_machine, threads, monkeypatch, psfs, shape):
+    monkeypatch.setattr(strips, "batch_pixels", lambda device: 5000)  # Several bands.
+    physics, x = ps.ShiftVaryingBlur(random(*psfs).abs(), shape), random(2, 2, *shape)
+
+    def results(path):
+        with path:
+            inverse = physics.local_power(x).inverse(torch.tensor(0.01))
+            return physics.A(x), physics.A_adjoint(x), inverse(x)
+
+    assert isinstance(physics._filter(x), fused.FusedFilter)
+    assert_near(results(nullcontext()), results(torch_only()))
+
+
+@pytest.mark.parametrize("size", [8, 16, 32, 24, 40, 168, 176, 512, 600, 1232])
+def test_transforms_of_every_radix(size):
+    assert strips.strip_length(size) == size
+    psf, x = random(3, 3).abs().numpy(), random(size - 2, size - 2).abs()
+    result = ps.ShiftVaryingBlur(psf, x.shape, normalize=False).A(x[None, None])
+    assert_near(result[0], [torch.from_numpy(blurred(x.double().numpy(), psf))])
+
+
+def test_the_fused_blur_carries_gradients_and_refuses_other_shapes():
+    physics = ps.ShiftVaryingBlur(random(2, 2, 5, 4).abs(), (12, 9))
+    x, pull = random(1, 1, 12, 9).requires_grad_(), random(1, 1, 12, 9, seed=1)
+    assert_near(torch.autograd.grad(physics.A(x), x, pull), [physics.A_adjoint(pull.double())])
+    assert_near(torch.vmap(physics.A)(x[None].detach()), [physics.A(x.double())])
+    with pytest.raises(ValueError, match=r"got a tensor of \(1, 1, 12, 9\)"):
+        physics.observe(x)
+
+
+def test_threads_of_the_user_can_share_an_operator():
+    physics = ps.ShiftVaryingBlur(random(3, 3, 9, 9).abs(), (90, 80))
+    images = random(16, 1, 1, 90, 80)
+    with ThreadPoolExecutor(4) as pool:
+        assert_near(pool.map(physics.A, images), map(physics.A, images.double()))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems keep caches elsewhere")
+def test_a_cache_that_is_damaged_or_cannot_be_written_does_no_harm(tmp_path):
+    program = (
+        "import torch; from pnp_sv.kernels.convolution import convolve\n"
+        "print(convolve(torch.ones(1, 16, 3, 3), torch.ones(16, 16, 3, 3))[0, 0, 1, 1].item())"
+    )
+
+    def run(cache):
+        environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
+        done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+        assert np.isclose(float(done.stdout), 16 * 9), done.stderr
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    kept = run(tmp_path)
+    for path, code in kept.items():
+        path.write_bytes(code[:-100])
+    assert run(tmp_path) == kept
+    assert run(next(iter(kept))) == kept
