@@ -47,6 +47,13 @@ def pylops_numba(physics):
     return (lambda x: theirs.matvec(np.asarray(x).ravel())), theirs.rmatvec
 
 
+def on_frame(blurred, physics):
+    """A peer's result on our frame. PyLops gives the whole scene, as a vector."""
+    if isinstance(blurred, torch.Tensor):
+        return blurred
+    return physics.margin.crop(torch.from_numpy(blurred).view(1, 1, *physics.margin.scene))
+
+
 def _pair(operator):
     return operator.A, operator.A_adjoint
 
@@ -62,13 +69,16 @@ OPERATORS = {
 
 def deepinv_dpir(physics, theirs, weights):
     """At its best: FFDNet, the true noise, and a start from the padded measurement."""
-    ffdnet = deepinv.models.FFDNet(pretrained=None).eval()
-    ffdnet.load_state_dict(torch.load(weights, weights_only=True))
+    state = torch.load(weights, weights_only=True)
+    sizes = (12, 96, 3) if "color" in weights.name else (15, 64, 1)
+    ffdnet = deepinv.models.FFDNet(*sizes, pretrained=None).eval()
+    ffdnet.load_state_dict(state)
     model = deepinv.optim.DPIR(sigma=0.01, denoiser=ffdnet)
 
     def restore(y):
-        y = torch.from_numpy(y)[None, None]
-        start = physics.margin.extend(y, "edge")
-        return physics.margin.crop(model(y, theirs, init=(start, start)))[0, 0].numpy()
+        batch = torch.from_numpy(y).view(1, -1, *physics.shape)
+        start = physics.margin.extend(batch, "edge")
+        x = physics.margin.crop(model(batch, theirs, init=(start, start)))
+        return x.numpy().reshape(y.shape)
 
     return restore

@@ -1,10 +1,12 @@
 """Time and memory beside the peers. Usage: python benchmarks/speed.py DATA [SECTION ...]
 
-DATA is a folder with test/set12 and weights/ffdnet_gray.pth. The sections are operators, solves,
-scale, large, others and cuda. Run it on an idle Linux machine.
+DATA is a folder with test/set12, test/set3c and weights/ffdnet_*.pth. The sections are operators,
+solves, colour, denoisers, start, scale, large, others and cuda. Run it in a clone, on an idle
+Linux machine.
 """
 
 import ctypes
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,11 +21,26 @@ from torch.profiler import profile
 
 import pnp_sv as ps
 from pnp_sv.evaluation import problem, psnr
+from pnp_sv.kernels.compiler import torch_only
 
 LENS = ps.SeidelLens.zemax_f5()
 CASES = [(256, 41), (512, 15), (512, 41), (512, 129), (1024, 41), (2048, 41), (4096, 41)]
 # Past these, a peer needs minutes or many gigabytes: pixels × taps, and pixels.
 LIMITS = {"PyLops": lambda n, k: (n * k) ** 2 < 2e9, "deepinv low rank": lambda n, k: n <= 1024}
+# The rms by which a peer's blur of a photograph may differ from ours. Their nodes lie a little
+# differently, and one gathers.
+AGREEMENT = 0.005
+RELEASES = {"0.2.0": "764fbb8"}
+# Run in a process of its own, on whichever release is in its path.
+SOLVING = """
+import sys, time, numpy as np, pnp_sv as ps
+physics, ys = ps.evaluation.problem("quarter-f5").physics, np.load(sys.argv[1])
+ps.DPIR(physics).reconstruct(ys[0])
+results, started = [], time.perf_counter()
+for y in ys:
+    results.append(ps.DPIR(physics).reconstruct(y))
+np.savez(sys.argv[2], results=results, seconds=(time.perf_counter() - started) / len(ys))
+"""
 
 
 def best_time(function, *arguments):
@@ -49,11 +66,11 @@ def peak_memory():
     yield lambda: memory("VmHWM") - before
 
 
-def bare_seconds(function, *arguments, names=("aten::_fft",)):
-    """The time spent inside those of torch's own kernels: the floor for this algorithm."""
+def bare_seconds(function, *arguments):
+    """The time spent inside torch's FFTs."""
     with profile() as run:
         function(*arguments)
-    events = (event for event in run.key_averages() if event.key.startswith(names))
+    events = (event for event in run.key_averages() if event.key.startswith("aten::_fft"))
     return sum(event.self_cpu_time_total for event in events) / 1e6
 
 
@@ -64,35 +81,66 @@ def lens_field(side, k):
 
 
 def operators(data):
-    print("scene, PSF, library: A ms, AᵀA ms, times ours, peak MiB")
+    print("scene, PSF, library: rms from ours, A ms, AᵀA ms, times ours, peak MiB")
     for side, k in CASES:
-        x, seconds = torch.rand(1, 1, side, side), {}
+        x, seconds = torch.tensor(patchwork(data, side)).float()[None, None], {}
+        with torch_only():
+            plain = normal(*peers.ours(lens_field(side, k)))
+            whole, floor = (
+                best_time(plain, x),
+                np.median([bare_seconds(plain, x) for _ in range(3)]),
+            )
+            expected = lens_field(side, k).observe(x)
+        del plain
         for name, build in peers.OPERATORS.items():
             if not LIMITS.get(name, lambda n, k: True)(side, k):
                 continue
+            physics = lens_field(side, k)
             with peak_memory() as peak:
-                A, At = build(lens_field(side, k))
-
-                def normal(x, A=A, At=At):
-                    return At(A(x))
-
-                seconds[name], forward = best_time(normal, x), best_time(A, x)
-                line = f"{1e3 * forward:.1f}, {1e3 * seconds[name]:.1f}"
+                A, At = build(physics)
+                error = float((peers.on_frame(A(x), physics) - expected).square().mean().sqrt())
+                if error > AGREEMENT:
+                    raise RuntimeError(f"{name} differs from our blur by {error:.2g}")
+                seconds[name], forward = best_time(normal(A, At), x), best_time(A, x)
+                line = f"{error:.1e}, {1e3 * forward:.1f}, {1e3 * seconds[name]:.1f}"
                 line += f", {seconds[name] / seconds['pnp-sv']:.1f}, {peak():.0f}"
             if name == "pnp-sv":
-                floor = np.median([bare_seconds(normal, x) for _ in range(3)])
-                line += f"; floor {1e3 * floor:.1f} ms, {seconds[name] / floor:.2f} times"
+                line += f"; by torch {1e3 * whole:.1f} ms, of which FFTs {1e3 * floor:.1f} ms"
+                line += f"; {seconds[name] / floor:.2f} times those"
             print(f"{side}, {k}, {name}: {line}", flush=True)
-            del A, At, normal
+            del A, At, physics
+
+
+def normal(A, At):
+    return lambda x: At(A(x))
+
+
+def pictures(folder):
+    return [ps.read_image(file).planes / 255 for file in ps.io.find_images([folder])]
 
 
 def scenes(data):
-    return [ps.read_image(file).data / 255 for file in ps.io.find_images([data / "test/set12"])[7:]]
+    return [picture[0] for picture in pictures(data / "test/set12")[7:]]
+
+
+def patchwork(data, side):
+    tiles, count = scenes(data), side // 512 + 1
+    scene = np.block([[tiles[(2 * i + j) % 5] for j in range(count)] for i in range(count)])
+    return scene[:side, :side]
 
 
 def solves(data):
     case, weights = problem("quarter-f5"), data / "weights/ffdnet_gray.pth"
     physics, pairs = case.physics, [case.measure(s, seed=i) for i, s in enumerate(scenes(data))]
+    (xs, ys), times = zip(*pairs, strict=True), []
+
+    def report(name, results, seconds, more=""):
+        times.append(seconds)
+        quality, ratio = np.mean(list(map(psnr, results, xs))), seconds / times[0]
+        print(
+            f"{name}: {quality:.2f} dB, {seconds:.2f} s, {ratio:.1f} times ours{more}", flush=True
+        )
+
     methods = {
         "pnp-sv, nothing set": lambda y: ps.DPIR(physics).reconstruct(y),
         "pnp-sv, plain denoiser": lambda y: ps.DPIR(physics, "unet").reconstruct(y),
@@ -102,21 +150,79 @@ def solves(data):
     }
     for name, restore in methods.items():
         with peak_memory() as peak:
-            results, seconds = zip(*(timed(restore, y) for _, y in pairs), strict=True)
+            restore(ys[0])
+            results, seconds = zip(*(timed(restore, y) for y in ys), strict=True)
+        report(name, results, np.mean(seconds), f", {peak():.0f} MiB")
+    for name, commit in RELEASES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            archive = ["git", "-C", Path(__file__).parents[1], "archive", commit, "pnp_sv"]
+            subprocess.run(["tar", "x"], input=subprocess.check_output(archive), cwd=folder)
+            np.save(f"{folder}/y.npy", ys)
+            subprocess.run([sys.executable, "-c", SOLVING, "y.npy", "x"], cwd=folder, check=True)
+            with np.load(f"{folder}/x.npz") as done:
+                report(f"pnp-sv {name}", done["results"], done["seconds"])
+
+
+def colour(data):
+    """Set3C through the same lens, on scenes of 256²."""
+    case = ps.evaluation.problems.ReferenceProblem(physics := lens_field(256, 41), 0.01)
+    pairs = [case.measure(s, seed=i) for i, s in enumerate(pictures(data / "test/set3c"))]
+    theirs = peers.deepinv_low_rank(physics, 32), data / "weights/ffdnet_color.pth"
+    methods = {
+        "pnp-sv": ps.DPIR(physics).reconstruct,
+        "deepinv": peers.deepinv_dpir(physics, *theirs),
+    }
+    for name, restore in methods.items():
+        restore(pairs[0][1])
+        results, seconds = zip(*(timed(restore, y) for _, y in pairs), strict=True)
         quality = np.mean([psnr(result, x) for result, (x, _) in zip(results, pairs, strict=True)])
-        print(f"{name}: {quality:.2f} dB, {np.mean(seconds):.2f} s, {peak():.0f} MiB", flush=True)
-    kernels = "aten::_fft", "aten::mkldnn_convolution", "aten::_slow_conv", "aten::slow_conv"
-    floor = bare_seconds(methods["pnp-sv, nothing set"], pairs[0][1], names=kernels)
-    print(f"floor, of bare FFTs and convolutions: {floor:.2f} s")
+        print(f"colour, {name}: {quality:.2f} dB, {np.mean(seconds):.2f} s", flush=True)
+
+
+def denoisers(data):
+    """The plain denoiser beside FFDNet, at σ = 25/255."""
+    for folder, channels, file in [("set12", 1, "gray"), ("set3c", 3, "color")]:
+        torch.manual_seed(0)
+        clean = [torch.tensor(x).float()[None] for x in pictures(data / "test" / folder)]
+        noisy = [x + 25 / 255 * torch.randn_like(x) for x in clean]
+        ffdnet = ps.get_denoiser("ffdnet", channels, weights=data / f"weights/ffdnet_{file}.pth")
+        # Its convolutions are fastest with the channels last.
+        ffdnet.to(memory_format=torch.channels_last)
+        times = []
+        for name, denoise in [("FFDNet", ffdnet), ("unet", ps.get_denoiser("unet", channels))]:
+
+            def results(denoise=denoise, noisy=noisy):
+                return [denoise(y, 25 / 255) for y in noisy]
+
+            times.append(best_time(results))
+            line = f"{np.mean(list(map(psnr, results(), clean))):.2f} dB, {times[-1]:.3f} s"
+            print(f"{folder}, {name}: {line}, {times[-1] / times[0]:.2f} of FFDNet's time")
+
+
+def start(data):
+    """The command on a small image, beside the import of torch. Its first run compiles."""
+    with tempfile.TemporaryDirectory() as folder:
+        physics, _, y = mosaic(data, 256)
+        physics.save(f"{folder}/lens.safetensors"), ps.write_image(f"{folder}/y.tif", y)
+        settings = {"cwd": folder, "env": os.environ | {"XDG_CACHE_HOME": folder}}
+
+        def run(*arguments):
+            return timed(lambda: subprocess.check_output([sys.executable, *arguments], **settings))[
+                1
+            ]
+
+        deblur = "-m", "pnp_sv", "deblur", "y.tif", "--psf", "lens.safetensors", "--overwrite"
+        first = run(*deblur, "-o", "x.tif")
+        pairs = [(run("-c", "import torch"), run(*deblur, "-o", "x.tif")) for _ in range(5)]
+        bare, whole = np.median(pairs, 0)
+    print(f"deblur, 256²: {first:.1f} s at first, then {whole:.2f} s, {whole / bare:.2f} imports")
 
 
 def mosaic(data, side):
     """The quarter-f5 lens over a large frame of the test scenes: the operator, x and y."""
-    physics, count = lens_field(side + 40, 41), side // 512 + 1
-    tiles = scenes(data)
-    scene = np.block([[tiles[(2 * i + j) % 5] for j in range(count)] for i in range(count)])
+    physics = lens_field(side + 40, 41)
     case = ps.evaluation.problems.ReferenceProblem(physics, 0.01)
-    return physics, *case.measure(scene[: side + 40, : side + 40])
+    return physics, *case.measure(patchwork(data, side + 40))
 
 
 def scale(data):
@@ -166,7 +272,8 @@ def cuda(data):
 
 
 if __name__ == "__main__":
-    sections = {f.__name__: f for f in (operators, solves, scale, large, others, cuda)}
+    everything = operators, solves, colour, denoisers, start, scale, large, others, cuda
+    sections = {f.__name__: f for f in everything}
     print(f"{torch.get_num_threads()} threads")
     with torch.no_grad():
         for name in sys.argv[2:] or sections:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -77,7 +78,9 @@ class BandNet(Backbone):
         height, width = x.shape[-2:]
         top, left = _OFFSETS[guide.iteration % len(_OFFSETS) if guide else 0]
         padding = left, -(left + width) % self.multiple, top, -(top + height) % self.multiple
-        weight, bias, guide = self.head.weight, self.head.bias, guide if self.guided else None
+        weight: Tensor = self.head.weight
+        bias: Any = self.head.bias
+        guide = guide if self.guided else None
         if guide:
             stage = [1, math.log(sigma.mean() / guide.noise) / 2, math.log(guide.noise / 0.01) / 2]
             weight = torch.cat([weight, self.change.weight], 1)

@@ -17,7 +17,7 @@ class Trainable(nn.Module, Prior):
 
     #: The number of spatial axes that it takes.
     axes = 2
-    #: If it can be trained to be symmetric, the layers that read cells of pixels and that write them.
+    #: If it is trained to be symmetric, the layers that read cells of pixels, and that write them.
     firsts: tuple[str, ...] = ()
     lasts: tuple[str, ...] = ()
 

@@ -22,7 +22,9 @@ from pnp_sv.atomic import atomic
 from pnp_sv.kernels.language import TRACE, Index, Machine, Pointer, Trace, Value, shared_loop
 
 #: The annotations of a kernel's arguments: tensors of float32 and of int64, and one integer.
-Floats, Integers, Integer = Annotated[Pointer, "float"], Annotated[Pointer, "i64"], Value
+Floats = Annotated[Pointer, "float"]
+Integers = Annotated[Pointer, "i64"]
+Integer = Value
 
 _COMPILING = threading.Lock()
 _ENABLED: ContextVar[bool] = ContextVar("enabled", default=True)

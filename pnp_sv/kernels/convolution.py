@@ -19,7 +19,7 @@ def convolve(
     slope: float = 1.0,
     onto: Tensor | None = None,
 ) -> Tensor:
-    """``onto`` + ``weight`` ⋆ leaky_relu(x, ``slope``) + ``bias``, for kernels of 3 along each axis.
+    """``onto`` + ``weight`` ⋆ leaky_relu(x, ``slope``) + ``bias``, for 3 taps along each axis.
 
     x is an image or a volume, with zeros around it. Where no gradient is needed, ``onto`` may be
     overwritten, so it must not be x.
@@ -82,7 +82,7 @@ def _fused(
     ):
         raise ValueError(f"got features of {tuple(x.shape)} for a kernel of {tuple(weight.shape)}")
     plain = weight.reshape(*weight.shape[:2], -1, 3, 3).permute(3, 4, 2, 1, 0).contiguous()
-    transformed = x.new_empty(36, layer.terms * layer.outputs + 16)
+    transformed = x.new_empty(36, layer.size)
     winograd.transform_weights(plain, transformed, layer=layer._replace(slope=1.0), back=False)
 
     other, zeros = None if other is None else _packed(other), _zeros(x, layer)
@@ -104,7 +104,7 @@ def _fused(
 
 def _weight_gradient(x: Tensor, gradient: Tensor, slope: float) -> Tensor:
     layer, shares = _layer(x, gradient.shape[1], slope), torch.get_num_threads()
-    sums = x.new_zeros(shares, 36, layer.terms * layer.outputs + 16)
+    sums = x.new_zeros(shares, 36, layer.size)
     scratch, features = x.new_empty(shares, layer.gradient_scratch), map(_packed, (x, gradient))
     winograd.weight_gradient(
         *features, sums, _zeros(x, layer), scratch, shares, *_grid(x), layer=layer

@@ -1,8 +1,8 @@
 """FFTs inside a kernel, of as many lines at once as a vector has lanes.
 
 An entry of a line is a vector of real parts followed by one of imaginary parts. The forward
-transform decimates in frequency and the inverse in time, so neither has to reorder anything: between
-them the frequencies stand at `places`. Lengths are 8 times a product of small primes.
+transform decimates in frequency and the inverse in time, so neither has to reorder anything.
+Between them the frequencies stand at `places`. Lengths are 8 times a product of small primes.
 """
 
 import cmath

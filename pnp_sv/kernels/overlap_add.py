@@ -40,8 +40,12 @@ def axis_tables(segments: Sequence[tuple[int, Window, Window]]) -> tuple[Tensor,
 
     sizes, fields = [size for size, *_ in segments], []
     plans = {
-        n: (len(radices(n)), stored(integers, radices(n)), stored(floats, twiddles(n)))
-        + (stored(integers, places(n)),)
+        n: (
+            len(radices(n)),
+            stored(integers, radices(n)),
+            stored(floats, twiddles(n)),
+            stored(integers, places(n)),
+        )
         for n in set(sizes)
     }
     for index, (size, source, target) in enumerate(segments):

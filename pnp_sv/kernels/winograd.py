@@ -11,11 +11,12 @@ Features are ``(B, D, H, W, C)``, with a multiple of 16 channels. An image has o
 volume, the ``taps`` planes around each count as further input channels.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import product
 from operator import add
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,19 +25,18 @@ from pnp_sv.kernels.language import (
     Index,
     Pointer,
     Value,
-    Variable,
     lanes,
     loop,
     maximum,
     minimum,
-    registers,
-    spread,
     when,
     where,
 )
+from pnp_sv.kernels.products import Block, Matrix
 
 #: The tiles that are transformed together, for a convolution and for its weights' gradient.
 GROUP, GRADIENT_GROUP = 24, 48
+_SLOTS = 37  # For a transformed tile: its 36 places, and one to spare.
 
 # The polynomials are evaluated at 0, ±a, ±b and ∞. These lose fewer digits than the usual 1 and 2.
 _a, _b = 0.625, 1.5
@@ -76,13 +76,20 @@ def _a_transposed(m: Line) -> Line:
     ]
 
 
-def _both_ways(
-    transform: Callable[[Line], Line], read: Callable[[int], Value], side: int
-) -> Iterator[tuple[int, Value]]:
+def _both_ways(transform: Callable[[Line], Line], square: Line) -> Iterator[tuple[int, Value]]:
     """Transform a square's columns and then its rows. Places count along the rows."""
-    columns = [transform([read(row * side + col) for row in range(side)]) for col in range(side)]
+    side = math.isqrt(len(square))
+    columns = [transform(square[col::side]) for col in range(side)]
     for row, line in enumerate(zip(*columns, strict=True)):
         yield from enumerate(transform(line), row * len(columns[0]))
+
+
+class Pixel(NamedTuple):
+    number: Value
+    there: Value
+
+    def of(self, features: Pointer, channels: int, zeros: Pointer) -> Pointer:
+        return where(self.there, features + self.number * channels, zeros)
 
 
 class Grid(NamedTuple):
@@ -97,10 +104,8 @@ class Grid(NamedTuple):
     def tiles(self) -> Value:
         return self.planes * ((self.height + 3) // 4) * ((self.width + 3) // 4)
 
-    def pixels(self, tile: Value, rim: int = 0, ahead: Index = 0) -> list[tuple[Value, Value]]:
-        """For each pixel of a tile with a ``rim``, so many planes ``ahead``: its number, and
-        whether it exists.
-        """
+    def pixels(self, tile: Value, rim: int = 0, ahead: Index = 0) -> list[Pixel]:
+        """Those of a tile with a ``rim``, so many planes ``ahead``."""
         down, across = (self.height + 3) // 4, (self.width + 3) // 4
         plane, top, left = tile // (down * across), tile // across % down * 4, tile % across * 4
 
@@ -110,74 +115,12 @@ class Grid(NamedTuple):
         there = inside(plane % self.depth + ahead, self.depth)
         rows, cols = ([first + i for i in range(-rim, 4 + rim)] for first in (top, left))
         return [
-            (
+            Pixel(
                 ((plane + ahead) * self.height + row) * self.width + col,
                 there & inside(row, self.height) & inside(col, self.width),
             )
             for row, col in product(rows, cols)
         ]
-
-
-def _transform_input(
-    x: Pointer, zeros: Pointer, out: Pointer, grid: Grid, tile: Value, pitch: int, layer: Any
-) -> None:
-    """Bᵀ x B of the activated input, with its 36 places ``pitch`` apart."""
-    for tap in loop(layer.taps):
-        pixels = grid.pixels(tile, 1, tap - layer.taps // 2)
-        sources = [where(there, x + pixel * layer.inputs, zeros) for pixel, there in pixels]
-        for channel in loop(layer.inputs, lanes()):
-
-            def read(place: int, sources: Any = sources, channel: Value = channel) -> Value:
-                value = sources[place].load(channel)
-                return value if layer.slope == 1 else maximum(value, value * layer.slope)
-
-            target = out + (tap * layer.inputs + channel)
-            for place, value in _both_ways(_b_transposed, read, 6):
-                target.store(place * pitch, value)
-
-
-def _fetch(features: Pointer, grid: Grid, first: Value, part: Value, channels: int) -> None:
-    """Ask for one of 36 parts of a group of tiles, so that memory works beside the products."""
-    with when(part < GROUP):
-        for pixel, _ in grid.pixels(first + part, 1)[13::6]:
-            for line in loop(4 * channels, 16):
-                features.prefetch(pixel * channels + line)
-
-
-def _panel(outputs: int) -> int:
-    """How many output channels a product keeps in registers. Weights are stored in such panels."""
-    most = 4 if registers() > 16 else 2
-    return lanes() * next(n for n in range(most, 0, -1) if outputs // lanes() % n == 0)
-
-
-def _rows(count: int, panel: int) -> int:
-    """The most rows, of a divisor of ``count``, whose sums fit in the registers that are left."""
-    vectors = panel // lanes()
-    most = min((registers() - 1 - vectors) // vectors, 12)
-    return next(n for n in range(most, 0, -1) if count % n == 0)
-
-
-def _product(
-    left: Callable[[int, Value], Value],
-    right: Callable[[Value], Pointer],
-    out: Sequence[Pointer],
-    length: Index,
-    panel: int,
-    *,
-    accumulate: bool = False,
-) -> None:
-    """out[row] = Σₖ left(row, k) · right(k), for a panel of channels."""
-    columns = range(0, panel, lanes())
-    sums = [[Variable(row.load(c) if accumulate else spread(0)) for c in columns] for row in out]
-    for k in loop(length):
-        weights = list(map(right(k).load, columns))
-        for row, totals in enumerate(sums):
-            factor = spread(left(row, k))
-            for total, weight in zip(totals, weights, strict=True):
-                total.value += factor * weight
-    for target, totals in zip(out, sums, strict=True):
-        for column, total in zip(columns, totals, strict=True):
-            target.store(column, total.value)
 
 
 class Layer(NamedTuple):
@@ -193,13 +136,18 @@ class Layer(NamedTuple):
         return self.taps * self.inputs
 
     @property
+    def size(self) -> int:
+        """The floats of each of the 36 transformed matrices. The odd line spreads them in cache."""
+        return self.terms * self.outputs + 16
+
+    @property
     def scratch(self) -> int:
         """The floats that each thread needs to `convolve`."""
-        return GROUP * 37 * max(self.terms, self.outputs)
+        return GROUP * _SLOTS * max(self.terms, self.outputs)
 
     @property
     def gradient_scratch(self) -> int:
-        return GRADIENT_GROUP * 37 * (self.terms + self.outputs)
+        return GRADIENT_GROUP * _SLOTS * (self.terms + self.outputs)
 
 
 @Kernel
@@ -207,21 +155,17 @@ def transform_weights(
     thread: Thread, plain: Floats, transformed: Floats, *, layer: Layer, back: bool
 ) -> None:
     """From w, ``(3, 3, terms, outputs)``, to G w Gᵀ in panels. ``back`` is the transpose."""
-    panel, size = _panel(layer.outputs), layer.terms * layer.outputs
+    panel, matrix = Block.of(GROUP, layer.outputs).panel, _G.T if back else _G
     for first in thread.tasks(layer.terms // 16):
         for term in loop(16 * first + 16, start=16 * first):
             for output in loop(layer.outputs, lanes()):
-                own = plain + (term * layer.outputs + output)
-                other = (
-                    transformed + (output // panel * layer.terms + term) * panel + output % panel
-                )
-                ends = [(own, size), (other, size + 16)]
-                (source, read), (target, write) = ends[::-1] if back else ends
-                matrix = _G.T if back else _G
-                values = [source.load(place * read) for place in range(matrix.shape[1] ** 2)]
-                square = _both_ways(partial(_times, matrix), values.__getitem__, matrix.shape[1])
-                for place, value in square:
-                    target.store(place * write, value)
+                packed = (output // panel * layer.terms + term) * panel + output % panel
+                own = Matrix(plain + (term * layer.outputs + output), layer.terms * layer.outputs)
+                other = Matrix(transformed + packed, layer.size)
+                source, target = (other, own) if back else (own, other)
+                square = [source.at(place, 0).load() for place in range(matrix.shape[1] ** 2)]
+                for place, value in _both_ways(partial(_times, matrix), square):
+                    target.at(place, 0).store(0, value)
 
 
 @Kernel
@@ -244,64 +188,59 @@ def convolve(
 ) -> None:
     """out = weights ⋆ activation(x) + bias, with transformed ``weights``.
 
-    To ``finish``, "add" adds ``other``, which may be ``out``. A number multiplies the result by that
+    To ``finish``, "add" adds ``other``, which may be ``out``. A number multiplies the result
     where ``other`` is not positive, as the derivative of a leaky ReLU does.
     """
     grid, pitch = Grid(planes, depth, height, width), max(layer.terms, layer.outputs)
-    panel, size = _panel(layer.outputs), layer.terms * layer.outputs + 16
-    rows, own = _rows(GROUP, panel), scratch + thread.number * layer.scratch
+    slots = Matrix(scratch + thread.number * layer.scratch, _SLOTS * pitch, pitch)
+    block = Block.of(GROUP, layer.outputs)
+
+    def multiply(place: Value, output: Value, tile: Value) -> None:
+        """Each place's product overwrites the input of the place before it."""
+        panel = Matrix(weights + (place * layer.size + output * layer.terms), block.panel)
+        # Each block of tiles fetches its share of the next panel.
+        coming = panel.at(layer.terms, tile * (layer.terms * block.panel // GROUP))
+        block.multiply(
+            Matrix(slots.at(tile, place + 1), slots.down),
+            panel,
+            Matrix(slots.at(tile, place) + output, slots.down),
+            layer.terms,
+            meanwhile=lambda k: coming.prefetch(k * (block.panel * block.rows // GROUP)),
+        )
+
+    def write(at: Value, value: Value) -> None:
+        if finish == "add":
+            value += other.load(at)
+        elif finish is not None:
+            value = where(other.load(at) > 0, value, value * finish)
+        out.store(at, value)
+
     for group in thread.tasks((grid.tiles + (GROUP - 1)) // GROUP):
         first = group * GROUP
         count = minimum(grid.tiles - first, GROUP)
-        # A tile has 37 slots. Each place's product overwrites the input of the place before it.
         for tile in loop(count):
-            _transform_input(
-                x, zeros, own + (tile * 37 + 1) * pitch, grid, first + tile, pitch, layer
-            )
-        # The last products take whole rows of tiles, and stray bits could be slow to multiply.
-        for spare in loop(
-            (count + (rows - 1)) // rows * rows * 37 * pitch, lanes(), count * 37 * pitch
-        ):
-            own.store(spare, 0)
+            _transform_input(x, zeros, Matrix(slots.at(tile, 1), pitch), grid, first + tile, layer)
+        # The products take whole blocks of tiles, and stray bits could be slow to multiply.
+        whole = (count + (block.rows - 1)) // block.rows * block.rows
+        for spare in loop(whole * slots.down, lanes(), count * slots.down):
+            slots.start.store(spare, 0)
 
         for place in loop(36):
             _fetch(x, grid, first + GROUP, place, layer.inputs)
             _fetch(out, grid, first, place, layer.outputs)
-            for output in loop(layer.outputs, panel):
-                block = weights + (place * size + output * layer.terms)
-                for tile in loop(count, rows):
-                    slot = own + (tile * 37 + place) * pitch
-                    # Meanwhile the next panel of weights is fetched, a part with each row of tiles.
-                    coming = block + (layer.terms * panel + tile * (layer.terms * panel // GROUP))
-
-                    def right(
-                        k: Value, block: Pointer = block, coming: Pointer = coming
-                    ) -> Pointer:
-                        coming.prefetch(k * (panel * rows // GROUP))
-                        return block + k * panel
-
-                    _product(
-                        lambda row, k, slot=slot: (slot + k)[(row * 37 + 1) * pitch],
-                        right,
-                        [slot + output + row * 37 * pitch for row in range(rows)],
-                        layer.terms,
-                        panel,
-                    )
+            for output in loop(layer.outputs, block.panel):
+                for tile in loop(count, block.rows):
+                    multiply(place, output, tile)
 
         for tile in loop(count):
             pixels = grid.pixels(first + tile)
             for channel in loop(layer.outputs, lanes()):
-                sums, offset = own + (tile * 37 * pitch + channel), bias.load(channel)
-                square = _both_ways(_a_transposed, lambda p, sums=sums: sums.load(p * pitch), 6)
-                for place, value in square:
-                    pixel, there = pixels[place]
-                    with when(there):
-                        at, value = pixel * layer.outputs + channel, value + offset
-                        if finish == "add":
-                            value += other.load(at)
-                        elif finish is not None:
-                            value = where(other.load(at) > 0, value, value * finish)
-                        out.store(at, value)
+                sums, offset = slots.at(tile, 0) + channel, bias.load(channel)
+                for k, value in _both_ways(
+                    _a_transposed, [sums.load(k * pitch) for k in range(36)]
+                ):
+                    with when(pixels[k].there):
+                        write(pixels[k].number * layer.outputs + channel, value + offset)
 
 
 @Kernel
@@ -325,36 +264,56 @@ def weight_gradient(
     The tiles are cut into ``shares``, each with its own sum, so that the result is repeatable.
     """
     grid, pitch = Grid(planes, depth, height, width), layer.terms + layer.outputs
-    panel, size = _panel(layer.outputs), layer.terms * layer.outputs + 16
-    rows, own = _rows(layer.terms, panel), scratch + thread.number * layer.gradient_scratch
+    slots = Matrix(scratch + thread.number * layer.gradient_scratch, _SLOTS * pitch, pitch)
+    block = Block.of(layer.terms, layer.outputs)
+
+    def transform(tile: Value, own: Matrix) -> None:
+        _transform_input(x, zeros, own, grid, tile, layer)
+        sources = [pixel.of(gradient, layer.outputs, zeros) for pixel in grid.pixels(tile)]
+        for channel in loop(layer.outputs, lanes()):
+            square = [source.load(channel) for source in sources]
+            for k, value in _both_ways(partial(_times, _A), square):
+                (own.start + channel).store(k * pitch + layer.terms, value)
+
+    def multiply(slot: Pointer, count: Value, total: Pointer) -> None:
+        for output in loop(layer.outputs, block.panel):
+            for term in loop(layer.terms, block.rows):
+                sums = Matrix(total + (output * layer.terms + term * block.panel), block.panel)
+                for line in range(0, block.rows * block.panel, 16):
+                    sums.at(block.rows, 0).prefetch(line)
+                left = Matrix(slot + term, 1, slots.down)
+                right = Matrix(slot + layer.terms + output, slots.down)
+                block.multiply(left, right, sums, count, accumulate=True)
+
     for share in thread.tasks(shares):
         stop = grid.tiles * (share + 1) // shares
         for first in loop(stop, GRADIENT_GROUP, grid.tiles * share // shares):
             count = minimum(stop - first, GRADIENT_GROUP)
             for tile in loop(count):
-                slots = own + tile * 37 * pitch
-                _transform_input(x, zeros, slots, grid, first + tile, pitch, layer)
-                pixels = grid.pixels(first + tile)
-                sources = [where(there, gradient + p * layer.outputs, zeros) for p, there in pixels]
-                for channel in loop(layer.outputs, lanes()):
-                    values = [source.load(channel) for source in sources]
-                    for place, value in _both_ways(partial(_times, _A), values.__getitem__, 4):
-                        (slots + channel).store(place * pitch + layer.terms, value)
-
+                transform(first + tile, Matrix(slots.at(tile, 0), pitch))
             for place in loop(36):
-                slot = own + place * pitch
-                for output in loop(layer.outputs, panel):
-                    block = out + ((share * 36 + place) * size + output * layer.terms)
-                    for term in loop(layer.terms, rows):
-                        left, right = slot + term, slot + layer.terms + output
-                        sums = block + term * panel
-                        for line in range(0, rows * panel, 16):
-                            sums.prefetch(rows * panel + line)
-                        _product(
-                            lambda row, tile, left=left: (left + tile * 37 * pitch)[row],
-                            lambda tile, right=right: right + tile * 37 * pitch,
-                            [sums + row * panel for row in range(rows)],
-                            count,
-                            panel,
-                            accumulate=True,
-                        )
+                multiply(slots.at(0, place), count, out + (share * 36 + place) * layer.size)
+
+
+def _transform_input(
+    x: Pointer, zeros: Pointer, out: Matrix, grid: Grid, tile: Value, layer: Layer
+) -> None:
+    """Bᵀ x B of the activated input, with a row of ``out`` for each of its 36 places."""
+    for tap in loop(layer.taps):
+        pixels = grid.pixels(tile, 1, tap - layer.taps // 2)
+        sources = [pixel.of(x, layer.inputs, zeros) for pixel in pixels]
+        for channel in loop(layer.inputs, lanes()):
+            square = [source.load(channel) for source in sources]
+            if layer.slope != 1:
+                square = [maximum(value, value * layer.slope) for value in square]
+            target = out.at(0, tap * layer.inputs + channel)
+            for place, value in _both_ways(_b_transposed, square):
+                target.store(place * out.down, value)
+
+
+def _fetch(features: Pointer, grid: Grid, first: Value, tile: Value, channels: int) -> None:
+    """Ask for a ``tile`` of the group from ``first``, so that memory works beside the products."""
+    with when(tile < GROUP):
+        for pixel in grid.pixels(first + tile, 1)[13::6]:
+            for line in loop(4 * channels, 16):
+                features.prefetch(pixel.number * channels + line)

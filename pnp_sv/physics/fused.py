@@ -57,6 +57,11 @@ class FusedFilter:
         self.depths = _Axis.both_ways(depths) if depths else None
         self.bands = [(_Axis.both_ways(b.cols), _gains(b, rows, depths, self.lanes)) for b in bands]
 
+    @property
+    def work(self) -> float:
+        """As `ShiftVaryingBlur.work` has it. The factor is measured."""
+        return 0.4 * sum(gains[0].numel() for _, gains in self.bands)
+
     def __call__(self, x: Tensor, *, transpose: bool = False) -> Tensor:
         return _Linear.apply(x, self, transpose)
 

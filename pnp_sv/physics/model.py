@@ -1,9 +1,11 @@
 """Any linear operator, as a solver needs it: from the unknown scene to the sensor, at unit gain."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from pnp_sv.filters import fill
 from pnp_sv.physics.lineage import LinearPhysics
+from pnp_sv.physics.low_rank import cheapest
 from pnp_sv.physics.mosaic import Mosaic, tiled
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.power import Linear, LocalPower, Power, VolumePower, aspect
@@ -70,6 +73,10 @@ class Model:
     def At(self, y: Tensor) -> Tensor:
         self.tally["applications"] += 1
         return self._adjoint(y / self.gain)
+
+    def simplified(self, error: float) -> Self:
+        """The same model, with any faster A that stays within this rms ``error`` of the range."""
+        return self
 
     def crop(self, x: Tensor) -> Tensor:
         """The part of the unknown that the user asked for."""
@@ -185,9 +192,15 @@ class BlurModel(Model):
 
     def __init__(self, physics: BlurOperator, like: Tensor) -> None:
         self.open, self.error = physics.boundary == "open", physics.error
+        self.applied = physics
         self.reach = max(max(physics.psf_shape) // 2, 4)
         self.aspect = aspect(physics.voxel_size)
         super().__init__(physics, like)
+
+    def simplified(self, error: float) -> Self:
+        other = copy.copy(self)
+        other.applied = cheapest(self.physics, self.like, error * self.gain)
+        return self if other.applied is self.physics else other
 
     def crop(self, x: Tensor) -> Tensor:
         return self.physics.margin.crop(x) if self.open else x
@@ -220,10 +233,10 @@ class BlurModel(Model):
         return *self.like.shape[:2], *self.physics.sharp_shape
 
     def _forward(self, x: Tensor) -> Tensor:
-        return self.physics.observe(x) if self.open else self.physics.A(x)
+        return self.applied.observe(x) if self.open else self.applied.A(x)
 
     def _adjoint(self, y: Tensor) -> Tensor:
-        return self.physics.backproject(y) if self.open else self.physics.A_adjoint(y)
+        return self.applied.backproject(y) if self.open else self.applied.A_adjoint(y)
 
 
 class MosaicModel(BlurModel):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from pnp_sv.atomic import StrPath
 from pnp_sv.devices import has_double
+from pnp_sv.kernels.compiler import serves
 from pnp_sv.physics.boundary import PAD_MODES, Boundary, Margin, Shape, ending
 from pnp_sv.physics.checks import PSFWarning, frame_shape
 from pnp_sv.physics.data_step import proximal
@@ -236,16 +237,19 @@ class BlurOperator(LinearPhysics, ABC):
 
     def cached(self, name: str, like: Tensor, build: Callable[[], T]) -> T:
         """Build once for each dtype and device, and again when the operator's tensors change."""
-        tensors = [*self.parameters(), *self.buffers()]
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if self._learning():
             return build()
-        key = name, like.dtype, like.device
+        key, tensors = (name, like.dtype, like.device), [*self.parameters(), *self.buffers()]
         stamp = [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
         if key not in self._cache or self._cache[key][0] != stamp:
             with torch.inference_mode(False), torch.no_grad():
                 # Holding the tensors' memory keeps new ones from taking the same addresses.
                 self._cache[key] = stamp, build(), [tensor.detach() for tensor in tensors]
         return self._cache[key][1]
+
+    def fuses(self, like: Tensor) -> bool:
+        """Whether compiled kernels can filter ``like``. They give no gradient to the operator."""
+        return serves(like) and not self._learning()
 
     def keep(self, name: str, tensor: Tensor) -> None:
         """Hold a tensor as a parameter if it is one, and as a buffer otherwise."""
@@ -265,6 +269,10 @@ class BlurOperator(LinearPhysics, ABC):
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, psf_shape={self.psf_shape}, boundary={self.boundary!r}"
+
+    def _learning(self) -> bool:
+        tensors = *self.parameters(), *self.buffers()
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
     def _point(self, position: tuple[float, ...], named: dict[str, float]) -> np.ndarray:
         names = ("plane", "row", "col")[-len(self.shape) :]

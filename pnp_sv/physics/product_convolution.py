@@ -1,6 +1,7 @@
 """Blur as a short sum of weighted convolutions, and the compression of a PSF field to one."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.shift_varying import ShiftVaryingBlur
-from pnp_sv.physics.terms import Terms, responses
+from pnp_sv.physics.terms import FusedTerms, Terms, responses
 from pnp_sv.physics.tiles import fast_length
 
 
@@ -83,32 +84,8 @@ class ProductConvolution(BlurOperator):
             raise ValueError(f"got error={error} and rank={rank}; give one of them")
         if (rank is not None and rank < 1) or (error is not None and not error >= 0):
             raise ValueError(f"got error={error} and rank={rank}; give error ≥ 0 or rank ≥ 1")
-        psfs = blur.kernels.detach().cpu().double()
-        gram = natural_gram(psfs)
-        sums = psfs.sum((2, 3)).T[..., None]
-        # The first direction carries the sums; the others are the SVD of what it leaves.
-        first = F.normalize(sums, dim=1)
-        rest = torch.eye(len(psfs)) - first @ first.mT
-        values, vectors = eigh(rest @ gram @ rest - first @ first.mT)
-        mixes = torch.cat([first, vectors[..., 1:].flip(-1)], -1)  # (C, nodes, terms)
-        left = F.pad(values[:, 1:].clamp_min(0).cumsum(1).flip(1), (0, 1))
-        errors = (left.amax(0) / len(psfs)).sqrt()
-        if rank is None:
-            rank = 1 + int((errors > (1e-3 if error is None else error)).sum())
-        mixes = mixes[..., :rank]
-
-        weights = torch.zeros(mixes.shape[-1], blur.channels, *blur.margin.scene).double()
-        for window in blur.nodes.windows(blur.margin, blur.boundary):
-            share = mixes[:, window.node].T[..., None, None]
-            weights[:, :, *window.box] += share * torch.from_numpy(window.weights)
-        return ProductConvolution(
-            torch.einsum("cnr,nchw->rchw", mixes, psfs),
-            weights,
-            blur.shape,
-            boundary=blur.boundary,
-            offset=blur.offset,
-            error=float(np.hypot(blur.error, errors[mixes.shape[-1] - 1].item())),
-        )
+        eigen = EigenPSFs.of(blur)
+        return eigen.truncated(rank or eigen.rank(1e-3 if error is None else error))
 
     @property
     def rank(self) -> int:
@@ -146,19 +123,61 @@ class ProductConvolution(BlurOperator):
         changes = {"weights": weights[:, :, spans[0][:, None], spans[1]], "shape": shape}
         return ProductConvolution.rebuild(self.arguments() | changes | {"boundary": "open"})
 
-    def _terms(self, like: Tensor) -> Terms:
-        def build() -> Terms:
+    def _terms(self, like: Tensor) -> Terms | FusedTerms:
+        kind = FusedTerms if self.fuses(like) else Terms
+
+        def build() -> Terms | FusedTerms:
             kernels, maps = (
                 _with_channels(part).to(like.dtype).to(like.device)
                 for part in (self.kernels, self.weights)
             )
             if self.mode == "gathering":
-                return Terms(kernels, None, maps, self.margin)
+                return kind(kernels, None, maps, self.margin)
             if maps.shape[2:] == self.shape:
                 maps = self.margin.extend_weights(maps, self.boundary)
-            return Terms(kernels, maps, None, self.margin)
+            return kind(kernels, maps, None, self.margin)
 
-        return self.cached("terms", like, build)
+        return self.cached(kind.__name__, like, build)
+
+
+@dataclass(frozen=True, eq=False)
+class EigenPSFs:
+    """The ``(C, nodes, terms)`` mixes of a blur's PSFs, and the error that each rank leaves."""
+
+    blur: ShiftVaryingBlur
+    mixes: Tensor
+    errors: Tensor
+
+    @classmethod
+    def of(cls, blur: ShiftVaryingBlur) -> Self:
+        psfs = blur.kernels.detach().cpu().double()
+        gram = natural_gram(psfs)
+        sums = psfs.sum((2, 3)).T[..., None]
+        # The first direction carries the sums; the others are the SVD of what it leaves.
+        first = F.normalize(sums, dim=1)
+        rest = torch.eye(len(psfs)) - first @ first.mT
+        values, vectors = eigh(rest @ gram @ rest - first @ first.mT)
+        mixes = torch.cat([first, vectors[..., 1:].flip(-1)], -1)
+        left = F.pad(values[:, 1:].clamp_min(0).cumsum(1).flip(1), (0, 1))
+        return cls(blur, mixes, (left.amax(0) / len(psfs)).sqrt())
+
+    def rank(self, error: float) -> int:
+        return 1 + int((self.errors > error).sum())
+
+    def truncated(self, rank: int) -> ProductConvolution:
+        blur, mixes = self.blur, self.mixes[..., :rank]
+        weights = torch.zeros(mixes.shape[-1], blur.channels, *blur.margin.scene).double()
+        for window in blur.nodes.windows(blur.margin, blur.boundary):
+            share = mixes[:, window.node].T[..., None, None]
+            weights[:, :, *window.box].addcmul_(share, torch.from_numpy(window.weights))
+        return ProductConvolution(
+            torch.einsum("cnr,nchw->rchw", mixes, blur.kernels.detach().cpu().double()),
+            weights,
+            blur.shape,
+            boundary=blur.boundary,
+            offset=blur.offset,
+            error=float(np.hypot(blur.error, self.errors[mixes.shape[-1] - 1].item())),
+        )
 
 
 def _with_channels(part: Tensor) -> Tensor:

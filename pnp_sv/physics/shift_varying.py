@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.kernels.compiler import serves
 from pnp_sv.optics import Optics
 from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Boundary, Place, Shape
@@ -149,6 +148,10 @@ class ShiftVaryingBlur(BlurOperator):
         sides = sides + (np.ceil(windows) + 1) * self.psf_shape
         return 4 * self.channels * float(sides.prod()) + 3 * self.psfs.nbytes
 
+    def work(self, like: Tensor) -> float:
+        """The time to blur an image, in that of one pixel of one term of a low-rank form."""
+        return self._filter(like).work
+
     def arguments(self) -> dict[str, Any]:
         own = {
             "psfs": self.psfs.reshape(-1, self.channels, *self.psf_shape),
@@ -189,7 +192,7 @@ class ShiftVaryingBlur(BlurOperator):
         return self.rebuild(self.arguments() | changes)
 
     def _filter(self, like: Tensor) -> Blur:
-        fused = serves(like) and not (self.psfs.requires_grad and torch.is_grad_enabled())
+        fused = self.fuses(like)
 
         def build() -> Blur:
             kernels = self.kernels.to(like.dtype).to(like.device)

@@ -96,7 +96,12 @@ class StripFilter:
     depths: Sequence[Segment] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "bands", list(self.bands))
+        object.__setattr__(self, "bands", list(self.bands))  # They may come one at a time.
+
+    @property
+    def work(self) -> float:
+        """As `ShiftVaryingBlur.work` has it. The factor is measured."""
+        return 3 * sum(spectra[0].numel() for band in self.bands for spectra in band.spectra)
 
     def mapped(self, change: Callable[[Tensor, Segment, Band], Tensor]) -> "StripFilter":
         """The same tiles with other filters, computed from the present ones."""

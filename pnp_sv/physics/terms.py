@@ -1,12 +1,16 @@
 """Sums of weighted convolutions over a whole image: Σᵣ afterᵣ · (kᵣ ∗ (beforeᵣ · x))."""
 
+from functools import reduce
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fft import irfft2, rfft2
 
-from pnp_sv.physics.boundary import Margin
+from pnp_sv.physics.boundary import Margin, Shape
+from pnp_sv.physics.fused import FusedFilter
+from pnp_sv.physics.strips import convolution_segment, strip_filter
 from pnp_sv.physics.tiles import fast_length
 
 
@@ -46,6 +50,33 @@ class Terms:
         for term in filtered:
             total += term
         return back(total).contiguous() if last is None else total
+
+
+class FusedTerms:
+    """`Terms` for float32 on the CPU. It spends 2R transforms, which cost far less each."""
+
+    def __init__(
+        self, kernels: Tensor, before: Tensor | None, after: Tensor | None, margin: Margin
+    ) -> None:
+        axes = zip(margin.scene, margin.psf_shape, margin.frame, strict=True)
+        whole = [[convolution_segment(0, 0, np.ones(n), k, frame, kernels)] for n, k, frame in axes]
+
+        def convolution(kernel: Tensor) -> FusedFilter:
+            def spectra(knots: Shape, cols: list[int], size: Shape) -> Tensor:
+                return rfft2(kernel[None], size)
+
+            return strip_filter(FusedFilter, whole, spectra, (margin.scene, margin.frame), kernel)
+
+        self.before, self.after, self.filters = before, after, list(map(convolution, kernels))
+
+    def __call__(self, x: Tensor, *, transpose: bool = False) -> Tensor:
+        first, last = (self.after, self.before) if transpose else (self.before, self.after)
+
+        def term(r: int) -> Tensor:
+            filtered = self.filters[r](x if first is None else x * first[r], transpose=transpose)
+            return filtered if last is None else filtered * last[r]
+
+        return reduce(Tensor.add_, map(term, range(len(self.filters))))
 
 
 def responses(

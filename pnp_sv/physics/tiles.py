@@ -91,6 +91,11 @@ class TiledFilter:
         batches = batched(windows, margin, kernels, batch_pixels(kernels.device))
         self.parts = [(batch, rfftn(kernels[batch.nodes, None], batch.size)) for batch in batches]
 
+    @property
+    def work(self) -> float:
+        """As `ShiftVaryingBlur.work` has it. The factor is measured."""
+        return 2.2 * sum(len(batch.tiles) * math.prod(batch.size) for batch, _ in self.parts)
+
     def __call__(self, x: Tensor, *, transpose: bool = False) -> Tensor:
         shape = self.margin.scene if transpose else self.margin.frame
         result = x.new_zeros(len(x), max(x.shape[1], self.channels), *shape)

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from pnp_sv.denoisers.prior import Denoiser, Guide, Prior
+from pnp_sv.denoisers.prior import Guide, Prior
 from pnp_sv.solvers.numbers import number, optional
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem
@@ -78,11 +79,11 @@ class HQSplitting(PlugAndPlay):
             fit = near.fit(
                 ahead, rho, accuracy=accuracy, power=power, residual=residual, after=fit, tied=True
             )
-            denoise: Denoiser = (prior := self.prior_at(problem, k))
+            prior: Any = self.prior_at(problem, k)
             if prior.guidable:
                 guide = Guide(near.evened(fit.x - ahead, power), problem.sigma, k, k == count - 1)
-                denoise = partial(prior, guide=guide)
-            z = problem.project(near.denoised(denoise, fit.x, sigma, power))
+                prior = partial(prior, guide=guide)
+            z = problem.project(near.denoised(prior, fit.x, sigma, power))
             residual, fit = problem.residual(z), fit._replace(x=z)  # That frees the old x.
             yield Step(z, k == count - 1, residual, accurate=fit.accurate, settings=settings)
 

@@ -20,6 +20,8 @@ from pnp_sv.solvers.volume import VolumeProblem
 _SMALLEST_SIGMA, _FAR_BELOW = 1e-5, -100.0
 # No pixel counts for more than this many typical ones.
 _HEAVIEST = 50
+# The error that a faster operator may have, as a share of the quietest pixel's noise.
+_NEGLIGIBLE = 0.03
 _FWHM = 2.355  # That of a Gaussian, in standard deviations.
 
 
@@ -74,7 +76,9 @@ class Measurement:
         if volume:
             start = model.tensor(smooth(model.array(start), 1)).clamp_min(lower)
         problem = (VolumeProblem if volume else Problem)(
-            model,
+            model.simplified(
+                _NEGLIGIBLE * self.deviation / self.unit / (weights.max() or 1) ** 0.5
+            ),
             model.tensor((reading.light - low * model.gain * sample.flat) / self.unit),
             sigma=self.strength * self.deviation / self.unit,
             weights=model.tensor(weights) if np.ptp(weights) > 1e-6 else model.like.new_ones(()),

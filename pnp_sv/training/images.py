@@ -17,7 +17,7 @@ _HOLD_OUT_EVERY = 24
 
 
 class Patches:
-    """Random crops, flipped and turned, of files (76%), dead leaves (12%), dark scenes (10%) and text.
+    """Random views of files (76%), dead leaves (12%), dark scenes (10%) and text (2%).
 
     ``images`` are ``(1 or 3, H, W)``, by name. Every 24th, and a few scenes, are kept back as
     `validation`. Without files, the synthetic scenes serve alone. Images smaller than ``size`` are

@@ -1,8 +1,8 @@
 """Teaching a network all eight flips and turns of each patch for the price of one.
 
-A convolutional network commutes with the symmetries of the square if its hidden channels come in eights, which
-those permute, and its weights are equal within each orbit (Cohen and Welling, "Group Equivariant
-Convolutional Networks"). Gradients that are averaged over the orbits keep them equal.
+A convolutional network commutes with the symmetries of the square if its hidden channels come in
+eights, which those permute, and its weights are equal within each orbit (Cohen and Welling, "Group
+Equivariant Convolutional Networks"). Gradients that are averaged over the orbits keep them equal.
 """
 
 from collections.abc import Callable, Iterator
