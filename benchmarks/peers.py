@@ -1,5 +1,8 @@
 """Other libraries on our problems, each at its fastest settings. Needs the benchmarks extra."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import deepinv
 import numpy as np
 import pylops
@@ -9,8 +12,22 @@ from scipy.fft import next_fast_len
 import pnp_sv as ps
 
 
+class Blur(NamedTuple):
+    """A library's A and Aᵀ, and our own blur of a scene with that library's layout of the PSFs."""
+
+    A: Callable
+    At: Callable
+    ours: Callable
+
+
 def ours(physics):
-    return physics.observe, physics.backproject
+    return Blur(physics.observe, physics.backproject, physics.observe)
+
+
+def on_scene(psfs, nodes, side):
+    """Our operator over a whole scene, with its PSFs on a grid of these ``nodes``."""
+    places = np.stack(np.meshgrid(nodes, nodes, indexing="ij"), -1).reshape(-1, 2)
+    return ps.ShiftVaryingBlur(psfs, (side, side), positions=places, boundary="zero")
 
 
 def deepinv_low_rank(physics, rank=None):
@@ -31,9 +48,16 @@ def deepinv_tiles(physics):
     strides = range(-(-n // (side + 1)), -(-n // side))
     stride = next((s for s in strides if next_fast_len(2 * s + k - 1) == 2 * s + k - 1), strides[0])
     filters = physics.kernels.float().transpose(0, 1)[None]
-    return deepinv.physics.TiledSpaceVaryingBlur(
+    theirs = deepinv.physics.TiledSpaceVaryingBlur(
         filters, patch_size=2 * stride, stride=stride, blending_mode="linear", use_fft=True
     )
+
+    def gathered(x):
+        """Gathering is the transpose of scattering through the turned PSFs."""
+        turned = on_scene(physics.kernels.flip(2, 3), np.arange(1, side + 1) * stride - 0.5, n)
+        return physics.margin.crop(turned.A_adjoint(x))
+
+    return Blur(theirs.A, theirs.A_adjoint, gathered)
 
 
 def pylops_numba(physics):
@@ -44,25 +68,22 @@ def pylops_numba(physics):
     theirs = pylops.signalprocessing.NonStationaryConvolve2D(
         (n, n), psfs, nodes, nodes, engine="numba", dtype="float32"
     )
-    return (lambda x: theirs.matvec(np.asarray(x).ravel())), theirs.rmatvec
+    return Blur(
+        lambda x: theirs.matvec(np.asarray(x).ravel()),
+        theirs.rmatvec,
+        lambda x: on_scene(physics.kernels, nodes, n).A(x),
+    )
 
 
-def on_frame(blurred, physics):
-    """A peer's result on our frame. PyLops gives the whole scene, as a vector."""
-    if isinstance(blurred, torch.Tensor):
-        return blurred
-    return physics.margin.crop(torch.from_numpy(blurred).view(1, 1, *physics.margin.scene))
+def deepinv_terms(physics):
+    theirs = deepinv_low_rank(physics)
+    return Blur(theirs.A, theirs.A_adjoint, physics.observe)
 
 
-def _pair(operator):
-    return operator.A, operator.A_adjoint
-
-
-#: Each gives A and Aᵀ for one of our operators.
 OPERATORS = {
     "pnp-sv": ours,
-    "deepinv tiled": lambda physics: _pair(deepinv_tiles(physics)),
-    "deepinv low rank": lambda physics: _pair(deepinv_low_rank(physics)),
+    "deepinv tiled": deepinv_tiles,
+    "deepinv low rank": deepinv_terms,
     "PyLops": pylops_numba,
 }
 

@@ -10,26 +10,35 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
+import ducc0
 import numpy as np
 import peers
 import torch
 from measuring import WITH_PEAK, timed
-from torch.profiler import profile
 
 import pnp_sv as ps
 from pnp_sv.evaluation import problem, psnr
 from pnp_sv.kernels.compiler import torch_only
+from pnp_sv.physics import strips
 
 LENS = ps.SeidelLens.zemax_f5()
 CASES = [(256, 41), (512, 15), (512, 41), (512, 129), (1024, 41), (2048, 41), (4096, 41)]
 # Past these, a peer needs minutes or many gigabytes: pixels × taps, and pixels.
 LIMITS = {"PyLops": lambda n, k: (n * k) ** 2 < 2e9, "deepinv low rank": lambda n, k: n <= 1024}
-# The rms by which a peer's blur of a photograph may differ from ours. Their nodes lie a little
-# differently, and one gathers.
-AGREEMENT = 0.005
+# The rms by which a blur of a photograph may differ from ours. A low rank aims at half of this.
+AGREEMENT = 0.002
+DUCC = {
+    "rfft": ducc0.fft.r2c,
+    "fft": ducc0.fft.c2c,
+    "ifft": partial(ducc0.fft.c2c, forward=False),
+    "irfft": partial(ducc0.fft.c2r, forward=False),
+}
 RELEASES = {"0.2.0": "764fbb8"}
 # Run in a process of its own, on whichever release is in its path.
 SOLVING = """
@@ -66,12 +75,23 @@ def peak_memory():
     yield lambda: memory("VmHWM") - before
 
 
-def bare_seconds(function, *arguments):
-    """The time spent inside torch's FFTs."""
-    with profile() as run:
-        function(*arguments)
-    events = (event for event in run.key_averages() if event.key.startswith("aten::_fft"))
-    return sum(event.self_cpu_time_total for event in events) / 1e6
+def bare_transforms(function, x):
+    """The seconds that torch and ducc0 take for the FFTs of ``function`` alone, in cache."""
+    calls = Counter()
+
+    def recorded(name, lines, n=None):
+        calls[name, lines.shape, lines.dtype, n] += 1
+        return getattr(torch.fft, name)(lines, n)
+
+    with patch.multiple(strips, **{name: partial(recorded, name) for name in DUCC}):
+        function(x)
+    seconds = np.zeros(2)
+    for (name, shape, dtype, n), count in calls.items():
+        lines, last = torch.rand(shape, dtype=dtype), {"lastsize": n} if n else {}
+        by_ducc = partial(DUCC[name], axes=[-1], nthreads=torch.get_num_threads(), **last)
+        both = partial(getattr(torch.fft, name), lines, n), partial(by_ducc, lines.numpy())
+        seconds += [count * min(timed(one)[1] for _ in range(10)) for one in both]
+    return seconds
 
 
 def lens_field(side, k):
@@ -85,34 +105,32 @@ def operators(data):
     for side, k in CASES:
         x, seconds = torch.tensor(patchwork(data, side)).float()[None, None], {}
         with torch_only():
-            plain = normal(*peers.ours(lens_field(side, k)))
-            whole, floor = (
-                best_time(plain, x),
-                np.median([bare_seconds(plain, x) for _ in range(3)]),
-            )
-            expected = lens_field(side, k).observe(x)
+            plain = normal(peers.ours(lens_field(side, k)))
+            whole, floors = best_time(plain, x), bare_transforms(plain, x)
         del plain
         for name, build in peers.OPERATORS.items():
             if not LIMITS.get(name, lambda n, k: True)(side, k):
                 continue
             physics = lens_field(side, k)
             with peak_memory() as peak:
-                A, At = build(physics)
-                error = float((peers.on_frame(A(x), physics) - expected).square().mean().sqrt())
-                if error > AGREEMENT:
-                    raise RuntimeError(f"{name} differs from our blur by {error:.2g}")
-                seconds[name], forward = best_time(normal(A, At), x), best_time(A, x)
-                line = f"{error:.1e}, {1e3 * forward:.1f}, {1e3 * seconds[name]:.1f}"
-                line += f", {seconds[name] / seconds['pnp-sv']:.1f}, {peak():.0f}"
+                blur = build(physics)
+                result, _, used = torch.as_tensor(blur.A(x)).flatten(), normal(blur)(x), peak()
+            with torch_only():
+                error = float((result - blur.ours(x).flatten()).square().mean().sqrt())
+            if not error < AGREEMENT:
+                raise RuntimeError(f"{name} differs from our blur by {error:.2g}")
+            seconds[name], forward = best_time(normal(blur), x), best_time(blur.A, x)
+            line = f"{error:.0e}, {1e3 * forward:.1f}, {1e3 * seconds[name]:.1f}"
+            line += f", {seconds[name] / seconds['pnp-sv']:.1f}, {used:.0f}"
             if name == "pnp-sv":
-                line += f"; by torch {1e3 * whole:.1f} ms, of which FFTs {1e3 * floor:.1f} ms"
-                line += f"; {seconds[name] / floor:.2f} times those"
+                line += f"; by torch {1e3 * whole:.1f} ms; FFTs {(1e3 * floors).round(1)} ms"
+                line += f"; {seconds[name] / floors.min():.2f} times the faster"
             print(f"{side}, {k}, {name}: {line}", flush=True)
-            del A, At, physics
+            del blur, physics
 
 
-def normal(A, At):
-    return lambda x: At(A(x))
+def normal(blur):
+    return lambda x: blur.At(blur.A(x))
 
 
 def pictures(folder):

@@ -24,6 +24,7 @@ from pnp_sv.training.unrolled import Unrolled
 _DENSITIES = [(0.1, 1.9)]
 # The share of plain denoising in unrolled training, since other solvers may call the prior too.
 _PLAIN = 0.08
+_PSFS = 1000
 
 
 def train_denoiser(
@@ -59,7 +60,9 @@ def train_denoiser(
     if not isinstance(patches, Patches):
         patches = Patches(patches, channels=channels, size=patch, scenes=scenes)
 
-    loop = Unrolled(patches.size, min(400, batch * (schedule.steps or 400))) if unrolled else None
+    loop = (
+        Unrolled(patches.size, min(_PSFS, batch * (schedule.steps or _PSFS))) if unrolled else None
+    )
 
     def error(network: Trainable, rng: Generator, clean: Tensor, sigma: Tensor) -> Tensor:
         noise = torch.from_numpy(rng.standard_normal(clean.shape, dtype=np.float32))

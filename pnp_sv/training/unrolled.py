@@ -134,13 +134,13 @@ def _grain(light: Tensor, typical: Tensor, dark: float) -> Tensor:
 
 def random_psf(rng: Generator) -> np.ndarray:
     """``(41, 41)`` with unit sum: an aberrated lens, a spot with wings, or motion."""
-    psf = (_lens, _spot, _motion)[rng.choice(3, p=[0.55, 0.35, 0.1])](rng)
+    psf = (_lens, _spot, _motion)[rng.choice(3, p=[0.62, 0.3, 0.08])](rng)
     return psf / psf.sum()
 
 
 def _lens(rng: Generator) -> np.ndarray:
-    waves = rng.normal(0, rng.uniform(0.1, 1.2), 4)
-    f_number = 5 * np.exp(rng.uniform(-0.2, 1.3))
+    waves = rng.normal(0, rng.uniform(0.1, 2), 4)
+    f_number = 5 * np.exp(rng.uniform(-0.3, 1.3))
     waves *= min(1, 8 / f_number)  # Keeps the spot within its box.
     names = "defocus", "spherical", "coma", "astigmatism"
     lens = SeidelLens(f_number=f_number, **dict(zip(names, waves.tolist(), strict=True)))
