@@ -3,9 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pnp_sv as ps
+from tests.helpers import blurred, gaussian, photo
 
 PACKAGE = Path(ps.__file__).parent
 LAYERS = [
@@ -48,3 +50,16 @@ def test_info_does_not_import_torch(tmp_path):
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "Y 2, X 2" in done.stdout
     assert "torch" not in done.stderr.split()
+
+
+def test_deblur_imports_only_what_it_needs_and_gives_the_same_result(tmp_path):
+    psf = gaussian(9, 1.2)
+    y = blurred(photo(48), psf) + 0.01 * np.random.default_rng(0).standard_normal((48, 48))
+    ps.write_image(tmp_path / "y.tif", y), ps.write_image(tmp_path / "psf.tif", psf)
+    arguments = [sys.executable, "-X", "importtime", "-m", "pnp_sv", "deblur", "y.tif"]
+    arguments += ["--psf", "psf.tif", "-o", "x.tif", "--device", "cpu"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True, cwd=tmp_path)
+    heavy = {"deepinv", "torchvision", "matplotlib", "astropy", "dask", "zarr", "scipy.signal"}
+    assert not heavy & set(done.stderr.split())
+    expected = ps.DPIR(ps.ShiftVaryingBlur(psf, y.shape)).reconstruct(y)
+    np.testing.assert_allclose(ps.read_image(tmp_path / "x.tif").data, expected, atol=1e-3)

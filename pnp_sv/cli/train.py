@@ -44,6 +44,10 @@ def denoiser(
         bool, option("Train inside DPIR, on random blurs. Best with --start.", "--unrolled")
     ] = False,
     start: Annotated[Path | None, option("Weights to begin from.")] = None,
+    widths: Annotated[
+        tuple[int, int, int] | None,
+        option("The channels of each level. By default those of --start, or 48 64 96."),
+    ] = None,
     learning_rate: float = 1.2e-3,
     batch: Annotated[int, option("Patches a step.", min=1)] = 4,
     patch: Annotated[int, option("Their side, in pixels.", min=16)] = 80,
@@ -59,7 +63,7 @@ def denoiser(
     settings = o.values(ctx, "channels", "layer", "search", "unrolled", "batch", "patch", "scenes")
     with _training(ctx, learning_rate, [start, *(images or [])]) as common:
         planes = read_planes(images or [])
-        ps.training.train_denoiser(planes, output, start=start, **settings, **common)
+        ps.training.train_denoiser(planes, output, start=start, widths=widths, **settings, **common)
 
 
 @app.command()

@@ -60,6 +60,8 @@ class BandNet(Backbone):
         design: str = "bands",
         guided: bool = False,
     ) -> None:
+        if len(widths) != len(blocks) or any(width < 8 or width % 8 for width in widths):
+            raise ValueError(f"got the widths {widths}; give {len(blocks)} multiples of 8")
         named = {"design": design} | ({"guided": True} if guided else {})
         super().__init__(channels, Block, widths=widths, blocks=blocks, **named)
         self.head = nn.Conv2d(4 * _BANDS * channels, widths[0], 3, padding=1)

@@ -1,7 +1,6 @@
 """What trainable denoisers share: their settings, and their file."""
 
 from collections.abc import Mapping
-from operator import le
 from typing import Any
 
 import torch
@@ -28,18 +27,18 @@ class Trainable(nn.Module, Prior):
         self.channels, self.settings = channels, {"channels": channels, **settings}
 
     def start_from(self, other: "Trainable") -> None:
-        """Take another network's weights. A gray one fills the luminance path of a colour one, and
-        a narrower one the first channels of a wider one. Layers that it lacks stay as they are.
+        """Take the weights that another network of this design has in common with this one.
+
+        Luminance comes first among the colours, so gray and colour networks can start each other.
         """
         own, given = self.state_dict(), other.state_dict()
-        fits = (
-            name in own and all(map(le, weight.shape, own[name].shape))
-            for name, weight in given.items()
-        )
-        if type(other) is not type(self) or other.channels > self.channels or not all(fits):
+        if type(other) is not type(self) or any(
+            other.settings.get(name) != self.settings.get(name) for name in ("layer", "blocks")
+        ):
             raise ValueError(f"cannot start a network of {self.settings} from {other.settings}")
-        for name, weight in given.items():
-            own[name].mul_(0.3)[tuple(map(slice, weight.shape))] = weight
+        for name in own.keys() & given.keys():
+            common = tuple(map(slice, map(min, own[name].shape, given[name].shape)))
+            own[name].mul_(0.3)[common] = given[name][common]
 
     def save(self, path: StrPath, training: Mapping[str, Any] | None = None) -> None:
         """Write the weights at half precision, with a record of how they were trained."""

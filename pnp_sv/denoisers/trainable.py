@@ -1,6 +1,6 @@
 """The denoisers that can be trained, by the name of their layer or from their file."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,7 @@ from pnp_sv.storage import load_tensors
 
 #: Layers that work on the image, and so need no backbone.
 WHOLE = {"svt": LearnedThresholds}
-# The finest level of a colour network has three times as many values to carry.
-_WIDTHS = (48, 64, 96), (64, 80, 96)
+_AROUND_A_LAYER = {"widths": (32, 48), "blocks": (1, 2)}
 
 
 def list_layers() -> list[str]:
@@ -29,23 +28,37 @@ def check_layer(layer: str) -> None:
         raise ValueError(f"got the layer {layer!r}; use one of {', '.join(list_layers())}")
 
 
-def new_network(channels: int = 1, layer: str | None = None, guided: bool = False) -> Trainable:
-    """The bundled denoiser's network or, given a ``layer``, a small one around that."""
-    if layer is None:
-        return BandNet(channels=channels, widths=_WIDTHS[channels == 3], guided=guided)
-    check_layer(layer)
-    if layer in WHOLE:
-        return WHOLE[layer](channels=channels, layer=layer)
-    return UNet(channels=channels, widths=(32, 48), blocks=(1, 2), layer=layer)
+def new_network(
+    channels: int = 1,
+    layer: str | None = None,
+    *,
+    start: Trainable | None = None,
+    widths: Sequence[int] | None = None,
+    guided: bool = False,
+) -> Trainable:
+    """The bundled denoiser's network or, given a ``layer``, a small one around that.
 
-
-def network_from(start: Trainable, channels: int, layer: str | None, guided: bool) -> Trainable:
-    """A network that begins with the weights of ``start``, and keeps its design by default."""
-    if layer is None and not isinstance(start, BandNet) and start.axes == 2:
-        network = type(start)(**start.settings | {"channels": channels})
-    else:
-        network = new_network(channels, layer, guided or start.settings.get("guided", False))
-    network.start_from(start)
+    With a ``start``, it begins with those weights, and by default has that design. Only the
+    bundled design can be ``guided``.
+    """
+    settings: dict[str, Any] = {}
+    if layer is not None:
+        check_layer(layer)
+        settings = {"layer": layer} | ({} if layer in WHOLE else _AROUND_A_LAYER)
+    elif start is None:
+        settings = {"design": "bands"}
+    elif start.axes == 2:
+        settings = dict(start.settings)
+    settings |= {"guided": True} if guided and "design" in settings else {}
+    if widths is not None:
+        if "design" not in settings:
+            raise ValueError(
+                "got widths for another network than the bundled design; leave them out"
+            )
+        settings["widths"] = widths
+    network = _class_of(settings)(**settings | {"channels": channels})
+    if start is not None:
+        network.start_from(start)
     return network
 
 

@@ -95,6 +95,7 @@ def _fused(
         out,
         zeros,
         x.new_empty(torch.get_num_threads(), layer.scratch),
+        4 * torch.get_num_threads(),  # Long runs of tiles, yet enough to share out evenly.
         *_grid(x),
         layer=layer,
         finish=None if other is None else finish,

@@ -104,6 +104,13 @@ class Grid(NamedTuple):
     def tiles(self) -> Value:
         return self.planes * ((self.height + 3) // 4) * ((self.width + 3) // 4)
 
+    def groups(self, thread: Thread, shares: Value) -> Iterator[Value]:
+        """The first tile of each of a thread's groups. It takes one of the ``shares`` at a time."""
+        count = (self.tiles + (GROUP - 1)) // GROUP
+        for share in thread.tasks(shares):
+            for group in loop(count * (share + 1) // shares, start=count * share // shares):
+                yield group * GROUP
+
     def pixels(self, tile: Value, rim: int = 0, ahead: Index = 0) -> list[Pixel]:
         """Those of a tile with a ``rim``, so many planes ``ahead``."""
         down, across = (self.height + 3) // 4, (self.width + 3) // 4
@@ -178,6 +185,7 @@ def convolve(
     out: Floats,
     zeros: Floats,
     scratch: Floats,
+    shares: Integer,
     planes: Integer,
     depth: Integer,
     height: Integer,
@@ -215,8 +223,7 @@ def convolve(
             value = where(other.load(at) > 0, value, value * finish)
         out.store(at, value)
 
-    for group in thread.tasks((grid.tiles + (GROUP - 1)) // GROUP):
-        first = group * GROUP
+    for first in grid.groups(thread, shares):
         count = minimum(grid.tiles - first, GROUP)
         for tile in loop(count):
             _transform_input(x, zeros, Matrix(slots.at(tile, 1), pitch), grid, first + tile, layer)

@@ -1,10 +1,11 @@
 """The recipe for trainable denoisers."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from pnp_sv.denoisers.layers.adaptive_weights import DensityConv
 from pnp_sv.denoisers.network import Trainable
-from pnp_sv.denoisers.trainable import load_network, network_from, new_network
+from pnp_sv.denoisers.trainable import load_network, new_network
 from pnp_sv.devices import pick_device
 from pnp_sv.training.images import Patches
 from pnp_sv.training.trainer import Report, Schedule, seeded, train, train_and_save
@@ -34,6 +35,7 @@ def train_denoiser(
     *,
     channels: int = 1,
     layer: str | None = None,
+    widths: Sequence[int] | None = None,
     search: int = 7,
     unrolled: bool = False,
     start: Path | None = None,
@@ -47,13 +49,18 @@ def train_denoiser(
     """Train on ``(1 or 3, H, W)`` ``images`` and on synthetic scenes, and save the weights.
 
     The score is the PSNR at σ = 25/255 on held-out images. ``start`` names weights to begin from.
+    ``widths`` are the channels of the network's three levels.
     With a ``layer``, the network is a small one around that. For ``"density"``, about ``search``
     trial runs come first, each on a fifth of the budget. Several runs can share one `Patches`.
 
     ``unrolled`` trains a denoiser further as DPIR's prior. The score is then DPIR's PSNR.
     """
-    build = new_network if start is None else partial(network_from, load_network(start))
-    network = seeded(partial(build, channels, layer, unrolled), schedule.seed)
+    design: dict[str, Any] = {
+        "start": start and load_network(start),
+        "widths": widths,
+        "guided": unrolled,
+    }
+    network = seeded(partial(new_network, channels, layer, **design), schedule.seed)
     where = pick_device(device)
     network.to(where)
     patches = images

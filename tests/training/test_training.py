@@ -6,10 +6,13 @@ import pytest
 import torch
 
 import pnp_sv as ps
+from pnp_sv.denoisers.prior import Guide
 from pnp_sv.denoisers.trainable import load_network, new_network
 from pnp_sv.evaluation import psnr
 from pnp_sv.training import Schedule, train_denoiser
 from pnp_sv.training.muon import Muon
+from pnp_sv.training.symmetry import symmetric
+from pnp_sv.training.trainer import seeded
 from tests.helpers import photo
 
 TINY = {"batch": 2, "patch": 32, "scenes": 2}
@@ -118,3 +121,37 @@ def test_weights_of_every_format_version_give_their_recorded_result(folder):
         torch.arange(30.0).view(1, 1, 6, 5) % 7, 2.0
     )
     np.testing.assert_allclose(result[0, 0], np.loadtxt(folder / "denoiser.txt"), atol=1e-4)
+
+
+def test_training_keeps_a_network_symmetric_and_moves_every_weight(tmp_path):
+    images, schedule = {"photo": photo(48)[None]}, Schedule(steps=4, warmup=1)
+    small = {"batch": 1, "patch": 44, "scenes": 0, "widths": (16, 16, 16), "unrolled": True}
+    network = train_denoiser(images, tmp_path / "w", schedule, **small)
+    first = seeded(lambda: new_network(widths=(16, 16, 16), guided=True), 0)
+    with symmetric(first):
+        assert not any(map(torch.equal, first.parameters(), network.parameters()))
+    x = torch.tensor(photo(24)).float()[None, None]
+
+    def guided(x):
+        return network(x, 0.05, Guide(x / 9, 0.01, 0, True)).detach()
+
+    assert (guided(x) - x).abs().max() > 0.005
+    torch.testing.assert_close(guided(x.rot90(1, (2, 3))), guided(x).rot90(1, (2, 3)))
+    torch.testing.assert_close(guided(x.mT), guided(x).mT)
+
+
+@pytest.mark.parametrize("unrolled", [False, True])
+def test_weights_of_an_earlier_design_can_be_trained_further(tmp_path, unrolled):
+    start = Path(__file__).parents[1] / "data/format-1/denoiser.safetensors"
+    small = {"batch": 1, "patch": 44, "scenes": 0, "unrolled": unrolled, "start": start}
+    train_denoiser({"photo": photo(48)[None]}, tmp_path / "w", Schedule(steps=2), **small)
+    x, networks = (
+        torch.tensor(photo(24)).float()[None, None],
+        map(load_network, (start, tmp_path / "w")),
+    )
+    before, after = (network(x, 0.1) for network in networks)
+    assert 0 < (after - before).abs().max() < 0.01
+
+
+def test_widths_that_symmetry_cannot_have_are_refused(run):
+    run("train", "denoiser", "-o", "w", "--widths", 48, 60, 96, refused="multiples of 8")

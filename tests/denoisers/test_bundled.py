@@ -1,0 +1,57 @@
+"""What the bundled priors promise, in their loop and outside it."""
+
+import numpy as np
+import pytest
+import skimage
+import torch
+
+import pnp_sv as ps
+from pnp_sv.denoisers.prior import Guide
+from pnp_sv.evaluation import psnr
+from tests.helpers import blurred, gaussian
+
+PSF = gaussian(15, 1.6)
+GRAIN = np.random.default_rng(0).standard_normal((3, 96, 96))
+PHOTO = skimage.data.astronaut()[60:156, 170:266].transpose(2, 0, 1) / 255
+
+
+def restore(y, **settings):
+    return ps.DPIR(ps.ShiftVaryingBlur(PSF, y.shape[1:]), **settings).reconstruct(y)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("name", ["unet", "unrolled"])
+def test_they_commute_with_flips_and_turns(name, channels):
+    denoise, x = (
+        ps.get_denoiser(name, channels),
+        torch.tensor(PHOTO + 0.05 * GRAIN)[None, :channels],
+    )
+    for move in (lambda x: x.rot90(1, (2, 3)), lambda x: x.flip(2)):
+        torch.testing.assert_close(
+            denoise(move(x), 0.05), move(denoise(x, 0.05)), atol=1e-3, rtol=0
+        )
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("sigma", [0.002, 0.02, 0.1])
+def test_no_texture_is_drawn_from_noise(channels, sigma):
+    x = restore(0.5 + sigma * GRAIN[:channels], noise=sigma, data_range=(0, 1))
+    assert x.std() < 0.15 * sigma
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_half_the_true_noise_does_little_harm(channels):
+    x = PHOTO[:channels]
+    y = np.stack([blurred(plane, PSF) for plane in x]) + 0.02 * GRAIN[:channels]
+    assert psnr(restore(y, noise=0.01), x) > psnr(restore(y, noise=0.02), x) - 1
+
+
+def test_a_guide_is_cut_into_the_same_tiles_as_the_image():
+    denoise, x = ps.get_denoiser("unrolled"), torch.tensor(PHOTO + 0.05 * GRAIN).float()
+    x = x[None, :2, :24].repeat(1, 1, 1, 9)
+    guide = Guide(0.03 * x.flip(3), 0.02, 1, False)
+    whole = denoise.network(
+        x.transpose(0, 1), 0.05, guide._replace(change=guide.change.transpose(0, 1))
+    )
+    assert (denoise(x, 0.05, guide) - whole.transpose(0, 1)).abs().max() < 0.004
+    assert (denoise(x, 0.05, guide) - denoise(x, 0.05)).abs().max() > 0.02
