@@ -1,4 +1,4 @@
-"""The network behind the bundled denoisers of images."""
+"""The network behind the bundled plain denoiser of images."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A small U-Net around any of the layers, in which they can be compared."""
+"""The U-Net behind the ``unrolled`` prior, and the backbone for every layer."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from pnp_sv.denoisers.backbone import Backbone
 from pnp_sv.denoisers.layers import LAYERS
 from pnp_sv.denoisers.planes import OPPONENT, mix_colours
+from pnp_sv.kernels.convolution import Conv, convolve
 
 _LOCAL_MEAN = 7
 _LARGEST_NOISE = 8
 
 
 class Block(nn.Module):
-    """A layer and a convolution on a residual branch.
+    """A layer and a convolution on a residual branch. Without gradients, it overwrites its input.
 
     The ReLU leaks: plain ones in the deep levels, which are of little use early in training,
     switch off for good.
@@ -29,7 +30,7 @@ class Block(nn.Module):
         self.second.weight.data *= 0.3
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.add(x, self.second(F.leaky_relu_(self.first(x), 0.15)), alpha=0.3)
+        return convolve(self.first(x), 0.3 * self.second.weight, slope=0.15, onto=x)
 
 
 class UNet(Backbone):
@@ -53,10 +54,10 @@ class UNet(Backbone):
         named = {"layer": layer} if layer else {}
         block = partial(Block, layer=layer or "conv")
         super().__init__(channels, block, widths=widths, blocks=blocks, **named)
-        self.head = nn.Conv2d(4 * channels, widths[0], 3, padding=1)
-        self.filters = nn.Conv2d(4 * channels, widths[0], 3, padding=1, bias=False)
+        self.head = Conv(4 * channels, widths[0])
+        self.filters = Conv(4 * channels, widths[0], bias=False)
         self.gate = nn.Conv2d(widths[0], widths[0], 1)
-        self.tail = nn.Conv2d(widths[0], 4 * channels, 3, padding=1, bias=False)
+        self.tail = Conv(widths[0], 4 * channels, bias=False)
         self.tail.weight.data *= 0.1
         self.channels_last()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from pnp_sv.kernels import winograd
 from pnp_sv.kernels.compiler import serves
@@ -35,6 +35,16 @@ def convolve(
     if torch.is_grad_enabled() and any(part.requires_grad for part in given):
         return _Fused.apply(x, weight, bias, onto, slope)
     return _fused(x, weight, bias, slope, onto, "add", in_place=True)
+
+
+class Conv(nn.Conv2d):
+    """A 3×3 convolution that keeps an image's size."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        super().__init__(inputs, outputs, 3, padding=1, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return convolve(x, self.weight, self.bias)
 
 
 def _by_torch(

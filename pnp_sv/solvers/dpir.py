@@ -15,7 +15,7 @@ class DPIR(HQSplitting):
     """Zhang et al., "Plug-and-Play Image Restoration with Deep Denoiser Prior".
 
     σ falls geometrically from 49/255 to the noise level, and each iteration shows the denoiser
-    another of the image's eight flips and rotations, or a bundled one another shift. The settings
+    another of the image's eight flips and rotations, or a guided one another shift. The settings
     are those of `HQSplitting`; ``trade_off=0.23`` gives the paper's λ at every noise level.
 
     The default prior is ``"unrolled"``, which was trained in this very loop and needs fewer

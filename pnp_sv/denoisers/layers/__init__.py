@@ -13,9 +13,10 @@ from pnp_sv.denoisers.layers.channel_attention import ChannelSpatialAttention
 from pnp_sv.denoisers.layers.kernels import CoordConv, KernelConv, RadialBasis
 from pnp_sv.denoisers.layers.low_rank import LowRankConv
 from pnp_sv.denoisers.layers.self_attention import NonLocalBlock, WindowAttention
+from pnp_sv.kernels.convolution import Conv
 
 LAYERS: dict[str, Callable[[int], nn.Module]] = {
-    "conv": lambda width: nn.Conv2d(width, width, 3, padding=1),
+    "conv": lambda width: Conv(width, width),
     "lowrank": LowRankConv,
     "density": DensityConv,
     "dynamic": DynamicConv,
