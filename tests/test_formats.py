@@ -11,6 +11,7 @@ import pnp_sv as ps
 from pnp_sv.networks import Trained
 from pnp_sv.storage import load_tensors
 from pnp_sv.training import Schedule, train_denoiser
+from pnp_sv.training.images import Patches
 
 
 @pytest.fixture(
@@ -48,7 +49,10 @@ def test_a_restoration_network(folder):
     assert_recorded(trained.network(y, torch.ones_like(y))[0, 0, ::48, ::48], file, atol=1e-2)
 
 
-def test_a_checkpoint_resumes_to_the_weights_of_the_unbroken_run(folder, tmp_path):
+def test_a_checkpoint_resumes_to_the_weights_of_the_unbroken_run(folder, tmp_path, monkeypatch):
+    # The synthetic scenes differ between releases, so these are the patches that its run drew.
+    patches, draw = iter(torch.tensor(np.load(folder / "checkpoint-patches.npy"))), Patches.draw
+    monkeypatch.setattr(Patches, "draw", lambda *given: draw(*given).copy_(next(patches)))
     file, steps = folder / "checkpoint.safetensors", []
     network = train_denoiser(
         {},

@@ -32,7 +32,7 @@ class RED(PlugAndPlay):
         sigma: The denoiser's fixed σ, as a share of the intensity range. By default it follows
             the noise.
         rho: The weight of the prior. By default it follows the noise.
-        tolerance: Stop when an iteration moves x by less than this share of σ.
+        tolerance: Stop when an iteration moves the frame by less than this share of σ.
 
     See `Solver` and `PlugAndPlay` for the other settings.
     """
@@ -76,7 +76,8 @@ class RED(PlugAndPlay):
         for k, ((x, _, accurate), seen, denoised) in enumerate(iterates):
             residual = problem.residual(x)
             prior = rho / 2 * float((seen * _pull(problem, seen, denoised)).sum())
-            converged = k > 0 and rms(x - previous) < enough
+            # The data hardly hold the margin, where a prior can go on drifting.
+            converged = k > 0 and rms(problem.model.crop(x - previous)) < enough
             objective = problem.data_term(residual) + prior
             yield Step(problem.project(x), converged, residual, objective, accurate, settings)
             previous = x
