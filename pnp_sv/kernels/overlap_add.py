@@ -54,7 +54,7 @@ def axis_tables(segments: Sequence[tuple[int, Window, Window]]) -> tuple[Tensor,
         for (start, offset, weights), scale in (source, 1 / size), (target, 1):
             fields += [start, len(weights), offset, stored(floats, weights * scale)]
     integers[0][:] = len(segments), max(sizes), sum(sizes), *fields
-    return torch.tensor(np.concatenate(integers)).long(), torch.tensor(
+    return torch.from_numpy(np.concatenate(integers)).long(), torch.from_numpy(
         np.concatenate(floats)
     ).float()
 

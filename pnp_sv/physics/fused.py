@@ -147,7 +147,8 @@ def _gains(band: Band, rows: Sequence[Segment], depths: Sequence[Segment], lanes
     frequencies, deep = torch.from_numpy(np.concatenate(across)), _order(depths)
     channels, parts = len(band.spectra[0]), 1 + band.spectra[0].is_complex()
     sizes = [row.size for row in rows]
-    gains = torch.empty(channels, len(frequencies) // lanes, sum(sizes), len(deep), parts, lanes)
+    shape = channels, len(frequencies) // lanes, sum(sizes), len(deep), parts, lanes
+    gains = band.spectra[0].new_empty(shape, dtype=torch.float32)
     for row, spectra, target in zip(rows, band.spectra, gains.split(sizes, 2), strict=True):
         order = (_order([row])[:, None] * len(deep) + deep).flatten()
         # A block at a time, since a volume's spectra are too large to copy whole.

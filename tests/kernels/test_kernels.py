@@ -132,6 +132,16 @@ def test_the_fused_blur_carries_gradients_and_refuses_other_shapes():
         physics.observe(x)
 
 
+def test_the_default_dtype_of_torch_does_not_reach_the_kernels():
+    physics, x = ps.ShiftVaryingBlur(random(2, 2, 5, 4).abs(), (12, 9)), random(1, 1, 12, 9)
+    torch.set_default_dtype(torch.float64)
+    try:
+        result = physics.A(x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_near([result], [physics.A(x.double())])
+
+
 def test_threads_of_the_user_can_share_an_operator():
     physics = ps.ShiftVaryingBlur(random(3, 3, 9, 9).abs(), (90, 80))
     images = random(16, 1, 1, 90, 80)
