@@ -38,7 +38,7 @@ def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     os.environ.setdefault("PNP_SV_WITHOUT_DEEPINV", "1")
     # Imports make many objects and no garbage. Searching them for it, then and again at the exit,
-    # would take a quarter of a short run.
+    # would slow a short run.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         app(prog_name="pnp-sv")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pnp_sv.denoisers.backbone import Backbone
 from pnp_sv.denoisers.planes import OPPONENT, mix_colours
 from pnp_sv.denoisers.prior import Guide
-from pnp_sv.kernels.convolution import convolve
+from pnp_sv.kernels.convolution import Conv, convolve
 
 _BANDS = 4
 _LARGEST_NOISE = 8
@@ -27,13 +27,12 @@ class Block(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.first = nn.Conv2d(width, width, 3, padding=1)
+        self.first = Conv(width, width)
         self.second = nn.Conv2d(width, width, 3, padding=1, bias=False)
         self.second.weight.data *= 0.3
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = convolve(x, self.first.weight, self.first.bias)
-        return convolve(hidden, self.second.weight, slope=_SLOPE, onto=x)
+        return convolve(self.first(x), self.second.weight, slope=_SLOPE, onto=x)
 
 
 class BandNet(Backbone):
@@ -65,7 +64,7 @@ class BandNet(Backbone):
         named = {"design": design} | ({"guided": True} if guided else {})
         super().__init__(channels, Block, widths=widths, blocks=blocks, **named)
         self.head = nn.Conv2d(4 * _BANDS * channels, widths[0], 3, padding=1)
-        self.tail = nn.Conv2d(widths[0], 4 * _BANDS * channels, 3, padding=1)
+        self.tail = Conv(widths[0], 4 * _BANDS * channels)
         self.tail.weight.data *= 0.1
         if guided:
             self.change = nn.Conv2d(4 * channels, widths[0], 3, padding=1, bias=False)
@@ -95,7 +94,7 @@ class BandNet(Backbone):
             change = mix_colours(guide.change, OPPONENT) * (2 / sigma)
             seen = torch.cat([seen, F.pad(change, padding)], 1)
         features = self.through_levels(convolve(_cells(_compressed(seen)), weight, bias))
-        said = convolve(features, self.tail.weight, self.tail.bias)
+        said = self.tail(features)
 
         said, bands = (part.unflatten(1, (-1, _BANDS)) for part in (_pixels(said), bands))
         noise = said[:, :, -1] + (said[:, :, :-1].sigmoid() * bands[:, :, :-1]).sum(2)
