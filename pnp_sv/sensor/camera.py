@@ -1,5 +1,6 @@
 """What belongs to the instrument and not to the scene: its noise, offset and PSFs' error."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,9 @@ from pnp_sv.sensor.likelihood import INDEPENDENT, Fit, Terms, first_guess, fit_s
 from pnp_sv.sensor.noise import PoissonGaussian
 from pnp_sv.sensor.offset import fit_offset
 from pnp_sv.sensor.sample import Sample
-from pnp_sv.sensor.spectra import spectra_of
+from pnp_sv.sensor.spectra import Spectra, spectra_of
+
+logger = logging.getLogger("pnp_sv")
 
 # Small blocks find the flat places that show noise. Large ones resolve the zeros of a PSF's
 # spectrum, which a wrong PSF has in the wrong places.
@@ -19,6 +22,9 @@ _NOISE_SIDE, _ERROR_SIDE = 16, 64
 # The blocks' scenes explain part of the noise, and more if it is smooth like them. A solver
 # does best, in simulations, if the fit is taken to keep these shares of it at these decays.
 _DECAYS, _KEPT = (4, 20), (0.98, 0.45)
+# For a lower bound on the noise: the share of a measured variance that is certain, and how many
+# times its mean power a scene may have in its finest detail.
+_CERTAIN, _BLUEST = 0.92, 2.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +53,7 @@ class Camera:
 
 
 def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen: bool) -> Camera:
-    """A ``noise`` that is given is used as given. Without ``screen``, only the noise is sought."""
+    """Without ``screen``, only the noise is sought, and one that is given is used as given."""
     given = noise or PoissonGaussian(0)
     stripes = tuple(
         patterns.stripe_deviation([colours.lines(s.y, s.model, axis) for s in samples], axis)
@@ -88,6 +94,10 @@ def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen:
         white = max(rounding, float(np.median([sample.blocking for sample in samples])) ** 2)
         camera = _with_noise(camera, fit, darkest, float(blocks.levels.mean()), white)
     else:
+        if excess := _unexplained(blocks, noise.variance(darkest + blocks.levels)):
+            noise = replace(noise, read_noise=(noise.read_noise**2 + excess) ** 0.5)
+            logger.warning("the image has more noise than was given, by at least %.3g", excess**0.5)
+            camera = replace(camera, noise=noise)
         terms = Terms(float(noise.variance(np.array(darkest))), noise.gain)
         fit, white = fit_spectra(blocks, terms, ()), 0.0
     if seek_offset:
@@ -99,6 +109,21 @@ def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen:
         error = operator_error.fitted(blocks, fit.terms, white, model)
         camera = replace(camera, operator_error=max(error, camera.operator_error))
     return camera
+
+
+def _unexplained(blocks: Spectra, variances: np.ndarray) -> float:
+    """The least white variance that the blocks have beyond their ``variances``.
+
+    It shows at the frequencies that the PSF passes least. No scene puts much more there than a
+    white one of the block's whole power does.
+    """
+    passed = blocks.passed * blocks.squared_frequency
+    scene = _BLUEST * passed * (blocks.power.sum(1) / (passed.sum(1) + 1e-300))[:, None]
+    quiet = passed <= np.quantile(passed, 0.25, 1)[:, None]
+    # A periodogram's median is ln 2 of its mean. This quantile is three standard errors below it.
+    sure = max(0.5 - 1.5 / (INDEPENDENT * quiet.sum()) ** 0.5, 0)
+    excess = _CERTAIN * blocks.power / np.log(2) - scene - variances[:, None]
+    return max(float(np.quantile(excess[quiet], sure)), 0.0)
 
 
 def _with_noise(camera: Camera, fit: Fit, darkest: float, level: float, white: float) -> Camera:

@@ -52,7 +52,7 @@ class Solver(ABC):
             scene, a list of ours. y is then a list too, and ``noise``, ``background``,
             ``saturation`` and ``weights`` may be. The attributes keep those of the first frame.
         noise: A standard deviation in the units of y, or a `PoissonGaussian`. By default it is
-            estimated from each image.
+            estimated from each image. ``screen`` raises one that the image shows to be too low.
         strength: Regularise as though the noise were this many times larger.
         iterations: How many to run at most. By default the solver decides.
         resolution: Restore to a round Gaussian spot of this FWHM in pixels, the same across the

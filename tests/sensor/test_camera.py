@@ -30,6 +30,23 @@ def test_the_heavy_tailed_score_has_no_bias_on_pure_noise():
     assert mean == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.parametrize("given", [0.002, 0.01, ps.PoissonGaussian(1e-4, 0.001)])
+def test_too_low_a_noise_is_raised_to_nearly_the_true_one(given, caplog):
+    y = LIGHT + 0.02 * GRAIN
+    assert 0.85 * 0.02 < camera(y, noise=given).noise.variance(y.mean()) ** 0.5 < 0.02
+    assert "more noise than was given" in caplog.text
+    assert camera(y, noise=0.002, screen=False).noise.read_noise == 0.002
+
+
+@pytest.mark.parametrize("width", [0.3, 0.7, 3])
+@pytest.mark.parametrize("side", [16, 40, 192])
+@pytest.mark.parametrize("scene", [SCENE, 1 + GRAIN.T / 4, 5.0 * (GRAIN.T > 2.3)])
+def test_no_scene_is_taken_for_more_noise_than_is_given(scene, side, width):
+    psf = gaussian(21, width)
+    y = (blurred(scene, psf) + 0.002 * GRAIN)[:side, :side]
+    assert camera(y, psf, noise=0.002).noise.read_noise == 0.002
+
+
 @pytest.mark.parametrize("width", [0.7, 1.4, 3])
 @pytest.mark.parametrize("sigma", [0.002, 0.01, 0.05])
 def test_white_noise_is_measured(sigma, width):
