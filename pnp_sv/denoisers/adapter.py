@@ -68,11 +68,12 @@ class NetworkDenoiser(nn.Module, Prior):
         def denoise(tile: Tensor) -> Tensor:
             height, width = tile.shape[2:]
             padding = 0, -width % self.multiple, 0, -height % self.multiple
-            image, *change = F.pad(tile, padding, mode="replicate").split(self.channels, 1)
-            own = [guide._replace(change=change[0])] if guide else []
+            image, *maps = F.pad(tile, padding, mode="replicate").split(self.channels, 1)
+            own = [guide._replace(change=maps[0], beyond=maps[1])] if guide else []
             return self.network(image, levels.flatten(), *own)[..., :height, :width]
 
-        return in_tiles(denoise, torch.cat([x, self._regrouped(guide.change)], 1) if guide else x)
+        maps = [guide.change, guide.beyond] if guide else []
+        return in_tiles(denoise, torch.cat([x, *map(self._regrouped, maps)], 1))
 
 
 def in_tiles(

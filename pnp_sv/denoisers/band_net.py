@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class BandNet(Backbone):
     """
 
     guidable = True
-    firsts, lasts = ("head", "change"), ("tail",)
+    firsts, lasts = ("head", "beyond", "change"), ("tail",)
 
     def __init__(
         self,
@@ -69,6 +70,8 @@ class BandNet(Backbone):
         if guided:
             self.change = nn.Conv2d(4 * channels, widths[0], 3, padding=1, bias=False)
             self.change.weight.data *= 0.1
+            self.beyond = nn.Conv2d(4, widths[0], 3, padding=1, bias=False)
+            self.beyond.weight.data *= 0.1
             self.stage = nn.Parameter(torch.zeros(widths[0], 4))
         self.guided = guided
         self.channels_last()
@@ -84,7 +87,7 @@ class BandNet(Backbone):
         guide = guide if self.guided else None
         if guide:
             stage = [1, math.log(sigma.mean() / guide.noise) / 2, math.log(guide.noise / 0.01) / 2]
-            weight = torch.cat([weight, self.change.weight], 1)
+            weight = torch.cat([weight, self.beyond.weight, self.change.weight], 1)
             bias, sigma = bias + self.stage @ x.new_tensor([*stage, guide.last]), _ERROR * sigma
 
         bands = F.pad(_octaves(mix_colours(x, OPPONENT)) / sigma, padding)
@@ -92,9 +95,10 @@ class BandNet(Backbone):
         seen = bands * torch.arange(1, _BANDS + 1).to(x).repeat(self.channels).view(-1, 1, 1)
         if guide:
             change = mix_colours(guide.change, OPPONENT) * (2 / sigma)
-            seen = torch.cat([seen, F.pad(change, padding)], 1)
-        features = self.through_levels(convolve(_cells(_compressed(seen)), weight, bias))
-        said = self.tail(features)
+            seen = torch.cat([seen, F.pad(torch.cat([guide.beyond[:, :1], change], 1), padding)], 1)
+        seen = _cells(_compressed(seen))
+        weight = F.pad(weight, (0, 0, 0, 0, 0, seen.shape[1] - weight.shape[1]))
+        said = self.tail(self.through_levels(convolve(seen, weight, bias)))
 
         said, bands = (part.unflatten(1, (-1, _BANDS)) for part in (_pixels(said), bands))
         noise = said[:, :, -1] + (said[:, :, :-1].sigmoid() * bands[:, :, :-1]).sum(2)
@@ -119,12 +123,16 @@ def _octaves(x: Tensor) -> Tensor:
 def _compressed(contrast: Tensor) -> Tensor:
     """Linear about the noise, and logarithmic far above it."""
     # log1p is ten times slower, and exact only where that does not matter.
-    return 2 * (1 + contrast.abs() / 4).log().copysign(contrast)
+    return contrast.abs().div_(4).add_(1).log_().mul_(2).copysign_(contrast)
 
 
 def _cells(x: Tensor) -> Tensor:
-    """Each 2×2 pixels as channels, which lie side by side in memory."""
-    return F.pixel_unshuffle(x, 2).contiguous(memory_format=torch.channels_last)
+    """Each 2×2 pixels as channels side by side in memory, with zeros up to a multiple of 16."""
+    count, planes, height, width = x.shape
+    cells = x.new_zeros(count, height // 2, width // 2, planes + -planes % 4, 2, 2)
+    for row, col in product(range(2), repeat=2):  # Far faster than pixel_unshuffle.
+        cells[..., :planes, row, col] = x[..., row::2, col::2].movedim(1, -1)
+    return cells.flatten(3).movedim(-1, 1)
 
 
 def _pixels(cells: Tensor) -> Tensor:

@@ -81,7 +81,8 @@ class HQSplitting(PlugAndPlay):
             )
             prior: Any = self.prior_at(problem, k)
             if prior.guidable:
-                guide = Guide(near.evened(fit.x - ahead, power), problem.sigma, k, k == count - 1)
+                change = near.evened(fit.x - ahead, power)
+                guide = Guide(change, problem.beyond, problem.sigma, k, k == count - 1)
                 prior = partial(prior, guide=guide)
             z = problem.project(near.denoised(prior, fit.x, sigma, power))
             residual, fit = problem.residual(z), fit._replace(x=z)  # That frees the old x.

@@ -98,6 +98,13 @@ class Problem:
         """Of a volume, a voxel's depth over its width."""
         return self.model.aspect if self.start.ndim == 5 else None
 
+    @cached_property
+    def beyond(self) -> Tensor:
+        """1 in the scene's margin, and 0 within the frame."""
+        margin = torch.ones_like(self.start[:, :1])
+        self.model.crop(margin).zero_()
+        return margin.expand_as(self.start)
+
     def around(self, z: Tensor) -> Self:
         """The problem as it is near the estimate z, if its `spread` follows that."""
         return self

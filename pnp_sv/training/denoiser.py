@@ -83,7 +83,7 @@ def train_denoiser(
         slices = torch.tensor((np.arange(batch) + rng.random(batch)) / batch).float()
         sigma = (0.06 + 0.45 * slices) ** 2
         # The logarithm makes this a PSNR; the floor keeps blank patches from ruling it.
-        decibels = (error(network, rng, patches.draw(rng, batch), sigma) / sigma**2 + 0.05).log()
+        decibels = (error(network, rng, patches.draw(rng, batch), sigma) / sigma**2 + 0.1).log()
         # Nearly clean patches have a far larger contrast in units of σ, and gradients to match.
         return (decibels * (sigma / 0.1).clamp_max(1).sqrt()).mean()
 

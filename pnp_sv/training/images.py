@@ -10,14 +10,14 @@ from numpy.random import Generator
 from torch import Tensor
 
 from pnp_sv.digest import digest
-from pnp_sv.training.scenes import DARK_SCENES, dead_leaves, text
+from pnp_sv.training.scenes import DARK_SCENES, dead_leaves, striped, text
 
 _SCENE_SIZE, _SMALLEST_MIRRORED = 192, 32
 _HOLD_OUT_EVERY = 24
 
 
 class Patches:
-    """Random views of files (76%), dead leaves (12%), dark scenes (10%) and text (2%).
+    """Random views of files (72%), dead leaves (9%), dark scenes (9%), stripes (8%) and text (2%).
 
     ``images`` are ``(1 or 3, H, W)``, by name. Every 24th, and a few scenes, are kept back as
     `validation`. Without files, the synthetic scenes serve alone. Images smaller than ``size`` are
@@ -57,7 +57,9 @@ class Patches:
             for image, factor in zip(files, cycle((0.75, 0.6, 0.45)))
             if factor * min(image.shape[1:]) >= size
         ]
-        shares = [(files, 0.76), (leaves, 0.12), (dark, 0.10), (pages, 0.02)]
+        grounds = [image for image in files if min(image.shape[1:]) >= side] or leaves
+        cloths = [striped(rng, ground, side) for ground, _ in zip(cycle(grounds), leaves[::2])]
+        shares = [(files, 0.72), (leaves, 0.09), (dark, 0.09), (cloths, 0.08), (pages, 0.02)]
         self.images = [image for group, _ in shares for image in group]
         odds = np.array([share / len(group) for group, share in shares for _ in group])
         self.odds = odds / odds.sum()

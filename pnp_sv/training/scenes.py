@@ -44,6 +44,33 @@ def dead_leaves(rng: Generator, size: int) -> np.ndarray:
     return image.reshape(3, size, 2, size, 2).mean((2, 4)).clip(0, 1)
 
 
+def striped(rng: Generator, picture: np.ndarray, size: int) -> np.ndarray:
+    """A part of a picture with patches of bent stripes and checks, as on cloth, walls or muscle."""
+    top, left = rng.integers(np.array(picture.shape[1:]) - size + 1)
+    image = ground = picture[:, top : top + size, left : left + size]
+    ground = ndimage.gaussian_filter(ground, rng.uniform(0, 2), axes=(1, 2))
+    n = 2 * size  # Drawn large and binned, so that fine stripes hardly alias.
+    place = np.tensordot([1, 1j], np.indices((n, n)), 1)
+
+    def wave(angle: float, period: float) -> np.ndarray:
+        folds = rng.uniform(0, 12) * _fractal(rng, n, rng.uniform(2.3, 3.2))
+        phase = 2 * np.pi * ((place * np.exp(1j * angle)).real + folds) / period
+        hardness = np.exp(rng.uniform(-1, 1.2))
+        return np.tanh(hardness * (np.sin(phase) + rng.normal(0, 0.3))) / np.tanh(hardness)
+
+    for _ in range(5):
+        angle, period = rng.uniform(0, np.pi), 5 * 5 ** rng.random() ** 1.5
+        pattern = wave(angle, period)
+        if rng.random() < 0.3:
+            across = wave(angle + rng.normal(np.pi / 2, 0.2), period * rng.uniform(1, 2))
+            pattern = np.minimum(pattern, across) if rng.random() < 0.5 else (pattern + across) / 2
+        depth = 0.06 * 8 ** rng.random() * np.exp(0.25 * _fractal(rng, size, 2))
+        pattern = depth * (pattern - pattern.mean()).reshape(size, 2, size, 2).mean((1, 3))
+        region = (8 * _fractal(rng, size, 2.6) - 6).clip(0, 1)
+        image = image + region * (ground + (ground + 0.1) * pattern - image)
+    return image.clip(0, 1).astype(np.float32)
+
+
 def text(rng: Generator, size: int) -> np.ndarray:
     """Lines of random letters at a slant, printed on shaded paper or lit on a dark sign."""
     page, top = Image.new("L", (3 * size, 3 * size)), 0.0  # Drawn large and binned.

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
-from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
+from torch.fft import fft, fftfreq, ifft, irfft2, rfft2, rfftfreq
 
 from pnp_sv.denoisers.network import Trainable
 from pnp_sv.optics import SeidelLens
@@ -25,11 +25,11 @@ from pnp_sv.solvers.dpir import DPIR, few_iterations
 from pnp_sv.solvers.problem import Fit, Problem
 
 # Gradients flow through only so many of the last iterations, which bounds the memory.
-_REMEMBERED = 6
+_REMEMBERED = 5
 _BORDER = 4
 _PSF_SIZE = 41
 # Spans of the noise, and multiples of the usual number of iterations, with their odds.
-_NOISE, _NOISE_ODDS = [(1e-4, 2e-3), (2e-3, 0.1), (5e-3, 0.03)], [0.07, 0.58, 0.35]
+_NOISE, _NOISE_ODDS = [(1e-4, 2e-3), (2e-3, 0.1), (5e-3, 0.03)], [0.06, 0.54, 0.4]
 _LONGER, _LONGER_ODDS = [0.75, 1, 1.25, 1.5, 3], [0.1, 0.45, 0.33, 0.09, 0.03]
 
 
@@ -37,7 +37,8 @@ _LONGER, _LONGER_ODDS = [0.75, 1, 1.25, 1.5, 3], [0.1, 0.45, 0.33, 0.09, 0.03]
 class Periodic:
     """A batch of problems, each with one PSF and a circular boundary, as splitting sees them.
 
-    The data step leaves out the ``grain``, as the last one of a real problem nearly does.
+    So many rows at the top and at the bottom, the ``margin``, are not measured, as at a frame's
+    edge. The data step leaves out the ``grain``, as the last one of a real problem nearly does.
     """
 
     start: Tensor
@@ -45,6 +46,7 @@ class Periodic:
     sigma: float
     lower: float
     grain: Tensor | None
+    margin: int = 0
     aspect: None = None
     momentum: float = 0.0
 
@@ -54,8 +56,11 @@ class Periodic:
         """No step needs it."""
 
     def fit(self, z: Tensor, rho: float, **hints: Any) -> Fit:
-        data, power = self._terms
-        return Fit(irfft2((data + rho * rfft2(z)) / (power + rho), z.shape[2:]))
+        """z + H̄ Q (y − H z), with Q = 1 / (|H|² + ρ)."""
+        misfit, inverse = self._data - self.transfer * rfft2(z), 1 / (self._power + rho)
+        if self.margin:
+            misfit = misfit - self._explained(misfit, inverse)
+        return Fit(z + irfft2(self.transfer.conj() * inverse * misfit, z.shape[2:]))
 
     def project(self, x: Tensor) -> Tensor:
         return x.clamp_min(self.lower)
@@ -64,8 +69,30 @@ class Periodic:
         return None if self.grain is None else self.grain**power
 
     @cached_property
-    def _terms(self) -> tuple[Tensor, Tensor]:
-        return self.transfer.conj() * rfft2(self.start), self.transfer.abs().square()
+    def beyond(self) -> Tensor:
+        return torch.zeros_like(self.start).index_fill(2, self._unseen.to(self.start.device), 1)
+
+    def _explained(self, misfit: Tensor, inverse: Tensor) -> Tensor:
+        """The spectrum of the u in the margin that minimises (misfit − u)ᴴ Q (misfit − u).
+
+        That is one small Toeplitz system for each horizontal frequency. A tiny ρ needs doubles.
+        """
+        rows, spectrum, inverse = self._unseen, misfit.cpu().cdouble(), inverse.cpu().double()
+        system = ifft(inverse.mT)[..., (rows[:, None] - rows) % len(inverse[0, 0])]
+        u = torch.linalg.solve(system, ifft((inverse * spectrum).mT)[..., rows, None])
+        return fft(torch.zeros_like(spectrum.mT).index_copy(3, rows, u[..., 0])).mT.to(misfit)
+
+    @property
+    def _unseen(self) -> Tensor:
+        return torch.arange(-self.margin, self.margin) % self.start.shape[2]
+
+    @cached_property
+    def _data(self) -> Tensor:
+        return rfft2(self.start)
+
+    @cached_property
+    def _power(self) -> Tensor:
+        return self.transfer.abs().square()
 
 
 class Unrolled:
@@ -85,6 +112,7 @@ class Unrolled:
         span = _NOISE[rng.choice(len(_NOISE), p=_NOISE_ODDS)]
         level = float(np.exp(rng.uniform(*np.log(span))))
         transfer = self.transfers[rng.integers(len(self.transfers), size=len(clean))]
+        clean = torch.stack([self._roughened(rng, patch) for patch in clean])
         y = torch.stack([self._blurred(rng, *patch) for patch in zip(clean, transfer, strict=True)])
         noise, grain = level * torch.stack([self._noise(rng, patch) for patch in y]), None
         if rng.random() < 0.25:  # Photon noise, whose level a solver reads from the measurement.
@@ -96,34 +124,47 @@ class Unrolled:
         device = next(network.parameters()).device
         lower = min(rng.choice([0, -np.inf]), float(clean.min()))
         grain = None if grain is None else grain.to(device)
-        problem: Any = Periodic((y + noise).to(device), transfer.to(device), level, lower, grain)
+        margin = int(rng.integers(6, 13)) * (rng.random() < 0.5)
+        frame = (y + noise)[:, :, margin : y.shape[2] - margin]
+        start = F.pad(frame, (0, 0, margin, margin), "replicate").to(device)
+        problem: Any = Periodic(start, transfer.to(device), level, lower, grain, margin)
         iterates = DPIR(LinearPhysics(), network, iterations=count).iterate(problem)
         for remaining in range(count, 0, -1):
             with torch.set_grad_enabled(torch.is_grad_enabled() and remaining <= _REMEMBERED):
                 restored = next(iterates).x
-        error = (restored.cpu() - clean)[..., _BORDER:-_BORDER, _BORDER:-_BORDER]
+        rim = margin or _BORDER
+        error = (restored.cpu() - clean)[..., rim:-rim, _BORDER:-_BORDER]
         # The floor keeps blank patches from ruling the loss.
-        return (error.square().mean((1, 2, 3)) + 0.003 * level + 0.1 * level**2).log().mean()
+        return (error.square().mean((1, 2, 3)) + 0.02 * level + 0.1 * level**2).log().mean()
+
+    def _roughened(self, rng: Generator, clean: Tensor) -> Tensor:
+        """Now and then the scene has a random texture, as sand, grass and film do."""
+        if rng.random() > 0.1:
+            return clean
+        white = torch.from_numpy(rng.standard_normal(self.shape, dtype=np.float32))
+        falloff = (self.squared_frequency + 0.01) ** -rng.uniform(0, 0.8)
+        texture = irfft2(rfft2(white) * falloff, self.shape)
+        return clean * torch.exp(0.01 * 25 ** rng.random() * texture / texture.std())
 
     def _blurred(self, rng: Generator, clean: Tensor, transfer: Tensor) -> Tensor:
         """Now and then the PSF is a little wrong, as in real data."""
-        if rng.random() < 0.2:
+        if rng.random() < 0.1:
             transfer = transfer * transfer.abs().clamp_min(0.02) ** rng.normal(0, 0.1)
         return irfft2(rfft2(clean) * transfer, self.shape)
 
     def _noise(self, rng: Generator, like: Tensor) -> Tensor:
         """In units of the level that the solver is told, which is only ever an estimate.
 
-        Now and then it is far stronger, or smoothed, or partly shared between the colours.
+        Now and then it is smoothed, or partly shared between the colours.
         """
         noise = torch.from_numpy(rng.standard_normal(like.shape, dtype=np.float32))
         if rng.random() < 0.2 and len(noise) > 1:
             shared = rng.random()
             noise = (1 - shared) ** 0.5 * noise + shared**0.5 * noise[0].flip(0)
-        if rng.random() < 0.15:
+        if rng.random() < 0.1:
             passed = torch.exp(-rng.uniform(1, 16) * self.squared_frequency)
             noise = irfft2(rfft2(noise) * passed * 1.1, self.shape)
-        return noise * (rng.uniform(1, 2.2) if rng.random() < 0.1 else np.exp(rng.normal(0, 0.07)))
+        return noise * np.exp(rng.normal(0.02, 0.07))
 
 
 def _grain(light: Tensor, typical: Tensor, dark: float) -> Tensor:
@@ -139,7 +180,7 @@ def random_psf(rng: Generator) -> np.ndarray:
 
 
 def _lens(rng: Generator) -> np.ndarray:
-    waves = rng.normal(0, rng.uniform(0.1, 2), 4)
+    waves = rng.normal(0, rng.uniform(0.1, 2.6), 4)
     f_number = 5 * np.exp(rng.uniform(-0.3, 1.3))
     waves *= min(1, 8 / f_number)  # Keeps the spot within its box.
     names = "defocus", "spherical", "coma", "astigmatism"

@@ -41,7 +41,6 @@ def test_no_texture_is_drawn_from_noise(channels, sigma):
     assert x.std() < 0.15 * sigma
 
 
-@pytest.mark.xfail(strict=True, reason="a limit of `unrolled` that its model card states")
 @pytest.mark.parametrize("channels", [1, 3])
 def test_half_the_true_noise_does_little_harm(channels):
     x = PHOTO[:channels]
@@ -54,9 +53,8 @@ def test_a_guide_is_cut_into_the_same_tiles_as_the_image():
     denoise = NetworkDenoiser(network, channels=1)
     x = torch.tensor(PHOTO + 0.05 * GRAIN).float()
     x = x[None, :2, :24].repeat(1, 1, 1, 9)
-    guide = Guide(0.03 * x.flip(3), 0.02, 1, False)
-    whole = denoise.network(
-        x.transpose(0, 1), 0.05, guide._replace(change=guide.change.transpose(0, 1))
-    )
+    guide = Guide(0.03 * x.flip(3), (x > 0.6).float(), 0.02, 1, False)
+    planes = Guide(guide.change.transpose(0, 1), guide.beyond.transpose(0, 1), *guide[2:])
+    whole = denoise.network(x.transpose(0, 1), 0.05, planes)
     assert (denoise(x, 0.05, guide) - whole.transpose(0, 1)).abs().max() < 0.004
     assert (denoise(x, 0.05, guide) - denoise(x, 0.05)).abs().max() > 0.02

@@ -133,7 +133,7 @@ def test_training_keeps_a_network_symmetric_and_moves_every_weight(tmp_path):
     x = torch.tensor(photo(24)).float()[None, None]
 
     def guided(x):
-        return network(x, 0.05, Guide(x / 9, 0.01, 0, True)).detach()
+        return network(x, 0.05, Guide(x / 9, x.round(), 0.01, 0, True)).detach()
 
     assert (guided(x) - x).abs().max() > 0.005
     torch.testing.assert_close(guided(x.rot90(1, (2, 3))), guided(x).rot90(1, (2, 3)))

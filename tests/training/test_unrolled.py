@@ -1,0 +1,27 @@
+"""The small problems on which a prior is trained inside DPIR."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+from pnp_sv.training.unrolled import Periodic
+
+
+@pytest.mark.parametrize("margin", [0, 3])
+@pytest.mark.parametrize("rho", [1e-5, 0.2])
+def test_the_data_step_is_least_squares_on_the_measured_rows(margin, rho):
+    rng, shape = np.random.default_rng(0), (13, 10)
+    psf, (y, z) = rng.dirichlet(np.ones(25)).reshape(5, 5), rng.random((2, *shape))
+    points = np.eye(y.size).reshape(-1, *shape)
+    images = np.stack([ndimage.convolve(point, psf, mode="wrap") for point in points])
+    rows = slice(margin, len(y) - margin)
+    blur = images[:, rows].reshape(y.size, -1).T
+    normal = blur.T @ blur + rho * np.eye(y.size)
+    expected = np.linalg.solve(normal, blur.T @ y[rows].ravel() + rho * z.ravel())
+
+    start, point, near = (torch.tensor(a)[None, None] for a in (y, images[0], z))
+    problem = Periodic(start, torch.fft.rfft2(point), 0.01, 0.0, None, margin)
+    np.testing.assert_allclose(problem.fit(near, rho).x.flatten(), expected, atol=1e-7)
+    assert problem.beyond.sum() == 2 * margin * shape[1]
+    assert not problem.beyond[0, 0, rows].any()
