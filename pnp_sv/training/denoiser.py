@@ -25,7 +25,7 @@ from pnp_sv.training.unrolled import Unrolled
 _DENSITIES = [(0.1, 1.9)]
 # The share of plain denoising in unrolled training, since other solvers may call the prior too.
 _PLAIN = 0.08
-_PSFS = 1000
+_PSFS, _RIVALS = 1000, 3
 
 
 def train_denoiser(
@@ -77,13 +77,14 @@ def train_denoiser(
         return (restored.cpu() - clean).square().mean((1, 2, 3))
 
     def loss(network: Trainable, rng: Generator) -> Tensor:
+        draw = partial(patches.draw, rng, batch, _RIVALS)
         if loop is not None and rng.random() > _PLAIN:
-            return loop.loss(network, rng, patches.draw(rng, batch))
+            return loop.loss(network, rng, draw())
         # One draw from each slice of the range, uniform in √σ, for σ from 0.004 to 0.26.
         slices = torch.tensor((np.arange(batch) + rng.random(batch)) / batch).float()
         sigma = (0.06 + 0.45 * slices) ** 2
         # The logarithm makes this a PSNR; the floor keeps blank patches from ruling it.
-        decibels = (error(network, rng, patches.draw(rng, batch), sigma) / sigma**2 + 0.1).log()
+        decibels = (error(network, rng, draw(), sigma) / sigma**2 + 0.1).log()
         # Nearly clean patches have a far larger contrast in units of σ, and gradients to match.
         return (decibels * (sigma / 0.1).clamp_max(1).sqrt()).mean()
 

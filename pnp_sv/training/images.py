@@ -54,7 +54,8 @@ class Patches:
         # Reduced copies are sharper and cleaner than any camera's pixels.
         files += [
             _reduced(image, factor)
-            for image, factor in zip(files, cycle((0.75, 0.6, 0.45)))
+            for image, factors in zip(files, cycle([(0.75, 0.45), (0.6, 0.35)]))
+            for factor in factors
             if factor * min(image.shape[1:]) >= size
         ]
         grounds = [image for image in files if min(image.shape[1:]) >= side] or leaves
@@ -63,15 +64,27 @@ class Patches:
         self.images = [image for group, _ in shares for image in group]
         odds = np.array([share / len(group) for group, share in shares for _ in group])
         self.odds = odds / odds.sum()
+        self._kin = [group for group, _ in shares for _ in group]
 
     def __identity__(self) -> str:
         """What it was made from. The synthetic scenes' last bits may differ between machines."""
         return self._source
 
-    def draw(self, rng: Generator, count: int) -> Tensor:
-        """A ``(count, channels, size, size)`` batch."""
+    def draw(self, rng: Generator, count: int, rivals: int = 0) -> Tensor:
+        """A ``(count, channels, size, size)`` batch.
+
+        Each patch competes with so many ``rivals`` of its kind, with odds that follow its detail.
+        Much of a photograph is blank, and teaches a denoiser little.
+        """
         chosen = rng.choice(len(self.images), count, p=self.odds)
-        return torch.stack([self._patch(rng, self.images[i]) for i in chosen])
+        patches = torch.stack([self._patch(rng, self.images[i]) for i in chosen])
+        for patch, i, other in zip(patches, chosen, rng.spawn(count), strict=True):
+            kin, total = self._kin[i], _detail(patch)
+            for j in other.integers(len(kin), size=rivals):
+                total += (detail := _detail(rival := self._patch(other, kin[j])))
+                if other.random() * total < detail:
+                    patch.copy_(rival)
+        return patches
 
     def _patch(self, rng: Generator, image: np.ndarray) -> Tensor:
         image = _mirrored(image, self.size)
@@ -99,6 +112,10 @@ def stretched(name: str, image: np.ndarray, size: int) -> np.ndarray:
             f"least {size}×{size}"
         )
     return (image - image.min()) / (np.ptp(image) or 1)
+
+
+def _detail(patch: Tensor) -> float:
+    return sum(float(patch.diff(dim=axis).abs().mean()) for axis in (1, 2))
 
 
 def _reduced(image: np.ndarray, factor: float) -> np.ndarray:

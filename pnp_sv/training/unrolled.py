@@ -77,7 +77,8 @@ class Periodic:
 
         That is one small Toeplitz system for each horizontal frequency. A tiny ρ needs doubles.
         """
-        rows, spectrum, inverse = self._unseen, misfit.cpu().cdouble(), inverse.cpu().double()
+        rows, inverse = self._unseen, inverse.cpu().double()
+        spectrum = misfit.cpu().to(torch.complex128)
         system = ifft(inverse.mT)[..., (rows[:, None] - rows) % len(inverse[0, 0])]
         u = torch.linalg.solve(system, ifft((inverse * spectrum).mT)[..., rows, None])
         return fft(torch.zeros_like(spectrum.mT).index_copy(3, rows, u[..., 0])).mT.to(misfit)
