@@ -1,8 +1,11 @@
 """Where to compute."""
 
 import os
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 
 def pick_device(name: torch.device | str) -> torch.device:
@@ -31,3 +34,16 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def sent(values: Any, like: Tensor) -> Tensor:
+    """``values`` with the dtype and the device of ``like``, without waiting for a GPU."""
+    return torch.as_tensor(values, dtype=like.dtype).to(like.device, non_blocking=like.is_cuda)
+
+
+def normal(rng: np.random.Generator, like: Tensor) -> Tensor:
+    """White noise of σ = 1. A GPU draws its own, since the CPU could not keep up."""
+    if not like.is_cuda:
+        return torch.from_numpy(rng.standard_normal(like.shape, dtype=np.float32)).to(like)
+    generator = torch.Generator(like.device).manual_seed(int(rng.integers(2**63)))
+    return like.new_empty(like.shape).normal_(generator=generator)

@@ -1,5 +1,6 @@
 """What each released format version saved opens whole, and gives its recorded result."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -50,9 +51,17 @@ def test_a_restoration_network(folder):
 
 
 def test_a_checkpoint_resumes_to_the_weights_of_the_unbroken_run(folder, tmp_path, monkeypatch):
-    # The synthetic scenes differ between releases, so these are the patches that its run drew.
-    patches, draw = iter(torch.tensor(np.load(folder / "checkpoint-patches.npy"))), Patches.draw
-    monkeypatch.setattr(Patches, "draw", lambda *given: draw(*given).copy_(next(patches)))
+    # Recipes differ between releases. These are the patches that its run drew, the states in which
+    # that left its generators, and the floor of its loss.
+    patches = iter(torch.tensor(np.load(folder / "checkpoint-patches.npy")))
+    states = iter(json.loads((folder / "checkpoint-generators.json").read_text()))
+
+    def draw(self, rng, *counts):
+        rng.bit_generator.state = next(states)
+        return next(patches)
+
+    monkeypatch.setattr(Patches, "draw", draw)
+    monkeypatch.setattr("pnp_sv.training.denoiser._FLOOR", 0.05)
     file, steps = folder / "checkpoint.safetensors", []
     network = train_denoiser(
         {},

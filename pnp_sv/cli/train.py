@@ -75,6 +75,7 @@ def volumes(
     minutes: Minutes = None,
     start: Annotated[Path | None, option("Weights to begin from.")] = None,
     learning_rate: float = 2.5e-3,
+    batch: Annotated[int, option("Patches a step.", min=1)] = 1,
     scenes: Annotated[int, option("Generated volumes of each voxel aspect.", min=1)] = 160,
     checkpoint: Checkpoint = None,
     seed: o.Seed = 0,
@@ -86,7 +87,8 @@ def volumes(
 
     with _training(ctx, learning_rate, [start, *(images or [])]) as common:
         planes = read_planes(images or [])
-        ps.training.train_volume_prior(planes, output, start=start, scenes=scenes, **common)
+        settings = o.values(ctx, "batch", "scenes")
+        ps.training.train_volume_prior(planes, output, start=start, **settings, **common)
 
 
 @app.command()
@@ -125,8 +127,8 @@ def shivanet(
         option("The images as measured, under the same names. By default they are simulated."),
     ] = None,
     noise: Annotated[
-        float | None,
-        option("To simulate, as a share of the range. By default 0.01, or the problem's."),
+        list[float] | None,
+        option("To simulate, as a share of the range. Give two for a span; by default 5e-5, 0.04."),
     ] = None,
     seidel_spread: Annotated[
         float, option("Simulate lenses whose coefficients are off by up to this share.")
@@ -151,14 +153,14 @@ def shivanet(
     from pnp_sv.io.files import read_planes
     from pnp_sv.networks.restorer import check_design
     from pnp_sv.pipeline.datasets import read_pairs
-    from pnp_sv.training.pairs import MeasuredPairs, Pairs, SimulatedPairs, random_lenses
+    from pnp_sv.training.pairs import NOISE, MeasuredPairs, Pairs, SimulatedPairs, random_lenses
     from pnp_sv.training.shivanet import LEARNING_RATES, train_shivanet
 
     if (psf is None) == (problem is None):
         raise ValueError("give either --psf or --problem, for the operator to train for")
     if problem and (positions or grid or shape or boundary):
         raise ValueError("a --problem is fixed; options for a PSF file do not apply")
-    if blurred and (len(images or []) != 1 or noise is not None or seidel_spread):
+    if blurred and (len(images or []) != 1 or noise or seidel_spread):
         raise ValueError("--blurred takes one folder of sharp images, and nothing to simulate")
     check_design(network, preset)
     rate = learning_rate or LEARNING_RATES[preset]
@@ -170,10 +172,9 @@ def shivanet(
                 psf=psf, positions=positions, grid=o.pair("grid", grid), boundary=boundary
             )
             frame = measured[0].shape[2:] if measured else o.pair("shape", shape)
-            physics, usual = source.standalone(frame, guess=False), 0.01
+            physics = source.standalone(frame, guess=False)
         else:
-            reference = ps.evaluation.problem(str(problem))
-            physics, usual = reference.physics, reference.noise
+            physics = ps.evaluation.problem(str(problem)).physics
         pairs: Pairs
         if measured:
             pairs = MeasuredPairs(physics, *measured)
@@ -181,7 +182,7 @@ def shivanet(
             pairs = SimulatedPairs(
                 random_lenses(physics, seidel_spread) if seidel_spread else [physics],
                 read_planes(images or []),
-                noise=usual if noise is None else noise,
+                noise=noise or NOISE,
                 channels=channels or physics.channels,
                 scenes=scenes,
                 device=pick_device(device),

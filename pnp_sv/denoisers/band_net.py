@@ -1,4 +1,4 @@
-"""The network behind the bundled plain denoiser of images."""
+"""The network behind the bundled denoisers of images."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pnp_sv.denoisers.backbone import Backbone
 from pnp_sv.denoisers.planes import OPPONENT, mix_colours
 from pnp_sv.denoisers.prior import Guide
+from pnp_sv.devices import sent
 from pnp_sv.kernels.convolution import Conv, convolve
 
 _BANDS = 4
@@ -78,7 +79,8 @@ class BandNet(Backbone):
 
     def forward(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:
         """Denoise ``(B, C, H, W)`` of any size, given one σ or one for each image."""
-        sigma = torch.as_tensor(sigma).to(x).reshape(-1, 1, 1, 1).clamp_min(1e-12)
+        level = torch.as_tensor(sigma).clamp_min(1e-12)
+        sigma = sent(level, x).reshape(-1, 1, 1, 1)
         height, width = x.shape[-2:]
         top, left = _OFFSETS[guide.iteration % len(_OFFSETS) if guide else 0]
         padding = left, -(left + width) % self.multiple, top, -(top + height) % self.multiple
@@ -86,13 +88,13 @@ class BandNet(Backbone):
         bias: Any = self.head.bias
         guide = guide if self.guided else None
         if guide:
-            stage = [1, math.log(sigma.mean() / guide.noise) / 2, math.log(guide.noise / 0.01) / 2]
+            stage = [1, math.log(level.mean() / guide.noise) / 2, math.log(guide.noise / 0.01) / 2]
             weight = torch.cat([weight, self.beyond.weight, self.change.weight], 1)
-            bias, sigma = bias + self.stage @ x.new_tensor([*stage, guide.last]), _ERROR * sigma
+            bias, sigma = bias + self.stage @ sent([*stage, guide.last], x), _ERROR * sigma
 
         bands = F.pad(_octaves(mix_colours(x, OPPONENT)) / sigma, padding)
         # The coarser an octave, the less noise it has.
-        seen = bands * torch.arange(1, _BANDS + 1).to(x).repeat(self.channels).view(-1, 1, 1)
+        seen = bands * sent([*range(1, _BANDS + 1)] * self.channels, x).view(-1, 1, 1)
         if guide:
             change = mix_colours(guide.change, OPPONENT) * (2 / sigma)
             seen = torch.cat([seen, F.pad(torch.cat([guide.beyond[:, :1], change], 1), padding)], 1)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.denoisers.adapter import in_tiles, noise_levels
+from pnp_sv.devices import sent
 
 #: Luminance and two colour differences. Orthonormal, so white noise stays white.
 OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
@@ -41,4 +42,7 @@ class PlaneDenoiser:
 
 def mix_colours(x: Tensor, matrix: Tensor) -> Tensor:
     """Changes the colour space of RGB images, and leaves any others as they are."""
-    return torch.einsum("oc,bchw->bohw", matrix.to(x), x) if x.shape[1] == 3 else x
+    if x.shape[1] != 3:
+        return x
+    with torch.autocast(x.device.type, enabled=False):  # Its rounding would exceed faint noise.
+        return torch.einsum("oc,bchw->bohw", sent(matrix, x), x)

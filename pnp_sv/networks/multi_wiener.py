@@ -23,7 +23,7 @@ _SIDE, _MAP_SIDE = 4, 16
 FILTERS = _SIDE**2
 # Where the PSFs are taken, as shares of the frame: the centres of 4×4 equal cells.
 _PLACES = (np.arange(_SIDE) + 0.5) / _SIDE
-_REGULARISER = 0.01
+_REGULARISER, _NOISE_WEIGHT = 0.01, 3.0
 # These must move by whole units in the few steps that other weights need to move by tenths.
 _HASTE = 10
 
@@ -34,14 +34,17 @@ class WienerBank(nn.Module):
     Each PSF is learned as its own DFT. Adam then sizes its steps frequency by frequency, where
     steps in the taps would be ruled by the lowest. Unless the boundary is circular, the image is
     first mirrored outward and faded to its mean, so that its edges do not ring.
+
+    In an ``adaptive`` bank, λᵢ also has a part that follows the variance of the noise.
     """
 
-    def __init__(self, channels: int, psf_shape: Shape, *, circular: bool) -> None:
+    def __init__(self, channels: int, psf_shape: Shape, *, circular: bool, adaptive: bool) -> None:
         super().__init__()
         self.psf_shape, self.circular = (psf_shape[0], psf_shape[1]), circular
         half = psf_shape[0], psf_shape[1] // 2 + 1
         self.spectra = nn.Parameter(torch.zeros(FILTERS, channels, *half, 2))
         self.exponents = nn.Parameter(torch.zeros(FILTERS, channels, 1, 1))
+        self.noise_exponents = nn.Parameter(torch.zeros_like(self.exponents)) if adaptive else None
 
     @property
     def psfs(self) -> Tensor:
@@ -58,8 +61,12 @@ class WienerBank(nn.Module):
         psfs = psfs / psfs.sum((2, 3)).mean()
         self.spectra.copy_(torch.view_as_real(rfft2(psfs)))
 
-    def forward(self, x: Tensor) -> Tensor:
-        """From ``(B, C, H, W)`` of zero mean to ``(B, 16 C, H, W)``, filter by filter."""
+    def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
+        """From ``(B, C, H, W)`` of zero mean and unit variance to ``(B, 16 C, H, W)``."""
+        regularisers = self.regularisers
+        if self.noise_exponents is not None and noise is not None:
+            weights = _NOISE_WEIGHT * (_HASTE * self.noise_exponents).exp()
+            regularisers = regularisers + weights * noise[:, None].square()
         height, width = size = x.shape[2], x.shape[3]
         h, w = self.psf_shape
         margin = Margin(size, (1, 1) if self.circular else (h // 2 + 1, w // 2 + 1))
@@ -69,7 +76,7 @@ class WienerBank(nn.Module):
         # With its centre at the margin's corner, a PSF's inverse moves the frame to the origin.
         (top, _), (left, _) = margin.widths
         transfer = rfft2(_wrapped(self.psfs, size).roll((top - h // 2, left - w // 2), (2, 3)))
-        gain = 1 / (transfer.real.square() + transfer.imag.square() + self.regularisers)
+        gain = 1 / (transfer.real.square() + transfer.imag.square() + regularisers)
         filtered = irfft2(rfft2(x, size)[:, None] * (transfer.conj() * gain), size).flatten(1, 2)
         return filtered[..., :height, :width]
 

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pnp_sv.networks.multi_wiener import FILTERS, Merge, WienerAttention, WienerBank
@@ -65,10 +66,20 @@ class Restorer(nn.Module):
     - The first layer norm is over each channel's pixels, as one over a gray pixel would leave
       nothing. It is undone at the end, so any gain and any level of the scene give the same result.
     - The U-Net sees the measurement beside the merged images, and corrects the first of those.
+
+    An ``adaptive`` network serves a range of noise. It reads the level from each frame, for its
+    Wiener filters and as a further input of its U-Net.
     """
 
     def __init__(
-        self, *, name: str, preset: str, channels: int, psf_shape: Shape, circular: bool
+        self,
+        *,
+        name: str,
+        preset: str,
+        channels: int,
+        psf_shape: Shape,
+        circular: bool,
+        adaptive: bool = False,
     ) -> None:
         super().__init__()
         check_design(name, preset)
@@ -77,12 +88,15 @@ class Restorer(nn.Module):
         self.channels, design, sizes = channels, NETWORKS[name], dict(PRESETS[preset])
         self.settings = {"name": name, "preset": preset, "channels": channels}
         self.settings |= {"psf_shape": list(psf_shape), "circular": circular}
+        self.settings |= {"adaptive": True} if adaptive else {}
 
-        self.wiener = WienerBank(channels, psf_shape, circular=circular) if design.wiener else None
+        bank = partial(WienerBank, channels, psf_shape, circular=circular, adaptive=adaptive)
+        self.wiener, self.adaptive = bank() if design.wiener else None, adaptive
         self.attention = WienerAttention(FILTERS * channels) if design.attention else None
         self.merge = Merge(channels, _MERGED * channels) if design.wiener else nn.Identity()
         block = partial(design.block, expansion=sizes.pop("expansion"))
-        self.refiner = Refiner(block, channels * (1 + _MERGED * design.wiener), channels, **sizes)
+        inputs = channels * (1 + _MERGED * design.wiener) + adaptive
+        self.refiner = Refiner(block, inputs, channels, **sizes)
 
     @classmethod
     def for_operator(
@@ -92,6 +106,7 @@ class Restorer(nn.Module):
         name: str = "shivanet",
         preset: str = "small",
         channels: int | None = None,
+        adaptive: bool = False,
     ) -> Self:
         """An untrained network whose Wiener filters hold the PSFs of ``physics``."""
         channels = channels or physics.channels
@@ -99,7 +114,14 @@ class Restorer(nn.Module):
             raise ValueError(f"got {channels} channels; the operator has {physics.channels}")
         check_frame(physics)
         box, wraps = physics.psf_shape, physics.boundary == "circular"
-        network = cls(name=name, preset=preset, channels=channels, psf_shape=box, circular=wraps)
+        network = cls(
+            name=name,
+            preset=preset,
+            channels=channels,
+            psf_shape=box,
+            circular=wraps,
+            adaptive=adaptive,
+        )
         if network.wiener is not None:
             network.wiener.start_from(physics)
         return network
@@ -110,9 +132,19 @@ class Restorer(nn.Module):
         contrast = (y - level * flat) / flat.mean()
         spread = contrast.square().mean((1, 2, 3), keepdim=True).sqrt().clamp_min(1e-15)
         x = contrast / spread
+        noise = _noise(x) if self.adaptive else None
         if self.wiener is not None:
-            filtered = self.wiener(x).contiguous(memory_format=torch.channels_last)
+            filtered = self.wiener(x, noise).contiguous(memory_format=torch.channels_last)
             if self.attention is not None:
                 filtered = self.attention(filtered, x)
             x = torch.cat([self.merge(filtered), x], 1)
+        if noise is not None:
+            x = torch.cat([x, (noise.log() / 3 + 1.5).expand_as(x[:, :1])], 1)
         return level + spread * (x[:, : self.channels] + self.refiner(x))
+
+
+def _noise(x: Tensor) -> Tensor:
+    """``(B, 1, 1, 1)``: the median third difference along both axes, where a blur leaves least."""
+    # Those differences multiply white noise by 20, and the median of |N(0, 1)| is 0.6745.
+    finest = F.pad(x.detach(), (0, 3, 0, 3)).diff(3, 2).diff(3, 3).flatten(1)
+    return (finest.abs().median(1).values / (20 * 0.6745) + 1e-4).view(-1, 1, 1, 1)

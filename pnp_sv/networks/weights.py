@@ -33,7 +33,7 @@ def fingerprint(physics: BlurOperator) -> Tensor:
 
 @dataclass(frozen=True)
 class Trained:
-    """``noise`` is a share of the intensity range. ``training`` is a record for people to read."""
+    """``noise`` is the most in training, as a share of the range. ``training`` is for people."""
 
     network: Restorer
     shape: tuple[int, ...]

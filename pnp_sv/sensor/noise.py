@@ -41,16 +41,20 @@ class PoissonGaussian:
 
 
 @torch.no_grad()
-def simulate(
-    physics: BlurOperator, scenes: Tensor, noise: PoissonGaussian, rng: np.random.Generator
-) -> tuple[Tensor, Tensor]:
-    """The sharp frames of ``(B, C, *space)`` ``scenes``, and what the sensor records of them.
+def frames(physics: BlurOperator, scenes: Tensor) -> tuple[Tensor, Tensor]:
+    """The sharp frames of ``(B, C, *space)`` ``scenes``, and their light on the sensor.
 
     A scene either includes the margin, or is the frame alone and continues as the boundary says.
     """
     if scenes.shape[2:] == physics.shape:
-        sharp, light = scenes, physics.A(scenes)
-    else:
-        sharp, light = physics.margin.crop(scenes), physics.observe(scenes)
+        return scenes, physics.A(scenes)
+    return physics.margin.crop(scenes), physics.observe(scenes)
+
+
+def simulate(
+    physics: BlurOperator, scenes: Tensor, noise: PoissonGaussian, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """The sharp `frames` of ``scenes``, and what the sensor records of them."""
+    sharp, light = frames(physics, scenes)
     light = light + light.new_tensor(physics.offset).view(-1, *(1 for _ in physics.shape))
     return sharp, torch.from_numpy(noise.sample(light.cpu().numpy(), rng)).to(light)

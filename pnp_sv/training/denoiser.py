@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from pnp_sv.denoisers.layers.adaptive_weights import DensityConv
 from pnp_sv.denoisers.network import Trainable
 from pnp_sv.denoisers.trainable import load_network, new_network
-from pnp_sv.devices import pick_device
+from pnp_sv.devices import normal, pick_device, sent
 from pnp_sv.training.images import Patches
 from pnp_sv.training.trainer import Report, Schedule, seeded, train, train_and_save
 from pnp_sv.training.unrolled import Unrolled
@@ -25,7 +26,7 @@ from pnp_sv.training.unrolled import Unrolled
 _DENSITIES = [(0.1, 1.9)]
 # The share of plain denoising in unrolled training, since other solvers may call the prior too.
 _PLAIN = 0.08
-_PSFS, _RIVALS = 1000, 3
+_PSFS, _RIVALS, _FLOOR = 1000, 3, 0.1
 
 
 def train_denoiser(
@@ -66,34 +67,33 @@ def train_denoiser(
     patches = images
     if not isinstance(patches, Patches):
         patches = Patches(patches, channels=channels, size=patch, scenes=scenes)
-
-    loop = (
-        Unrolled(patches.size, min(_PSFS, batch * (schedule.steps or _PSFS))) if unrolled else None
-    )
+    patches.serve(where)
+    psfs = min(_PSFS, batch * (schedule.steps or _PSFS))
+    loop = Unrolled(patches.size, psfs, where) if unrolled else None
 
     def error(network: Trainable, rng: Generator, clean: Tensor, sigma: Tensor) -> Tensor:
-        noise = torch.from_numpy(rng.standard_normal(clean.shape, dtype=np.float32))
-        restored = network((clean + sigma.view(-1, 1, 1, 1) * noise).to(where), sigma)
-        return (restored.cpu() - clean).square().mean((1, 2, 3))
+        restored = network(clean + sigma.view(-1, 1, 1, 1) * normal(rng, clean), sigma)
+        return (restored - clean).square().mean((1, 2, 3))
 
     def loss(network: Trainable, rng: Generator) -> Tensor:
-        draw = partial(patches.draw, rng, batch, _RIVALS)
         if loop is not None and rng.random() > _PLAIN:
-            return loop.loss(network, rng, draw())
+            return loop.loss(network, rng, patches.draw(rng, batch, _RIVALS))
         # One draw from each slice of the range, uniform in √σ, for σ from 0.004 to 0.26.
-        slices = torch.tensor((np.arange(batch) + rng.random(batch)) / batch).float()
-        sigma = (0.06 + 0.45 * slices) ** 2
+        slices = (np.arange(batch) + rng.random(batch)) / batch
+        clean = patches.draw(rng, batch, _RIVALS)
+        sigma = sent((0.06 + 0.45 * slices) ** 2, clean)
         # The logarithm makes this a PSNR; the floor keeps blank patches from ruling it.
-        decibels = (error(network, rng, draw(), sigma) / sigma**2 + 0.1).log()
+        decibels = (error(network, rng, clean, sigma) / sigma**2 + _FLOOR).log()
         # Nearly clean patches have a far larger contrast in units of σ, and gradients to match.
         return (decibels * (sigma / 0.1).clamp_max(1).sqrt()).mean()
 
     def validate(network: Trainable) -> float:
-        rng, sigma = np.random.default_rng(0), torch.tensor(25 / 255)
+        rng, sigma = np.random.default_rng(0), torch.tensor(25 / 255, device=where)
+        held = [image.to(where) for image in patches.validation]
         if loop is not None:
-            crops = (image[..., : patches.size, : patches.size] for image in patches.validation)
-            return -10 / np.log(10) * float(np.mean([loop.loss(network, rng, c) for c in crops]))
-        errors = torch.cat([error(network, rng, image, sigma) for image in patches.validation])
+            crops = (image[..., : patches.size, : patches.size] for image in held)
+            return -10 / np.log(10) * fmean(float(loop.loss(network, rng, c)) for c in crops)
+        errors = torch.cat([error(network, rng, image, sigma) for image in held])
         return float(-10 * errors.log10().mean())
 
     def trial(rim: float) -> float:

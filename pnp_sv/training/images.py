@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
 
+from pnp_sv.devices import sent
 from pnp_sv.digest import digest
 from pnp_sv.training.scenes import DARK_SCENES, dead_leaves, striped, text
+from pnp_sv.training.symmetry import MOVES
 
 _SCENE_SIZE, _SMALLEST_MIRRORED = 192, 32
 _HOLD_OUT_EVERY = 24
@@ -33,7 +35,7 @@ class Patches:
         scenes: int = 160,
         mirror: bool = False,
     ) -> None:
-        self.channels, self.size = channels, size
+        self.channels, self.size, self.device = channels, size, torch.device("cpu")
         self._source = digest(list(images.values()), channels, size, scenes, mirror)
         if not images and not scenes:
             raise ValueError("got no images and no synthetic scenes to train on")
@@ -48,8 +50,9 @@ class Patches:
 
         held_out = range(5, len(files), _HOLD_OUT_EVERY)
         kept = [files[i] for i in held_out] + [leaves.pop(), dark.pop()]
-        kept = [_centre(_mirrored(image, size), size if mirror else 256) for image in kept]
-        self.validation = [self._convert(image, np.ones(3))[None] for image in kept]
+        kept = [_centre(_mirrored(_tensor(own), size), size if mirror else 256) for own in kept]
+        even = torch.eye(3) if channels == 3 else torch.full((1, 3), 1 / 3)
+        self.validation = [_mixed(image.expand(1, 3, -1, -1), even[None]) for image in kept]
         files = [image for i, image in enumerate(files) if i not in held_out]
         # Reduced copies are sharper and cleaner than any camera's pixels.
         files += [
@@ -61,47 +64,56 @@ class Patches:
         grounds = [image for image in files if min(image.shape[1:]) >= side] or leaves
         cloths = [striped(rng, ground, side) for ground, _ in zip(cycle(grounds), leaves[::2])]
         shares = [(files, 0.72), (leaves, 0.09), (dark, 0.09), (cloths, 0.08), (pages, 0.02)]
-        self.images = [image for group, _ in shares for image in group]
+        self.images = [_tensor(image) for group, _ in shares for image in group]
         odds = np.array([share / len(group) for group, share in shares for _ in group])
         self.odds = odds / odds.sum()
-        self._kin = [group for group, _ in shares for _ in group]
+        # For each image, the indices at which those of its kind begin and end.
+        counts = np.array([len(group) for group, _ in shares])
+        self._kin = np.repeat([counts.cumsum() - counts, counts.cumsum()], counts, 1)
 
     def __identity__(self) -> str:
         """What it was made from. The synthetic scenes' last bits may differ between machines."""
         return self._source
 
+    def serve(self, device: torch.device) -> None:
+        """Draw on ``device`` from now on. A GPU that has room keeps the images."""
+        self.device, needed = device, sum(image.nbytes for image in self.images)
+        if device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0] / 4:
+            self.images = [image.to(device) for image in self.images]
+
     def draw(self, rng: Generator, count: int, rivals: int = 0) -> Tensor:
-        """A ``(count, channels, size, size)`` batch.
+        """A ``(count, channels, size, size)`` batch, flipped and turned.
 
         Each patch competes with so many ``rivals`` of its kind, with odds that follow its detail.
         Much of a photograph is blank, and teaches a denoiser little.
         """
         chosen = rng.choice(len(self.images), count, p=self.odds)
-        patches = torch.stack([self._patch(rng, self.images[i]) for i in chosen])
-        for patch, i, other in zip(patches, chosen, rng.spawn(count), strict=True):
-            kin, total = self._kin[i], _detail(patch)
-            for j in other.integers(len(kin), size=rivals):
-                total += (detail := _detail(rival := self._patch(other, kin[j])))
-                if other.random() * total < detail:
-                    patch.copy_(rival)
-        return patches
+        chosen = np.vstack([chosen, rng.integers(*self._kin[:, chosen], (rivals, count))])
+        places = zip(chosen.flat, rng.random((chosen.size, 2)).tolist(), strict=True)
+        crops = torch.stack([self._crop(self.images[i], *place) for i, place in places])
+        crops = crops.to(self.device).unflatten(0, chosen.shape)
+        # Each wins a race of exponential waits with odds in proportion to its rate.
+        rates = sum(crops.diff(dim=axis).abs_().mean((2, 3, 4)) for axis in (3, 4))
+        winners = (rates / sent(rng.exponential(size=chosen.shape), crops)).argmax(0)
+        patches = crops[winners, torch.arange(count, device=self.device)]
+        for move in MOVES:
+            patches = patches.where(sent(rng.random((count, 1, 1, 1)), crops) < 0.5, move(patches))
+        return _mixed(patches, sent(np.stack([self._mix(rng) for _ in range(count)]), crops))
 
-    def _patch(self, rng: Generator, image: np.ndarray) -> Tensor:
-        image = _mirrored(image, self.size)
-        top, left = rng.integers(np.array(image.shape[1:]) - self.size + 1)
-        patch = image[:, top : top + self.size, left : left + self.size]
-        patch = np.rot90(patch[..., :: rng.choice([1, -1])], int(rng.integers(4)), axes=(1, 2))
-        if self.channels == len(patch) == 3 and rng.random() < 0.5:
-            # Stains, paints and false colours are more vivid than most photographs.
-            gray = patch.mean(0)
-            patch = gray + rng.uniform(0.8, 2) * (patch[rng.permutation(3)] - gray)
-        return self._convert(patch, rng.dirichlet([2, 3, 1]))
+    def _crop(self, image: Tensor, down: float, across: float) -> Tensor:
+        image, size = _mirrored(image, self.size), self.size
+        _, height, width = image.shape
+        top, left = int(down * (height - size + 1)), int(across * (width - size + 1))
+        return image[:, top : top + size, left : left + size].expand(3, -1, -1)
 
-    def _convert(self, image: np.ndarray, mix: np.ndarray) -> Tensor:
-        image = np.broadcast_to(image, (3, *image.shape[1:]))
+    def _mix(self, rng: Generator) -> np.ndarray:
+        """The matrix from an image's colours to a patch's."""
         if self.channels == 1:
-            image = np.einsum("c,chw->hw", (mix / mix.sum()).astype(np.float32), image)[None]
-        return torch.from_numpy(image.astype(np.float32, order="C"))
+            return rng.dirichlet([2, 3, 1], 1)
+        if rng.random() < 0.5:
+            return np.eye(3)
+        # Stains, paints and false colours are more vivid than most photographs.
+        return 1 / 3 + rng.uniform(0.8, 2) * (rng.permutation(np.eye(3)) - 1 / 3)
 
 
 def stretched(name: str, image: np.ndarray, size: int) -> np.ndarray:
@@ -114,8 +126,13 @@ def stretched(name: str, image: np.ndarray, size: int) -> np.ndarray:
     return (image - image.min()) / (np.ptp(image) or 1)
 
 
-def _detail(patch: Tensor) -> float:
-    return sum(float(patch.diff(dim=axis).abs().mean()) for axis in (1, 2))
+def _tensor(image: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(image, np.float32))
+
+
+def _mixed(patches: Tensor, matrices: Tensor) -> Tensor:
+    """Written as a sum, since mixed precision would round a product of matrices."""
+    return (matrices[..., None, None] * patches[:, None]).sum(2)
 
 
 def _reduced(image: np.ndarray, factor: float) -> np.ndarray:
@@ -123,11 +140,14 @@ def _reduced(image: np.ndarray, factor: float) -> np.ndarray:
     return F.interpolate(batch, scale_factor=factor, mode="bicubic", antialias=True)[0].numpy()
 
 
-def _mirrored(image: np.ndarray, size: int) -> np.ndarray:
-    widths = [(0, max(size - n, 0)) for n in image.shape[1:]]
-    return np.pad(image, [(0, 0), *widths], "symmetric") if np.any(widths) else image
+def _mirrored(image: Tensor, size: int) -> Tensor:
+    for axis in (1, 2):
+        while image.shape[axis] < size:
+            doubled = torch.cat([image, image.flip(axis)], axis)
+            image = doubled.narrow(axis, 0, min(size, doubled.shape[axis]))
+    return image
 
 
-def _centre(image: np.ndarray, size: int) -> np.ndarray:
+def _centre(image: Tensor, size: int) -> Tensor:
     top, left = (max(n - size, 0) // 2 for n in image.shape[1:])
     return image[:, top : top + size, left : left + size]

@@ -8,13 +8,17 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from pnp_sv.devices import normal, sent
 from pnp_sv.networks.restorer import check_frame
 from pnp_sv.optics.seidel import COEFFICIENTS, SeidelLens
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.checks import real_tensor
-from pnp_sv.sensor import PoissonGaussian, noise_of, simulate
+from pnp_sv.sensor import noise_of
+from pnp_sv.sensor.noise import frames
 from pnp_sv.training.images import Patches
 
+#: The range that networks are trained for by default.
+NOISE = 5e-5, 0.04
 _HOLD_OUT_EVERY, _VALIDATION_FRAMES = 10, 8
 
 
@@ -26,7 +30,8 @@ class Frames(NamedTuple):
 
 
 class Pairs(Protocol):
-    #: The standard deviation, as a share of the intensity range.
+    #: The least and the largest standard deviation, as shares of the intensity range.
+    least_noise: float
     noise: float
     channels: int
     validation: Frames
@@ -38,7 +43,8 @@ class SimulatedPairs:
     """Crops of sharp ``images`` and synthetic scenes, flipped and turned, and only then blurred.
 
     Each batch goes through one of ``operators``, which share a frame, and validation through the
-    first. Images smaller than the scene are mirrored outward.
+    first. Images smaller than the scene are mirrored outward. ``noise`` is one level, or the ends
+    of a range from which each frame has its own, uniform in the logarithm.
     """
 
     def __init__(
@@ -46,17 +52,23 @@ class SimulatedPairs:
         operators: Sequence[BlurOperator],
         images: Mapping[str, np.ndarray],
         *,
-        noise: float,
+        noise: float | Sequence[float] = NOISE,
         channels: int = 1,
         scenes: int = 40,
         device: torch.device | str = "cpu",
     ) -> None:
-        if not 0 <= noise < 1:
-            raise ValueError(f"got noise={noise}; give a share of the intensity range, below 1")
+        ends = np.unique(np.asarray(noise, float))
+        if len(ends) not in (1, 2) or not 0 <= ends[0] <= ends[-1] < 1 or ends[0] == 0 < ends[-1]:
+            raise ValueError(
+                f"got noise={noise}; give a share of the intensity range, below 1, or the two "
+                "positive ends of a range"
+            )
         check_frame(operators[0])
-        self.operators, self.noise, self.channels, self.device = operators, noise, channels, device
+        self.operators, self.channels, self.device = operators, channels, device
+        self.least_noise, self.noise = float(ends[0]), float(ends[-1])
         side = max(max(physics.sharp_shape) for physics in operators)
         self.patches = Patches(images, channels=channels, size=side, scenes=scenes, mirror=True)
+        self.patches.serve(torch.device(device))
         held_out = torch.cat(self.patches.validation[:_VALIDATION_FRAMES])
         self.validation = self._measure(np.random.default_rng(0), operators[0], held_out)
 
@@ -72,8 +84,10 @@ class SimulatedPairs:
         height, width = physics.sharp_shape
         x = scenes[..., :height, :width].to(self.device)
         with torch.autocast(x.device.type, enabled=False):
-            x, y = simulate(physics, x, PoissonGaussian(0, self.noise), rng)
-        return Frames(x, y - y.new_tensor(physics.offset).view(-1, 1, 1))
+            x, y = frames(physics, x)
+        span = self.least_noise / self.noise if self.noise else 1
+        levels = self.noise * span ** rng.random((len(y), 1, 1, 1))
+        return Frames(x, y + sent(levels, y) * normal(rng, y))
 
 
 class MeasuredPairs:
@@ -99,7 +113,7 @@ class MeasuredPairs:
         self.validation = Frames(x[held][:_VALIDATION_FRAMES], y[held][:_VALIDATION_FRAMES])
         first = y[0].double().numpy()
         noise = noise_of(first)
-        self.noise = float(np.mean(noise.variance(first)) ** 0.5)
+        self.least_noise = self.noise = float(np.mean(noise.variance(first)) ** 0.5)
 
     def draw(self, rng: Generator, count: int) -> Frames:
         chosen = rng.integers(len(self.frames.sharp), size=count)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from pnp_sv.networks import Restorer, Trained
 from pnp_sv.networks.weights import fingerprint
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.training.pairs import Frames, Pairs
-from pnp_sv.training.trainer import Report, Schedule, Team, train
+from pnp_sv.training.trainer import Report, Schedule, Team, seeded, train
 
 #: For each preset. The thesis gives NAFNet's rate; the small one learns faster at a higher one.
 LEARNING_RATES = {"thesis": 1e-3, "small": 5e-3}
@@ -33,16 +34,20 @@ def train_shivanet(
     **settings: Any,
 ) -> Trained:
     """Train one of our networks for ``physics``, and save it. See `train_network` for the rest."""
-    with torch.random.fork_rng([]):
-        torch.manual_seed(schedule.seed)
-        model = Restorer.for_operator(physics, name=network, preset=preset, channels=pairs.channels)
+    design: dict[str, Any] = {
+        "channels": pairs.channels,
+        "adaptive": pairs.least_noise < pairs.noise,
+    }
+    build = partial(Restorer.for_operator, physics, name=network, preset=preset, **design)
+    model = seeded(build, schedule.seed)
     response = fingerprint(physics)
     recipe = model.settings | {"operator": f"{response.square().sum():.4g}", "noise": pairs.noise}
     flat = physics.A(torch.ones(1, pairs.channels, *physics.shape)).detach()
     outcome = train_network(
         model, pairs, schedule, given=(flat,), recipe=recipe, origin=physics, **settings
     )
-    trained = Trained(model, physics.shape, response, pairs.noise, asdict(schedule) | outcome)
+    record = asdict(schedule) | outcome | {"least_noise": pairs.least_noise}
+    trained = Trained(model, physics.shape, response, pairs.noise, record)
     if Team.of_launcher().leads:
         trained.save(output)
     return trained

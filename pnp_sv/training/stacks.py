@@ -38,12 +38,16 @@ class Stacks:
     def __identity__(self) -> str:
         return self._source
 
-    def draw(self, rng: Generator, shape: Shape) -> tuple[Tensor, float]:
-        """A ``(1, 1, *shape)`` patch whose brightest parts are near 1, and its aspect."""
+    def draw(self, rng: Generator, shape: Shape, count: int) -> tuple[Tensor, float]:
+        """``(count, 1, *shape)`` patches whose brightest parts are near 1, and their aspect."""
         which = rng.integers(len(_ASPECTS))
+        patches = [self._patch(rng, self.volumes[which], shape) for _ in range(count)]
+        return torch.from_numpy(np.stack(patches))[:, None], _ASPECTS[which]
+
+    def _patch(self, rng: Generator, volumes: list[np.ndarray], shape: Shape) -> np.ndarray:
         light = np.zeros(shape, np.float32)
         for share in [1.0, log_uniform(rng, 0.03, 1), 0.1][: rng.choice(3, p=[0.5, 0.4, 0.1]) + 1]:
-            volume = self.volumes[which][rng.integers(len(self.volumes[which]))]
+            volume = volumes[rng.integers(len(volumes))]
             volume = np.flip(
                 volume.swapaxes(1, rng.choice([1, 2])), tuple(np.flatnonzero(rng.random(3) < 0.5))
             )
@@ -52,7 +56,7 @@ class Stacks:
         if rng.random() < 0.2:  # A thin sample, with nothing above or below it.
             depth = abs(np.arange(shape[0]) - shape[0] / 2 - rng.normal(0, 2))
             light *= expit(rng.uniform(1, 3) * (rng.uniform(2, 9) - depth))[:, None, None]
-        return torch.from_numpy(light)[None, None], _ASPECTS[which]
+        return light
 
     def _volume(self, rng: Generator, aspect: float) -> np.ndarray:
         kinds, odds = list(KINDS), np.array(_ODDS[: len(KINDS) + bool(self.images)])

@@ -17,8 +17,8 @@ from pnp_sv.denoisers.network import Trainable
 # Channels move as these places do. The first and last layers have the four pixels of a cell.
 _CELL = torch.arange(4).view(2, 2)
 _EIGHT = torch.tensor([[-1, 0, 1, -1], [2, -1, -1, 3], [4, -1, -1, 5], [-1, 6, 7, -1]])
-# Each symmetry is a product of some of these, in this order.
-_MOVES: list[Callable[[Tensor], Tensor]] = [
+#: Each symmetry is a product of some of these, in this order.
+MOVES: list[Callable[[Tensor], Tensor]] = [
     lambda square: square.flip(-1),
     lambda square: square.flip(-2),
     lambda square: square.mT,
@@ -44,7 +44,7 @@ def symmetric(network: Trainable) -> Iterator[None]:
 def _orbits(shape: torch.Size, outputs: Tensor, inputs: Tensor) -> Tensor:
     """For each weight, the index of the first of those that must equal it."""
     first = torch.arange(shape.numel()).view(shape)
-    for move in _MOVES:
+    for move in MOVES:
         # Only kernels have inputs that move.
         moved, axes = (move(first), [outputs, inputs]) if len(shape) > 2 else (first, [outputs])
         for axis, places in enumerate(axes):

@@ -232,8 +232,10 @@ def _resume(
     """Load the checkpoint of this ``run``, and return its progress."""
     tensors, progress = load_tensors(path, "checkpoint")
     advice = "name another checkpoint, or delete it to start again"
-    if "digest" not in progress and progress["recipe"] == run["recipe"]:
-        # Earlier releases kept only the recipe. Such weights are a start, and never a result.
+    # Earlier releases kept only the recipe, whose count of images included their own copies.
+    uncounted = [(record["recipe"] or {}) | {"images": None} for record in (progress, run)]
+    if "digest" not in progress and uncounted[0] == uncounted[1]:
+        # Such weights are a start, and never a result.
         unknown = f"{path} does not record the images and settings of its {progress['step']} steps"
         if schedule.fraction(progress["step"], progress["seconds"]) >= 1:
             raise ValueError(f"{unknown}; give a larger budget to go on from it, {advice}")

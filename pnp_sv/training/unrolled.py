@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.fft import fft, fftfreq, ifft, irfft2, rfft2, rfftfreq
 
 from pnp_sv.denoisers.network import Trainable
+from pnp_sv.devices import has_double, normal, sent
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics import motion_kernel
 from pnp_sv.physics.lineage import LinearPhysics
@@ -70,22 +71,24 @@ class Periodic:
 
     @cached_property
     def beyond(self) -> Tensor:
-        return torch.zeros_like(self.start).index_fill(2, self._unseen.to(self.start.device), 1)
+        return torch.zeros_like(self.start).index_fill(2, self._unseen, 1)
 
     def _explained(self, misfit: Tensor, inverse: Tensor) -> Tensor:
         """The spectrum of the u in the margin that minimises (misfit − u)ᴴ Q (misfit − u).
 
         That is one small Toeplitz system for each horizontal frequency. A tiny ρ needs doubles.
         """
-        rows, inverse = self._unseen, inverse.cpu().double()
-        spectrum = misfit.cpu().to(torch.complex128)
+        where = misfit.device if has_double(misfit.device) else "cpu"
+        rows, inverse = self._unseen.to(where), inverse.to(where).double()
+        spectrum = misfit.to(where).to(torch.complex128)
         system = ifft(inverse.mT)[..., (rows[:, None] - rows) % len(inverse[0, 0])]
-        u = torch.linalg.solve(system, ifft((inverse * spectrum).mT)[..., rows, None])
+        u = torch.linalg.solve_ex(system, ifft((inverse * spectrum).mT)[..., rows, None]).result
         return fft(torch.zeros_like(spectrum.mT).index_copy(3, rows, u[..., 0])).mT.to(misfit)
 
     @property
     def _unseen(self) -> Tensor:
-        return torch.arange(-self.margin, self.margin) % self.start.shape[2]
+        rows = torch.arange(-self.margin, self.margin, device=self.start.device)
+        return rows % self.start.shape[2]
 
     @cached_property
     def _data(self) -> Tensor:
@@ -99,73 +102,76 @@ class Periodic:
 class Unrolled:
     """Blurs patches of ``size`` by one of so many ``psfs``, and scores DPIR on them."""
 
-    def __init__(self, size: int, psfs: int) -> None:
+    def __init__(self, size: int, psfs: int, device: torch.device) -> None:
         if size < _PSF_SIZE:
             raise ValueError(f"got patches of {size} pixels; the PSFs need at least {_PSF_SIZE}")
         rng, self.shape = np.random.default_rng(0), (size, size)
         kernels = torch.tensor(np.stack([random_psf(rng) for _ in range(psfs)])).float()[:, None]
         kernels = F.pad(kernels, (0, size - _PSF_SIZE) * 2).roll((-(_PSF_SIZE // 2),) * 2, (2, 3))
-        self.transfers = rfft2(kernels)
-        self.squared_frequency = fftfreq(size)[:, None] ** 2 + rfftfreq(size) ** 2
+        self.transfers = rfft2(kernels).to(device)
+        self.squared_frequency = (fftfreq(size)[:, None] ** 2 + rfftfreq(size) ** 2).to(device)
 
     def loss(self, network: Trainable, rng: Generator, clean: Tensor) -> Tensor:
         """The mean log error. Most noise levels lie between 0.002 and 0.1, and some far below."""
         span = _NOISE[rng.choice(len(_NOISE), p=_NOISE_ODDS)]
         level = float(np.exp(rng.uniform(*np.log(span))))
         transfer = self.transfers[rng.integers(len(self.transfers), size=len(clean))]
-        clean = torch.stack([self._roughened(rng, patch) for patch in clean])
-        y = torch.stack([self._blurred(rng, *patch) for patch in zip(clean, transfer, strict=True)])
-        noise, grain = level * torch.stack([self._noise(rng, patch) for patch in y]), None
+        clean = self._roughened(rng, clean)
+        # Now and then the PSF is a little wrong, as in real data.
+        wrong = transfer.abs().clamp_min(0.02) ** _sometimes(rng, 0.1, clean, rng.normal, 0, 0.1)
+        y = self._filtered(clean, transfer * wrong)
+        noise, grain = level * self._noise(rng, y), None
         if rng.random() < 0.25:  # Photon noise, whose level a solver reads from the measurement.
             dark = rng.uniform(0.02, 0.3)
             noise = noise * _grain(y, y, dark)
             grain = _grain(F.avg_pool2d(y + noise, 5, 1, 2, count_include_pad=False), y, dark)
         # Users also set the number of iterations.
         count = round(few_iterations(level) * rng.choice(_LONGER, p=_LONGER_ODDS))
-        device = next(network.parameters()).device
         lower = min(rng.choice([0, -np.inf]), float(clean.min()))
-        grain = None if grain is None else grain.to(device)
         margin = int(rng.integers(6, 13)) * (rng.random() < 0.5)
         frame = (y + noise)[:, :, margin : y.shape[2] - margin]
-        start = F.pad(frame, (0, 0, margin, margin), "replicate").to(device)
-        problem: Any = Periodic(start, transfer.to(device), level, lower, grain, margin)
+        start = F.pad(frame, (0, 0, margin, margin), "replicate")
+        problem: Any = Periodic(start, transfer, level, lower, grain, margin)
         iterates = DPIR(LinearPhysics(), network, iterations=count).iterate(problem)
         for remaining in range(count, 0, -1):
             with torch.set_grad_enabled(torch.is_grad_enabled() and remaining <= _REMEMBERED):
                 restored = next(iterates).x
         rim = margin or _BORDER
-        error = (restored.cpu() - clean)[..., rim:-rim, _BORDER:-_BORDER]
+        error = (restored - clean)[..., rim:-rim, _BORDER:-_BORDER]
         # The floor keeps blank patches from ruling the loss.
         return (error.square().mean((1, 2, 3)) + 0.02 * level + 0.1 * level**2).log().mean()
 
     def _roughened(self, rng: Generator, clean: Tensor) -> Tensor:
         """Now and then the scene has a random texture, as sand, grass and film do."""
-        if rng.random() > 0.1:
-            return clean
-        white = torch.from_numpy(rng.standard_normal(self.shape, dtype=np.float32))
-        falloff = (self.squared_frequency + 0.01) ** -rng.uniform(0, 0.8)
-        texture = irfft2(rfft2(white) * falloff, self.shape)
-        return clean * torch.exp(0.01 * 25 ** rng.random() * texture / texture.std())
-
-    def _blurred(self, rng: Generator, clean: Tensor, transfer: Tensor) -> Tensor:
-        """Now and then the PSF is a little wrong, as in real data."""
-        if rng.random() < 0.1:
-            transfer = transfer * transfer.abs().clamp_min(0.02) ** rng.normal(0, 0.1)
-        return irfft2(rfft2(clean) * transfer, self.shape)
+        falloff = (self.squared_frequency + 0.01) ** -_sometimes(rng, 1, clean, rng.uniform, 0, 0.8)
+        texture = self._filtered(normal(rng, clean[:, :1]), falloff)
+        depth = _sometimes(rng, 0.1, clean, lambda size: 0.01 * 25 ** rng.random(size))
+        return clean * torch.exp(depth * texture / texture.std((2, 3), keepdim=True))
 
     def _noise(self, rng: Generator, like: Tensor) -> Tensor:
         """In units of the level that the solver is told, which is only ever an estimate.
 
-        Now and then it is smoothed, or partly shared between the colours.
+        Now and then it is partly shared between the colours, or smoothed, or far weaker than the
+        estimate, as when that has taken the scene's finest texture for noise.
         """
-        noise = torch.from_numpy(rng.standard_normal(like.shape, dtype=np.float32))
-        if rng.random() < 0.2 and len(noise) > 1:
-            shared = rng.random()
-            noise = (1 - shared) ** 0.5 * noise + shared**0.5 * noise[0].flip(0)
-        if rng.random() < 0.1:
-            passed = torch.exp(-rng.uniform(1, 16) * self.squared_frequency)
-            noise = irfft2(rfft2(noise) * passed * 1.1, self.shape)
-        return noise * np.exp(rng.normal(0.02, 0.07))
+        noise = normal(rng, like)
+        if like.shape[1] > 1:
+            shared = _sometimes(rng, 0.2, like, rng.random)
+            noise = (1 - shared).sqrt() * noise + shared.sqrt() * normal(rng, like[:, :1])
+        width = _sometimes(rng, 0.1, like, rng.uniform, 1, 16)
+        passed = torch.exp(-width * self.squared_frequency) * (1 + 0.1 * width.sign())
+        error = _sometimes(rng, 1, like, rng.normal, 0.02, 0.07)
+        error = error - _sometimes(rng, 0.08, like, rng.uniform, 0, 0.7)
+        return self._filtered(noise, passed) * error.exp()
+
+    def _filtered(self, x: Tensor, transfer: Tensor) -> Tensor:
+        return irfft2(rfft2(x) * transfer, self.shape)
+
+
+def _sometimes(rng: Generator, odds: float, batch: Tensor, draw: Any, *law: float) -> Tensor:
+    """For each patch of a ``batch``, a random value with these ``odds``, and otherwise zero."""
+    shape = len(batch), 1, 1, 1
+    return sent(draw(*law, size=shape) * (rng.random(shape) < odds), batch)
 
 
 def _grain(light: Tensor, typical: Tensor, dark: float) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pnp_sv.denoisers.trainable import load_network
 from pnp_sv.denoisers.volume_net import VolumeNet
-from pnp_sv.devices import pick_device
+from pnp_sv.devices import normal, pick_device, sent
 from pnp_sv.training.stacks import Stacks
 from pnp_sv.training.trainer import Report, Schedule, seeded, train_and_save
 from pnp_sv.training.volumes import log_uniform
@@ -26,6 +26,7 @@ def train_volume_prior(
     schedule: Schedule,
     *,
     start: Path | None = None,
+    batch: int = 1,
     scenes: int = 160,
     device: str = "cpu",
     checkpoint: Path | None = None,
@@ -44,14 +45,14 @@ def train_volume_prior(
     loss = partial(_denoising, network, stacks)
 
     def validate() -> float:
-        losses = [loss(np.random.default_rng([1, 1, 1, i])) for i in range(_VALIDATION)]
+        losses = [loss(np.random.default_rng([1, 1, 1, i]), 1) for i in range(_VALIDATION)]
         return -10 / np.log(10) * float(torch.stack(losses).mean())
 
-    recipe = {**network.settings, "images": len(images), "scenes": scenes}
+    recipe = {**network.settings, "images": len(images), "scenes": scenes, "batch": batch}
     inputs = stacks, start and Path(start)
     train_and_save(
         network,
-        loss,
+        partial(loss, count=batch),
         schedule,
         output,
         validate=validate,
@@ -63,12 +64,16 @@ def train_volume_prior(
     return network
 
 
-def _denoising(network: VolumeNet, stacks: Stacks, rng: Generator) -> Tensor:
+def _denoising(network: VolumeNet, stacks: Stacks, rng: Generator, count: int) -> Tensor:
     """The log of the error over σ², for white noise in the light or in its square root."""
-    clean, aspect = stacks.draw(rng, _PATCH)
-    clean = (clean + log_uniform(rng, 1e-3, 0.3)).sqrt() if rng.random() < 0.7 else clean
-    clean = clean.to(next(network.parameters()).device)
-    sigma = (float(clean.std()) + 0.01) * log_uniform(rng, 0.08, 2.5)
-    noise = torch.from_numpy(rng.standard_normal(clean.shape, dtype=np.float32)).to(clean)
-    restored = network(clean + sigma * noise, sigma, aspect if rng.random() < 0.5 else 3.0)
-    return ((restored - clean).square().mean() / sigma**2 + 0.02).log()
+    clean, aspect = stacks.draw(rng, _PATCH, count)
+    clean, space = clean.to(next(network.parameters()).device), (1, 2, 3, 4)
+    draws = [
+        (log_uniform(rng, 1e-3, 0.3), rng.random(), log_uniform(rng, 0.08, 2.5)) for _ in clean
+    ]
+    ground, chance, level = sent(draws, clean).T[..., None, None, None, None]
+    clean = torch.where(chance < 0.7, (clean + ground).sqrt(), clean)
+    sigma = (clean.std(space, keepdim=True) + 0.01) * level
+    noisy = clean + sigma * normal(rng, clean)
+    restored = network(noisy, sigma, aspect if rng.random() < 0.5 else 3.0)
+    return (((restored - clean) / sigma).square().mean(space) + 0.02).log().mean()
