@@ -43,6 +43,9 @@ def denoiser(
     unrolled: Annotated[
         bool, option("Train inside DPIR, on random blurs. Best with --start.", "--unrolled")
     ] = False,
+    untie: Annotated[
+        bool, option("Free the weights from their symmetry. It pays in long runs.", "--untie")
+    ] = False,
     start: Annotated[Path | None, option("Weights to begin from.")] = None,
     widths: Annotated[
         tuple[int, int, int] | None,
@@ -60,7 +63,8 @@ def denoiser(
     """Train a denoiser like the bundled one or around a layer, for use with --denoiser FILE."""
     from pnp_sv.io.files import read_planes
 
-    settings = o.values(ctx, "channels", "layer", "search", "unrolled", "batch", "patch", "scenes")
+    settings = o.values(ctx, "channels", "layer", "search", "unrolled", "untie")
+    settings |= o.values(ctx, "batch", "patch", "scenes")
     with _training(ctx, learning_rate, [start, *(images or [])]) as common:
         planes = read_planes(images or [])
         ps.training.train_denoiser(planes, output, start=start, widths=widths, **settings, **common)

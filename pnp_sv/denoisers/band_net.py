@@ -60,10 +60,12 @@ class BandNet(Backbone):
         blocks: Sequence[int] = (2, 3, 3),
         design: str = "bands",
         guided: bool = False,
+        tied: bool = True,
     ) -> None:
         if len(widths) != len(blocks) or any(width < 8 or width % 8 for width in widths):
             raise ValueError(f"got the widths {widths}; give {len(blocks)} multiples of 8")
         named = {"design": design} | ({"guided": True} if guided else {})
+        named |= {} if tied else {"tied": False}
         super().__init__(channels, Block, widths=widths, blocks=blocks, **named)
         self.head = nn.Conv2d(4 * _BANDS * channels, widths[0], 3, padding=1)
         self.tail = Conv(widths[0], 4 * _BANDS * channels)
@@ -74,7 +76,7 @@ class BandNet(Backbone):
             self.beyond = nn.Conv2d(4, widths[0], 3, padding=1, bias=False)
             self.beyond.weight.data *= 0.1
             self.stage = nn.Parameter(torch.zeros(widths[0], 4))
-        self.guided = guided
+        self.guided, self.tied = guided, tied
         self.channels_last()
 
     def forward(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:

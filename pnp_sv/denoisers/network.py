@@ -16,7 +16,9 @@ class Trainable(nn.Module, Prior):
 
     #: The number of spatial axes that it takes.
     axes = 2
-    #: If it is trained to be symmetric, the layers that read cells of pixels, and that write them.
+    #: Whether it is trained to commute with flips and turns.
+    tied = False
+    #: If so, the layers that read cells of pixels, and those that write them.
     firsts: tuple[str, ...] = ()
     lasts: tuple[str, ...] = ()
 

@@ -35,11 +35,12 @@ def new_network(
     start: Trainable | None = None,
     widths: Sequence[int] | None = None,
     guided: bool = False,
+    untie: bool = False,
 ) -> Trainable:
     """The bundled denoiser's network or, given a ``layer``, a small one around that.
 
     With a ``start``, it begins with those weights, and by default has that design. Only the
-    bundled design can be ``guided``.
+    bundled design can be ``guided``, and only it has symmetries to ``untie``.
     """
     settings: dict[str, Any] = {}
     if layer is not None:
@@ -50,6 +51,7 @@ def new_network(
     elif start.axes == 2:
         settings = dict(start.settings)
     settings |= {"guided": True} if guided and "design" in settings else {}
+    settings |= {"tied": False} if untie and "design" in settings else {}
     if widths is not None:
         if "design" not in settings:
             raise ValueError(

@@ -39,6 +39,7 @@ def train_denoiser(
     widths: Sequence[int] | None = None,
     search: int = 7,
     unrolled: bool = False,
+    untie: bool = False,
     start: Path | None = None,
     batch: int = 4,
     patch: int = 80,
@@ -55,11 +56,14 @@ def train_denoiser(
     trial runs come first, each on a fifth of the budget. Several runs can share one `Patches`.
 
     ``unrolled`` trains a denoiser further as DPIR's prior. The score is then DPIR's PSNR.
+    The bundled design commutes with flips and turns, which speeds short runs. ``untie`` frees it
+    for good, and gives a long run eight times the weights to use.
     """
     design: dict[str, Any] = {
         "start": start and load_network(start),
         "widths": widths,
         "guided": unrolled,
+        "untie": untie,
     }
     network = seeded(partial(new_network, channels, layer, **design), schedule.seed)
     where = pick_device(device)

@@ -27,9 +27,9 @@ MOVES: list[Callable[[Tensor], Tensor]] = [
 
 @contextmanager
 def symmetric(network: Trainable) -> Iterator[None]:
-    """Make the network symmetric, if it can be, and keep its gradients so within this block."""
+    """Make the network symmetric, if it is ``tied``, and keep its gradients so in this block."""
     with ExitStack() as hooks:
-        for name, weight in network.named_parameters() if network.firsts else ():
+        for name, weight in network.named_parameters() if network.tied else ():
             layer = name.partition(".")[0]
             places = (
                 _CELL if layer in ends else _EIGHT for ends in (network.lasts, network.firsts)
