@@ -148,9 +148,8 @@ def train(
     team, device = Team.of_launcher(), next(model.parameters()).device
     mixed = device.type == "cuda" and has_bfloat16(device)
     team.join(device)
-    score = None
+    score, started = None, time.perf_counter()
     while schedule.fraction(step, seconds) < 1:
-        started = time.perf_counter()
         model.zero_grad()
         with torch.autocast(device.type, torch.bfloat16) if mixed else nullcontext():
             value = loss(np.random.default_rng([schedule.seed, step, team.rank]))
@@ -162,17 +161,19 @@ def train(
             optimiser.param_groups[0]["lr"] = schedule.rate(step, seconds)
             optimiser.step()
         # The time is shared too, so that all keep one learning rate and stop together.
-        shared = torch.tensor([value.item(), time.perf_counter() - started], device=device)
+        shared = torch.tensor([value.item(), (now := time.perf_counter()) - started], device=device)
         team.average([shared])
-        step, seconds = step + 1, seconds + float(shared[1])
+        (mean, lap), started = shared.tolist(), now
+        step, seconds = step + 1, seconds + lap
 
         fraction, score = schedule.fraction(step, seconds), None
         if team.leads and (step % schedule.report_every == 0 or fraction >= 1):
             score = _score(model, validate)
             if checkpoint is not None:
                 _save(checkpoint, model, steppers, progress | {"step": step, "seconds": seconds})
+            started = time.perf_counter()
         if team.leads and callback is not None:
-            callback(Report(step, seconds, min(fraction, 1), float(shared[0]), score))
+            callback(Report(step, seconds, min(fraction, 1), mean, score))
     # All return one score, so that a search takes the same path in each process.
     last = torch.tensor([_score(model, validate) if score is None else score], device=device)
     team.average([last])
