@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
-from pnp_sv.denoisers.prior import Prior
+from pnp_sv.denoisers.prior import Guide, Prior
 from pnp_sv.solvers.hqs import HQSplitting, demosaicing
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.volume import VolumeProblem
@@ -53,7 +55,7 @@ def few_iterations(noise: float) -> int:
     Low noise needs far more: there the data steps, and not the prior, set the pace.
     """
     first, last = sigma_range(noise)
-    return max(4, math.ceil(1 + 0.36 * math.log(first / last) ** 2))
+    return max(5, math.ceil(1 + 0.36 * math.log(first / last) ** 2))
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,18 @@ class Turned(Prior):
     iteration: int
 
     def __post_init__(self) -> None:
-        vars(self).update(convex=self.prior.convex)
+        vars(self).update(convex=self.prior.convex, guidable=self.prior.guidable)
 
-    def __call__(self, x: Tensor, sigma: float) -> Tensor:
+    def __call__(self, x: Tensor, sigma: float, guide: Guide | None = None) -> Tensor:
         k, plane = self.iteration, (-2, -1)
         # A volume is also turned upside down, but Z never changes places with another axis.
         flips = [-1] * (k // 4 % 2) + [-3] * (x.ndim == 5 and k % 2)
-        return self.prior(x.rot90(k, plane).flip(flips), sigma).flip(flips).rot90(-k, plane)
+
+        def turned(image: Tensor) -> Tensor:
+            return image.rot90(k, plane).flip(flips)
+
+        prior: Any = self.prior
+        if guide:
+            guide = guide._replace(change=turned(guide.change), beyond=turned(guide.beyond))
+            prior = partial(prior, guide=guide)
+        return prior(turned(x), sigma).flip(flips).rot90(-k, plane)

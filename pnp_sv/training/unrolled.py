@@ -22,7 +22,7 @@ from pnp_sv.devices import has_double, normal, sent
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics import motion_kernel
 from pnp_sv.physics.lineage import LinearPhysics
-from pnp_sv.solvers.dpir import DPIR, few_iterations
+from pnp_sv.solvers.dpir import DPIR, Turned, few_iterations
 from pnp_sv.solvers.problem import Fit, Problem
 
 # Gradients flow through only so many of the last iterations, which bounds the memory.
@@ -132,7 +132,9 @@ class Unrolled:
         frame = (y + noise)[:, :, margin : y.shape[2] - margin]
         start = F.pad(frame, (0, 0, margin, margin), "replicate")
         problem: Any = Periodic(start, transfer, level, lower, grain, margin)
-        iterates = DPIR(LinearPhysics(), network, iterations=count).iterate(problem)
+        # A frame also has edges at its sides, and an untied network must learn those apart.
+        prior = Turned(network, int(rng.integers(8)))
+        iterates = DPIR(LinearPhysics(), prior, iterations=count).iterate(problem)
         for remaining in range(count, 0, -1):
             with torch.set_grad_enabled(torch.is_grad_enabled() and remaining <= _REMEMBERED):
                 restored = next(iterates).x
