@@ -1,6 +1,10 @@
 """Small filters over ``(C, *space)`` arrays, with any number of spatial axes."""
 
+from collections.abc import Iterable
+from functools import reduce
+
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
 
@@ -17,6 +21,26 @@ def smooth(image: np.ndarray, width: float) -> np.ndarray:
 def shifted(image: np.ndarray, steps: int, axis: int) -> np.ndarray:
     """Each pixel's neighbour ``steps`` further along ``axis``. The border's value continues."""
     return image.take(np.arange(image.shape[axis]) + steps, axis, mode="clip")
+
+
+def largest(image: np.ndarray, reach: int, axes: Iterable[int] | None = None) -> np.ndarray:
+    """The maximum within ``reach`` pixels along the ``axes``, or all. Far faster than SciPy's."""
+    for axis in range(image.ndim) if axes is None else axes:
+        widths = [(reach * (other == axis),) * 2 for other in range(image.ndim)]
+        lines, covered = np.pad(image, widths, "edge").swapaxes(0, axis), 1
+        while step := min(covered, 2 * reach + 1 - covered):
+            lines, covered = np.maximum(lines[step:], lines[:-step]), covered + step
+        image = lines.swapaxes(0, axis)
+    return image
+
+
+def largest_neighbour(image: np.ndarray) -> np.ndarray:
+    """The maximum of the pixels that touch each one."""
+    padded = np.pad(image, [(0, 0)] + [(1, 1)] * (image.ndim - 1), "reflect")
+    windows = sliding_window_view(padded, image.shape[1:], space(image))
+    places = list(np.ndindex(windows.shape[1 : image.ndim]))
+    del places[len(places) // 2]
+    return reduce(np.maximum, (windows[:, *place] for place in places))
 
 
 def ramp(values: np.ndarray | float, start: float, end: float) -> np.ndarray:

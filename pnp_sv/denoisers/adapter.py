@@ -1,6 +1,7 @@
 """One adapter that makes any network a ``denoise(x, sigma)`` for any image."""
 
 from collections.abc import Callable, Collection
+from itertools import chain
 from typing import Literal
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from pnp_sv.denoisers.prior import Guide, Prior, as_prior
 
 # Large images are denoised in overlapping tiles, which bounds memory and keeps work in cache.
-_TILE, _HALO = 768, 32
+_TILE, _HALO = 768, 48
 
 
 class NetworkDenoiser(nn.Module, Prior):
@@ -45,7 +46,8 @@ class NetworkDenoiser(nn.Module, Prior):
         images = self._regrouped(x)
         if x.shape[1] != self.channels:
             levels = levels.repeat_interleave(x.shape[1], 0)
-        self.network.to(x.device)
+        if next(chain(self.network.parameters(), self.network.buffers()), x).device != x.device:
+            self.network.to(x.device)
 
         if isinstance(self.sigma, float):
             mean, gain = images.mean((2, 3), keepdim=True), self.sigma / levels

@@ -12,6 +12,7 @@ from pnp_sv.denoisers.network import Trainable
 from pnp_sv.denoisers.unet import UNet
 from pnp_sv.denoisers.volume_net import VolumeNet
 from pnp_sv.denoisers.wnnm import LearnedThresholds
+from pnp_sv.kernels.convolution import as_kernels_read
 from pnp_sv.storage import load_tensors
 
 #: Layers that work on the image, and so need no backbone.
@@ -75,6 +76,8 @@ def load_network(path: StrPath) -> Trainable:
     except (LookupError, TypeError, RuntimeError, AttributeError) as error:
         raise ValueError(f"the weights in {path} do not fit its header") from error
     network.channels_last()
+    for weight in network.parameters():
+        weight.data = as_kernels_read(weight.data)
     return network.eval().requires_grad_(False)
 
 

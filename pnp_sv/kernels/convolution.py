@@ -47,6 +47,13 @@ class Conv(nn.Conv2d):
         return convolve(x, self.weight, self.bias)
 
 
+def as_kernels_read(weight: Tensor) -> Tensor:
+    """A 3×3 weight in the order in memory that spares `convolve` a copy. Any other as it is."""
+    if weight.shape[2:] != (3, 3):
+        return weight
+    return weight.permute(2, 3, 1, 0).contiguous().permute(3, 2, 0, 1)
+
+
 def _by_torch(
     x: Tensor, weight: Tensor, bias: Tensor | None, onto: Tensor | None, slope: float
 ) -> Tensor:

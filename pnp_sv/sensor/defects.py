@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from pnp_sv.filters import fill, ramp, shifted, space
+from pnp_sv.filters import fill, largest, largest_neighbour, ramp, shifted, space
 
 # Faults are sought that are up to this many pixels across, and of any length.
 _WIDEST = 3
@@ -95,11 +95,8 @@ class _Run(NamedTuple):
 
 def _runs(y: np.ndarray) -> Iterator[_Run]:
     """A single pixel among all its neighbours, and then the runs of each width along each axis."""
-    ring, axes = np.ones((1,) + (3,) * (y.ndim - 1), bool), space(y)
-    ring.flat[ring.size // 2] = False
-    high = ndimage.maximum_filter(y, footprint=ring, mode="mirror")
-    low = ndimage.minimum_filter(y, footprint=ring, mode="mirror")
-    beyond = ndimage.minimum_filter(y, 5, axes=axes), ndimage.maximum_filter(y, 5, axes=axes)
+    axes, high, low = space(y), largest_neighbour(y), -largest_neighbour(-y)
+    beyond = -largest(-y, 2, axes), largest(y, 2, axes)
     yield _Run(1, 1, y - high, low - y, np.where(y > high, high - beyond[0], beyond[1] - low))
     for axis in axes:
         at = {step: shifted(y, step, axis) for step in range(-2, _WIDEST + 2)}
@@ -115,7 +112,7 @@ def _sharpness(psfs: np.ndarray) -> list[float]:
     psfs = np.pad(psfs, [(0, 0)] + [(2, 2)] * (psfs.ndim - 1)).astype(np.float32)
     psfs /= psfs.max(space(psfs), keepdims=True).clip(1e-30)
     # Only what holds a twentieth of the peak is looked at, which saves time on wide wings.
-    box = ndimage.find_objects(ndimage.maximum_filter(psfs.max(0) > 0.05, 7).astype(int))
+    box = ndimage.find_objects(largest(psfs.max(0) > 0.05, 3).astype(int))
     psfs = psfs[:, *box[0]] if box else psfs
     # A point between two pixels is the sharpest thing of even width.
     psfs = np.concatenate([psfs, *((psfs + shifted(psfs, 1, axis)) / 2 for axis in space(psfs))])
@@ -135,8 +132,8 @@ def blank_pixels(y: np.ndarray, known: np.ndarray, least: float = 0.0) -> np.nda
     for axis in space(y):
         same = known & (y == shifted(y, 1, axis)) & (y == shifted(y, -1, axis))
         if y.shape[axis] >= _RUN:
-            middles = ndimage.minimum_filter1d(same, _RUN - 2, axis)
-            flat |= ndimage.maximum_filter1d(middles, _RUN, axis)
+            middles = ~largest(~same, _RUN // 2 - 1, [axis])
+            flat |= largest(middles, _RUN // 2, [axis])
     if not flat.any():
         return flat
     labels, count = ndimage.label(flat, _within_channels(y.ndim))

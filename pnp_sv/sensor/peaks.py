@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from pnp_sv.filters import ramp
+from pnp_sv.filters import largest, ramp
 from pnp_sv.physics.model import Model
 
 # Each pair holds the value at which a peak has no share, and that at which it has all.
@@ -38,7 +38,7 @@ class Peaks:
     @classmethod
     def through(cls, model: Model, grain: float) -> "Peaks":
         seen = model.array(model.At(torch.ones_like(model.like))).mean(0)
-        fullest = ndimage.maximum_filter(seen, 4 * round(model.spot_radius) + 3)
+        fullest = largest(seen, 2 * round(model.spot_radius) + 1)
         return cls(seen / fullest.clip(1e-6), model.spot_radius, grain)
 
     @property
@@ -53,7 +53,7 @@ class Peaks:
 
     def noticed(self, response: np.ndarray, first: bool) -> np.ndarray:
         """The share of each peak, before it is fitted, in the ``first`` round or a later one."""
-        tops = response == ndimage.maximum_filter(response, 3)
+        tops = response == largest(response, 1)
         at = np.nonzero(tops & (response > _NOTICED[0] * self.grain / self.area**0.5))
         ring = _around(response, at, _shell(self.ring, response.ndim))
         fall = 1 - (ring + ring[:, ::-1]).max(1) / 2 / response[at]

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import ndimage
 from torch import Tensor
 
-from pnp_sv.filters import smooth
+from pnp_sv.filters import largest, smooth
 from pnp_sv.physics.model import Model
 from pnp_sv.sensor.peaks import Peaks
 
@@ -89,8 +88,8 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
     for steps in _STEPS:
         # A point's light lies within a pixel of its peak. What a resolved object leaves around
         # itself is no new point.
-        support = ndimage.maximum_filter(heights > 0, 3)
-        resolved = ndimage.maximum_filter((heights > 0) * (1 - shares), round(3 * peaks.ring) | 1)
+        support = largest(heights > 0, 1)
+        resolved = largest((heights > 0) * (1 - shares), round(3 * peaks.ring) // 2)
         new = peaks.noticed(response.mean(0), not support.any()) * ~support * (1 - resolved)
         if not (new.any() or support.any()):
             return None
@@ -106,5 +105,5 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
             return None
         if abs(residual - last).max() < grain:
             break
-    light = light * ndimage.maximum_filter(kept, 3)
+    light = light * largest(kept, 1)
     return model.tensor(scale * smooth(light, peaks.least_size(kept, heights, response.mean(0))))
