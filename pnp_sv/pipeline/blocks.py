@@ -176,19 +176,22 @@ def needed_bytes(solver: Solver, sides: Sequence[int], colours: int) -> float:
 
 
 def _halos(physics: Any) -> list[int]:
-    """In an image, the width of the PSF and a grain more.
+    """In an image, the width of the PSF and a grain more. Where the boundary cannot explain
+    light from outside, the pixels at a cut are left out, and another grain makes up for them.
 
     A volume's PSF is a small core in a wide, faint cone. A block's open boundary accounts for the
     cone's light from outside, so only a few widths of the core are spoiled by a cut.
     """
     taps = np.array(physics.psf_shape)
-    reach = taps + GRAIN
+    reach, explains = taps + GRAIN, physics.boundary in ("open", "circular")
+    if len(taps) == 2 and not explains:
+        reach += GRAIN
     if len(taps) == 3 and physics.croppable:
         widths = (
             2 * abs(core(physics.psf_grid((2, 2, 2)).flatten(0, 2).detach().cpu().numpy())).max(0)
             + 1
         )
-        unexplained = 0 if physics.boundary in ("open", "circular") else taps // 2
+        unexplained = 0 if explains else taps // 2
         reach = np.minimum(reach, _CORE_WIDTHS * widths + unexplained)
     return (GRAIN * -(-reach // GRAIN)).tolist()
 

@@ -138,6 +138,11 @@ def _with_noise(camera: Camera, fit: Fit, darkest: float, level: float, white: f
     # Photon noise grows from zero at the offset, so the level at which the variance would vanish is
     # below it. Three standard errors, and a fifth for what the model lacks, make sure of that.
     vanishing = darkest - floor / gain * np.exp(min(3 * errors.sum() + 0.2, 30))
+    # Where the scene hides the noise, too high a guess erases texture and too low a one does little
+    # harm. The variance is therefore taken a standard error below its estimate.
+    shares = np.array([floor, gain * level]) / (floor + gain * level)
+    caution = np.exp(-min(abs(shares @ covariance @ shares) ** 0.5, 1))
+    floor, gain = white + caution * (floor - white), caution * gain
     # A gain that does not stand clear of its standard error is counted as even noise.
     clear = ramp(1 / errors[1], 2, 4)
     floor, gain = float(floor + (1 - clear) * gain * level), float(clear * gain)

@@ -22,6 +22,8 @@ _CLEAREST = 7, 10
 _FALL = 0.5, 0.75
 # The share of its light that falls inside the frame. The end of a line outside looks like a point.
 _SEEN = 0.8, 0.95
+# The same in a field of points, and the number of points that make an image such a field.
+_SEEN_IN_FIELD, _FIELD = (0.45, 0.6), (2, 5)
 # How much wider than the PSF it is, as a variance, over what a point can be. A point between
 # pixels seems wider by up to 0.45, and under a PSF that is 7% too narrow by 0.15 of its variance.
 _SIZE, _BETWEEN_PIXELS, _TOO_NARROW = (1.5, 1), 0.45, 0.15
@@ -51,18 +53,19 @@ class Peaks:
         """The distance at which the response to a point has fallen to about zero."""
         return 1.2 * self.radius + 0.7
 
-    def noticed(self, response: np.ndarray, first: bool) -> np.ndarray:
-        """The share of each peak, before it is fitted, in the ``first`` round or a later one."""
+    def noticed(self, response: np.ndarray, found: float) -> np.ndarray:
+        """The share of each peak before it is fitted, where so many points were ``found``."""
         tops = response == largest(response, 1)
         at = np.nonzero(tops & (response > _NOTICED[0] * self.grain / self.area**0.5))
         ring = _around(response, at, _shell(self.ring, response.ndim))
         fall = 1 - (ring + ring[:, ::-1]).max(1) / 2 / response[at]
         shares = np.zeros(response.shape)
-        shares[at] = ramp(fall, *_FALL) * ramp(self.seen[at], *_SEEN)
+        at_rim = ramp(self.seen[at], *_SEEN_IN_FIELD) * ramp(found, *_FIELD)
+        shares[at] = ramp(fall, *_FALL) * np.maximum(ramp(self.seen[at], *_SEEN), at_rim)
         at = np.nonzero(shares)
         heights = response[at] / self._texture(response, at)
         # Fitting other points lessens the texture, which is of no help if there is no clear one.
-        clearest = (shares[at] * heights).max(initial=0) if first else np.inf
+        clearest = np.inf if found else (shares[at] * heights).max(initial=0)
         shares[at] *= ramp(heights, *_NOTICED) * ramp(clearest, *_CLEAREST)
         return shares
 

@@ -84,13 +84,14 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
 
     peaks = Peaks.through(model, grain)
     residual, response = y, matched(y)
-    shares, heights, light = 0 * peaks.seen, 0 * peaks.seen, 0 * response
+    shares = heights = kept = 0 * peaks.seen
+    light = 0 * response
     for steps in _STEPS:
         # A point's light lies within a pixel of its peak. What a resolved object leaves around
         # itself is no new point.
         support = largest(heights > 0, 1)
         resolved = largest((heights > 0) * (1 - shares), round(3 * peaks.ring) // 2)
-        new = peaks.noticed(response.mean(0), not support.any()) * ~support * (1 - resolved)
+        new = peaks.noticed(response.mean(0), kept.sum()) * ~support * (1 - resolved)
         if not (new.any() or support.any()):
             return None
         grown = light + _DIFFUSION * smooth(light, 0.8) + _GROWTH * response.clip(0)

@@ -30,7 +30,8 @@ class HQSplitting(PlugAndPlay):
             geometrically from 0.25 to 1.5 times the noise. A volume has its own range.
         rhos: The penalties ρₖ. By default λ σₙ² / σₖ², where σₙ is the noise.
         trade_off: λ. By default the 0.23 of Zhang et al. at a noise of 0.05. It falls to 0.185 at
-            low noise, and rises to 0.33 where there is hardly anything else.
+            low noise, and rises to 0.33 where there is hardly anything else. At low noise it is
+            up to a quarter less for a prior that was trained in this loop.
             In a volume it is 0.35, or 0.15 with the bundled network.
         accuracy: The rms error allowed in each data step, as a share of σₖ.
 
@@ -60,7 +61,8 @@ class HQSplitting(PlugAndPlay):
     def iterate(self, problem: Problem) -> Iterator[Step]:
         count = self.iterations or self.budget(problem)
         sigmas = self.sigmas or np.geomspace(*self.sigma_range(problem), count).tolist()
-        trade_off = self.trade_off or self.prior_of(problem).trade_off
+        own = self.prior_of(problem)
+        trade_off = self.trade_off or own.trade_off or usual_trade_off(problem, own.unrolled)
         rhos = self.rhos or [
             penalty(problem, sigma, k, trade_off) for k, sigma in enumerate(sigmas)
         ]
@@ -108,10 +110,16 @@ def demosaicing(problem: Problem) -> int:
     return 0 if problem.model.tile is None else 7
 
 
-def penalty(problem: Problem, sigma: float, iteration: int, trade_off: float | None) -> float:
-    """ρ = λ σₙ² / σ². It is eased in: a tiny ρ from a poor start is slow and gains nothing."""
-    noise = problem.sigma
+def usual_trade_off(problem: Problem, unrolled: bool = False) -> float:
     if isinstance(problem, VolumeProblem):
-        return (trade_off or 0.35) * (noise / sigma) ** 2
-    trade_off = trade_off or float(np.interp(noise, [0.012, 0.05, 0.2], [0.185, 0.23, 0.33]))
-    return max(trade_off * (noise / sigma) ** 2, 3e-4 * 0.5**iteration)
+        return 0.35
+    plain = np.interp(problem.sigma, [0.012, 0.05, 0.2], [0.185, 0.23, 0.33])
+    # Training with wrong PSFs and wrong noise leaves a prior more cautious than clean data need.
+    bolder = np.interp(problem.sigma, [0.002, 0.02], [0.75, 1]) if unrolled else 1
+    return float(plain * bolder)
+
+
+def penalty(problem: Problem, sigma: float, iteration: int, trade_off: float) -> float:
+    """ρ = λ σₙ² / σ². It is eased in: a tiny ρ from a poor start is slow and gains nothing."""
+    least = 0 if isinstance(problem, VolumeProblem) else 3e-4 * 0.5**iteration
+    return max(trade_off * (problem.sigma / sigma) ** 2, least)

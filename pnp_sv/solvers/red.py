@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from pnp_sv.solvers.hqs import penalty
+from pnp_sv.solvers.hqs import penalty, usual_trade_off
 from pnp_sv.solvers.numbers import number, optional
 from pnp_sv.solvers.plug_and_play import PlugAndPlay, steady_sigma
 from pnp_sv.solvers.problem import Fit, Problem, rms
@@ -68,7 +68,7 @@ class RED(PlugAndPlay):
         warming = (4 / 3,) * 5 if problem.aspect else (6, 3.5, 2)  # A volume's also settle s.
         for k, wider in enumerate(() if self.sigma else warming):
             level = min(wider * sigma, 0.3)
-            tie = penalty(problem, level, k, None)
+            tie = penalty(problem, level, k, usual_trade_off(problem))
             fit = problem.fit(previous, tie, accuracy=0.1 * level, power=_POWER, after=fit)
             previous = problem.project(self.denoise(fit.x, problem, level, _POWER))
             problem = problem.around(previous)

@@ -35,9 +35,10 @@ def reweighted(problem: Problem) -> Problem:
     inner = slice(None), slice(None), *(slice(4, -4) for _ in residual.shape[2:])
     if not (excess(_RHO * dual, model.At(dual))[inner] > 1.4).any():
         return problem
-    trial, fit, accuracy = problem, None, 0.3 * problem.sigma / _RHO**0.5
+    trial, accuracy = problem, 0.1 * problem.sigma / _RHO**0.5
     for _ in range(_ROUNDS):
-        fit = trial.correction(residual, _RHO, accuracy=accuracy, after=fit)
+        # Each fit starts afresh. The last one holds the faults, and is too near to be moved.
+        fit = trial.correction(residual, _RHO, accuracy=accuracy)
         misfit = residual - model.A(fit.x)
         trust = excess(misfit, fit.x).clamp_min(1) ** -4
         trial = replace(problem, weights=problem.weights * trust)

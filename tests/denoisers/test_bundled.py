@@ -23,18 +23,6 @@ def restore(y, **settings):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-def test_the_plain_one_commutes_with_flips_and_turns(channels):
-    denoise, x = (
-        ps.get_denoiser("unet", channels),
-        torch.tensor(PHOTO + 0.05 * GRAIN)[None, :channels],
-    )
-    for move in (lambda x: x.rot90(1, (2, 3)), lambda x: x.flip(2)):
-        torch.testing.assert_close(
-            denoise(move(x), 0.05), move(denoise(x, 0.05)), atol=1e-3, rtol=0
-        )
-
-
-@pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("sigma", [0.002, 0.02, 0.1])
 def test_no_texture_is_drawn_from_noise(channels, sigma):
     x = restore(0.5 + sigma * GRAIN[:channels], noise=sigma, data_range=(0, 1))

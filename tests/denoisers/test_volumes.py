@@ -16,10 +16,7 @@ def error(x):
     return float((x - CLEAN).square().mean())
 
 
-LEVEL = pytest.mark.xfail(strict=True, reason="on this phantom the 2-D network is 2% ahead")
-
-
-@pytest.mark.parametrize("name", [pytest.param("default", marks=LEVEL), "tv", "wavelet"])
+@pytest.mark.parametrize("name", ["default", "tv", "wavelet"])
 def test_seeing_along_z_beats_the_same_prior_plane_by_plane(name):
     planes = ps.get_denoiser(name)(NOISY[0].transpose(0, 1), 0.1).transpose(0, 1)
     assert error(ps.get_denoiser(name, aspect=1.5)(NOISY, 0.1)) < error(planes) < error(NOISY) / 3

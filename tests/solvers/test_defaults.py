@@ -90,6 +90,22 @@ def test_a_cosmic_ray_and_a_warm_column_leave_little_trace(clean, height):
     assert psnr(restore(y), SHARP) > psnr(clean, SHARP) - 1
 
 
+@pytest.mark.parametrize("height", [0.1, -0.1])
+@pytest.mark.parametrize("corner", [(12, 30), (47, 52), (80, 21)])
+def test_a_weak_streak_across_the_scenes_detail_is_not_sharpened(clean, height, corner):
+    y = Y.copy()
+    y[corner[0] + np.arange(12), corner[1] + np.arange(12)] += height
+    assert psnr(restore(y), SHARP) > psnr(clean, SHARP) - 0.3
+
+
+def test_in_a_field_of_stars_those_at_the_rim_are_points_too():
+    scene = np.full((112, 112), 20.0)
+    scene[20:100:24, 14:100:20] = scene[7, 50] = scene[60, 104] = 20_000
+    y = counted(scene)[7:-7, 7:-7]
+    x = restore(y)
+    assert min(x[0, 43], x[53, 97]) > 0.6 * 20_000
+
+
 def test_stripes_cost_no_more_than_white_noise_of_their_size():
     other = np.random.default_rng(2).normal(0, 0.01, Y.shape)
     assert psnr(restore(Y + other[0]), SHARP) > psnr(restore(Y + other), SHARP) - 0.5

@@ -10,6 +10,7 @@ from pnp_sv.denoisers.prior import Guide
 from pnp_sv.denoisers.trainable import load_network, new_network
 from pnp_sv.evaluation import psnr
 from pnp_sv.training import Schedule, train_denoiser
+from pnp_sv.training.images import Patches
 from pnp_sv.training.muon import Muon
 from pnp_sv.training.symmetry import symmetric
 from pnp_sv.training.trainer import seeded
@@ -138,6 +139,39 @@ def test_training_keeps_a_network_symmetric_and_moves_every_weight(tmp_path):
     assert (guided(x) - x).abs().max() > 0.005
     torch.testing.assert_close(guided(x.rot90(1, (2, 3))), guided(x).rot90(1, (2, 3)))
     torch.testing.assert_close(guided(x.mT), guided(x).mT)
+
+
+def test_untied_weights_leave_their_symmetry_and_are_not_tied_again(tmp_path):
+    images, x = {"photo": photo(48)[None]}, torch.tensor(photo(24)).float()[None, None]
+    small = {"batch": 1, "patch": 32, "scenes": 0, "widths": (16, 16, 16)}
+    free = train_denoiser(images, tmp_path / "a", Schedule(steps=4, warmup=1), untie=True, **small)
+    assert (free(x.mT, 0.05) - free(x, 0.05).mT).abs().max() > 0.002
+    still = Schedule(steps=1, learning_rate=1e-9)
+    again = train_denoiser(images, tmp_path / "b", still, start=tmp_path / "a", **small)
+    torch.testing.assert_close(again(x, 0.05), free(x, 0.05), atol=1e-4, rtol=0)
+
+
+def test_patches_win_against_their_rivals_in_proportion_to_their_detail():
+    def checks(depth):
+        image = depth * (np.indices((1, 16, 16)).sum(0) % 2)
+        image[0, 0, 0] = 1  # So that stretching leaves the depth as it is.
+        return image
+
+    patches = Patches({"a": checks(0.9), "b": checks(0.3)}, channels=1, size=16, scenes=0)
+
+    def busy(rivals):
+        drawn = patches.draw(np.random.default_rng(0), 2000, rivals)
+        return float((drawn.mean((1, 2, 3)) > 0.3).float().mean())
+
+    # With one rival, both are busy in a quarter of the races, and one is in half of them.
+    assert [busy(0), busy(1)] == pytest.approx([0.5, 0.25 + 0.5 * 0.75], abs=0.03)
+
+
+def test_mixed_precision_does_not_round_a_colour_image():
+    x, denoise = torch.tensor(photo(24)).float().expand(1, 3, -1, -1), ps.get_denoiser("unet", 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = denoise(x + 3, 0.002)
+    assert (mixed - denoise(x + 3, 0.002)).std() < 0.0001
 
 
 @pytest.mark.parametrize("unrolled", [False, True])
