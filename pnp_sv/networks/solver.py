@@ -5,17 +5,22 @@ import logging
 from collections.abc import Iterator
 from typing import Any, Self
 
+import numpy as np
 from torch import Tensor, nn
 
 from pnp_sv.atomic import StrPath
+from pnp_sv.devices import normal
 from pnp_sv.networks.restorer import Restorer
 from pnp_sv.networks.weights import Trained
 from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.solvers import Solver, Step
-from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.problem import Problem, rms
 
 logger = logging.getLogger("pnp_sv")
+
+# The noise that is added to see how a network amplifies it, as a share of the measurement's own.
+_PROBE = 0.3
 
 
 class ShiVaNet(Solver):
@@ -28,7 +33,8 @@ class ShiVaNet(Solver):
             they are.
         any_operator: Use weights that were trained for another operator.
 
-    See `Solver` for the other settings. Training has fixed the ``strength``.
+    See `Solver` for the other settings. Training has fixed the ``strength``. A second pass checks
+    the result, and a warning says if it may be worse than the input.
     """
 
     works_in_blocks = fuses = False
@@ -81,7 +87,29 @@ class ShiVaNet(Solver):
                 f"the network returned {type(x).__name__} of shape "
                 f"{tuple(getattr(x, 'shape', ()))}; it must be a tensor of {tuple(problem.y.shape)}"
             )
+        if harm := self._harm(problem, x):
+            logger.warning("the network's result may be worse than its input: %s; use DPIR", harm)
         yield Step(problem.project(problem.model.lift(x)), converged=True)
+
+    def _harm(self, problem: Problem, x: Tensor) -> str | None:
+        """How the result ``x`` shows itself to be further from the scene than y is, if it does."""
+        y, sigma, model = problem.y, problem.sigma, problem.model
+        if not x.isfinite().all():
+            return None  # The solver's loop refuses it.
+        before, after = (
+            rms(problem.residual(scene) * (problem.weights > 0))
+            for scene in (problem.start, model.lift(x))
+        )
+        if after**2 > before**2 + 4 * sigma**2:
+            return "through the blur, it is less like the measurement than that itself is"
+        probe = _PROBE * sigma * normal(np.random.default_rng(0), y)
+        noise = (self._restore(y + probe, model.flat) - x) / _PROBE
+        # What is not noise in the change is taken to lie along y's error, which exceeds y − A y.
+        change = rms(x - model.crop(problem.start)) ** 2 - rms(noise - probe / _PROBE) ** 2
+        useful = max(change, 0) ** 0.5
+        if rms(noise) ** 2 - 2 * sigma**2 > useful * (2 * max(useful, before) - useful):
+            return f"most of what it changes is the noise, amplified {rms(noise) / sigma:.0f} times"
+        return None
 
     def _restore(self, y: Tensor, flat: Tensor) -> Tensor:
         network = self.network.to(y)

@@ -7,7 +7,7 @@ import torch
 
 import pnp_sv as ps
 from pnp_sv.evaluation import problem, psnr
-from pnp_sv.networks import Restorer, Trained
+from pnp_sv.networks import Restorer
 from pnp_sv.networks.restorer import NETWORKS
 from pnp_sv.training import Schedule, SimulatedPairs, train_shivanet
 from tests.helpers import apply, lens_blur, observe, photo
@@ -153,12 +153,30 @@ def test_a_module_of_the_users_is_a_solver_and_is_left_as_it_was():
         ps.ShiVaNet(PHYSICS, network=torch.nn.AvgPool2d(2)).reconstruct(Y)
 
 
-def test_the_checkpoint_restores_the_thesis_problem():
+@pytest.mark.parametrize(
+    ("kernel", "cause"),
+    [
+        ([[0, 0, 0], [0, 1, 0], [0, 0, 0]], None),
+        ([[0, -0.3, 0], [-0.3, 2.2, -0.3], [0, -0.3, 0]], None),
+        ([[0, 0, 0], [0, 0, 0], [0, 0, 1]], "less like the measurement"),
+        ([[4, -8, 4], [-8, 17, -8], [4, -8, 4]], "the noise, amplified"),
+    ],
+)
+def test_a_result_that_is_worse_than_the_input_is_pointed_out(kernel, cause, caplog):
+    module = torch.nn.Conv2d(1, 1, 3, padding=1, bias=False, padding_mode="replicate")
+    module.weight.data[0, 0] = torch.tensor(kernel)
+    restored = ps.ShiVaNet(PHYSICS, network=module).reconstruct(Y)
+    assert (psnr(restored, SHARP) < psnr(Y, SHARP) - 0.1) == bool(cause)
+    assert cause in caplog.text if cause else not caplog.text
+
+
+@pytest.mark.parametrize(("noise", "gain"), [(1e-4, 8.6), (0.01, 5)])
+def test_the_checkpoint_restores_the_thesis_problem(noise, gain, caplog):
     case, scene = problem("thesis-f5"), photo(256)
-    sharp, y = case.measure(scene)
+    sharp, y = case.measure(scene, noise=noise)
     assert CHECKPOINT.stat().st_size < 10e6
-    assert Trained.load(CHECKPOINT).noise == case.noise
-    assert psnr(ps.ShiVaNet(case.physics, CHECKPOINT).reconstruct(y), sharp) > psnr(y, sharp) + 8.6
+    assert psnr(ps.ShiVaNet(case.physics, CHECKPOINT).reconstruct(y), sharp) > psnr(y, sharp) + gain
+    assert "network" not in caplog.text
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

@@ -88,6 +88,19 @@ def test_scenes_are_turned_before_they_are_blurred():
     torch.testing.assert_close(blurred, physics.A(sharp))
 
 
+def test_by_default_frames_span_the_range_of_noise_and_the_network_adapts(tmp_path):
+    frames = SimulatedPairs([PHYSICS], IMAGES, scenes=0)
+    sharp, blurred = frames.draw(np.random.default_rng(0), 400)
+    levels = (blurred - PHYSICS.A(sharp)).std((1, 2, 3)).log10()
+    ends = np.log10([5e-5, 0.04])
+    expected = np.interp([0.05, 0.5, 0.95], [0, 1], ends)
+    np.testing.assert_allclose(np.quantile(levels, [0.05, 0.5, 0.95]), expected, atol=0.2)
+    train_shivanet(PHYSICS, frames, tmp_path / "w", Schedule(steps=1))
+    network, x = Trained.load(tmp_path / "w").network, torch.randn(1, 1, 16, 16)
+    quiet, noisy = (network.wiener(x, torch.full((1, 1, 1, 1), s)).std() for s in (1e-3, 0.3))
+    assert noisy < quiet / 2
+
+
 def test_random_lenses_stay_within_their_spread():
     def blur(defocus):
         return ps.ShiftVaryingBlur.from_lens(
