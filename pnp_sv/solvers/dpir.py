@@ -17,8 +17,8 @@ class DPIR(HQSplitting):
     """Zhang et al., "Plug-and-Play Image Restoration with Deep Denoiser Prior".
 
     σ falls geometrically from 49/255 to the noise level, and each iteration shows the denoiser
-    another of the image's eight flips and rotations, or a guided one another shift. The settings
-    are those of `HQSplitting`; ``trade_off=0.23`` gives the paper's λ at every noise level.
+    another of the image's eight flips and rotations. The settings are those of `HQSplitting`;
+    ``trade_off=0.23`` gives the paper's λ at every noise level.
 
     The default prior is ``"unrolled"``, which was trained in this very loop and needs fewer
     iterations than a plain denoiser. A volume has a plain 3-D one, and the σ of `HQSplitting`.
@@ -41,8 +41,7 @@ class DPIR(HQSplitting):
         return sigma_range(problem.sigma)
 
     def prior_at(self, problem: Problem, iteration: int) -> Prior:
-        prior = self.prior_of(problem)
-        return prior if prior.guidable else Turned(prior, iteration)
+        return Turned(self.prior_of(problem), iteration)
 
 
 def sigma_range(noise: float) -> tuple[float, float]:

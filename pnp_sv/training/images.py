@@ -50,9 +50,9 @@ class Patches:
 
         held_out = range(5, len(files), _HOLD_OUT_EVERY)
         kept = [files[i] for i in held_out] + [leaves.pop(), dark.pop()]
-        kept = [_centre(_mirrored(_tensor(own), size), size if mirror else 256) for own in kept]
+        held = [_centre(_mirrored(_tensor(own), size), size if mirror else 256) for own in kept]
         even = torch.eye(3) if channels == 3 else torch.full((1, 3), 1 / 3)
-        self.validation = [_mixed(image.expand(1, 3, -1, -1), even[None]) for image in kept]
+        self.validation = [_mixed(image.expand(1, 3, -1, -1), even[None]) for image in held]
         files = [image for i, image in enumerate(files) if i not in held_out]
         # Reduced copies are sharper and cleaner than any camera's pixels.
         files += [
@@ -88,7 +88,8 @@ class Patches:
         Much of a photograph is blank, and teaches a denoiser little.
         """
         chosen = rng.choice(len(self.images), count, p=self.odds)
-        chosen = np.vstack([chosen, rng.integers(*self._kin[:, chosen], (rivals, count))])
+        first, last = self._kin[:, chosen]
+        chosen = np.vstack([chosen, rng.integers(first, last, (rivals, count))])
         places = zip(chosen.flat, rng.random((chosen.size, 2)).tolist(), strict=True)
         crops = torch.stack([self._crop(self.images[i], *place) for i, place in places])
         crops = crops.to(self.device).unflatten(0, chosen.shape)
