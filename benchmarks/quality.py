@@ -78,6 +78,17 @@ def solvers(data):
         print(f"{name}: {result:.2f}, {(time.perf_counter() - started) / len(pairs):.1f} s")
 
 
+def shivanet(data):
+    """The committed network beside DPIR, on thesis-f5."""
+    case, scenes = ps.evaluation.problem("thesis-f5"), images(data / "test/set12")[:7]
+    weights = Path(__file__).parent / "checkpoints/shivanet-thesis-f5.safetensors"
+    methods = ps.ShiVaNet(case.physics, weights), ps.DPIR(case.physics)
+    for noise in 1e-4, 0.001, 0.01, 0.03:
+        pairs = [case.measure(x, seed=i, noise=noise) for i, x in enumerate(scenes)]
+        scores = (f"{type(m).__name__} {score(m.reconstruct, pairs):.2f}" for m in methods)
+        print(f"{noise}: input {score(lambda y: y, pairs):.2f}, {', '.join(scores)}")
+
+
 def corners(data, noise):
     """To save time, the top left 200×200 of three scenes. It spans most of the field's range."""
     physics, pairs = quarter(data, noise)
@@ -294,7 +305,7 @@ def stars(data):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ps.physics.PSFWarning)
-    simulated = denoiser, priors, solvers, strength, photons, hard, mosaic, beads
+    simulated = denoiser, priors, solvers, shivanet, strength, photons, hard, mosaic, beads
     sections = {f.__name__: f for f in (*simulated, shake, fibre, stars)}
     for name in sys.argv[2:] or sections:
         print(f"== {name}")
