@@ -223,7 +223,7 @@ def mosaic(data):
         def at(k):
             return psnr(ps.DPIR(blur, noise=noise, strength=1.25**k).reconstruct(image), x)
 
-        k = 4
+        k = max((1, 4, 8, 12), key=at)
         while (best := max((k, k - 1, k + 1), key=at)) != k:
             k = best
         return at(k)
