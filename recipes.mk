@@ -22,8 +22,10 @@ trained/unrolled-gray-1.safetensors: trained/gray-1.safetensors
 trained/unrolled-gray.safetensors: trained/unrolled-gray-1.safetensors
 	$(DENOISER) --unrolled --batch 8 --patch 77 --steps 3000 --learning-rate 1e-4 --seed 3
 
-trained/unrolled-colour.safetensors: trained/colour-2.safetensors
+trained/unrolled-colour-1.safetensors: trained/colour-2.safetensors
 	$(DENOISER) --unrolled --batch 32 --patch 96 --steps 3557 --learning-rate 8e-4 --seed 2 --channels 3
+trained/unrolled-colour.safetensors: trained/unrolled-colour-1.safetensors
+	$(DENOISER) --unrolled --batch 4 --patch 76 --steps 3500 --learning-rate 2e-4 --seed 3 --channels 3
 
 trained/volume.safetensors:
 	pnp-sv train volumes $(PICTURES) -o $@ --batch 32 --steps 6348 --learning-rate 2e-3

@@ -73,6 +73,9 @@ class Sample:
             if blank.any():
                 y, known = fill(y, model.sites & ~blank), known & ~blank
             faults = known * find_faults(y, model, blocking)
+            # The operator's own shading, as at a dark boundary, is no fault of the sensor.
+            if faults.any() and np.ptp(flat := model.interpolated(model.array(model.flat))) > 0.01:
+                faults = np.minimum(faults, find_faults(y / flat.clip(0.05), model, blocking))
             if faults.any():
                 y = model.interpolated(y + faults * (fill(y, known & (faults == 0)) - y))
         sound = known & (faults < 1)

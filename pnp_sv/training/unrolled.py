@@ -24,6 +24,7 @@ from pnp_sv.physics import motion_kernel
 from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.solvers.dpir import DPIR, Turned, few_iterations
 from pnp_sv.solvers.problem import Fit, Problem
+from pnp_sv.training.demosaicing import demosaiced
 
 # Gradients flow through only so many of the last iterations, which bounds the memory.
 _REMEMBERED = 5
@@ -125,11 +126,16 @@ class Unrolled:
             dark = rng.uniform(0.02, 0.3)
             noise = noise * _grain(y, y, dark)
             grain = _grain(F.avg_pool2d(y + noise, 5, 1, 2, count_include_pad=False), y, dark)
+        y = y + noise
+        if y.shape[1] == 3:  # Many colour images come from a mosaic.
+            hardness = _sometimes(rng, 0.25, y, rng.exponential, 5)
+            shared = _sometimes(rng, 0.65, y, rng.random).sign()
+            y = torch.where(hardness > 0, demosaiced(y, shared * hardness, shared), y)
         # Users also set the number of iterations.
         count = round(few_iterations(level) * rng.choice(_LONGER, p=_LONGER_ODDS))
         lower = min(rng.choice([0, -np.inf]), float(clean.min()))
         margin = int(rng.integers(6, 13)) * (rng.random() < 0.5)
-        frame = (y + noise)[:, :, margin : y.shape[2] - margin]
+        frame = y[:, :, margin : y.shape[2] - margin]
         start = F.pad(frame, (0, 0, margin, margin), "replicate")
         problem: Any = Periodic(start, transfer, level, lower, grain, margin)
         # A frame also has edges at its sides, and an untied network must learn those apart.

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import skimage
 import torch
+from scipy import ndimage
 
 import pnp_sv as ps
 from pnp_sv.denoisers.adapter import NetworkDenoiser
@@ -34,6 +35,18 @@ def test_half_the_true_noise_does_little_harm(channels):
     x = PHOTO[:channels]
     y = np.stack([blurred(plane, PSF) for plane in x]) + 0.02 * GRAIN[:channels]
     assert psnr(restore(y, noise=0.01), x) > psnr(restore(y, noise=0.02), x) - 1
+
+
+@pytest.mark.parametrize("scene", [skimage.data.astronaut, skimage.data.coffee])
+def test_the_errors_of_a_cameras_demosaicing_are_not_amplified(scene):
+    x, psf = scene()[200:296, 230:326].transpose(2, 0, 1) / 255, gaussian(9, 1)
+    light = np.stack([blurred(plane, psf) for plane in x]) + 0.003 * GRAIN
+    rows, cols = np.indices(x.shape[1:]) % 2
+    sites = np.stack([rows + cols == colour for colour in range(3)]) * 1.0
+    hat = np.outer([1, 2, 1], [1, 2, 1])[None]
+    y = ndimage.convolve(sites * light, hat) / ndimage.convolve(sites, hat)
+    y = np.where(sites, light, y)
+    assert psnr(ps.DPIR(ps.ShiftVaryingBlur(psf, x.shape[1:])).reconstruct(y), x) > psnr(y, x) + 1
 
 
 def test_a_guide_is_cut_into_the_same_tiles_as_the_image():

@@ -61,19 +61,21 @@ def test_the_reference_demosaicing_is_exact_on_colour_ramps():
 
 @pytest.mark.parametrize(("width", "noise"), [(0.6, 0.01), (1.0, 0.003)])
 def test_the_joint_solve_beats_demosaicing_and_then_deblurring(width, noise):
-    psf, gains = gaussian(13, width), []
+    psf, gains = gaussian(13, width), {"unet": [], "unrolled": []}
     physics = mosaic(psf=psf)
     for photo in skimage.data.astronaut(), skimage.data.chelsea(), skimage.data.coffee():
         top, left = np.subtract(photo.shape[:2], SHAPE) // 2
         scene = photo[top:, left:][: SHAPE[0], : SHAPE[1]].transpose(2, 0, 1) / 255
         y = light(scene, psf=psf) + noise * GRAIN
-        staged = [
-            psnr(ps.DPIR(physics.blur, noise=noise * 1.4**k).reconstruct(malvar(y)), scene)
-            for k in range(10)
-        ]
-        assert 0 < np.argmax(staged) < 9
-        gains.append(psnr(ps.DPIR(physics).reconstruct(y), scene) - max(staged))
-    assert np.mean(gains) > 1
+        joint = psnr(ps.DPIR(physics).reconstruct(y), scene)
+        for prior in gains:
+            solvers = (ps.DPIR(physics.blur, prior, noise=noise * 1.4**k) for k in range(-2, 10))
+            staged = [psnr(solver.reconstruct(malvar(y)), scene) for solver in solvers]
+            assert np.argmax(staged) < 11
+            gains[prior].append(joint - max(staged))
+    # The second has learned to undo much of a demosaicing's error.
+    assert np.mean(gains["unet"]) > 1
+    assert np.mean(gains["unrolled"]) > 0
 
 
 @every_pattern

@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy import ndimage
 
+from pnp_sv.training.demosaicing import demosaiced
 from pnp_sv.training.unrolled import Periodic
 
 
@@ -25,3 +26,15 @@ def test_the_data_step_is_least_squares_on_the_measured_rows(margin, rho):
     np.testing.assert_allclose(problem.fit(near, rho).x.flatten(), expected, atol=1e-7)
     assert problem.beyond.sum() == 2 * margin * shape[1]
     assert not problem.beyond[0, 0, rows].any()
+
+
+@pytest.mark.parametrize("hardness", [0.0, 30.0])
+def test_demosaicing_keeps_the_measured_pixels_and_a_hard_one_follows_edges(hardness):
+    hard, shared = torch.tensor([hardness, 1])
+    image = torch.rand(1, 3, 8, 10, generator=torch.Generator().manual_seed(0))
+    filled = demosaiced(image, hard, shared)
+    for colour, row, col in [(0, 0, 0), (1, 0, 1), (1, 1, 0), (2, 1, 1)]:
+        own = 0, colour, slice(row, None, 2), slice(col, None, 2)
+        torch.testing.assert_close(filled[own], image[own])
+    bars = image[:, :1, :1].expand_as(image)
+    assert ((demosaiced(bars, hard, shared) - bars).abs().max() < 1e-5) == (hardness > 0)
