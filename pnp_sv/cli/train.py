@@ -44,7 +44,7 @@ def denoiser(
         bool, option("Train inside DPIR, on random blurs. Best with --start.", "--unrolled")
     ] = False,
     untie: Annotated[
-        bool, option("Free the weights from their symmetry. It pays in long runs.", "--untie")
+        bool, option("Free the weights from their symmetry, for a long run.", "--untie")
     ] = False,
     start: Annotated[Path | None, option("Weights to begin from.")] = None,
     widths: Annotated[

@@ -7,7 +7,7 @@ import torch
 
 import pnp_sv as ps
 from pnp_sv.evaluation import problem, psnr
-from pnp_sv.networks import Restorer
+from pnp_sv.networks import Restorer, Trained
 from pnp_sv.networks.restorer import NETWORKS
 from pnp_sv.training import Schedule, SimulatedPairs, train_shivanet
 from tests.helpers import apply, lens_blur, observe, photo
@@ -175,6 +175,7 @@ def test_the_checkpoint_restores_the_thesis_problem(noise, gain, caplog):
     case, scene = problem("thesis-f5"), photo(256)
     sharp, y = case.measure(scene, noise=noise)
     assert CHECKPOINT.stat().st_size < 10e6
+    assert Trained.load(CHECKPOINT).noise == 0.04
     assert psnr(ps.ShiVaNet(case.physics, CHECKPOINT).reconstruct(y), sharp) > psnr(y, sharp) + gain
     assert "network" not in caplog.text
 

@@ -71,7 +71,7 @@ def test_the_joint_solve_beats_demosaicing_and_then_deblurring(width, noise):
         for prior in gains:
             solvers = (ps.DPIR(physics.blur, prior, noise=noise * 1.4**k) for k in range(-2, 10))
             staged = [psnr(solver.reconstruct(malvar(y)), scene) for solver in solvers]
-            assert np.argmax(staged) < 11
+            assert 0 < np.argmax(staged) < 11
             gains[prior].append(joint - max(staged))
     # The second has learned to undo much of a demosaicing's error.
     assert np.mean(gains["unet"]) > 1
