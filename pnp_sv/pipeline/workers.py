@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -145,5 +145,9 @@ def workers_at(scheduler: str | None) -> Iterator[Workers]:
         return
     from distributed import Client
 
-    with Client(scheduler, set_as_default=False) as client:
-        yield Cluster(client)
+    # The client warns of what it mends by itself, such as a result that was lost with its worker.
+    own = logging.getLogger("distributed.client")
+    with ExitStack() as held:
+        held.callback(own.setLevel, own.level)
+        own.setLevel(logging.ERROR)
+        yield Cluster(held.enter_context(Client(scheduler, set_as_default=False)))

@@ -1,10 +1,12 @@
 """A scheduler, its workers and the command, each a process of its own, on loopback."""
 
 import json
+import logging
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -14,6 +16,7 @@ import pytest
 from distributed import Client
 
 import pnp_sv as ps
+from pnp_sv.pipeline.workers import workers_at
 from tests.helpers import gaussian, observe, photo
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
@@ -118,6 +121,21 @@ def test_the_command_outlives_a_worker_while_another_client_is_connected(run, cl
                 ps.read_image(f"{place}/{name}.tif").data for place in ("local", folder)
             )
             np.testing.assert_allclose(remote, local, atol=1e-4)
+
+
+def test_a_result_that_is_lost_with_its_worker_is_made_again_in_silence(cluster, caplog):
+    client, two_workers = cluster
+    workers, said = two_workers(), logging.getLogger("distributed.client")
+    said.addHandler(caplog.handler)
+    with workers_at(client.scheduler.address) as own:
+        future = own.client.submit(os.getpid, pure=False)
+        first = future.result()
+        # Stopped, it takes the request for the result, and dies before it answers.
+        os.kill(first, signal.SIGSTOP)
+        threading.Timer(1, os.kill, (first, signal.SIGKILL)).start()
+        assert {first, future.result()} == set(workers.values())
+    said.removeHandler(caplog.handler)
+    assert "gather" not in caplog.text
 
 
 def test_a_lazy_array_outlives_a_worker_and_tells_its_notes(cluster, tmp_path):
