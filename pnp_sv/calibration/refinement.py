@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pnp_sv.calibration.least_squares import Pairs, Whitening
+from pnp_sv.calibration.stored import Pairs
+from pnp_sv.calibration.whitening import Whitening
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.neural import layer_terms, upsample
 

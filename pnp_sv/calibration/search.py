@@ -1,14 +1,19 @@
 """The structured fit of one channel. Each added freedom must earn its place on held-out pairs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pnp_sv.calibration.least_squares import NodeModel, Pairs, Whitening
+from pnp_sv.calibration.least_squares import NodeModel
 from pnp_sv.calibration.refinement import Factors, refine
-from pnp_sv.physics.boundary import PAD_MODES, Boundary, Shape
+from pnp_sv.calibration.shrinkage import shrunk
+from pnp_sv.calibration.stored import Pairs
+from pnp_sv.calibration.whitening import Whitening
+from pnp_sv.physics.boundary import Boundary, Shape
 from pnp_sv.physics.neural import upsample
 
 #: A callback that receives the share of the work that is done.
@@ -17,7 +22,14 @@ Progress = Callable[[float], object]
 # A change is worth more of the same if it leaves less than this share of the held-out error.
 _WORTHWHILE = 0.9
 # A squared error, relative to the peak, that no camera could tell from none.
-_EXACT = 1e-8
+_EXACT = 1e-9
+# The steps of each round of least squares.
+_ROUNDS = 8, 8, 10, 12, 16, 20, 25, 30, 40, 40
+# The preconditioner's damping, for each tap of a PSF and each unit of the rms error that is left.
+# While that error is large, a bolder step would fill the fine detail of the PSFs with it.
+_DAMPING = 1.5e-3
+# Damped as for this squared error, a few steps mend the low frequencies and leave the others.
+_COARSE = 1e-4
 # What one refinement may cost, in pixels × terms × evaluations: about ten seconds on a laptop.
 _REFINEMENT_WORK = 5e8
 
@@ -32,6 +44,23 @@ class Fit:
     trust: Tensor
 
 
+class _Nodes(NamedTuple):
+    """PSFs on a grid, the surroundings and the weights of their fit, and its held-out error."""
+
+    psfs: Tensor
+    grid: Shape
+    boundary: Boundary
+    trust: Tensor
+    error: float = math.inf
+
+    def seen(self, pairs: Pairs) -> Pairs:
+        return replace(pairs, boundary=self.boundary, weights=pairs.weights * self.trust)
+
+    def scored(self, held: Pairs) -> "_Nodes":
+        held = self.seen(held)
+        return self._replace(error=float(held.error(NodeModel(held, self.grid).predict(self.psfs))))
+
+
 def search(
     used: Pairs, held: Pairs, rank: int | None, max_parameters: int, progress: Progress
 ) -> Fit:
@@ -40,27 +69,27 @@ def search(
     inner = [n - k + 1 for n, k in zip(margin.frame, margin.psf_shape, strict=True)]
     inside = margin.extend(torch.ones(inner), "constant")
     psfs = torch.zeros(grid[0] * grid[1], *margin.psf_shape)
-    psfs[:, psfs.shape[1] // 2, psfs.shape[2] // 2] = 1
-    psfs, _ = _solve(_trusting(used, inside), _trusting(held, inside), grid, psfs)
-    boundary, trust, error = _border(held, grid, psfs, inside)
+    nodes = _solve(used, held, _Nodes(psfs, grid, "open", inside))
+    nodes = _bordered(used, held, nodes)
 
     # Finer and finer grids of nodes, while there are data to fill them.
     for step, count in enumerate((5, 9, 17)):
         progress(0.1 + 0.15 * step)
         finer = _grid(used, count)
-        unknowns = finer[0] * finer[1] * psfs[0].numel()
-        if finer == grid or error < _EXACT or 4 * unknowns > used.weights.sum():
+        enough = math.prod(finer + margin.psf_shape) < 2 * len(used) * used.weights.sum()
+        if finer == nodes.grid or nodes.error < _EXACT or not enough:
             break
-        start = upsample(psfs.permute(1, 2, 0).unflatten(2, grid), finer)
-        own, checked = (_surrounded(pairs, boundary, trust) for pairs in (used, held))
-        candidate, new = _solve(own, checked, finer, start.flatten(2).permute(2, 0, 1))
-        if new > _WORTHWHILE * error and count > 5:
+        start = upsample(nodes.psfs.permute(1, 2, 0).unflatten(2, nodes.grid), finer)
+        psfs = start.flatten(2).permute(2, 0, 1)
+        candidate = _solve(used, held, nodes._replace(psfs=psfs, grid=finer))
+        if candidate.error > _WORTHWHILE * nodes.error and count > 5:
             break
-        grid, psfs = finer, candidate
-        boundary, trust, error = _border(held, grid, psfs, inside)
+        nodes = _bordered(used, held, candidate)
 
-    progress(0.7)
-    used, held = (_surrounded(pairs, boundary, trust) for pairs in (used, held))
+    progress(0.6)
+    (psfs, grid, boundary, trust, _), used, held = nodes, nodes.seen(used), nodes.seen(held)
+    psfs, used = _denoised(used, held, grid, psfs), used.sample()
+    progress(0.75)
     factors = _sharpen_maps(Factors.of_nodes(psfs, grid), used, held, rank, max_parameters)
     residual = used.frames - factors.predict(used)
     offset = float(used.mean(residual))
@@ -74,48 +103,72 @@ def _grid(pairs: Pairs, count: int) -> Shape:
     return rows, cols
 
 
-def _trusting(pairs: Pairs, trust: Tensor) -> Pairs:
-    return replace(pairs, weights=pairs.weights * trust)
-
-
-def _surrounded(pairs: Pairs, boundary: Boundary, trust: Tensor | int = 1) -> Pairs:
-    scenes = pairs.margin.extend(pairs.margin.crop(pairs.scenes), PAD_MODES[boundary])
-    return replace(pairs, scenes=scenes, boundary=boundary, weights=pairs.weights * trust)
-
-
-def _solve(used: Pairs, held: Pairs, grid: Shape, psfs: Tensor) -> tuple[Tensor, float]:
+def _solve(used: Pairs, held: Pairs, nodes: _Nodes) -> _Nodes:
     """Least squares, stopped when the held-out error stops falling, before the noise is fitted."""
-    model, check = NodeModel(used, grid), NodeModel(held, grid)
-    best = float(held.error(check.predict(psfs)))
-    for steps in (10, 14, 18):
-        candidate = model.improve(psfs, steps)
+    held, psfs = nodes.seen(held), nodes.psfs
+    model, check = NodeModel(nodes.seen(used), nodes.grid), NodeModel(held, nodes.grid)
+    best, damping = float(held.error(check.predict(psfs))), math.inf
+    for steps in _ROUNDS:
+        damping = min(_damping(psfs, best), damping / 2)
+        candidate = model.improve(psfs, steps, damping)
         error, previous = float(held.error(check.predict(candidate))), best
         if error < best:
             psfs, best = candidate, error
-        if error > 0.4 * previous or error < _EXACT:
+        if error > 0.8 * previous or error < _EXACT:
             break
-    return psfs, best
+    return nodes._replace(psfs=psfs, error=best)
 
 
-def _border(
-    held: Pairs, grid: Shape, psfs: Tensor, inside: Tensor
-) -> tuple[Boundary, Tensor, float]:
-    """What lay outside the frame, how far each pixel can then be trusted, and the error left."""
-    guesses: list[Boundary] = ["open", "zero", "circular"]
-    predicted = {name: NodeModel(_surrounded(held, name), grid).predict(psfs) for name in guesses}
-    squares, interior = {}, _trusting(held, inside)
-    for name in guesses:
-        residual = held.frames - predicted[name]
-        squares[name] = (residual - interior.mean(residual)).square().mean((0, 1))
-    best = min(squares, key=lambda name: squares[name].mean() * (1 if name == "open" else 1.5))
+def _damping(psfs: Tensor, error: float) -> float:
+    return _DAMPING * psfs[0].numel() * error**0.5
 
-    rows, cols = (torch.minimum(torch.arange(n), torch.arange(n).flip(0)) for n in inside.shape)
+
+def _denoised(used: Pairs, held: Pairs, grid: Shape, psfs: Tensor) -> Tensor:
+    """Shrink the PSFs and fit them again, for as long as that helps."""
+    model, check = NodeModel(used, grid), NodeModel(held, grid)
+    best = float(held.error(check.predict(psfs)))
+    for _ in range(3 * (best > _EXACT)):
+        candidate = model.improve(shrunk(psfs, used, grid, best), 12, _damping(psfs, _COARSE))
+        if (error := float(held.error(check.predict(candidate)))) >= best:
+            break
+        psfs, best = candidate, error
+    return psfs
+
+
+def _bordered(used: Pairs, held: Pairs, nodes: _Nodes) -> _Nodes:
+    """Find what lay outside the frame, and how far each pixel can then be trusted.
+
+    Wide PSFs adapt to wrong surroundings, so each guess gets a short fit of its own.
+    """
+    trust, everywhere = _trust(held, nodes), torch.ones_like(nodes.trust)
+    if nodes.boundary != "open" and trust.min() == 1:
+        return nodes
+
+    def tried(boundary: Boundary) -> _Nodes:
+        guess = nodes._replace(boundary=boundary, trust=everywhere)
+        model = NodeModel(guess.seen(used.sample()), nodes.grid)
+        damping = _damping(nodes.psfs, guess.scored(held).error)
+        return guess._replace(psfs=model.improve(nodes.psfs, 8, damping)).scored(held)
+
+    known = min(tried("zero"), tried("circular"), key=lambda guess: guess.error)
+    if 1.5 * known.error < tried("open").error:
+        return nodes if known.boundary == nodes.boundary else _solve(used, held, known)
+    if nodes.boundary == "open":
+        return nodes._replace(trust=trust).scored(held)
+    nodes = nodes._replace(boundary="open")
+    return _solve(used, held, nodes._replace(trust=_trust(held, nodes)))
+
+
+def _trust(held: Pairs, nodes: _Nodes) -> Tensor:
+    """Each pixel's weight, from the error at its depth in the frame over that in the middle."""
+    trusted = nodes.seen(held)
+    residual = held.frames - NodeModel(trusted, nodes.grid).predict(nodes.psfs)
+    squares = (residual - trusted.mean(residual)).square().mean((0, 1))
+    rows, cols = (torch.minimum(torch.arange(n), torch.arange(n).flip(0)) for n in squares.shape)
     depth = torch.minimum(rows[:, None], cols).clamp_max(max(held.margin.psf_shape) // 2)
-    variance = depth.flatten().bincount(squares[best].flatten()) / depth.flatten().bincount()
-    variance += _EXACT
+    variance = depth.flatten().bincount(squares.flatten()) / depth.flatten().bincount() + _EXACT
     # A varying PSF is hardest to fit at the edge, so a moderate excess there proves nothing.
-    trust = (4 * variance[-1] / variance).clamp_max(1).square().float()[depth]
-    return best, trust, float(_trusting(held, trust).error(predicted[best]))
+    return (4 * variance[-1] / variance).clamp_max(1).square().float()[depth]
 
 
 def _truncated(
@@ -129,7 +182,7 @@ def _truncated(
     for term in range(most):
         total += ordered.terms(slice(term, term + 1)).predict(held)
         errors.append(float(held.error(total)))
-    good = 1.01 * min(errors) + _EXACT
+    good = 1.01 * min(errors) + _EXACT / 10
     count = most if rank else next(i + 1 for i, error in enumerate(errors) if error <= good)
     return ordered.terms(slice(count)), errors[count - 1]
 
@@ -151,13 +204,13 @@ def _sharpen_maps(
     while last > _EXACT:
         finer = _grid(used, 4 * max(grid) - 3 if len(front) == 2 else 2 * max(grid) - 1)
         room = max_parameters // (finer[0] * finer[1] + 1 + few.kernels[0].numel())
-        if finer == grid or room < min(front[0].rank, rank or 2):
+        if room < min(front[0].rank, rank or 2):
             break
         trials = []
         for factors in front:
             factors = factors.terms(slice(room)).resized(factors.side, finer)
             pixels = factors.rank * used.frames[0].numel()
-            count = min(max(int(_REFINEMENT_WORK / pixels / 200), 10), len(used.frames))
+            count = min(max(int(_REFINEMENT_WORK / pixels / 200), 10), len(used))
             evaluations = min(int(_REFINEMENT_WORK / pixels / count), 200 // len(front) ** 2)
             if evaluations >= 15:
                 refined = refine(factors, used[:count], whitening, evaluations)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import chain, tee
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -107,15 +108,18 @@ def learn(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Learn the operator from pairs of sharp and blurred images."""
-    from pnp_sv.pipeline.datasets import read_pairs
+    from pnp_sv.pipeline.datasets import each_pair
     from pnp_sv.pipeline.keeping import save_operator
 
     settings = o.values(ctx, "rank", "max_parameters", "method", "layers", "downsample", "seconds")
     with _writing([output], overwrite, ps.io.find_images([sharp, blurred])):
-        (x, *_), (y, read, *_) = read_pairs(sharp, blurred, axes=axes, linearize=linearize)
+        pairs = each_pair(sharp, blurred, axes=axes, linearize=linearize)
+        first = next(pairs)
+        lights = tee((x.light[0], y.light[0]) for x, y in chain([first], pairs))
+        x, y = (x for x, _ in lights[0]), (y for _, y in lights[1])
         with progress_bar("Learning") as progress:
             physics = ps.learn_operator(x, y, psf_size, seed=seed, progress=progress, **settings)
-        save_operator(physics, output, read.row_order)
+        save_operator(physics, output, first[1].metadata.row_order)
     report = physics.report
     say("{pairs} pairs, rank {rank}, {parameters} parameters".format_map(report))
     say("held-out MSE {held_out_mse:.3g}, of which noise {noise_variance:.3g}".format_map(report))

@@ -137,14 +137,16 @@ def shivanet(
     seidel_spread: Annotated[
         float, option("Simulate lenses whose coefficients are off by up to this share.")
     ] = 0,
-    network: Annotated[str, option("shivanet, multiwienernet or nafnet.")] = "shivanet",
+    network: Annotated[
+        str, option("shivanet, multiwienernet, nafnet, kbnet, pix2pix or cyclegan.")
+    ] = "shivanet",
     preset: Annotated[str, option("small, or thesis for a GPU.")] = "small",
     steps: Steps = None,
     minutes: Minutes = None,
     channels: Annotated[
         int | None, option("1 for gray, 3 for RGB. By default the operator's.")
     ] = None,
-    learning_rate: Annotated[float | None, option("By default the preset's.")] = None,
+    learning_rate: Annotated[float | None, option("By default the network's own.")] = None,
     batch: Annotated[int, option("Frames a step, in each process.", min=1)] = 1,
     scenes: Scenes = 40,
     checkpoint: Checkpoint = None,
@@ -155,10 +157,9 @@ def shivanet(
     """Train a network for one operator, for use with --solver shivanet --weights FILE."""
     from pnp_sv.devices import pick_device
     from pnp_sv.io.files import read_planes
-    from pnp_sv.networks.restorer import check_design
     from pnp_sv.pipeline.datasets import read_pairs
     from pnp_sv.training.pairs import NOISE, MeasuredPairs, Pairs, SimulatedPairs, random_lenses
-    from pnp_sv.training.shivanet import LEARNING_RATES, train_shivanet
+    from pnp_sv.training.shivanet import default_rate, train_shivanet
 
     if (psf is None) == (problem is None):
         raise ValueError("give either --psf or --problem, for the operator to train for")
@@ -166,8 +167,8 @@ def shivanet(
         raise ValueError("a --problem is fixed; options for a PSF file do not apply")
     if blurred and (len(images or []) != 1 or noise or seidel_spread):
         raise ValueError("--blurred takes one folder of sharp images, and nothing to simulate")
-    check_design(network, preset)
-    rate = learning_rate or LEARNING_RATES[preset]
+    usual = default_rate(network, preset)
+    rate = learning_rate or usual
     with _training(ctx, rate, [psf, positions, blurred, *(images or [])]) as common:
         found = read_pairs(images[0], blurred) if images and blurred else ()
         measured = [frames.light for frames in found]

@@ -18,14 +18,14 @@ from pnp_sv.evaluation.metrics import psnr
 from pnp_sv.evaluation.results import PriorScore, Results, Training
 from pnp_sv.evaluation.suite import SCHEDULE_KEYS, Entry
 from pnp_sv.networks import ShiVaNet
-from pnp_sv.networks.restorer import check_design
 from pnp_sv.physics import BlurOperator
 from pnp_sv.registry import make_solver, solver_class
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.storage import load_tensors, save_tensors
 from pnp_sv.training import Schedule, SimulatedPairs, train_denoiser, train_shivanet
 from pnp_sv.training.images import Patches
-from pnp_sv.training.shivanet import LEARNING_RATES
+from pnp_sv.training.pairs import NOISE
+from pnp_sv.training.shivanet import default_rate
 
 
 class Methods:
@@ -84,10 +84,9 @@ class Methods:
     def _trained(self, method: Entry, repeat: int, physics: BlurOperator, key: str) -> Path:
         settings, seed, network = dict(method.train), self.suite.seed + repeat, _is_network(method)
         if network:
-            preset = str(settings.get("preset", "small"))
-            check_design(str(settings.get("network", "shivanet")), preset)
-            rate = LEARNING_RATES[preset]
-            settings = {"noise": self.suite.noise[0], "learning_rate": rate} | settings
+            design = settings.get("network", "shivanet"), settings.get("preset", "small")
+            noise = NOISE[0], max(NOISE[1], *self.suite.noise)
+            settings = {"noise": noise, "learning_rate": default_rate(*map(str, design))} | settings
         name = digest(key * network, settings, seed, self._images_key)
         file, checkpoint = (self.folder / f"{name}.{end}" for end in ("safetensors", "checkpoint"))
         if not file.exists():

@@ -1,4 +1,4 @@
-"""Networks that map a measurement straight to the scene: ShiVaNet and its two comparators."""
+"""Networks that map a measurement straight to the scene: ShiVaNet and its comparators."""
 
 from pnp_sv.networks.restorer import Restorer
 from pnp_sv.networks.solver import ShiVaNet

@@ -142,6 +142,54 @@ class NAFBlock(nn.Module):
         return x.addcmul(self.scales[1], self.pointwise(x))
 
 
+class KernelBasisAttention(nn.Module):
+    """Convolves each pixel with its own kernel, Σₙ cₙ(pixel) · basisₙ, in groups of 4 channels."""
+
+    def __init__(self, width: int, bases: int) -> None:
+        super().__init__()
+        self.bases = nn.Parameter(torch.randn(width // 4, 4 * 9, 4 * bases) / (36 * bases) ** 0.5)
+        self.bias = Pointwise(bases, width, bias=False)
+
+    def forward(self, x: Tensor, coefficients: Tensor) -> Tensor:
+        # Convolution is linear, so the bases' outputs are mixed in place of the bases.
+        patches = F.unfold(x, 3, padding=1).unflatten(1, (-1, 4 * 9))
+        outputs = (self.bases.mT @ patches).view(*x.shape[:2], -1, *x.shape[2:])
+        return (outputs * coefficients.contiguous()[:, None]).sum(2) + self.bias(coefficients)
+
+
+class KernelBasisBlock(NAFBlock):
+    """Zhang et al., "KBNet: Kernel Basis Network for Image Restoration".
+
+    NAFNet's block, whose first half is now the product of three views: a fixed convolution, channel
+    attention and kernel basis attention. It has 8 bases for each unit of ``expansion``.
+    """
+
+    def __init__(self, width: int, expansion: int) -> None:
+        super().__init__(width, expansion)
+        self.spatial = nn.Sequential(
+            ChannelNorm(width), _ThreeViews(width, 8 * expansion), Pointwise(width, width)
+        )
+
+
+class _ThreeViews(nn.Module):
+    def __init__(self, width: int, bases: int) -> None:
+        super().__init__()
+
+        def local(side: int) -> list[nn.Module]:
+            spatial = nn.Conv2d(width, width, side, padding=side // 2, groups=width)
+            return [Pointwise(width, width), spatial]
+
+        self.fixed, self.features = nn.Sequential(*local(5)), nn.Sequential(*local(3))
+        self.coefficients = nn.Sequential(*local(3), _Gate(), Pointwise(width // 2, bases))
+        self.attention = KernelBasisAttention(width, bases)
+        self.channels = SimplifiedChannelAttention(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        features = self.features(x)
+        adaptive = features + self.attention(features, self.coefficients(x))
+        return adaptive * self.fixed(x) * self.channels.mix(x.mean((2, 3), keepdim=True))
+
+
 class PlainBlock(nn.Module):
     """Two convolutions, as in MultiWienerNet's U-Net, with a skip in place of its batch norm."""
 

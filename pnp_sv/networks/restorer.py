@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pnp_sv.networks.generators import ResidualGenerator, SkipGenerator
 from pnp_sv.networks.multi_wiener import FILTERS, Merge, WienerAttention, WienerBank
-from pnp_sv.networks.refiner import FusionBlock, NAFBlock, PlainBlock, Refiner
+from pnp_sv.networks.refiner import FusionBlock, KernelBasisBlock, NAFBlock, PlainBlock, Refiner
+from pnp_sv.physics import ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.operator import BlurOperator
 
@@ -19,15 +21,27 @@ _MERGED = 4
 
 
 class Design(NamedTuple):
-    wiener: bool
-    attention: bool
-    block: type[nn.Module]
+    """``body`` is the block of a `Refiner`, or a generator that takes its place."""
+
+    body: type[nn.Module]
+    wiener: bool = False
+    attention: bool = False
+    #: Whether the Wiener filters start from the operator's PSFs, or all from one Gaussian.
+    informed: bool = True
 
 
+_SHIVANET = Design(FusionBlock, wiener=True, attention=True)
 NETWORKS = {
-    "shivanet": Design(wiener=True, attention=True, block=FusionBlock),
-    "multiwienernet": Design(wiener=True, attention=False, block=PlainBlock),
-    "nafnet": Design(wiener=False, attention=False, block=NAFBlock),
+    "shivanet": _SHIVANET,
+    "multiwienernet": Design(PlainBlock, wiener=True),
+    "nafnet": Design(NAFBlock),
+    "kbnet": Design(KernelBasisBlock),
+    "pix2pix": Design(SkipGenerator),
+    "cyclegan": Design(ResidualGenerator),
+    "shivanet-no-wiener": Design(FusionBlock),
+    "shivanet-no-lens": _SHIVANET._replace(informed=False),
+    "shivanet-no-attention": _SHIVANET._replace(attention=False),
+    "shivanet-no-fusion": _SHIVANET._replace(body=PlainBlock),
 }
 
 # The thesis gives the numbers of blocks, and refers to NAFNet for the width.
@@ -36,6 +50,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"stride": 1, "expansion": 4},
     "small": {"width": 24, "encoder": [1, 1, 1], "middle": 1, "decoder": [1, 1, 1]}
     | {"stride": 2, "expansion": 2},
+}
+#: For each preset. The large generators are those of their papers.
+GENERATORS: dict[type[nn.Module], dict[str, dict[str, int]]] = {
+    SkipGenerator: {"thesis": {"width": 64, "depth": 8}, "small": {"width": 16, "depth": 5}},
+    ResidualGenerator: {"thesis": {"width": 64, "depth": 9}, "small": {"width": 12, "depth": 4}},
 }
 
 
@@ -54,14 +73,13 @@ def check_frame(physics: BlurOperator) -> None:
 
 
 class Restorer(nn.Module):
-    """ShiVaNet, MultiWienerNet or NAFNet. `for_operator` builds one that is ready to train.
+    """ShiVaNet, one of its comparators, or one of its ablations. `for_operator` builds one.
 
     ShiVaNet is chapter 4 of Ghosh's thesis, "Shift Variant Image Deconvolution using Deep
     Learning". MultiWienerNet is from Yanny et al., "Deep Learning for Fast Spatially Varying
-    Deconvolution", and NAFNet from Chen et al., "Simple Baselines for Image Restoration". The
-    three share every part that they can.
+    Deconvolution"; the others are cited with their blocks. All share every part that they can.
 
-    The thesis leaves these open, and all three networks follow the same choices:
+    The thesis leaves these open, and all the networks follow the same choices:
 
     - The first layer norm is over each channel's pixels, as one over a gray pixel would leave
       nothing. It is undone at the end, so any gain and any level of the scene give the same result.
@@ -94,9 +112,12 @@ class Restorer(nn.Module):
         self.wiener, self.adaptive = bank() if design.wiener else None, adaptive
         self.attention = WienerAttention(FILTERS * channels) if design.attention else None
         self.merge = Merge(channels, _MERGED * channels) if design.wiener else nn.Identity()
-        block = partial(design.block, expansion=sizes.pop("expansion"))
         inputs = channels * (1 + _MERGED * design.wiener) + adaptive
-        self.refiner = Refiner(block, inputs, channels, **sizes)
+        if design.body in GENERATORS:
+            self.refiner = design.body(inputs, channels, **GENERATORS[design.body][preset])
+        else:
+            block = partial(design.body, expansion=sizes.pop("expansion"))
+            self.refiner = Refiner(block, inputs, channels, **sizes)
 
     @classmethod
     def for_operator(
@@ -123,7 +144,7 @@ class Restorer(nn.Module):
             adaptive=adaptive,
         )
         if network.wiener is not None:
-            network.wiener.start_from(physics)
+            network.wiener.start_from(physics if NETWORKS[name].informed else _round(physics))
         return network
 
     def forward(self, y: Tensor, flat: Tensor) -> Tensor:
@@ -141,6 +162,14 @@ class Restorer(nn.Module):
         if noise is not None:
             x = torch.cat([x, (noise.log() / 3 + 1.5).expand_as(x[:, :1])], 1)
         return level + spread * (x[:, : self.channels] + self.refiner(x))
+
+
+def _round(physics: BlurOperator) -> BlurOperator:
+    """What a user without the PSFs would guess: a Gaussian of 1.5 pixels, in the same box."""
+    down, across = (
+        torch.exp(-(((torch.arange(k) - k // 2) / 1.5) ** 2) / 2) for k in physics.psf_shape
+    )
+    return ShiftVaryingBlur.rebuild({"psfs": torch.outer(down, across), "shape": physics.shape})
 
 
 def _noise(x: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class ShiVaNet(Solver):
     """One pass of a network that was trained for this operator.
 
     Args:
-        weights: A file from ``pnp-sv train shivanet``, of any of its three networks.
+        weights: A file from ``pnp-sv train shivanet``, of any of its networks.
         network: In place of ``weights``, a trained module of your own, from a ``(1, C, H, W)``
             measurement in about [0, 1] to the scene. ``data_range=(0, 1)`` leaves the values as
             they are.

@@ -1,5 +1,6 @@
 """The shift-varying neural operator."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Boundary, Margin, Place, Shape
+from pnp_sv.physics.nodes import Blur, GridNodes, corner_to_corner
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.terms import Terms, responses
 
@@ -136,8 +138,34 @@ class ShiftVaryingNeuralOperator(BlurOperator):
         terms = self.kernels.shape[:3].numel()
         return _BYTES_A_TERM * terms * np.add(shape, self.psf_shape).prod(dtype=float)
 
-    def _layers(self, like: Tensor) -> list[Terms]:
-        return self.cached("layers", like, lambda: self._terms(like, self.shape, self.place))
+    def _layers(self, like: Tensor) -> Sequence[Terms | Blur]:
+        if not self._is_coarse_grid():
+            return self.cached("layers", like, lambda: self._terms(like, self.shape, self.place))
+        fused = self.fuses(like)
+        return self.cached(
+            "fused grid" if fused else "grid", like, lambda: [self._grid(like, fused)]
+        )
+
+    def _is_coarse_grid(self) -> bool:
+        """Whether this is a grid of PSFs, and its tiles have fewer pixels than all the terms."""
+        (layers, rank), grid = self.kernels.shape[:2], np.array(self.before.shape[3:])
+        whole = np.array(self.place.whole if self.place else self.shape)
+        if layers > 1 or self.after.shape[3:] != (1, 1) or min(grid) < 2 or any(grid > whole):
+            return False
+        spacing = whole / (grid - 1)
+        tiles = (self.shape / spacing + 1) * (2 * spacing + self.psf_shape)
+        return bool(tiles.prod() < rank * np.prod(self.margin.scene))
+
+    def _grid(self, like: Tensor, fused: bool) -> Blur:
+        """Bilinear maps before the kernels mix node PSFs, each Σᵣ beforeᵣ(node) · kᵣ."""
+        kernels, maps = (self.kernels * self.after)[0], self.before[0].flatten(2)
+        psfs = torch.einsum(
+            "rcn,rchw->nchw", *(p.to(like.dtype).to(like.device) for p in (maps, kernels))
+        )
+        place = _placed(self.shape, self.boundary, self.place)
+        positions = corner_to_corner(self.before.shape[3:], place.whole) - place.corner
+        nodes = GridNodes(positions, self.place if self.place and place.circular else None)
+        return nodes.blur(psfs, self.margin, self.boundary, fused)
 
     def _terms(self, like: Tensor, shape: Shape, place: Place | None) -> list[Terms]:
         parts = self.kernels, self.before, self.after

@@ -1,6 +1,6 @@
-"""The recipe for end-to-end networks: whole frames, and the PSNR as the loss."""
+"""The recipe for end-to-end networks: whole frames, through one operator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -12,15 +12,24 @@ from torch import Tensor, nn
 
 from pnp_sv.devices import pick_device
 from pnp_sv.networks import Restorer, Trained
+from pnp_sv.networks.restorer import GENERATORS, NETWORKS, check_design
 from pnp_sv.networks.weights import fingerprint
 from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.training.objectives import Conditional, Cycle, Objective, psnr
 from pnp_sv.training.pairs import Frames, Pairs
 from pnp_sv.training.trainer import Report, Schedule, Team, seeded, train
 
-#: For each preset. The thesis gives NAFNet's rate; the small one learns faster at a higher one.
-LEARNING_RATES = {"thesis": 1e-3, "small": 5e-3}
-# No frame counts as better than 60 dB, or a blank one would rule the loss.
-_SMALLEST_ERROR = 1e-6
+_ADVERSARIAL = {"pix2pix": Conditional, "cyclegan": Cycle}
+# For the small preset. `docs/shivanet.md` has the search.
+_RATES = {"pix2pix": 2e-3, "cyclegan": 1e-3}
+
+
+def default_rate(network: str, preset: str) -> float:
+    """The default. The thesis gives NAFNet's rate, and the small preset learns at a higher one."""
+    check_design(network, preset)
+    if preset == "small":
+        return _RATES.get(network, 5e-3)
+    return 2e-4 if network in _ADVERSARIAL else 1e-3
 
 
 def train_shivanet(
@@ -43,6 +52,10 @@ def train_shivanet(
     response = fingerprint(physics)
     recipe = model.settings | {"operator": f"{response.square().sum():.4g}", "noise": pairs.noise}
     flat = physics.A(torch.ones(1, pairs.channels, *physics.shape)).detach()
+    if network in _ADVERSARIAL:
+        sizes = GENERATORS[NETWORKS[network].body][preset]
+        objective = partial(_ADVERSARIAL[network], pairs.channels, **sizes)
+        settings["objective"] = seeded(objective, schedule.seed + 1)
     outcome = train_network(
         model, pairs, schedule, given=(flat,), recipe=recipe, origin=physics, **settings
     )
@@ -61,6 +74,7 @@ def train_network(
     batch: int = 1,
     device: str = "cpu",
     given: tuple[Tensor, ...] = (),
+    objective: Objective | None = None,
     recipe: dict[str, Any] | None = None,
     origin: Any = None,
     checkpoint: Path | None = None,
@@ -68,32 +82,37 @@ def train_network(
 ) -> dict[str, float]:
     """Fit any ``model(blurred, *given)`` in place. Each process takes ``batch`` frames a step.
 
+    The ``objective`` is the PSNR, unless another is given.
+
     A checkpoint knows ``model`` and ``given`` by their values, or else by the ``origin`` from which
     the ``recipe`` and the seed made them.
     """
     where = pick_device(device)
     model.to(where)
     given = tuple(tensor.to(where) for tensor in given)
+    own = [] if objective is None else [objective.to(where)]
 
-    def psnr(frames: Frames) -> Tensor:
-        error = model(frames.blurred.to(where), *given) - frames.sharp.to(where)
-        return -10 * (error.square().mean((1, 2, 3)) + _SMALLEST_ERROR).log10().mean()
+    def restore(blurred: Tensor) -> Tensor:
+        return model(blurred, *given)
+
+    def sent(frames: Sequence[Tensor]) -> Frames:
+        return Frames(*(part.to(where) for part in frames))
 
     def loss(rng: Generator) -> Tensor:
-        return -psnr(pairs.draw(rng, batch))
+        return (objective or Objective())(restore, lambda: sent(pairs.draw(rng, batch)))
 
     def validate() -> float:
         singles = zip(*(part.split(1) for part in pairs.validation), strict=True)
-        return float(torch.stack([psnr(Frames(*frames)) for frames in singles]).mean())
+        return float(torch.stack([psnr(restore, sent(frames)) for frames in singles]).mean())
 
     outcome = train(
-        model,
+        nn.ModuleList([model, *own]) if own else model,
         loss,
         schedule,
         validate=validate,
         checkpoint=checkpoint,
         recipe=(recipe or {}) | {"batch": batch},
-        inputs=(pairs, (model, given) if origin is None else origin),
+        inputs=(pairs, (model, given) if origin is None else origin, *own),
         callback=callback,
     )
-    return outcome | {"batch": batch}
+    return outcome | {"batch": batch, "parameters": sum(map(torch.numel, model.parameters()))}

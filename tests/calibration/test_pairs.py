@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -87,6 +89,44 @@ def test_a_mask_gets_fine_maps_on_its_own_side(mode, side):
     assert error(learned, true) < 0.05 * float(
         (true.observe(UNSEEN) - true.margin.crop(UNSEEN)).square().mean()
     )
+
+
+def wide_blur():
+    """Streaks of up to 21 pixels, on nodes 8 apart, each in a direction of its own."""
+    rng, psfs = np.random.default_rng(0), np.zeros((5, 5, 21, 21))
+    for psf in psfs.reshape(-1, 21, 21):
+        psf[tuple(np.linspace((10, 10), rng.integers(21, size=2), 30).round().astype(int).T)] = 1
+    return ps.ShiftVaryingBlur(
+        ndimage.gaussian_filter(psfs, (0, 0, 1, 1)), (33, 33), boundary="zero"
+    )
+
+
+@pytest.mark.parametrize(("noise", "limit"), [(0, 1e-8), (1e-3, 1e-6)])
+def test_psfs_far_wider_than_the_spacing_of_their_nodes_are_learned(noise, limit):
+    true, sharp = wide_blur(), torch.from_numpy(training_scenes(None, (33, 33), 1, 60, 0))
+    blurred = true.A(sharp) + noise * torch.randn(sharp.shape, generator=torch.manual_seed(0))
+    learned, unseen = ps.learn_operator(sharp, blurred, 21), UNSEEN[..., 10:43, 10:43]
+    assert learned.boundary == "zero"
+    assert (learned.A(unseen) - true.A(unseen)).square().mean() < limit
+
+
+def test_pairs_that_are_streamed_in_small_batches_give_the_same_operator(monkeypatch):
+    sharp, blurred = pairs(lens())
+    whole = ps.learn_operator(sharp, blurred, 7)
+    monkeypatch.setattr("pnp_sv.calibration.stored._BATCH", 3 * 48**2)
+    monkeypatch.setattr("pnp_sv.calibration.stored._SAMPLE", 4 * 48**2)
+    monkeypatch.setattr("pnp_sv.calibration.least_squares._KEPT", 0)
+    alive = weakref.WeakSet()
+
+    def one_by_one(images):
+        for image in images:
+            alive.add(copy := image.clone())
+            assert len(alive) <= 6
+            yield copy
+
+    streamed = ps.learn_operator(one_by_one(sharp), one_by_one(blurred), 7)
+    assert streamed.report["pairs"] == 12
+    assert max(error(streamed, whole), error(streamed, lens())) < 1e-7
 
 
 def test_the_papers_recipe_learns_with_several_layers():

@@ -54,6 +54,12 @@ def neural(rng, shape, k, layers=1, **settings):
     return ps.ShiftVaryingNeuralOperator(kernels, *maps, shape, **settings)
 
 
+def learned(rng, shape, k, **settings):
+    """So many terms on so few nodes that it is applied as a grid."""
+    kernels, maps = rng.random((1, 20, 1, *k)) / np.prod(k) / 5, rng.random((1, 20, 1, 3, 2))
+    return ps.ShiftVaryingNeuralOperator(kernels, maps, maps[..., :1, :1], shape, **settings)
+
+
 def deep(rng, shape, k, **settings):
     return neural(rng, shape, (k[0] | 1, k[1] | 1), layers=2, **settings)
 
@@ -68,7 +74,7 @@ def scattered_volume(rng, shape, k, **settings):
     return ps.ShiftVaryingBlur(rng.random((6, 3, *k)), (3, *shape), positions=places, **settings)
 
 
-IMAGES = [grid, scattered, scattering, gathering, motion, ring, neural, deep]
+IMAGES = [grid, scattered, scattering, gathering, motion, ring, neural, learned, deep]
 OPERATORS = [*IMAGES, volume, scattered_volume]
 every_operator = pytest.mark.parametrize("build", OPERATORS)
 

@@ -62,11 +62,13 @@ def test_product_convolution_matches_the_dense_matrix(mode, shape, k, boundary):
 
 
 @problems
-def test_a_neural_layer_matches_the_dense_matrix(shape, k, boundary):
+@pytest.mark.parametrize(("rank", "grid"), [(2, (3, 2)), (40, (1, 1))])
+def test_a_neural_layer_matches_the_dense_matrix(shape, k, boundary, rank, grid):
     rng = np.random.default_rng(0)
-    kernels, maps = rng.normal(size=(2, *k)), rng.normal(size=(2, 2, 3, 2))
+    kernels, maps = rng.normal(size=(rank, *k)), rng.normal(size=(2, rank, 3, 2))
+    maps[1] = maps[1, :, : grid[0], : grid[1]]
     before, after = ndimage.zoom(maps, (1, 1, shape[0] / 3, shape[1] / 2), order=1, mode="nearest")
-    parts = (part[None, :, None] for part in (kernels, *maps))
+    parts = (part[None, :, None] for part in (kernels, maps[0], maps[1, :, : grid[0], : grid[1]]))
     physics = ps.ShiftVaryingNeuralOperator(*parts, shape, boundary=boundary)
     expected = dense_blur(
         lambda a, b: (kernels * held(before, a) * held(after, b)).sum(0), shape, k, boundary
