@@ -1,8 +1,8 @@
 """Time and memory beside the peers. Usage: python benchmarks/speed.py DATA [SECTION ...]
 
 DATA is a folder with test/set12, test/set3c and weights/ffdnet_*.pth. The sections are operators,
-solves, colour, denoisers, start, scale, large, others and cuda. Run it in a clone, on an idle
-Linux machine.
+solves, colour, denoisers, start, scale, large, others, gradients and cuda. Run it in a clone,
+on an idle Linux machine.
 """
 
 import ctypes
@@ -278,6 +278,19 @@ def others(data):
     print(f"calibration, 2048² with 1000 beads: {timed(ps.calibrate, beads)[1]:.0f} s")
 
 
+def gradients(data):
+    """A solve and its backward pass, to y and to the PSFs."""
+    case = problem("quarter-f5")
+    y = torch.from_numpy(case.measure(scenes(data)[0])[1]).requires_grad_()
+    physics = case.physics.changed(psfs=case.physics.psfs.clone().requires_grad_())
+    for iterations in 5, 5, 20:  # The first warms up.
+        solver = ps.DPIR(physics, noise=case.noise, iterations=iterations)
+        plain = best_time(solver.reconstruct, y)
+        with torch.enable_grad(), peak_memory() as peak:
+            seconds = timed(lambda s: s.reconstruct(y).square().sum().backward(), solver)[1]
+        print(f"{iterations} iterations: {seconds:.1f} s, {peak[0]:.0f} MiB; {plain:.2f} s without")
+
+
 def cuda(data):
     if not torch.cuda.is_available():
         print("no CUDA device")
@@ -290,7 +303,7 @@ def cuda(data):
 
 
 if __name__ == "__main__":
-    everything = operators, solves, colour, denoisers, start, scale, large, others, cuda
+    everything = operators, solves, colour, denoisers, start, scale, large, others, gradients, cuda
     sections = {f.__name__: f for f in everything}
     print(f"{torch.get_num_threads()} threads")
     with torch.no_grad():

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
+
+from pnp_sv.gradients import through
 
 
 def space(image: np.ndarray) -> tuple[int, ...]:
@@ -58,24 +61,25 @@ def slope(image: np.ndarray) -> np.ndarray:
     return plane
 
 
-def fill(image: np.ndarray, known: np.ndarray) -> np.ndarray:
+def fill(image: Any, known: np.ndarray) -> Any:
     """Replace the pixels that are not ``known`` by a smooth continuation of those that are.
 
     They start at their nearest known value, and then move to lessen the squared Laplacian. That
-    carries slopes and curvature across a narrow gap.
+    carries slopes and curvature across a narrow gap. ``image`` is an array or a tensor.
     """
     if known.all():
         return image
-    filled = np.where(known, image, 0)
-    for plane, own in zip(filled, known, strict=True):
+    filled = through(lambda values: np.where(known, values, 0), image)
+    for channel, own in enumerate(known):
         if own.any():
             nearest = ndimage.distance_transform_edt(~own, None, False, True)
-            plane[:] = plane[tuple(nearest)]
+            filled[channel] = filled[channel][tuple(nearest)]
     # Nesterov's accelerated descent. The Laplacian's norm is 4 for each axis.
     step, previous = ~known / (4 * (image.ndim - 1)) ** 2, filled
     for k in range(12):
         ahead = filled + k / (k + 3) * (filled - previous)
-        previous, filled = filled, ahead - step * laplacian(laplacian(ahead))
+        bending = through(laplacian, through(laplacian, ahead))
+        previous, filled = filled, ahead - through(step.__mul__, bending)
     return filled
 
 

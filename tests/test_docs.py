@@ -20,6 +20,7 @@ def blocks(page, language):
         "blind.md",
         "extending.md",
         "fusion.md",
+        "gradients.md",
         "operators.md",
         "solvers.md",
         "calibration.md",

@@ -11,7 +11,7 @@ from tests.helpers import blurred, gaussian, photo
 
 PACKAGE = Path(ps.__file__).parent
 LAYERS = [
-    *("atomic", "channels", "devices", "digest", "filters", "linalg", "storage"),
+    *("atomic", "channels", "devices", "digest", "gradients", "filters", "linalg", "storage"),
     "kernels",
     *("optics", "physics", "sensor", "denoisers", "solvers", "networks", "registry", "calibration"),
     *("training", "evaluation", "reports", "io", "pipeline", "cli"),

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Literal
 
@@ -21,16 +21,20 @@ class Recipe:
         kernel_rate: Adam's step for a tap, as a share of the taps' mean at the start.
         map_rate: Its step for the maps, which start near 1.
         start: ``"random"`` kernels add up to about a box blur, and ``"point"`` ones to no blur.
+        spread: The standard deviation of the first maps about 1, by which the terms differ.
         momentum: Adam's β₁.
+        border: The weight of the pixels that light from outside the frame can reach.
     """
 
-    rank: int = 16
+    rank: int = 4
     layers: int = 1
     downsample: int = 16
-    kernel_rate: float = 0.5
-    map_rate: float = 0.02
+    kernel_rate: float = 0.05
+    map_rate: float = 0.1
     start: Literal["random", "point"] = "random"
+    spread: float = 0.01
     momentum: float = 0.9
+    border: float = 0.1
 
     def fit(
         self,
@@ -50,10 +54,14 @@ class Recipe:
         tap = float(physics.kernels.mean())
         if self.start == "point":
             physics.kernels.sub_(tap)[..., side // 2, side // 2] += 1 / self.rank
+        for maps in (physics.before, physics.after):
+            maps.copy_(torch.from_numpy(rng.normal(1, self.spread, maps.shape)))
         physics.requires_grad_()
         rates = {"kernels": self.kernel_rate * tap, "before": self.map_rate, "after": self.map_rate}
         groups = [{"params": [getattr(physics, name)]} for name in rates]
         optimiser = torch.optim.Adam(groups, betas=(self.momentum, 0.999))
+        inside = pairs.inside()
+        pairs = replace(pairs, weights=pairs.weights * (inside + self.border * (1 - inside)))
         started = time.perf_counter()
         for step in count():
             if (spent := step / steps if steps else (time.perf_counter() - started) / seconds) >= 1:

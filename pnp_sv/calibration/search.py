@@ -65,11 +65,8 @@ def search(
     used: Pairs, held: Pairs, rank: int | None, max_parameters: int, progress: Progress
 ) -> Fit:
     grid, margin = _grid(used, 3), used.margin
-    # The pixels that no light from outside the frame can reach.
-    inner = [n - k + 1 for n, k in zip(margin.frame, margin.psf_shape, strict=True)]
-    inside = margin.extend(torch.ones(inner), "constant")
     psfs = torch.zeros(grid[0] * grid[1], *margin.psf_shape)
-    nodes = _solve(used, held, _Nodes(psfs, grid, "open", inside))
+    nodes = _solve(used, held, _Nodes(psfs, grid, "open", used.inside()))
     nodes = _bordered(used, held, nodes)
 
     # Finer and finer grids of nodes, while there are data to fill them.

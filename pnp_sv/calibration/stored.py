@@ -61,6 +61,12 @@ class Pairs:
         own = slice(None), slice(index, index + 1)
         return replace(self, sharp=self.sharp[own], blurred=self.blurred[own])
 
+    def inside(self) -> Tensor:
+        """1 at the pixels that no light from outside the frame can reach, and 0 elsewhere."""
+        frame, taps = self.margin.frame, self.margin.psf_shape
+        inner = [n - k + 1 for n, k in zip(frame, taps, strict=True)]
+        return self.margin.extend(torch.ones(inner), "constant")
+
     def mean(self, values: Tensor) -> Tensor:
         return (self.weights * values).mean() / self.weights.mean()
 
@@ -87,7 +93,7 @@ def stored(sharp: Any, blurred: Any) -> list[tuple[Tensor, Tensor]]:
                         f"number {count} of the {name} is {tuple(image.shape)}, and the first "
                         f"sharp one {shape}; all must match in size"
                     )
-                file.write(image.contiguous().numpy())
+                file.write(image.numpy().tobytes())
                 file.flush()
         if shape is None:
             raise ValueError("got no images; give at least one pair")

@@ -1,12 +1,14 @@
 """One adapter that makes any network a ``denoise(x, sigma)`` for any image."""
 
+import copy
 from collections.abc import Callable, Collection
 from itertools import chain
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from pnp_sv.denoisers.prior import Guide, Prior, as_prior
 
@@ -42,8 +44,8 @@ class NetworkDenoiser(nn.Module, Prior):
         self.unrolled, self.guidable = unrolled, as_prior(network).guidable
 
     def forward(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:
-        levels = noise_levels(x, sigma).float().clamp_min(1e-12)
         images = self._regrouped(x)
+        levels = noise_levels(x, sigma).to(images).clamp_min(1e-12)
         if x.shape[1] != self.channels:
             levels = levels.repeat_interleave(x.shape[1], 0)
         if next(chain(self.network.parameters(), self.network.buffers()), x).device != x.device:
@@ -63,8 +65,8 @@ class NetworkDenoiser(nn.Module, Prior):
 
     def _regrouped(self, x: Tensor) -> Tensor:
         if x.shape[1] == self.channels:
-            return x.float()
-        return x.float().flatten(0, 1)[:, None].expand(-1, self.channels, -1, -1)
+            return at_least_single(x)
+        return at_least_single(x).flatten(0, 1)[:, None].expand(-1, self.channels, -1, -1)
 
     def _tiled(self, x: Tensor, levels: Tensor, guide: Guide | None = None) -> Tensor:
         def denoise(tile: Tensor) -> Tensor:
@@ -72,10 +74,25 @@ class NetworkDenoiser(nn.Module, Prior):
             padding = 0, -width % self.multiple, 0, -height % self.multiple
             image, *maps = F.pad(tile, padding, mode="replicate").split(self.channels, 1)
             own = [guide._replace(change=maps[0], beyond=maps[1])] if guide else []
-            return self.network(image, levels.flatten(), *own)[..., :height, :width]
+            return run(self.network, image, levels.flatten(), *own)[..., :height, :width]
 
         maps = [guide.change, guide.beyond] if guide else []
         return in_tiles(denoise, torch.cat([x, *map(self._regrouped, maps)], 1))
+
+
+def at_least_single(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def run(network: nn.Module, x: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    """``network(x, …)`` in the precision of x. The network keeps its own."""
+    tensors = chain(network.named_parameters(), network.named_buffers())
+    cast = {name: t.to(x) for name, t in tensors if t.is_floating_point() and t.dtype != x.dtype}
+    if not cast:
+        return network(x, *arguments, **keywords)
+    # Other threads may be using the network, and functional_call swaps its tensors for a while.
+    shared = {id(t): t for t in chain(network.parameters(), network.buffers())}
+    return functional_call(copy.deepcopy(network, shared), cast, (x, *arguments), keywords)
 
 
 def in_tiles(

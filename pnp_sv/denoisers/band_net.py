@@ -1,6 +1,5 @@
 """The network behind the bundled denoisers of images."""
 
-import math
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -81,7 +80,7 @@ class BandNet(Backbone):
 
     def forward(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:
         """Denoise ``(B, C, H, W)`` of any size, given one σ or one for each image."""
-        level = torch.as_tensor(sigma).clamp_min(1e-12)
+        level = torch.as_tensor(sigma, dtype=x.dtype).clamp_min(1e-12)
         sigma = sent(level, x).reshape(-1, 1, 1, 1)
         height, width = x.shape[-2:]
         top, left = _OFFSETS[guide.iteration % len(_OFFSETS) if guide else 0]
@@ -90,9 +89,10 @@ class BandNet(Backbone):
         bias: Any = self.head.bias
         guide = guide if self.guided else None
         if guide:
-            stage = [1, math.log(level.mean() / guide.noise) / 2, math.log(guide.noise / 0.01) / 2]
+            one, noise, last = (sent(value, level) for value in (1, guide.noise, guide.last))
+            stage = one, (level.mean() / noise).log() / 2, (noise / 0.01).log() / 2, last
             weight = torch.cat([weight, self.beyond.weight, self.change.weight], 1)
-            bias, sigma = bias + self.stage @ sent([*stage, guide.last], x), _ERROR * sigma
+            bias, sigma = bias + self.stage @ sent(torch.stack(stage), x), _ERROR * sigma
 
         bands = F.pad(_octaves(mix_colours(x, OPPONENT)) / sigma, padding)
         # The coarser an octave, the less noise it has.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pnp_sv.denoisers.adapter import noise_levels
 from pnp_sv.denoisers.pretrained import models
+from pnp_sv.gradients import refuse_gradient
 
 
 def tgv(x: Tensor, sigma: Tensor | float) -> Tensor:
@@ -22,6 +23,7 @@ def tgv(x: Tensor, sigma: Tensor | float) -> Tensor:
 
 def nlm(x: Tensor, sigma: Tensor | float) -> Tensor:
     """Non-local means (Buades, Coll and Morel, "A Non-Local Algorithm for Image Denoising")."""
+    refuse_gradient(x)
     levels = noise_levels(x, sigma).clamp_min(1e-12)
     denoise = skimage.restoration.denoise_nl_means
     images = [
@@ -35,6 +37,7 @@ def bm3d(x: Tensor, sigma: Tensor | float) -> Tensor:
     """BM3D, from its authors' package, whose licence allows non-commercial use only."""
     if find_spec("bm3d") is None:
         raise ValueError("the denoiser 'bm3d' needs the extra of that name: install pnp-sv[bm3d]")
+    refuse_gradient(x)
     levels = noise_levels(x, sigma).clamp_min(1e-12)
     planes = (x / levels).detach().flatten(0, 1)[:, None]
     height, width = x.shape[2:]

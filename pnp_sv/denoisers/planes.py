@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pnp_sv.denoisers.adapter import in_tiles, noise_levels
 from pnp_sv.devices import sent
+from pnp_sv.gradients import refuse_gradient
 
 #: Luminance and two colour differences. Orthonormal, so white noise stays white.
 OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
@@ -19,9 +20,13 @@ _SMALLEST_NOISE = 1e-6
 
 @dataclass(frozen=True)
 class PlaneDenoiser:
-    """``denoise`` gets a float32 plane of zero mean, with sides of 16 to 768 pixels."""
+    """``denoise`` gets a float32 plane of zero mean, with sides of 16 to 768 pixels.
+
+    It is not ``differentiable`` if the gradient that torch finds in it is not the whole.
+    """
 
     denoise: Callable[[Tensor], Tensor]
+    differentiable: bool = True
 
     def __call__(self, x: Tensor, sigma: Tensor | float) -> Tensor:
         levels = noise_levels(x, sigma).flatten().repeat_interleave(x.shape[1])
@@ -37,7 +42,11 @@ class PlaneDenoiser:
             return plane
         padding = 0, max(_SMALLEST_SIDE - width, 0), 0, max(_SMALLEST_SIDE - height, 0)
         noisy = F.pad((contrast / sigma).float()[None], padding, "replicate")[0]
-        return plane + sigma * (in_tiles(self.denoise, noisy) - noisy)[:height, :width].to(plane)
+        if not self.differentiable:
+            refuse_gradient(noisy)
+        if not (clean := in_tiles(self.denoise, noisy)).requires_grad:
+            refuse_gradient(noisy)
+        return plane + sigma * (clean - noisy)[:height, :width].to(plane)
 
 
 def mix_colours(x: Tensor, matrix: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pnp_sv.denoisers.adapter import noise_levels
 from pnp_sv.denoisers.prior import Prior
+from pnp_sv.devices import sent
 
 
 class ProximalPrior(Prior, ABC):
@@ -69,10 +70,10 @@ class TotalVariation(ProximalPrior):
         return replace(self, aspect=aspect)
 
     def penalty(self, x: Tensor) -> Tensor:
-        return _length(gradient(x, self.aspect)).sum()
+        return _squared_length(gradient(x, self.aspect)).sqrt().sum()
 
     def prox(self, x: Tensor, threshold: Tensor | float) -> Tensor:
-        threshold = torch.as_tensor(threshold).to(x).clamp_min(1e-12)
+        threshold = sent(threshold, x).clamp_min(1e-12)
         dual = ahead = x.new_zeros(x.ndim - 2, *x.shape)
         result, squared_norm = x, 8 + (x.ndim == 5) * 4 / self.aspect**2
         for k in range(self.iterations):
@@ -80,7 +81,7 @@ class TotalVariation(ProximalPrior):
                 dual,
                 gradient(result, self.aspect).div_(squared_norm * threshold).add_(ahead),
             )
-            dual /= _length(dual).clamp_min_(1)
+            dual = dual / _squared_length(dual).clamp_min_(1).sqrt_()
             ahead = dual.lerp(previous, -k / (k + 3))
             last, result = result, x.addcmul(threshold, divergence(ahead, self.aspect))
             if ((result - last) / threshold).square().mean() < self.tolerance**2:
@@ -114,5 +115,5 @@ def divergence(field: Tensor, aspect: float = 1.0) -> Tensor:
     return total
 
 
-def _length(field: Tensor) -> Tensor:
-    return field.square().sum(0).sum(1, keepdim=True).sqrt_()
+def _squared_length(field: Tensor) -> Tensor:
+    return field.square().sum(0).sum(1, keepdim=True)

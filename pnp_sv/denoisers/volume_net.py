@@ -67,14 +67,14 @@ class VolumeNet(Trainable):
         self.channels_last()
 
     def forward(self, x: Tensor, sigma: Tensor | float, aspect: float = 3.0) -> Tensor:
-        sigma = torch.as_tensor(sigma).to(x).reshape(-1, 1, 1, 1, 1).clamp_min(1e-12)
+        sigma = torch.as_tensor(sigma, dtype=x.dtype).to(x).reshape(-1, 1, 1, 1, 1).clamp_min(1e-12)
         contrast, biases = (
             (x - _local_mean(x)) / sigma,
             self.biases(x.new_tensor([math.log(aspect / 3)])),
         )
 
         # Only the correction is computed in bfloat16, where that is fastest. x keeps its own.
-        fast = has_bfloat16(x.device) and not serves(x)
+        fast = has_bfloat16(x.device) and not serves(x) and x.dtype != torch.float64
         cells = _cells(contrast.bfloat16() if fast else contrast)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=fast):
             first, second, third = biases.to(cells).view(-1, 1, 1, 1).split(self.widths)

@@ -6,7 +6,7 @@ from typing import Self
 
 from torch import Tensor
 
-from pnp_sv.denoisers.adapter import in_tiles, noise_levels
+from pnp_sv.denoisers.adapter import at_least_single, in_tiles, noise_levels, run
 from pnp_sv.denoisers.prior import Prior
 from pnp_sv.denoisers.volume_net import VolumeNet
 
@@ -27,7 +27,11 @@ class VolumeDenoiser(Prior):
         return replace(self, aspect=aspect)
 
     def __call__(self, x: Tensor, sigma: Tensor | float) -> Tensor:
-        levels = noise_levels(x, sigma, axes=[3]).float().repeat_interleave(x.shape[1], 0)
-        denoise = partial(self.network.to(x.device), sigma=levels, aspect=self.aspect)
+        levels = noise_levels(x, sigma, axes=[3]).repeat_interleave(x.shape[1], 0)
+        denoise = partial(run, self.network.to(x.device), sigma=levels, aspect=self.aspect)
         side = max(round((_TILE / x.shape[2]) ** 0.5), 6 * _HALO)
-        return in_tiles(denoise, x.flatten(0, 1)[:, None].float(), side, _HALO).view(x.shape).to(x)
+        return (
+            in_tiles(denoise, at_least_single(x).flatten(0, 1)[:, None], side, _HALO)
+            .view(x.shape)
+            .to(x)
+        )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pnp_sv.denoisers.adapter import noise_levels
 from pnp_sv.denoisers.proximal import ProximalPrior
+from pnp_sv.gradients import refuse_gradient
 
 _LEVELS = 3
 # Planes lie far apart and are few, so the wavelet along Z is the shortest.
@@ -32,6 +33,7 @@ class Wavelet(ProximalPrior):
         return x.new_tensor(sum(abs(band).sum() for level in details for band in level.values()))
 
     def prox(self, x: Tensor, threshold: Tensor | float) -> Tensor:
+        refuse_gradient(x)
         limit = torch.as_tensor(threshold).to(x).cpu().numpy()
         image, details = _analyse(_padded(x, 0))
         for level in reversed(details):
@@ -40,6 +42,7 @@ class Wavelet(ProximalPrior):
         return _cropped(image, x, 0)
 
     def __call__(self, x: Tensor, sigma: Tensor | float) -> Tensor:
+        refuse_gradient(x)
         limit = 2.7 * noise_levels(x, sigma, (2, 3)).cpu().numpy()
         if x.ndim == 5:
             padded = torch.cat([x[:, :, :1], x, x[:, :, -1:]], 2)

@@ -18,14 +18,19 @@ from pnp_sv.training.scenes import dead_leaves
 
 Images = Mapping[str, np.ndarray]
 # Photographs that ship inside scikit-image, so none is downloaded.
-TEST_IMAGES = ("camera", "astronaut", "coffee", "chelsea")
+TEST_IMAGES = (
+    *("camera", "astronaut", "coffee", "chelsea", "stereo_motorcycle", "moon", "text", "cell"),
+    *("hubble_deep_field", "retina", "clock", "microaneurysms"),
+)
 TRAINING_IMAGES = ("rocket", "brick", "grass", "gravel", "coins", "immunohistochemistry", "page")
 TEST_VOLUMES = ("cells 1", "cells 2")
 
 
 def built_in_images(names: tuple[str, ...]) -> dict[str, np.ndarray]:
-    images = {name: np.atleast_3d(getattr(skimage.data, name)()) for name in names}
-    return {name: np.moveaxis(image, -1, 0) / 255 for name, image in images.items()}
+    loaded = {name: getattr(skimage.data, name)() for name in names}
+    # A stereo pair comes as a tuple, whose first picture is taken.
+    images = {name: own[0] if isinstance(own, tuple) else own for name, own in loaded.items()}
+    return {name: np.moveaxis(np.atleast_3d(x), -1, 0) / 255 for name, x in images.items()}
 
 
 def built_in_volumes(names: tuple[str, ...], physics: BlurOperator) -> dict[str, np.ndarray]:

@@ -36,7 +36,7 @@ def run_suite(
 ) -> Results:
     """``images`` and ``training`` are ``(1 or 3, *space)`` in [0, 1]; if empty, built in."""
     if not images and not suite.planes:
-        images = catalogue.built_in_images(catalogue.TEST_IMAGES)
+        images = catalogue.built_in_images(catalogue.TEST_IMAGES[: suite.limit])
     images = dict(islice(images.items(), suite.limit))
     results, perceptual = Results(suite), None if suite.planes else lpips_metric()
     methods = Methods(results, folder / "cases", training)

@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
 import numpy as np
 
 from pnp_sv.evaluation.suite import Suite
 from pnp_sv.storage import load_tensors
+
+Scored = TypeVar("Scored")
 
 
 @dataclass(frozen=True)
@@ -87,38 +89,8 @@ class Results:
     reused: int = 0
 
 
-def grouped(cases: Iterable[Case], *keys: str) -> dict[tuple, list[Case]]:
+def grouped(cases: Iterable[Scored], *keys: str) -> dict[tuple, list[Scored]]:
     groups = defaultdict(list)
     for case in cases:
         groups[tuple(getattr(case, key) for key in keys)].append(case)
     return groups
-
-
-class Standing(NamedTuple):
-    """``restoring`` and ``denoising`` hold one mean PSNR for each seed."""
-
-    method: str
-    restoring: list[float]
-    denoising: list[float]
-    seconds: float
-    parameters: int
-
-
-def ranking(results: Results) -> list[Standing]:
-    """Priors in order of how well they restore. `places` allows for the spread of seeds."""
-    standings = []
-    for (method,), cases in grouped(results.cases, "method").items():
-        if scores := [score for score in results.priors.values() if score.method == method]:
-            seeds = grouped(cases, "repeat").values()
-            restoring = [float(np.mean([case.psnr for case in same])) for same in seeds]
-            seconds = float(np.median([score.seconds for score in scores]))
-            denoising = [score.psnr for score in scores]
-            standings.append(Standing(method, restoring, denoising, seconds, scores[0].parameters))
-    return sorted(standings, key=lambda standing: -np.mean(standing.restoring))
-
-
-def places(own: Standing, standings: list[Standing]) -> tuple[int, int]:
-    """The best and the worst place that ``own`` could hold, given the ranges over the seeds."""
-    better = sum(min(other.restoring) > max(own.restoring) for other in standings)
-    worse = sum(max(other.restoring) < min(own.restoring) for other in standings)
-    return better + 1, len(standings) - worse

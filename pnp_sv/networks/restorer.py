@@ -175,5 +175,5 @@ def _round(physics: BlurOperator) -> BlurOperator:
 def _noise(x: Tensor) -> Tensor:
     """``(B, 1, 1, 1)``: the median third difference along both axes, where a blur leaves least."""
     # Those differences multiply white noise by 20, and the median of |N(0, 1)| is 0.6745.
-    finest = F.pad(x.detach(), (0, 3, 0, 3)).diff(3, 2).diff(3, 3).flatten(1)
+    finest = F.pad(x, (0, 3, 0, 3)).diff(3, 2).diff(3, 3).flatten(1)
     return (finest.abs().median(1).values / (20 * 0.6745) + 1e-4).view(-1, 1, 1, 1)

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from pnp_sv.atomic import StrPath
 from pnp_sv.devices import normal
+from pnp_sv.gradients import plain
 from pnp_sv.networks.restorer import Restorer
 from pnp_sv.networks.weights import Trained
 from pnp_sv.physics.lineage import LinearPhysics
@@ -63,6 +65,7 @@ class ShiVaNet(Solver):
             )
         # A copy, so that the user's module keeps its mode, device and precision.
         self.network, self.any_operator = copy.deepcopy(network).eval(), any_operator
+        self.network.requires_grad_(False)
         self._check(self.physics)
 
     def through(self, physics: LinearPhysics) -> Self:
@@ -78,7 +81,7 @@ class ShiVaNet(Solver):
             logger.warning(
                 "the noise is %.2g of the image's range, and the network was trained for %.2g; "
                 "train it for this level, or use DPIR",
-                problem.sigma,
+                plain(problem.sigma),
                 self.trained.noise,
             )
         x = self._restore(problem.y, problem.model.flat)
@@ -91,9 +94,10 @@ class ShiVaNet(Solver):
             logger.warning("the network's result may be worse than its input: %s; use DPIR", harm)
         yield Step(problem.project(problem.model.lift(x)), converged=True)
 
+    @torch.no_grad()
     def _harm(self, problem: Problem, x: Tensor) -> str | None:
         """How the result ``x`` shows itself to be further from the scene than y is, if it does."""
-        y, sigma, model = problem.y, problem.sigma, problem.model
+        y, sigma, model = problem.y, plain(problem.sigma), problem.model
         if not x.isfinite().all():
             return None  # The solver's loop refuses it.
         before, after = (

@@ -70,7 +70,9 @@ class Lens(ABC):
         size = self.psf_size(field) if size is None else size
         if not 1 <= size <= _LARGEST_PSF:
             raise ValueError(f"got a PSF of {size} pixels; the limit is {_LARGEST_PSF}")
-        shift = tuple(shift - self.rays(field).mean(0)) if centred else shift
+        moved = torch.tensor(shift, dtype=torch.float64) - (
+            self._rays(field).mean(0) if centred else 0
+        )
         if self.sampling == "thesis":
             if size > _THESIS_SAMPLES:
                 raise ValueError(f"got size={size}; the thesis's sampling ends at 256 pixels")
@@ -92,15 +94,14 @@ class Lens(ABC):
             aperture = ((1 - torch.hypot(axis[:, None], axis)) / step + 0.5).clamp(0, 1)
             order = math.ceil(2 / self.resolution) + 1
         phase = 2 * math.pi * self.wavefront(field, axis[:, None], axis[None])
-        phase = phase - math.pi / self.resolution * (shift[0] * axis[:, None] + shift[1] * axis)
-        pupil = torch.polar(aperture.float(), phase.float())
+        phase = phase - math.pi / self.resolution * (moved[0] * axis[:, None] + moved[1] * axis)
+        pupil = torch.polar(aperture, phase)
 
         # A Fourier transform by matrices, evaluated at each pixel's Gauss-Legendre points.
         nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(order))
         points = (torch.arange(size)[:, None] - size // 2 + nodes / 2).flatten()
         transform = torch.exp(1j * math.pi / self.resolution * points[:, None] * axis)
-        transform = transform.to(pupil.dtype)
-        intensity = torch.view_as_real(transform @ pupil @ transform.T).square().sum(-1).double()
+        intensity = torch.view_as_real(transform @ pupil @ transform.T).square().sum(-1)
         pixels = weights @ (intensity.view(size, order, size, order) @ weights) / 4
         return pixels * (step / (2 * self.resolution)) ** 2 / aperture.square().sum()
 
@@ -138,10 +139,13 @@ class Lens(ABC):
 
     def rays(self, field: tuple[float, float] = (0.0, 0.0)) -> np.ndarray:
         """Where rays from all over the pupil land: ``(n, 2)`` pixels from the ideal point."""
+        return self._rays(field).detach().numpy()
+
+    def _rays(self, field: tuple[float, float]) -> Tensor:
         axis = torch.linspace(-1, 1, 65, dtype=torch.float64)
-        error = self.wavefront(field, axis[:, None], axis[None]).detach()
+        error = self.wavefront(field, axis[:, None], axis[None])
         slopes = torch.stack(torch.gradient(error, spacing=1 / 32, edge_order=2), -1)
-        return -2 * self.resolution * slopes[torch.hypot(axis[:, None], axis) <= 1].numpy()
+        return -2 * self.resolution * slopes[torch.hypot(axis[:, None], axis) <= 1]
 
     def spot_radius(self, field: tuple[float, float] = (0.0, 0.0)) -> float:
         """How far from the ideal point the furthest ray lands, in pixels."""

@@ -2,12 +2,13 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
+from pnp_sv.gradients import plain
 from pnp_sv.optics.lens import Lens
 
 COEFFICIENTS = ("defocus", "spherical", "coma", "astigmatism", "field_curvature", "distortion")
@@ -21,6 +22,8 @@ class SeidelLens(Lens):
 
     Here h is the field height, ρ the pupil radius and x the pupil coordinate towards the field
     point. Positive coma and distortion move light towards the axis.
+
+    A coefficient may be a tensor of no axes, and the PSFs then carry its gradient.
     """
 
     defocus: float = 0.0
@@ -49,7 +52,11 @@ class SeidelLens(Lens):
         return replace(self, **{name: factor * getattr(self, name) for name in COEFFICIENTS})
 
     def _report(self, fields: np.ndarray, centred: bool) -> dict[str, Any]:
-        report = {"lens": asdict(self), "fields": fields.tolist(), "centred": centred}
+        report = {
+            "lens": {k: plain(v) for k, v in vars(self).items()},
+            "fields": fields.tolist(),
+            "centred": centred,
+        }
         # A subclass has terms that the six coefficients do not describe.
         return json.loads(json.dumps(report, default=float)) if type(self) is SeidelLens else {}
 

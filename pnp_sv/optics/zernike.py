@@ -18,6 +18,7 @@ class ZernikeLens(Lens):
 
     ``terms`` maps (n, m) to a polynomial in the field's row u and column v: entry ``[i][j]``
     multiplies uⁱ vʲ. Positive m is a cosine of the angle from the columns' axis, negative a sine.
+    A table may be a tensor, and the PSFs then carry its gradient.
     """
 
     terms: Mapping[tuple[int, int], Sequence[Sequence[float]]] = field(default_factory=dict)
@@ -46,10 +47,15 @@ class ZernikeLens(Lens):
 
     def wavefront(self, field: tuple[float, float], rows: Tensor, cols: Tensor) -> Tensor:
         place = cols.numpy() + 1j * rows.numpy()
-        total = np.zeros(place.shape)
+        total = torch.zeros(place.shape, dtype=torch.float64)
         for (n, m), polynomial in self.terms.items():
             radial = eval_jacobi((n - abs(m)) // 2, 0, abs(m), 2 * abs(place) ** 2 - 1)
             angular = (place ** abs(m)).imag if m < 0 else (place**m).real
-            weight = np.polynomial.polynomial.polyval2d(*field, polynomial)
-            total += weight * np.sqrt((n + 1) * (2 if m else 1)) * radial * angular
-        return torch.from_numpy(total)
+            table = torch.as_tensor(polynomial, dtype=total.dtype)
+            u, v = (
+                float(p) ** torch.arange(k).double()
+                for p, k in zip(field, table.shape, strict=True)
+            )
+            mode = torch.from_numpy(np.sqrt((n + 1) * (2 if m else 1)) * radial * angular)
+            total = total + u @ table @ v * mode
+        return total

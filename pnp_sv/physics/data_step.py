@@ -14,10 +14,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from pnp_sv.gradients import spare
 from pnp_sv.physics.power import Linear, Power
 
 if TYPE_CHECKING:
     from pnp_sv.physics.operator import BlurOperator
+
+# The bytes of residuals that a solve in double precision may keep.
+_KEPT = 2**26
 
 
 class ConvergenceWarning(UserWarning):
@@ -42,6 +46,9 @@ def conjugate_gradients(
     """Solve ``system(u) = b`` for each item of a batch, until √(rᵀ M⁻¹ r) is below ``accuracy``.
 
     ``start`` is only a direction: it is scaled to its best length, so it can never do harm.
+
+    Rounding makes the residuals lose their orthogonality, and u is then a rough function of the
+    problem. In double precision they are kept orthogonal, so that finite differences work.
     """
     u, residual = torch.zeros_like(b), b.clone()
     if start is not None:
@@ -49,17 +56,23 @@ def conjugate_gradients(
         length = ratio(dot(start, b), dot(start, image))
         u, residual = length * start, residual.addcmul_(length, image, value=-1)
     direction, previous = torch.zeros_like(b), b.new_zeros(())
+    earlier: list[tuple[Tensor, Tensor]] = []
+    room = _KEPT // (2 * b.nbytes) if b.dtype == torch.float64 else 0
     for step in range(steps + 1):
         preconditioned = precondition(residual)
         energy = dot(residual, preconditioned)
         unfinished = energy > accuracy**2
         if not unfinished.any() or step == steps:
             break
+        if step < room:
+            earlier.append((ratio(residual, energy), preconditioned.clone()))
         direction = preconditioned.addcmul(ratio(energy, previous), direction)
         image = system(direction)
         length = ratio(energy, dot(direction, image)) * unfinished
         u.addcmul_(length, direction)
-        residual.addcmul_(length, image, value=-1)
+        residual = spare(residual).addcmul_(length, image, value=-1)
+        for along, measure in earlier:
+            residual = residual - along * dot(residual, measure)
         previous = energy
     return Solution(u, step, not unfinished.any())
 

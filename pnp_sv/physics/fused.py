@@ -110,7 +110,7 @@ class FusedFilter:
 
 def fastest(strips: StripFilter) -> StripFilter | FusedFilter:
     """The fused form of a filter with real spectra, where that serves."""
-    if not serves(strips.bands[0].spectra[0]):
+    if not serves(spectra := strips.bands[0].spectra[0]) or spectra.requires_grad:
         return strips
     return FusedFilter(strips.rows, strips.bands, strips.source_shape, strips.target_shape)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pnp_sv.filters import fill
+from pnp_sv.gradients import plain, recomputed, scalar
 from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.low_rank import cheapest
 from pnp_sv.physics.mosaic import Mosaic, tiled
@@ -55,10 +56,12 @@ class Model:
                 f"got y of shape {tuple(like.shape)}, but the operator gives {flat.dtype} "
                 f"measurements of shape {tuple(flat.shape)}"
             )
+        #: Whether the operator wants gradients. It does not in a model that is built without them.
+        self.learns = flat.requires_grad
         #: Whether A only moves light about, as blurs, masks and binning do.
         self.carries_light = bool(flat.min() >= -0.1 * flat.max() and flat.max() > 0)
         if self.carries_light:
-            self.gain = float(flat[flat > 0.1 * flat.max()].median())
+            self.gain = scalar(flat[flat > 0.1 * flat.max()].median())
         else:
             self.gain = self._largest_eigenvalue(1.0) ** 0.5
         if not 0 < self.gain < np.inf:
@@ -68,11 +71,11 @@ class Model:
 
     def A(self, x: Tensor) -> Tensor:
         self.tally["applications"] += 1
-        return self._forward(x) / self.gain
+        return self._lean(self._forward, x) / self.gain
 
     def At(self, y: Tensor) -> Tensor:
         self.tally["applications"] += 1
-        return self._adjoint(y / self.gain)
+        return self._lean(self._adjoint, y / self.gain)
 
     def simplified(self, error: float) -> Self:
         """The same model, with any faster A that stays within this rms ``error`` of the range."""
@@ -92,8 +95,8 @@ class Model:
             return self.At(image)
         light = self.At(self.flat)
         seen = light > 1e-3 * light.max()
-        ratio = torch.where(seen, self.At(image * self.flat) / light, 0)
-        return self.tensor(fill(self.array(ratio), self.array(seen) > 0))
+        ratio = self.At(image * self.flat) / light.where(seen, torch.inf)
+        return fill(ratio[0], self.array(seen) > 0)[None]
 
     def interpolated(self, planes: np.ndarray) -> np.ndarray:
         """A map over the sensor, with each colour of a mosaic continued between its pixels."""
@@ -107,7 +110,7 @@ class Model:
         """The rms of unit noise after the filter H̄ / (|H|² + ρ), for a volume's blur. Else 0."""
         if not isinstance(self.power, VolumePower):
             return 0.0
-        return float((self.power.power / (self.power.power + rho) ** 2).mean().sqrt())
+        return scalar((self.power.power / (self.power.power + rho) ** 2).mean().sqrt())
 
     def merged(self, planes: np.ndarray) -> np.ndarray:
         """A map over the sensor in the layout of the user's y."""
@@ -141,8 +144,9 @@ class Model:
     @cached_property
     def spot_area(self) -> float:
         """The number of pixels over which a typical PSF k spreads its light: (Σk)² / Σk²."""
-        psfs = self.psfs.reshape(-1, np.prod(self.psfs.shape[2 - self.like.ndim :]))
-        return max(float(np.median(psfs.sum(1) ** 2 / np.square(psfs).sum(1).clip(1e-30))), 1.0)
+        psfs = self._psf_tensor().flatten(2 - self.like.ndim)
+        areas = psfs.sum(-1) ** 2 / psfs.square().sum(-1).clamp_min(1e-30)
+        return max(scalar(areas.quantile(0.5)), 1.0)
 
     @property
     def spot_radius(self) -> float:
@@ -157,14 +161,23 @@ class Model:
     def undershoot(self) -> float:
         """How far the image of a point dips below zero, as a share of its peak."""
         image = self.A((self._noise() > 2).to(self.like))
-        return max(-float(image.min() / image.max().clamp_min(1e-30)) - 1e-5, 0)
+        return max(-scalar(image.min() / image.max().clamp_min(1e-30)) - 1e-5, 0)
 
-    def tensor(self, array: np.ndarray) -> Tensor:
+    def tensor(self, array: np.ndarray | Tensor) -> Tensor:
+        if isinstance(array, Tensor):
+            return array[None].to(self.like, copy=True)
         return torch.tensor(np.ascontiguousarray(array)[None], dtype=self.like.dtype).to(self.like)
 
     @staticmethod
     def array(tensor: Tensor) -> np.ndarray:
-        return tensor[0].cpu().double().numpy()
+        return tensor[0].detach().cpu().double().numpy()
+
+    def _lean(self, apply: Linear, image: Tensor) -> Tensor:
+        """An operator that learns would keep the spectra of all its tiles for the backward pass."""
+        return recomputed(apply, image) if self.learns else apply(image)
+
+    def _psf_tensor(self) -> Tensor:
+        return torch.from_numpy(self.psfs)
 
     def _scene_shape(self) -> tuple[int, ...]:
         return self._adjoint(self.like).shape
@@ -179,9 +192,10 @@ class Model:
         """That of Aᵀ weights A, with a margin, since power iteration approaches it from below."""
         x = self.ones + self._noise()
         for _ in range(15):
-            x = self._adjoint(weights * self._forward(x / x.norm().clamp_min(1e-30)))
+            image = self._lean(self._forward, x / x.norm().clamp_min(1e-30))
+            x = self._lean(self._adjoint, weights * image)
             self.tally["applications"] += 2
-        return 1.08 * float(x.norm())
+        return 1.08 * scalar(x.norm())
 
     def _noise(self) -> Tensor:
         return self.tensor(np.random.default_rng(0).standard_normal(self.ones.shape[1:]))
@@ -192,14 +206,16 @@ class BlurModel(Model):
 
     def __init__(self, physics: BlurOperator, like: Tensor) -> None:
         self.open, self.error = physics.boundary == "open", physics.error
-        self.applied = physics
+        self.applied = physics = physics.for_one_pass()
         self.reach = max(max(physics.psf_shape) // 2, 4)
         self.aspect = aspect(physics.voxel_size)
         super().__init__(physics, like)
+        if self.learns:  # Built now, since a step that is `recomputed` must do the same twice.
+            _ = self.power
 
     def simplified(self, error: float) -> Self:
         other = copy.copy(self)
-        other.applied = cheapest(self.physics, self.like, error * self.gain)
+        other.applied = cheapest(self.physics, self.like, plain(error * self.gain))
         return self if other.applied is self.physics else other
 
     def crop(self, x: Tensor) -> Tensor:
@@ -214,16 +230,19 @@ class BlurModel(Model):
 
     @cached_property
     def power(self) -> Power:
-        return self.physics.local_power(self.like).scaled(1 / self.gain**2)
+        return self.physics.local_power(self.like, learning=self.learns).scaled(1 / self.gain**2)
 
     @cached_property
     def psfs(self) -> np.ndarray:
+        return self._psf_tensor().detach().numpy()
+
+    def _psf_tensor(self) -> Tensor:
         physics = self.physics
         lengths = zip(physics.shape, physics.variation_length(), strict=True)
         most = _MOST_SAMPLES[len(physics.shape)]
         grid = tuple(min(1 + round(3 * n / length), most) for n, length in lengths)
         psfs = physics.cached("samples", self.like, lambda: physics.psf_grid(grid))
-        return psfs.cpu().double().numpy() / self.gain
+        return psfs.cpu().double() / self.gain
 
     @cached_property
     def blind(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What every blur operator shares: boundaries, caching, the data step and saving."""
 
+import copy
 import inspect
 import json
 import warnings
@@ -54,6 +55,7 @@ class BlurOperator(LinearPhysics, ABC):
     mixes_channels = False
     #: A pixel's sides in any one unit, if they are known. Priors use their ratio.
     voxel_size: tuple[float, ...] | None = None
+    _graphs: dict[Any, Any] | None = None
 
     def __init__(
         self,
@@ -167,10 +169,10 @@ class BlurOperator(LinearPhysics, ABC):
         """The bytes that a crop of this shape holds, where that is far more than a few images."""
         return 0
 
-    def local_power(self, like: Tensor) -> Power:
+    def local_power(self, like: Tensor, *, learning: bool = False) -> Power:
         """|H|² over the field: a model of A Aᵀ that is easy to invert."""
         kind = LocalPower if len(self.shape) == 2 else VolumePower
-        with torch.no_grad():
+        with torch.set_grad_enabled(learning):
             return self.cached("power", like, lambda: kind.of(self, like))
 
     def arguments(self) -> dict[str, Any]:
@@ -182,7 +184,7 @@ class BlurOperator(LinearPhysics, ABC):
         """The operator of one channel."""
         if self.channels == 1:
             return self
-        arguments: dict[str, Any] = self.arguments() | {"offset": self.offset[index]}
+        arguments: dict[str, Any] = self._live_arguments() | {"offset": self.offset[index]}
         for name, axis in self.channel_axes.items():
             if arguments[name].shape[axis] > 1:
                 arguments[name] = arguments[name].narrow(axis, index, 1)
@@ -195,10 +197,7 @@ class BlurOperator(LinearPhysics, ABC):
         """
         if not (changes := self._own(keywords)):
             return self
-        # The tensors themselves, so that those which are being trained go on being trained.
-        arguments = self.arguments()
-        arguments |= {name: part for name, part in self.named_parameters() if name in arguments}
-        self._check_rebuilds(arguments)
+        self._check_rebuilds(arguments := self._live_arguments())
         try:
             return self.rebuild(arguments | changes)
         except TypeError as error:
@@ -237,15 +236,24 @@ class BlurOperator(LinearPhysics, ABC):
 
     def cached(self, name: str, like: Tensor, build: Callable[[], T]) -> T:
         """Build once for each dtype and device, and again when the operator's tensors change."""
-        if self._learning():
-            return build()
         key, tensors = (name, like.dtype, like.device), [*self.parameters(), *self.buffers()]
+        if self._learning():
+            kept = {} if self._graphs is None else self._graphs
+            return kept[key] if key in kept else kept.setdefault(key, build())
         stamp = [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
         if key not in self._cache or self._cache[key][0] != stamp:
             with torch.inference_mode(False), torch.no_grad():
                 # Holding the tensors' memory keeps new ones from taking the same addresses.
                 self._cache[key] = stamp, build(), [tensor.detach() for tensor in tensors]
         return self._cache[key][1]
+
+    def for_one_pass(self) -> Self:
+        """If it is learning, a copy that keeps what it builds, and serves one backward pass."""
+        if not self._learning():
+            return self
+        other = copy.copy(self)
+        other._graphs = {}
+        return other
 
     def fuses(self, like: Tensor) -> bool:
         """Whether compiled kernels can filter ``like``. They give no gradient to the operator."""
@@ -269,6 +277,17 @@ class BlurOperator(LinearPhysics, ABC):
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, psf_shape={self.psf_shape}, boundary={self.boundary!r}"
+
+    def _live_arguments(self) -> dict[str, Any]:
+        """With the tensors themselves, so that those which are being trained go on being so."""
+        arguments = self.arguments()
+        own = {name: getattr(self, name, None) for name in arguments}
+        return arguments | {
+            name: part
+            for name, part in own.items()
+            if isinstance(part, Tensor) and part.shape == arguments[name].shape
+            if isinstance(part, nn.Parameter) or part.requires_grad
+        }
 
     def _learning(self) -> bool:
         tensors = *self.parameters(), *self.buffers()

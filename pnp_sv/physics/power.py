@@ -103,9 +103,8 @@ class LocalPower(Power):
         pixels that lie above that.
         """
         power = self.tiles
-        floor = _TRUSTED_POWER * max(
-            float(part.max()) for band in power.bands for part in band.spectra
-        )
+        peaks = [part.max() for band in power.bands for part in band.spectra]
+        floor = _TRUSTED_POWER * torch.stack(peaks).max()
 
         def shape(row: Segment, band: Band) -> Tensor:
             if spectrum is None:
@@ -128,7 +127,8 @@ class LocalPower(Power):
             levels = []
             for col in band.cols:
                 box = ..., row.source.pixels, col.source.pixels
-                level = known[box][..., ::3, ::3].nanmedian().nan_to_num(floor)
+                level = known[box][..., ::3, ::3].nanmedian()
+                level = level.where(level.isfinite(), floor)
                 typical[box] += level * torch.outer(row.source.window, col.source.window) ** 2
                 levels.append(level.expand(col.size // 2 + 1, 1))
             return invert(spectra, row, band, torch.cat(levels))
@@ -137,7 +137,7 @@ class LocalPower(Power):
         detail = (
             _DETAIL_POWER / _TRUSTED_POWER * floor * shape(power.rows[0], power.bands[0]).mean()
         )
-        scale = ((typical + detail) / (damping + detail)).clamp_max(1).sqrt()
+        scale = _lessened(typical + detail, damping + detail)
         return lambda residual: scale * inverse(scale * residual)
 
     def aliased(self, tile: np.ndarray, spectrum: Linear | None = None) -> "LocalPower":
@@ -211,7 +211,7 @@ class VolumePower(Power):
         some = damping.flatten()[:: damping.numel() // 10_000 + 1]
         typical = torch.where(some.isfinite(), some, torch.nan).nanmedian().nan_to_num(1)
         gains, detail = (power + typical).reciprocal_(), power.mean()
-        scale = ((typical + detail) / (damping + detail)).clamp_max(1).sqrt()
+        scale = _lessened(typical + detail, damping + detail)
         deep, down, across = self.bases
 
         def filtered(r: Tensor) -> Tensor:
@@ -219,6 +219,11 @@ class VolumePower(Power):
             return (down.T @ (deep.T @ r.flatten(3)).view(r.shape) @ across).mul_(scale)
 
         return filtered
+
+
+def _lessened(typical: Tensor, own: Tensor) -> Tensor:
+    """√(typical / own), up to 1, in a form whose gradient is finite where ``own`` is not."""
+    return (typical.sqrt() * own.rsqrt()).clamp_max(1)
 
 
 def aspect(voxel_size: tuple[float, ...] | None) -> float:

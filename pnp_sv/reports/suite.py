@@ -13,7 +13,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from pnp_sv.atomic import atomic
-from pnp_sv.evaluation.results import Case, Results, Standing, grouped, ranking
+from pnp_sv.evaluation.ranking import Standing, ranking
+from pnp_sv.evaluation.results import Case, Results, grouped
 from pnp_sv.reports.figures import mosaic
 from pnp_sv.reports.tables import Table, as_csv, as_markdown, tables
 
@@ -120,13 +121,16 @@ def _figure(caption: str, *images: np.ndarray) -> str:
 
 
 def _ranking_plot(standings: list[Standing]) -> str:
-    """Each prior's restoration against its time, numbered as in the legend. Bars span the seeds."""
+    """Each prior's restoration against its time, numbered as in the legend.
+
+    A bar is the interval of its distance from the leader.
+    """
     figure = Figure(figsize=(10, max(4, 0.23 * len(standings))), layout="constrained")
     axes = figure.subplots()
     for number, own in enumerate(standings, 1):
-        point = own.seconds, float(np.mean(own.restoring))
+        point, margin = (own.seconds, own.restoring), np.nan_to_num(own.place.margin, posinf=0)
         colour = "C0" if own.parameters else "C1"
-        axes.vlines(own.seconds, min(own.restoring), max(own.restoring), colour)
+        axes.vlines(own.seconds, own.restoring - margin, own.restoring + margin, colour)
         axes.plot(*point, "o", color=colour, markersize=4)
         axes.annotate(str(number), point, (4, 2), textcoords="offset points", fontsize=8)
     axes.set(xscale="log", xlabel="Seconds to denoise one image", ylabel="Restoration PSNR")

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pnp_sv.evaluation.results import Case, Results, grouped, places, ranking
+from pnp_sv.evaluation.ranking import Place, places, ranking, scores_of
+from pnp_sv.evaluation.results import Case, Results, grouped
 
 # The columns that are means over the images, each with its format.
 _MEANS = {"PSNR": ".2f", "SSIM": ".3f", "LPIPS": ".3f", "Seconds": ".1f", "Applications": ".0f"}
+_PLACED = "Place", "dB behind, with its 95% interval"
 
 
 class Table(NamedTuple):
@@ -32,12 +34,15 @@ def tables(results: Results) -> list[Table]:
 def _restorations(results: Results) -> Table:
     rows = []
     for (true, noise), cases in grouped(results.cases, "true", "noise").items():
-        for (assumed, method), same in grouped(cases, "assumed", "method").items():
-            rows.append([true, f"{noise:g}", assumed, method, *(_mean(same, n) for n in _MEANS)])
+        methods = grouped(cases, "assumed", "method")
+        found = places(list(map(scores_of, methods.values())))
+        for (names, same), place in zip(methods.items(), found, strict=True):
+            means = (_mean(same, column) for column in _MEANS)
+            rows.append([true, f"{noise:g}", *names, *means, *_placed(place)])
     count, suite = len(grouped(results.cases, "image")), results.suite
     title = f"Restoration, mean of {count} {'volumes' if suite.planes else 'images'}"
     title += f", with {suite.photons:g} photons at the peak" * bool(suite.photons)
-    return Table(title, ["True operator", "Noise", "Assumed", "Method", *_MEANS], rows)
+    return Table(title, ["True operator", "Noise", "Assumed", "Method", *_MEANS, *_PLACED], rows)
 
 
 def _mean(cases: list[Case], column: str) -> str:
@@ -64,19 +69,20 @@ def _trainings(results: Results) -> Table:
 
 
 def _ranking(results: Results) -> Table:
-    standings, rows = ranking(results), []
-    for own in standings:
-        place = "–".join(map(str, dict.fromkeys(places(own, standings))))
-        scores = _with_spread(own.restoring), _with_spread(own.denoising)
+    rows = []
+    for own in ranking(results):
+        place, behind = _placed(own.place)
         seconds = f"{own.seconds:.2g}" if own.seconds < 10 else f"{own.seconds:.0f}"
+        scores = f"{own.restoring:.2f}", behind, f"{own.denoising:.2f}"
         rows.append([place, own.method, *scores, seconds, f"{own.parameters or ''}"])
     denoising = f"Denoising PSNR at σ = {results.suite.denoising:.3g}"
-    header = ["Place", "Prior", "Restoration PSNR", denoising, "Seconds to denoise", "Parameters"]
-    return Table("Priors, with ± half the range over seeds", header, rows)
+    header = [_PLACED[0], "Prior", "Restoration PSNR", _PLACED[1], denoising]
+    return Table("Priors", [*header, "Seconds to denoise", "Parameters"], rows)
 
 
-def _with_spread(values: list[float]) -> str:
-    return f"{np.mean(values):.2f}" + f" ± {np.ptp(values) / 2:.2f}" * (len(values) > 1)
+def _placed(place: Place) -> tuple[str, str]:
+    behind = f"{place.behind:.2f}" + f" ± {place.margin:.2f}" * bool(np.isfinite(place.margin))
+    return "–".join(map(str, dict.fromkeys(place[:2]))), behind if place.behind else ""
 
 
 def as_csv(results: Results) -> str:

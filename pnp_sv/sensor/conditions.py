@@ -1,13 +1,16 @@
 """The conditions under which a measurement was made, from samples of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from pnp_sv.filters import slope, smooth
+from pnp_sv.gradients import scalar, through
 from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.model import Model, model_of
 from pnp_sv.sensor.camera import Camera, fit_camera
@@ -61,10 +64,13 @@ class Given:
     scale: Scale | None = None
 
 
+@torch.no_grad()
 def estimate(samples: Sequence[Sample], given: Given) -> Conditions:
     """Fit the model of a measurement to ``samples``, for all that is not ``given``."""
     camera = given.camera or fit_camera(samples, given.noise, given.screen)
-    return Conditions(camera, given.scale or _scale(samples, camera, given.data_range))
+    readings = ((sample, read(sample, camera)) for sample in samples)
+    views = ((s, reading, s.model, torch.from_numpy(reading.picture)) for s, reading in readings)
+    return Conditions(camera, given.scale or scale_of(views, camera, given.data_range))
 
 
 def noise_of(y: np.ndarray, model: Model | None = None) -> PoissonGaussian:
@@ -78,39 +84,40 @@ def noise_of(y: np.ndarray, model: Model | None = None) -> PoissonGaussian:
     return fit_camera([Sample.of(model, y, ones, 0 * ones, screen=False)], None, False).noise
 
 
-def _scale(
-    samples: Sequence[Sample], camera: Camera, data_range: tuple[float, float] | None
+def scale_of(
+    views: Iterable[tuple[Sample, Reading, Model, Tensor]],
+    camera: Camera,
+    data_range: tuple[float, float] | None,
 ) -> Scale:
-    ends, reliefs, variances, floors, magnitude = [], [], [], [], 0.0
-    for sample in samples:
-        reading, gain, used = read(sample, camera), sample.model.gain, sample.measured
-        smoothed, noise = smooth(reading.picture, 1), np.sqrt(np.median(reading.grain)) / gain
-        ends += [
-            smoothed.min(),
-            smoothed.max(),
-            max(reading.picture.max() - 5 * noise, smoothed.max()),
-        ]
-        reliefs.append(np.ptp(smoothed - slope(smoothed)) - np.ptp(smoothed) + ends[-1] - ends[-3])
+    """From each sample with its reading, and its model and picture, which may carry gradients."""
+    ends, reliefs, variances, floors, gains, magnitude = [], [], [], [], [], 0.0
+    for sample, reading, model, picture in views:
+        smoothed, used = through(partial(smooth, width=1), picture), sample.measured
+        noise, level = float(np.median(reading.grain)) ** 0.5 / model.gain, through(slope, smoothed)
+        least, most, peak = map(scalar, (smoothed.min(), smoothed.max(), picture.max()))
+        ends += [least, max(peak - 5 * noise, most)]
+        reliefs.append(
+            scalar((smoothed - level).max() - (smoothed - level).min()) + ends[-1] - most
+        )
         variances.append(reading.grain[used] * camera.full_weight / sample.weights[used])
         floors.append(_floor(sample, camera))
-        if used.ndim == 4 and sample.model.carries_light:
-            floors[-1] = max(floors[-1], camera.offset + _ground(sample, reading))
-        magnitude = max(magnitude, float(abs(sample.y - sample.starlight)[used].max()) / gain)
-    pooled, gain = np.concatenate(variances), max(sample.model.gain for sample in samples)
+        if used.ndim == 4 and model.carries_light:
+            floors[-1] = max(floors[-1], camera.offset + _ground(sample, reading, model, picture))
+        gains.append(model.gain)
+        magnitude = max(magnitude, float(abs(sample.y - sample.starlight)[used].max()) / gains[-1])
+    pooled, gain = np.concatenate(variances), max(gains)
     # A few very bright pixels must not set what is typical.
     deviation = float(min(pooled.mean(), 2 * np.median(pooled)) ** 0.5)
     floor = min(floors)
     if data_range is not None:
         return Scale(*data_range, floor, deviation)
 
-    darkest, extent = camera.offset + min(ends), np.ptp(ends)
+    darkest, extent = camera.offset + min(ends), max(ends) - min(ends)
     room = 0.05 * extent  # Sharpening widens the range.
-    low = float(darkest - np.clip(darkest - floor, 0, room))
-    span = (
-        float(max(darkest + extent + room - low, 5 * deviation / gain, 1e-4 * magnitude)) or 1e-20
-    )
-    contrast = np.clip((span - extent + max(reliefs)) / span, 5 * deviation / gain / span, 1)
-    return Scale(low, low + span, floor, deviation, float(contrast))
+    low = darkest - min(max(darkest - floor, 0), room)
+    span = max(darkest + extent + room - low, 5 * deviation / gain, 1e-4 * magnitude) or 1e-20
+    contrast = min(max(span - extent + max(reliefs), 5 * deviation / gain) / span, 1.0)
+    return Scale(low, low + span, floor, deviation, contrast)
 
 
 def _floor(sample: Sample, camera: Camera) -> float:
@@ -125,24 +132,24 @@ def _floor(sample: Sample, camera: Camera) -> float:
     return camera.offset + (light / float(sample.flat.max()) if light > 0 else light)
 
 
-def _ground(sample: Sample, reading: Reading) -> float:
+def _ground(sample: Sample, reading: Reading, model: Model, picture: Tensor) -> float:
     """The darkest that a volume's scene need be, to explain its darkest place of any size.
 
     Only the bound on the scene keeps light from wandering along Z, and neither an offset nor an
     even glow is known. A place is darker than it looks by the haze that it gets from others, and
     blurring the picture once more shows how much haze that is.
     """
-    model, ends = sample.model, []
-    picture, used = model.tensor(reading.picture), model.tensor(sample.measured)
+    picture, used, ends = model.tensor(picture), model.tensor(sample.measured), []
     again = model.A(model.lift(picture)) / model.flat.clamp_min(0.05)
     noise = model.tensor(reading.noise) / (model.gain * model.flat.clamp_min(0.05)) ** 2
     sums, count = torch.cat([used, used * picture, used * (again - picture), used * noise]), 1
     for _ in range(4):
         sides = [min(n, 2) for n in sums.shape[2:]]
         sums, count = F.avg_pool3d(sums, sides, ceil_mode=True), count * int(np.prod(sides))
-        level, haze, variance = (sums[1:] / sums[0]).flatten(1)
-        chance = _CHANCE * (variance / (count * sums[0].flatten())).sqrt()
-        at = (level + chance).nan_to_num(torch.inf).argmin()
-        ends.append(float(level[at] + chance[at] - _HIDDEN * (haze[at] - chance[at]).clamp_min(0)))
-        least = float(chance[at])
+        share, *totals = sums[:, sums[0] > 0]
+        level, haze, variance = (total / share for total in totals)
+        chance = _CHANCE * (variance / (count * share)).sqrt()
+        at = (level + chance).argmin()
+        ends.append(scalar(level[at] + chance[at] - _HIDDEN * (haze[at] - chance[at]).clamp_min(0)))
+        least = scalar(chance[at])
     return min(ends) - least

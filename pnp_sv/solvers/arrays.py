@@ -71,10 +71,20 @@ class Layout:
         array = np.moveaxis(array, -1, 0) if self.channels_last else array
         return array.reshape((1,) * (self.axes + 2 - array.ndim) + array.shape)
 
-    def unpack(self, x: np.ndarray) -> Any:
+    def planes(self, y: Tensor) -> Tensor:
+        """y as ``(B · C, *space)``, with its gradient."""
+        y = y.movedim(-1, 0) if self.channels_last else y
+        return y.reshape(-1, *y.shape[-self.axes :])
+
+    def arranged(self, x: Any) -> Any:
+        """A ``(B, C, *space)`` array or tensor, with the axes of y."""
         for _ in range(self.axes + 2 - len(self.shape)):
             x = x[0] if len(x) == 1 else x
-        x = np.moveaxis(x, 0, -1) if self.channels_last else x
+        library = torch if isinstance(x, Tensor) else np
+        return library.moveaxis(x, 0, -1) if self.channels_last else x
+
+    def unpack(self, x: np.ndarray) -> Any:
+        x = self.arranged(x)
         floats = np.float64 if self.double else np.float32
         x = np.ascontiguousarray(x, bool if x.dtype == bool else floats)
         return x if self.device is None else torch.from_numpy(x).to(self.device)

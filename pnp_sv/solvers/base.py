@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
 from itertools import chain, product
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from pnp_sv.channels import repeats_gray
 from pnp_sv.devices import has_double, pick_device
+from pnp_sv.gradients import change, plain, wants_gradient
 from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.model import described, model_of
 from pnp_sv.physics.mosaic import Mosaic
@@ -28,6 +29,7 @@ from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.numbers import NOISIEST, number
 from pnp_sv.solvers.problem import Problem, rms
 from pnp_sv.solvers.results import Progress, Record, Result, Step
+from pnp_sv.solvers.tracking import Tracked
 
 logger = logging.getLogger("pnp_sv")
 
@@ -129,7 +131,6 @@ class Solver(ABC):
         """The restored image: floats of the same kind, layout and units as ``y``."""
         return self.solve(y, weights=weights).image
 
-    @torch.no_grad()
     def solve(
         self, y: Any, *, weights: Any = None, callback: Callable[[Progress], object] | None = None
     ) -> Result:
@@ -137,8 +138,13 @@ class Solver(ABC):
 
         ``weights`` is a mask, or each pixel's trust: its noise variance is divided by its weight
         over the median one, and 0 leaves it out. ``callback`` is called after each iteration.
+
+        If y is a tensor, the image carries the gradients of y, the operator and the prior.
         """
         started, ys = time.perf_counter(), measured(y, self.others)
+        if torch.is_grad_enabled() and not self._carries_gradients(ys):
+            with torch.no_grad():
+                return self.solve(y, weights=weights, callback=callback)
         layouts = [frame.layout(own) for frame, own in zip(self.frames(), ys, strict=True)]
         batch, channels = layouts[0].counts
         # The blocks of a frame come with a camera, and keep the choice that was made for it.
@@ -146,7 +152,7 @@ class Solver(ABC):
         if in_colour and repeats_gray(layouts[0].pack(ys[0])):
             return self.changed(colour=False).solve(y, weights=weights, callback=callback)
         count = batch * channels // self.together(channels)
-        history, maps, parts = [], [], []
+        history, maps, parts, changes = [], [], [], []
         for index, measurement in enumerate(self.measurements(y, weights)):
             settings = measurement.settings() | self.describe()
             if left_out := settings["left_out"]:
@@ -158,16 +164,22 @@ class Solver(ABC):
                     callback(progress)
             step = progress.step
             x = measurement.conserved(step.x)
-            maps.append((measurement.scene(x), *chain(*measurement.over_sensors(x))))
+            if isinstance(measurement, Measurement) and x.requires_grad:
+                changes.append(change(measurement.restored(x)))
+            with torch.no_grad():
+                maps.append((measurement.scene(x), *chain(*measurement.over_sensors(x))))
             converged = step.converged and step.accurate
             outcome = {"iterations": progress.iteration, "converged": converged}
             outcome["applications"] = measurement.problem.model.tally["applications"]
-            parts.append({**settings, **step.settings, **outcome})
+            parts.append(settings | {k: plain(v) for k, v in step.settings.items()} | outcome)
         wanted = [layouts[0], *(layout for layout in layouts for _ in range(2))]
         image, *over_sensors = (
             layout.unpack(np.concatenate(planes).reshape(batch, -1, *planes[0].shape[1:]))
             for layout, *planes in zip(wanted, *maps, strict=True)
         )
+        if changes:
+            joined = torch.cat(changes).unflatten(0, (batch, -1))
+            image = image + layouts[0].arranged(joined).to(image)
         residual, unused = (over_sensors[::2], over_sensors[1::2]) if self.others else over_sensors
         return Result(image, residual, unused, history, all(p["converged"] for p in parts), parts)
 
@@ -186,7 +198,8 @@ class Solver(ABC):
         pairs = (zip(frames, samples, strict=True) for samples in parts)
         read = ([Measurement(s, estimate([s], f.given), *options) for f, s in p] for p in pairs)
         if not self.others:
-            return chain.from_iterable(read)
+            found = chain.from_iterable(read)
+            return self._tracked(found, ys[0]) if self._carries_gradients(ys) else found
         count = math.prod(counts[0]) // self.together(counts[0][1])
         return fused(read, count, self.others, self.given.data_range is not None)
 
@@ -270,6 +283,27 @@ class Solver(ABC):
                 )
             yield sample
 
+    def _carries_gradients(self, ys: Sequence[Any]) -> bool:
+        if not torch.is_grad_enabled() or not isinstance(ys[0], Tensor):
+            return False
+        operators = (frame.physics for frame in self.frames())
+        given = [*ys, *(t for own in operators for t in (*own.parameters(), *own.buffers()))]
+        if self.others and any(map(wants_gradient, given)):
+            raise ValueError("several frames pass no gradient; solve them under torch.no_grad()")
+        return not self.others
+
+    def _tracked(self, parts: Iterable[Measurement], y: Tensor) -> Iterator[Measurement]:
+        """The ``parts`` of ``y``, each tied to the tensors that want gradients."""
+        layout = self.layout(y)
+        size, channels = self.together(layout.counts[1]), layout.counts[1]
+        for index, (part, own) in enumerate(zip(parts, layout.planes(y).split(size), strict=True)):
+            first = index * size % channels
+            physics = described(self.physics).channel(first) if size < channels else self.physics
+            model = model_of(physics, part.model.like[:, :size])
+            settings = {field.name: getattr(part, field.name) for field in fields(part)}
+            wanted = own.requires_grad or model.learns
+            yield Tracked(**settings, y=own, learning=model, given=self.given) if wanted else part
+
     def _run(
         self, measurement: Measurement | Fusion, part: int, parts: int, started: float
     ) -> Iterator[Progress]:
@@ -278,9 +312,11 @@ class Solver(ABC):
 
         problem = measurement.problem
         budget = self.iterations or self.budget(problem)
-        unit = measurement.unit / float(problem.model.sites.mean()) ** 0.5  # Holes do not count.
+        unit = (
+            plain(measurement.unit) / float(problem.model.sites.mean()) ** 0.5
+        )  # Holes do not count.
         for iteration, step in enumerate(self.iterate(problem), 1):
-            if not all(abs(end) < _DIVERGED for end in step.x.aminmax()):
+            if not all(abs(end) < _DIVERGED for end in step.x.detach().aminmax()):
                 raise DivergenceError(
                     f"{type(self).__name__} diverged at iteration {iteration}. Likely causes: a "
                     "prior that returns NaN or amplifies its input, too long a step, or an "

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from pnp_sv.denoisers.prior import Guide, Prior
+from pnp_sv.gradients import plain
 from pnp_sv.solvers.hqs import HQSplitting, demosaicing
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.volume import VolumeProblem
@@ -54,7 +55,7 @@ def few_iterations(noise: float) -> int:
     Low noise needs far more: there the data steps, and not the prior, set the pace.
     """
     first, last = sigma_range(noise)
-    return max(5, math.ceil(1 + 0.36 * math.log(first / last) ** 2))
+    return max(5, math.ceil(1 + 0.36 * math.log(plain(first / last)) ** 2))
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from pnp_sv.gradients import plain
 from pnp_sv.solvers.numbers import number, optional
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem, rms
@@ -56,7 +57,7 @@ class FISTA(PlugAndPlay):
 
         def prox(v: Tensor) -> Tensor:
             if prior.convex:
-                return prior.prox(v, step * weight)
+                return problem.applied(prior.prox, v, step * weight)
             return self.nudge(v, problem, step * weight)
 
         # A volume's steps are shorter, by about what its PSF passes of the detail.
@@ -70,7 +71,7 @@ class FISTA(PlugAndPlay):
             previous, x = x, prox(downhill).maximum(problem.lower)
             last, residual = residual, problem.y - problem.model.A(x)
             misfit = problem.censored(residual)
-            penalty = weight * float(prior.penalty(x)) if prior.convex else None
+            penalty = plain(weight * prior.penalty(x.detach())) if prior.convex else None
             objective = None if penalty is None else problem.data_term(misfit) + penalty
             converged = rms(x - v) < enough
             yield Step(x, converged, misfit, objective, settings=settings)

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from pnp_sv.denoisers.prior import Guide, Prior
+from pnp_sv.gradients import interpolated, plain
 from pnp_sv.solvers.numbers import number, optional
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem
@@ -60,7 +59,9 @@ class HQSplitting(PlugAndPlay):
 
     def iterate(self, problem: Problem) -> Iterator[Step]:
         count = self.iterations or self.budget(problem)
-        sigmas = self.sigmas or np.geomspace(*self.sigma_range(problem), count).tolist()
+        first, last = self.sigma_range(problem)
+        falling = [first * (last / first) ** (k / max(count - 1, 1)) for k in range(count)]
+        sigmas = self.sigmas or falling
         own = self.prior_of(problem)
         trade_off = self.trade_off or own.trade_off or usual_trade_off(problem, own.unrolled)
         rhos = self.rhos or [
@@ -99,7 +100,7 @@ class HQSplitting(PlugAndPlay):
     def budget(self, problem: Problem) -> int:
         """Eight iterations, and more when the noise is so low that σ would fall too fast."""
         first, last = self.sigma_range(problem)
-        return max(8, math.ceil(2.5 * math.log(first / last))) + demosaicing(problem)
+        return max(8, math.ceil(2.5 * math.log(plain(first / last)))) + demosaicing(problem)
 
     def prior_at(self, problem: Problem, iteration: int) -> Prior:
         return self.prior_of(problem)
@@ -113,10 +114,10 @@ def demosaicing(problem: Problem) -> int:
 def usual_trade_off(problem: Problem, unrolled: bool = False) -> float:
     if isinstance(problem, VolumeProblem):
         return 0.35
-    plain = np.interp(problem.sigma, [0.012, 0.05, 0.2], [0.185, 0.23, 0.33])
+    usual = interpolated(problem.sigma, [0.012, 0.05, 0.2], [0.185, 0.23, 0.33])
     # Training with wrong PSFs and wrong noise leaves a prior more cautious than clean data need.
-    bolder = np.interp(problem.sigma, [0.002, 0.02], [0.75, 1]) if unrolled else 1
-    return float(plain * bolder)
+    bolder = interpolated(problem.sigma, [0.002, 0.02], [0.75, 1]) if unrolled else 1
+    return usual * bolder
 
 
 def penalty(problem: Problem, sigma: float, iteration: int, trade_off: float) -> float:

@@ -1,15 +1,20 @@
 """From a sample and its conditions to a `Problem` in standard units, and from a solution back."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import ndimage
 from torch import Tensor
 
+from pnp_sv.devices import sent
 from pnp_sv.filters import smooth
+from pnp_sv.gradients import plain, through
+from pnp_sv.physics.model import Model
 from pnp_sv.sensor import Conditions, Sample
+from pnp_sv.sensor.conditions import Scale
 from pnp_sv.sensor.reading import Reading, read
 from pnp_sv.solvers.light import lost_light
 from pnp_sv.solvers.problem import Problem
@@ -37,19 +42,32 @@ class Measurement:
     screen: bool = True
 
     @property
+    def model(self) -> Model:
+        return self.sample.model
+
+    @property
+    def scale(self) -> Scale:
+        return self.conditions.scale
+
+    @property
+    def images(self) -> tuple[Tensor, Tensor]:
+        """The reading's light and its picture, in double precision."""
+        return torch.from_numpy(self.reading.light), torch.from_numpy(self.reading.picture)
+
+    @property
     def span(self) -> float:
         """One unit of x, in the units of the result."""
-        return self.conditions.scale.high - self.conditions.scale.low
+        return self.scale.high - self.scale.low
 
     @property
     def unit(self) -> float:
         """One unit of the problem's y, in the units of the user's."""
-        return self.span * self.sample.model.gain
+        return self.span * self.model.gain
 
     @property
     def deviation(self) -> float:
         """That of a typical pixel's noise, in the units of y. It is never 0."""
-        return (self.conditions.scale.deviation**2 + (_SMALLEST_SIGMA * self.unit) ** 2) ** 0.5
+        return (self.scale.deviation**2 + (_SMALLEST_SIGMA * self.unit) ** 2) ** 0.5
 
     @cached_property
     def reading(self) -> Reading:
@@ -57,9 +75,14 @@ class Measurement:
 
     @cached_property
     def problem(self) -> Problem:
-        sample, reading, model = self.sample, self.reading, self.sample.model
-        camera, scale = self.conditions.camera, self.conditions.scale
-        low, least = scale.low - camera.offset, (_SMALLEST_SIGMA * self.unit) ** 2
+        sample, reading, model, (light, picture) = (
+            self.sample,
+            self.reading,
+            self.model,
+            self.images,
+        )
+        camera, scale = self.conditions.camera, self.scale
+        low, least = scale.low - camera.offset, plain(_SMALLEST_SIGMA * self.unit) ** 2
         typical = scale.deviation**2 + least
 
         def relative(variance: np.ndarray) -> np.ndarray:
@@ -69,24 +92,25 @@ class Measurement:
         weights = trust / relative(reading.variance)
         grain = np.sqrt(relative(reading.grain))
         varies = model.carries_light and np.ptp(grain) > 1e-6
-        start = model.tensor((reading.picture - low) / self.span)
+        start = model.tensor((picture - low) / self.span)
         bounded = self.nonnegative and model.carries_light
-        lower = max((scale.floor - scale.low) / self.span if bounded else -np.inf, _FAR_BELOW)
+        floor = (scale.floor - scale.low) / self.span if bounded else -np.inf
+        lower = sent(max(floor, _FAR_BELOW), start)
         volume = start.ndim == 5 and model.carries_light
         if volume:
-            start = model.tensor(smooth(model.array(start), 1)).clamp_min(lower)
+            start = through(partial(smooth, width=1), start[0])[None].maximum(lower)
         problem = (VolumeProblem if volume else Problem)(
             model.simplified(
                 _NEGLIGIBLE * self.deviation / self.unit / (weights.max() or 1) ** 0.5
             ),
-            model.tensor((reading.light - low * model.gain * sample.flat) / self.unit),
+            model.tensor((light - low * model.gain * model.flat[0].cpu().double()) / self.unit),
             sigma=self.strength * self.deviation / self.unit,
             weights=model.tensor(weights) if np.ptp(weights) > 1e-6 else model.like.new_ones(()),
             grain=model.tensor(grain) if varies else None,
             clipped=model.tensor(sample.clipped) > 0 if sample.clipped.any() else None,
             start=model.lift(start) if model.carries_light else start,
-            lower=model.like.new_tensor(lower),
-            background=model.tensor(sample.background / self.unit),
+            lower=lower,
+            background=model.tensor(torch.tensor(sample.background) / self.unit),
             contrast=scale.contrast,
         )
         return reweighted(problem) if self.screen and not volume else problem
@@ -95,24 +119,21 @@ class Measurement:
         """``x``, with the light that its residual still holds."""
         if not (self.screen and self.sample.model.carries_light):
             return x
-        misfit, light = (
-            self.sample.model.array(self.problem.residual(x)),
-            (x - self.problem.lower).clamp_min(0),
-        )
-        return (
-            x
-            + lost_light(self.sample, self.reading, self.unit * misfit, self.unit * light)
-            / self.unit
-        )
+        parts = self.problem.residual(x), (x - self.problem.lower).clamp_min(0)
+        misfit, light = (self.unit * part for part in parts)
+        return x + lost_light(self.sample, self.reading, self.model, misfit, light) / self.unit
+
+    def restored(self, x: Tensor) -> Tensor:
+        """A solution ``x`` in the user's units, as ``(C, *space)`` in double precision."""
+        if self.sample.points is not None:
+            x = x + self.sample.points / self.unit
+        if self.resolution:
+            x = through(partial(smooth, width=self.resolution / _FWHM), x[0])[None]
+        return self.scale.low + self.span * self.model.crop(x)[0].cpu().double()
 
     def scene(self, x: Tensor) -> np.ndarray:
         """The user's image of a solution ``x``."""
-        sample, model = self.sample, self.sample.model
-        if sample.points is not None:
-            x = x + sample.points / self.unit
-        if self.resolution:
-            x = model.tensor(smooth(model.array(x), self.resolution / _FWHM))
-        image = self.conditions.scale.low + self.span * model.array(model.crop(x))
+        sample, model, image = self.sample, self.model, self.restored(x).detach().numpy()
         if "blank" in sample.left_out and image.shape == sample.raw.shape:
             # A line can be bridged. Anything wider keeps its value, so that nothing is invented.
             blank = model.merged(sample.left_out["blank"])
@@ -123,11 +144,11 @@ class Measurement:
 
     def over_sensors(self, x: Tensor) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each frame, of which there is one here, its `judged` residual."""
-        return [self.judged(self.unit * self.sample.model.array(self.problem.residual(x)))]
+        return [self.judged(plain(self.unit) * self.model.array(self.problem.residual(x)))]
 
     def judged(self, misfit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """y − A x over the noise's standard deviation, and the pixels left out, where it is NaN."""
-        deviation = np.sqrt(self.reading.noise).clip(_SMALLEST_SIGMA * self.unit)
+        deviation = np.sqrt(self.reading.noise).clip(_SMALLEST_SIGMA * plain(self.unit))
         used, merged = self.sample.measured & ~np.isnan(misfit), self.sample.model.merged
         return merged(np.where(used, misfit / deviation, np.nan)), merged(~used)
 

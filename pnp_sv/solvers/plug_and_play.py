@@ -9,6 +9,7 @@ from torch import Tensor
 from pnp_sv.atomic import StrPath
 from pnp_sv.denoisers.prior import Denoiser, Prior, as_prior
 from pnp_sv.denoisers.registry import check_denoiser, get_denoiser
+from pnp_sv.devices import sent
 from pnp_sv.physics.model import described
 from pnp_sv.physics.power import aspect
 from pnp_sv.solvers.base import Solver
@@ -82,7 +83,8 @@ class PlugAndPlay(Solver):
         larger σ instead.
         """
         sigma = steady_sigma(problem)
-        return x.lerp(self.denoise(x, problem.around(x), sigma, 0), min(2 * distance / sigma, 1))
+        share = sent(min(2 * distance / sigma, 1), x)
+        return x.lerp(self.denoise(x, problem.around(x), sigma, 0), share)
 
 
 def steady_sigma(problem: Problem) -> float:

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
 from pnp_sv.denoisers.prior import Denoiser
-from pnp_sv.filters import ramp
-from pnp_sv.physics.data_step import conjugate_gradients
+from pnp_sv.devices import sent
+from pnp_sv.gradients import interpolated, recomputed, refuse_gradient, scalar
+from pnp_sv.physics.data_step import Solution, conjugate_gradients, ratio
 from pnp_sv.physics.model import Model
 from pnp_sv.physics.power import Linear
 
@@ -36,6 +37,8 @@ class Fit(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Problem:
     """y = A x + noise, with A at unit gain and x within about [0, 1]. Tensors are (1, C, *space).
+
+    Where gradients are wanted, a number that depends on y or on A is a tensor of no axes.
 
     Attributes:
         sigma: The typical standard deviation of the noise.
@@ -82,7 +85,7 @@ class Problem:
     def data_term(self, residual: Tensor) -> float:
         """½ ‖A x − y‖², weighted."""
         precision = torch.float64 if residual.is_cpu else None
-        return float((self.weights * residual**2).sum(dtype=precision)) / 2
+        return float((self.weights * residual**2).detach().sum(dtype=precision)) / 2
 
     def gradient(self, residual: Tensor) -> Tensor:
         """The gradient of `data_term`."""
@@ -116,7 +119,14 @@ class Problem:
         square root, as in Anscombe's transform, but linear about the measured brightness.
         """
         s = self.spread(power) if power else None
-        return prior(x, float(sigma)) if s is None else s * prior(x / s, float(sigma))
+        return self.applied(prior, x, sigma) if s is None else s * self.applied(prior, x / s, sigma)
+
+    def applied(self, prior: Denoiser, x: Tensor, sigma: float) -> Tensor:
+        """A prior's result. Its inner values are not kept for a backward pass, but made again."""
+        result = recomputed(prior, x, scalar(sigma))
+        if not result.requires_grad:
+            refuse_gradient(x)
+        return result
 
     def evened(self, x: Tensor, power: float) -> Tensor:
         """x over its `spread`, as a prior sees it."""
@@ -139,7 +149,7 @@ class Problem:
             return x
         kept = light.clamp_min(0)
         added, held = (local_mean(part, self.model.reach) for part in (kept - light, kept))
-        return x.maximum(self.lower) - kept * torch.where(held > 0, added / held, 0).clamp_max(1)
+        return x.maximum(self.lower) - kept * ratio(added, held).clamp_max(1)
 
     def fit(
         self,
@@ -164,8 +174,10 @@ class Problem:
             uneven = {"covariance": (self._spread ** (2 * power)).mul, "size": self.grain**power}
         if tied and self.model.tile is not None:
             s = 1 if self.grain is None else self._spread**power
-            loose = float(ramp(self.sigma, *_LOOSENING))
-            uneven["covariance"] = lambda x: s * shared_detail(s * x).lerp(s * x, loose)
+            loose = interpolated(self.sigma, _LOOSENING, (0, 1))
+            uneven["covariance"] = lambda x: (
+                s * torch.lerp(shared_detail(s * x), s * x, sent(loose, x))
+            )
         step = self.correction(residual, rho, accuracy=accuracy, after=after, **uneven)
         return step._replace(x=z + step.x)
 
@@ -186,28 +198,34 @@ class Problem:
         deviation of C, as a map over the sensor.
         """
         model, weights = self.model, self.weights_at(residual)
-        used, damping = weights > 0, rho / weights
+        used, damping = weights > 0, over(rho, weights)
         finite = torch.where(used, damping, 0)
 
         def system(u: Tensor) -> Tensor:
             return model.A(covariance(model.At(u))).addcmul_(finite, u)
 
         scale = 1.0 if size is None else size
-        local = model.preconditioner(damping / scale**2, spectrum)
 
-        def inverse(r: Tensor) -> Tensor:
-            return local(r / scale) / scale if local else r / damping
+        def solve(residual: Tensor, start: Tensor | None) -> Solution:
+            local = model.preconditioner(damping / scale**2, spectrum)
+            return conjugate_gradients(
+                system,
+                residual,
+                lambda r: local(r / scale) / scale if local else r * weights / rho,
+                accuracy=accuracy * (self.frames * self.start.numel()) ** 0.5,
+                steps=self.frames * (_MOST_PLAIN_STEPS if model.power is None else _MOST_STEPS),
+                start=start,
+            )
 
-        solution = conjugate_gradients(
-            system,
-            residual,
-            inverse,
-            accuracy=accuracy * (self.frames * self.start.numel()) ** 0.5,
-            steps=self.frames * (_MOST_PLAIN_STEPS if model.power is None else _MOST_STEPS),
-            start=None if after is None or after.dual is None else after.dual * used,
-        )
+        start = None if after is None or after.dual is None else after.dual * used
+        solution = recomputed(solve, residual, start)
         model.tally["inner_steps"] += solution.steps
         return Fit(covariance(model.At(solution.u)), solution.u, solution.converged)
+
+
+def over(rho: Tensor | float, weights: Tensor) -> Tensor:
+    """ρ / weights. It is infinite where a pixel is left out, and has no gradient there."""
+    return torch.where(weights > 0, ratio(sent(rho, weights), weights), torch.inf)
 
 
 def shared_detail(x: Tensor) -> Tensor:
@@ -222,7 +240,7 @@ def shared_detail(x: Tensor) -> Tensor:
 
 
 def rms(x: Tensor) -> float:
-    return float(x.square().mean().sqrt())
+    return float(x.detach().square().mean().sqrt())
 
 
 def local_mean(x: Tensor, reach: int) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
+from pnp_sv.gradients import plain, scalar
 from pnp_sv.solvers.hqs import penalty, usual_trade_off
 from pnp_sv.solvers.numbers import number, optional
 from pnp_sv.solvers.plug_and_play import PlugAndPlay, steady_sigma
@@ -75,7 +76,7 @@ class RED(PlugAndPlay):
         iterates = scheme(problem, previous, sigma, rho)
         for k, ((x, _, accurate), seen, denoised) in enumerate(iterates):
             residual = problem.residual(x)
-            prior = rho / 2 * float((seen * _pull(problem, seen, denoised)).sum())
+            prior = plain(rho / 2 * (seen * _pull(problem, seen, denoised)).sum())
             # The data hardly hold the margin, where a prior can go on drifting.
             converged = k > 0 and rms(problem.model.crop(x - previous)) < enough
             objective = problem.data_term(residual) + prior
@@ -103,7 +104,7 @@ class RED(PlugAndPlay):
             yield fit._replace(x=v), seen, denoised
 
     def _steepest_descent(self, problem: Problem, x: Tensor, sigma: float, rho: float) -> Iterates:
-        stiffest = float(_pull(problem, torch.ones_like(x), 0 * x).max())
+        stiffest = scalar(_pull(problem, torch.ones_like(x), 0 * x).max())
         step = 1.8 / (problem.lipschitz + rho * stiffest)
         while True:
             seen, denoised = x, self.denoise(x, problem, sigma, _POWER)

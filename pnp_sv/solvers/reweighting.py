@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from pnp_sv.solvers.problem import Problem, local_mean
+from pnp_sv.solvers.problem import Problem, local_mean, over
 
 # The fit's ρ. Frequencies that the PSF passes with less power than this stay in the residual.
 _RHO = 1e-3
@@ -28,7 +28,7 @@ def reweighted(problem: Problem) -> Problem:
     def excess(misfit: Tensor, detail: Tensor) -> Tensor:
         """Over the limit. The fit's ρ leaves up to √ρ / 2 of the scene's ``detail`` in it too."""
         leak = _RHO / 4 * (model.crop(local_mean(detail**2, 2)) + _UNSEEN**2)
-        return misfit.abs() / (problem.sigma**2 / problem.weights + leak).sqrt() / _LIMIT
+        return misfit.abs() / _LIMIT * (over(problem.sigma**2, problem.weights) + leak).rsqrt()
 
     # One filter approximates the fit away from the border, and usually shows that all is well.
     dual = inverse(residual * (problem.weights > 0))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pnp_sv.denoisers.proximal import TotalVariation
+from pnp_sv.gradients import plain, scalar, spare
 from pnp_sv.physics.data_step import dot, ratio
 from pnp_sv.solvers.fista import edge_weight
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
@@ -50,9 +51,9 @@ class RichardsonLucy(PlugAndPlay):
         costs: list[float] = []
         roughness, variation = 0.0, TotalVariation(aspect=problem.aspect or 1)
         for x, residual in steps:
-            costs.append(problem.data_term(residual) + weight * roughness)
+            costs.append(problem.data_term(residual) + plain(weight) * roughness)
             # Most of a volume's scene is margin, which the data hardly shape.
-            roughness = float(variation.penalty(problem.model.crop(x) if problem.aspect else x))
+            roughness = plain(variation.penalty(problem.model.crop(x) if problem.aspect else x))
             stalled = len(costs) > 2 and costs[-1] > (1 - 1e-3) * max(costs[-3:-1])
             converged = len(costs) == self.iterations if self.iterations else stalled
             yield Step(x, converged, residual, costs[-1])
@@ -80,21 +81,19 @@ def _updates(
 
     # Scene pixels that the sensor barely sees would be divided by almost nothing: slow them down.
     seen = model.At(weights)
-    divisor = seen.clamp_min(max(1e-3 * float(seen.max()), -30 * float(seen.min())))
-    tiny = 1e-7 * float(counts.max()) + 1e-30
+    divisor = seen.clamp_min(max(1e-3 * seen.max(), -30 * seen.min()))
+    tiny = 1e-7 * plain(counts.max()) + 1e-30
     x = torch.ones_like(problem.start) * ((weights * light).sum() / weights.sum()).clamp_min(1e-3)
     # Under a narrow PSF no step reaches a colour between its pixels, and a volume's steps are dear.
     if model.tile is not None or problem.aspect:
         x = (problem.start - ground).maximum(1e-2 * x)
-    ahead, last_step = (
-        x.clone(),
-        None,
-    )  # Both are changed in place, as a volume is slow to allocate.
+    # Scenes are changed in place, as a volume is slow to allocate.
+    ahead, last_step = x.clone(), None
     while True:
         expected = (model.A(ahead) + shift).clamp_min(tiny)
         residual = problem.censored(counts - expected)
         step = model.At(weights * residual / expected).div_(divisor).clamp_min_(-1).mul_(ahead)
-        previous, x = x, ahead.add_(step)
+        previous, x = x, spare(ahead).add_(step)
         if prior is not None:
             cleaned = (prior(x + ground) - ground).clamp_min(1e-6)
             step, x = step + cleaned - x, cleaned
@@ -102,7 +101,8 @@ def _updates(
 
         momentum = 0.0
         if accelerate and last_step is not None:
-            momentum = float(ratio(dot(step, last_step), dot(last_step, last_step)))
+            momentum = scalar(ratio(dot(step, last_step), dot(last_step, last_step)))
         # Never more than halfway to zero, from where a multiplicative update could not return.
-        ahead = previous.lerp_(x, 1 + min(max(momentum, 0), 0.97)).mul_(2).clamp_min_(x).div_(2)
+        ahead = spare(previous).lerp_(x, 1 + min(max(momentum, 0), 0.97))
+        ahead = ahead.mul_(2).clamp_min_(x).div_(2)
         last_step = step

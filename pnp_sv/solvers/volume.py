@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 
 from pnp_sv.denoisers.prior import Denoiser, as_prior
+from pnp_sv.devices import sent
+from pnp_sv.gradients import recomputed, scalar
 from pnp_sv.physics.boundary import ending
 from pnp_sv.physics.data_step import dot, ratio
-from pnp_sv.solvers.problem import Fit, Problem
+from pnp_sv.solvers.problem import Fit, Problem, over
 
 # As shares of the range: the light that even a dark voxel may gain, and that at which s is 1.
 _DARK, _TYPICAL = 0.008, 0.3
@@ -81,14 +83,18 @@ class VolumeProblem(Problem):
         These are conjugate gradients that sum x in place of u, as in Craig, "The N-Step Iteration
         Procedures". That saves the last Aᵀ.
         """
-        model, variance = self.model, self._variance
         residual = self.residual(z) if residual is None else residual
+        return recomputed(self._fit, z, residual, self._variance, rho, accuracy)
+
+    def _fit(
+        self, z: Tensor, residual: Tensor, variance: Tensor, rho: float, accuracy: float
+    ) -> Fit:
+        model = self.model
         weights = self.weights_at(residual)
         # A s² Aᵀ is about A Aᵀ times the local mean of s², which is the light that A z expects.
         expected = self._relative((self.y - residual).maximum(self.lower))
-        scale, damping = expected.rsqrt(), rho / weights
-        inverse = model.preconditioner(damping / expected) or (lambda r: r)
-        damping = torch.where(weights > 0, damping, 0)
+        scale, damping = expected.rsqrt(), ratio(sent(rho, weights), weights)
+        inverse = model.preconditioner(over(rho / expected, weights)) or (lambda r: r)
 
         x, direction, energy = z.clone(), torch.zeros_like(residual), residual.new_zeros(())
         for step in range(self.frames * _MOST_STEPS):
@@ -111,7 +117,7 @@ class VolumeProblem(Problem):
         box = ending(self.model.box(_HALO))
         z, s = self._centre[box], self._variance[box].sqrt()
         root, sigma = 2 * self._typical * s, sigma * (_SHRINKING if as_prior(prior).convex else 1)
-        clean = prior(root.addcdiv(x[box] - z, s), sigma)
+        clean = self.applied(prior, root.addcdiv(x[box] - z, s), sigma)
         x = x.clone()
         x[box] = z.addcmul(s, clean - root)
         return x
@@ -126,7 +132,7 @@ class VolumeProblem(Problem):
 
     @property
     def _typical(self) -> float:
-        return _TYPICAL + max(-float(self.lower), 0)
+        return _TYPICAL + max(-scalar(self.lower), 0)
 
     def _relative(self, x: Tensor) -> Tensor:
         """The light in x, over that at which s is 1."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fft import fftfreq, irfftn, rfftfreq, rfftn
 
 from pnp_sv.filters import slope
+from pnp_sv.gradients import through
 from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.solvers.base import Solver
 from pnp_sv.solvers.numbers import number, optional
@@ -69,7 +70,7 @@ class Wiener(Solver):
         prior = spectrum(torch.stack(along).square().sum(0)).to(problem.y)
         mean = torch.ones_like(problem.start) * problem.start.mean(axes, keepdim=True)
         if sides != problem.y.shape[2:]:  # The scene goes on beyond the frame, and so may a slope.
-            mean = mean + problem.model.tensor(slope(problem.model.array(problem.start)))
+            mean = mean + through(slope, problem.start[0])
 
         def covariance(x: Tensor) -> Tensor:
             # The colours of a mosaic share their detail, and each keeps about its own variance.

@@ -20,15 +20,13 @@ from pnp_sv.training.pairs import Frames, Pairs
 from pnp_sv.training.trainer import Report, Schedule, Team, seeded, train
 
 _ADVERSARIAL = {"pix2pix": Conditional, "cyclegan": Cycle}
-# For the small preset. `docs/shivanet.md` has the search.
-_RATES = {"pix2pix": 2e-3, "cyclegan": 1e-3}
 
 
 def default_rate(network: str, preset: str) -> float:
-    """The default. The thesis gives NAFNet's rate, and the small preset learns at a higher one."""
+    """The papers' rates for the large preset, and the best of a search for the small one."""
     check_design(network, preset)
     if preset == "small":
-        return _RATES.get(network, 5e-3)
+        return 2e-3 if network == "cyclegan" else 5e-3
     return 2e-4 if network in _ADVERSARIAL else 1e-3
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.fft import fft, fftfreq, ifft, irfft2, rfft2, rfftfreq
 
 from pnp_sv.denoisers.network import Trainable
+from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.devices import has_double, normal, sent
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics import motion_kernel
@@ -53,6 +54,10 @@ class Periodic:
     momentum: float = 0.0
 
     denoised, evened, around = Problem.denoised, Problem.evened, Problem.around
+
+    def applied(self, prior: Denoiser, x: Tensor, sigma: float) -> Tensor:
+        """Training has the memory to keep a prior's inner values, which is faster."""
+        return prior(x, sigma)
 
     def residual(self, x: Tensor) -> None:
         """No step needs it."""

@@ -8,6 +8,7 @@ import torch
 import pnp_sv as ps
 from pnp_sv.evaluation import problem, psnr
 from pnp_sv.networks import Restorer, Trained
+from pnp_sv.networks.refiner import KernelBasisAttention
 from pnp_sv.networks.restorer import NETWORKS
 from pnp_sv.training import Schedule, SimulatedPairs, train_shivanet
 from tests.helpers import apply, lens_blur, observe, photo
@@ -78,6 +79,17 @@ def test_each_network_takes_odd_frames_at_any_gain_and_level(name, channels):
     torch.testing.assert_close((network(physics.A(50 * x + 3), flat) - 3) / 50, result)
     with torch.autocast("cpu", torch.bfloat16):
         assert psnr(network(y, flat).detach(), result.detach()) > 40
+
+
+def test_kernel_basis_attention_gives_each_pixel_its_own_kernel():
+    layer, x, shares = KernelBasisAttention(8, 3), torch.randn(1, 8, 5, 6), torch.randn(1, 3, 5, 6)
+    bases = layer.bases.view(2, 4, 3, 3, 4, 3).permute(5, 0, 4, 1, 2, 3).flatten(1, 2)
+    result = layer(x, shares)
+    for row, col in np.ndindex(5, 6):
+        own = shares[0, :, row, col]
+        kernels, bias = torch.tensordot(own, bases, 1), layer.bias.weight @ own
+        expected = torch.conv2d(x, kernels, bias, padding=1, groups=2)
+        torch.testing.assert_close(result[..., row, col], expected[..., row, col])
 
 
 def test_it_follows_the_rules_for_arrays_and_units(weights):

@@ -1,11 +1,13 @@
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import pnp_sv as ps
 from pnp_sv.denoisers.trainable import load_network
@@ -22,6 +24,8 @@ from pnp_sv.training import (
     train_network,
     train_shivanet,
 )
+from pnp_sv.training.objectives import Conditional, Cycle
+from pnp_sv.training.pairs import Frames
 from tests.helpers import apply, lens_blur, photo
 
 PHYSICS = lens_blur(16, boundary="zero")
@@ -47,7 +51,9 @@ def test_a_tiny_network_overfits_one_batch():
     assert psnr(blurred, sharp) < 20 < 40 < outcome["score"]
 
 
-def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
+@pytest.mark.parametrize("network", ["shivanet", "pix2pix", "cyclegan"])
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, network):
+    train_shivanet = partial(ps.training.train_shivanet, network=network)
     schedule = Schedule(steps=4, report_every=2, warmup=1)
     train_shivanet(PHYSICS, pairs(), tmp_path / "a", schedule)
 
@@ -79,6 +85,29 @@ def test_a_checkpoint_knows_its_images_its_operators_and_the_weights_it_began_wi
     for arguments in [(pairs(), 1), *zip(others)]:
         with pytest.raises(ValueError, match="belongs to the run"):
             run(*arguments)
+
+
+def test_a_generator_and_its_critic_each_get_only_their_own_loss():
+    torch.manual_seed(0)
+    objective, gain = Conditional(1, width=4, depth=1), torch.ones((), requires_grad=True)
+    x, y = frames = pairs().draw(np.random.default_rng(0), 2)
+    objective(lambda blurred: gain * blurred, lambda: frames).backward()
+
+    def loss(image, label):
+        scores = objective.critic(2 * torch.cat([y, image], 1) - 1)
+        return F.binary_cross_entropy_with_logits(scores, torch.full_like(scores, label))
+
+    generator = loss(gain * y, 1) + 100 * F.l1_loss(2 * gain * y, 2 * x)
+    torch.testing.assert_close(gain.grad, *torch.autograd.grad(generator, gain))
+    weight = objective.critic[0][0].weight
+    critic = (loss(x, 1) + loss(y, 0)) / 2
+    torch.testing.assert_close(weight.grad, *torch.autograd.grad(critic, weight))
+
+
+def test_cyclegan_never_sees_a_frame_beside_its_partner():
+    x, y = pairs().draw(np.random.default_rng(0), 1)
+    unpaired = iter([Frames(x, torch.nan * y), Frames(torch.nan * x, y)])
+    assert Cycle(1, width=4, depth=1)(lambda blurred: blurred, unpaired.__next__).isfinite()
 
 
 def test_scenes_are_turned_before_they_are_blurred():
