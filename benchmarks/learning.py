@@ -1,9 +1,12 @@
 """The figures for learned operators. Usage: python benchmarks/learning.py DATA [SECTION ...]
 
-DATA is a folder with test/set12, test/bsd68 and train/cid22.
+DATA is a folder with test/set12, train/cid22 and real/microscope-psf-grid.
 """
 
+import re
 import sys
+import threading
+import time
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -12,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from measuring import WITH_PEAK, timed
+from measuring import timed
 
 import pnp_sv as ps
 from pnp_sv.calibration.adam import Recipe
@@ -50,6 +53,11 @@ def training_scenes(data, case, count):
     return catalogue.training_scenes(images, case.scene_shape, 1, count, 0)
 
 
+def tests(data, case, which):
+    images = list(pictures(data / "test/set12").values())[which]
+    return [catalogue.fitted(image, case.scene_shape, 1) for image in images]
+
+
 def error_of(physics, case, scenes):
     """The MSE of the measurements, with each scene's real margin."""
     x = torch.from_numpy(scenes)
@@ -84,9 +92,76 @@ def longer(data):
     searched(data, Recipe(), [("rank", [2, 4, 8])], 51200)
 
 
+def curves(data):
+    """The paper's three operators. It writes learning.png."""
+    stack = ps.read_image(data / "real/microscope-psf-grid/psf_all9x9.tif").planes
+    settings = {"psfs": stack.reshape(81, *stack.shape[-2:]), "shrink": 3, "rank": 24}
+    figure = Figure(figsize=(10, 5.5), layout="constrained")
+    columns = figure.subplots(2, 3, sharey=True, sharex="row").T
+    for (top, bottom), kind in zip(columns, ["motion", "ring", "wide-field"], strict=True):
+        physics = catalogue.true_operator(kind, 256, **settings if kind == "wide-field" else {})
+        case, side = ReferenceProblem(physics, 0), max(physics.psf_shape)
+        sharp, blurred = measured(case, training_scenes(data, case, 128))
+        unseen = np.stack(tests(data, case, slice(7, 12)))
+
+        def point(count, **options):
+            learned = ps.learn_operator(sharp[:count], blurred[:count], side, **options)  # noqa: B023
+            return learned.parameter_count, count, error_of(learned, case, unseen)  # noqa: B023
+
+        adam = [partial(point, method="adam", rank=r, steps=6400 // r) for r in (1, 2, 4, 8)]
+        ours = [partial(point, max_parameters=most) for most in (3_000, 10_000, 30_000, 100_000)]
+        for name, fits, usual in ("Structured", ours, 3), ("Adam", adam, 1):
+            by_size = [fit(32) for fit in fits]
+            by_count = [by_size[usual] if n == 32 else fits[usual](n) for n in (2, 8, 32, 128)]
+            print(kind, name, *(f"{p}/{n}: {e:.1e}" for p, n, e in by_size + by_count), flush=True)
+            top.loglog(*np.transpose(by_size)[[0, 2]], "o-", label=name)
+            bottom.loglog(*np.transpose(by_count)[1:], "o-")
+        top.set(title=kind, xlabel="Parameters, from 32 pairs")
+        bottom.set(xlabel="Pairs")
+    for axes in columns[0]:
+        axes.set(ylabel="MSE on unseen images")
+    columns[0, 0].legend(frameon=False)
+    figure.savefig("learning.png", dpi=100)
+
+
+def wide(data):
+    case = problem("thesis-f5")
+    pairs = list(zip(*measured(case, tests(data, case, slice(7)), case.noise), strict=True))
+
+    def score(physics):
+        return np.mean([psnr(ps.DPIR(physics).reconstruct(y), x) for x, y in pairs])
+
+    print(f"true: {score(case.physics):.2f} dB")
+    for count, noise in (64, 0), (64, case.noise), (32, 0):
+        sharp, blurred = measured(case, training_scenes(data, case, count), noise)
+        learned, seconds = timed(ps.learn_operator, sharp, blurred, 129)
+        print(f"{count} pairs, noise {noise}: {score(learned):.2f} dB, {seconds:.0f} s", flush=True)
+
+
+def many(data):
+    """Pairs from a generator, with the memory that the system cannot take back."""
+    case = ReferenceProblem(catalogue.true_operator("seidel", 256, nodes=3), 0)
+    scenes, peak, count = training_scenes(data, case, 64), [0], 4096
+
+    def side(which):
+        for i in range(count):
+            yield case.measure((scenes[i % 64] + scenes[i // 64]) / 2)[which]
+
+    def watching():
+        while True:
+            status = Path("/proc/self/status").read_text()
+            peak.append(int(re.search(r"RssAnon:\s*(\d+)", status)[1]))
+            time.sleep(0.05)
+
+    threading.Thread(target=watching, daemon=True).start()
+    learned, seconds = timed(ps.learn_operator, side(0), side(1), 25)
+    error = error_of(learned, case, np.stack(tests(data, case, slice(7, 12))))
+    print(f"{count} pairs: MSE {error:.1e}, {seconds:.0f} s, {max(peak) / 2**20:.2f} GiB")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ps.physics.PSFWarning)
-    sections = {f.__name__: f for f in (search, longer)}
+    sections = {f.__name__: f for f in (search, longer, curves, wide, many)}
     for name in sys.argv[2:] or sections:
         print(f"== {name}")
         sections[name](Path(sys.argv[1]))

@@ -288,7 +288,7 @@ def gradients(data):
         plain = best_time(solver.reconstruct, y)
         with torch.enable_grad(), peak_memory() as peak:
             seconds = timed(lambda s: s.reconstruct(y).square().sum().backward(), solver)[1]
-        print(f"{iterations} iterations: {seconds:.1f} s, {peak[0]:.0f} MiB; {plain:.2f} s without")
+        print(f"{iterations} iterations: {seconds:.1f} s, {peak():.0f} MiB; {plain:.2f} s without")
 
 
 def cuda(data):

@@ -31,7 +31,7 @@ def learn_operator(
     method: Literal["structured", "adam"] = "structured",
     layers: int = 1,
     downsample: int = 16,
-    seconds: float = 60,
+    seconds: float = 120,
     steps: int | None = None,
     seed: int = 0,
     progress: Progress = lambda fraction: None,
@@ -52,7 +52,7 @@ def learn_operator(
         method: ``"structured"`` solves for PSFs on a grid, takes their SVD and refines that.
             ``"adam"`` is the paper's recipe, from a random start. It runs for ``seconds``, or
             repeatably for ``steps``, and takes ``layers`` and ``downsample``. Its ``rank`` is
-            16 unless one is given.
+            4 unless one is given.
     """
     if method not in ("structured", "adam") or (method == "structured" and layers != 1):
         raise ValueError(

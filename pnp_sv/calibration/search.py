@@ -64,24 +64,13 @@ class _Nodes(NamedTuple):
 def search(
     used: Pairs, held: Pairs, rank: int | None, max_parameters: int, progress: Progress
 ) -> Fit:
-    grid, margin = _grid(used, 3), used.margin
-    psfs = torch.zeros(grid[0] * grid[1], *margin.psf_shape)
-    nodes = _solve(used, held, _Nodes(psfs, grid, "open", used.inside()))
-    nodes = _bordered(used, held, nodes)
-
-    # Finer and finer grids of nodes, while there are data to fill them.
-    for step, count in enumerate((5, 9, 17)):
-        progress(0.1 + 0.15 * step)
-        finer = _grid(used, count)
-        enough = math.prod(finer + margin.psf_shape) < 2 * len(used) * used.weights.sum()
-        if finer == nodes.grid or nodes.error < _EXACT or not enough:
-            break
-        start = upsample(nodes.psfs.permute(1, 2, 0).unflatten(2, nodes.grid), finer)
-        psfs = start.flatten(2).permute(2, 0, 1)
-        candidate = _solve(used, held, nodes._replace(psfs=psfs, grid=finer))
-        if candidate.error > _WORTHWHILE * nodes.error and count > 5:
-            break
-        nodes = _bordered(used, held, candidate)
+    grid, some = _grid(used, 3), used.sample()
+    psfs = torch.zeros(grid[0] * grid[1], *used.margin.psf_shape)
+    nodes = _bordered(some, held, _solve(some, held, _Nodes(psfs, grid, "open", used.inside())))
+    nodes = _finest(some, held, nodes, progress)
+    # From the sample's solution, the other pairs need to be read only a few dozen times.
+    if len(some) < len(used):
+        nodes = _finest(used, held, _solve(used, held, nodes), lambda share: None)
 
     progress(0.6)
     (psfs, grid, boundary, trust, _), used, held = nodes, nodes.seen(used), nodes.seen(held)
@@ -93,6 +82,23 @@ def search(
     # An offset far below what the images can resolve is none.
     resolved = offset**2 > 0.01 * used.mean(residual**2)
     return Fit(factors, offset if resolved else 0.0, boundary, trust)
+
+
+def _finest(used: Pairs, held: Pairs, nodes: _Nodes, progress: Progress) -> _Nodes:
+    """Finer and finer grids, while there are data to fill them."""
+    for step, count in enumerate((5, 9, 17)):
+        progress(0.1 + 0.15 * step)
+        finer = _grid(used, count)
+        enough = math.prod(finer + used.margin.psf_shape) < 2 * len(used) * used.weights.sum()
+        if finer <= nodes.grid or nodes.error < _EXACT or not enough:
+            continue
+        start = upsample(nodes.psfs.permute(1, 2, 0).unflatten(2, nodes.grid), finer)
+        psfs = start.flatten(2).permute(2, 0, 1)
+        candidate = _solve(used, held, nodes._replace(psfs=psfs, grid=finer))
+        if candidate.error > _WORTHWHILE * nodes.error and count > 5:
+            break
+        nodes = _bordered(used, held, candidate)
+    return nodes
 
 
 def _grid(pairs: Pairs, count: int) -> Shape:

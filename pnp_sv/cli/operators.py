@@ -101,7 +101,7 @@ def learn(
     method: Annotated[str, option("structured, or adam for the paper's recipe.")] = "structured",
     layers: Annotated[int, option("For adam.", min=1)] = 1,
     downsample: Annotated[int, option("For adam: the frame's size over the maps'.", min=1)] = 16,
-    seconds: Annotated[float, option("For adam: how long to run.")] = 60,
+    seconds: Annotated[float, option("For adam: how long to run.")] = 120,
     seed: o.Seed = 0,
     axes: o.Axes = None,
     linearize: o.Linearize = None,
