@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from pnp_sv.denoisers.prior import Guide, Prior, as_prior
+from pnp_sv.gradients import refuse_gradient
 
 # Large images are denoised in overlapping tiles, which bounds memory and keeps work in cache.
 _TILE, _HALO = 768, 48
@@ -85,14 +86,21 @@ def at_least_single(x: Tensor) -> Tensor:
 
 
 def run(network: nn.Module, x: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
-    """``network(x, …)`` in the precision of x. The network keeps its own."""
-    tensors = chain(network.named_parameters(), network.named_buffers())
-    cast = {name: t.to(x) for name, t in tensors if t.is_floating_point() and t.dtype != x.dtype}
+    """``network(x, …)`` in the precision of x. The network keeps its own.
+
+    One that sets ``differentiable = False`` runs in single precision, and without gradients.
+    """
+    if not getattr(network, "differentiable", True):
+        refuse_gradient(x)
+        with torch.no_grad():
+            return network(x.float(), *(part.float() for part in arguments)).to(x)
+    tensors = dict(chain(network.named_parameters(), network.named_buffers()))
+    cast = {k: t.to(x) for k, t in tensors.items() if t.is_floating_point() and t.dtype != x.dtype}
     if not cast:
         return network(x, *arguments, **keywords)
     # Other threads may be using the network, and functional_call swaps its tensors for a while.
-    shared = {id(t): t for t in chain(network.parameters(), network.buffers())}
-    return functional_call(copy.deepcopy(network, shared), cast, (x, *arguments), keywords)
+    twin = copy.deepcopy(network, {id(t): t for t in tensors.values()})
+    return functional_call(twin, cast, (x, *arguments), keywords)
 
 
 def in_tiles(

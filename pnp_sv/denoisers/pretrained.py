@@ -110,6 +110,13 @@ def _shapes(state: Mapping[str, Tensor]) -> dict[str, object]:
     return {name: getattr(value, "shape", None) for name, value in state.items()}
 
 
+def _gradient_step(channels: int) -> nn.Module:
+    """deepinv's GSDRUNet works in single precision, and keeps a graph that is only a part."""
+    network = models().GSDRUNet(in_channels=channels, out_channels=channels, pretrained=None)
+    network.differentiable = False
+    return network
+
+
 PRETRAINED = {
     "drunet": Pretrained(
         lambda c: models().DRUNet(c, c, pretrained=None),
@@ -136,7 +143,7 @@ PRETRAINED = {
         sigma="blind",
     ),
     "gsdrunet": Pretrained(
-        lambda c: models().GSDRUNet(in_channels=c, out_channels=c, pretrained=None),
+        _gradient_step,
         "deepinv/gradientstep",
         {1: "GSDRUNet_grayscale_torch.ckpt", 3: "GSDRUNet_torch.ckpt"},
         multiple=8,

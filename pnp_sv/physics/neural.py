@@ -123,7 +123,8 @@ class ShiftVaryingNeuralOperator(BlurOperator):
         return torch.cat(psfs)
 
     def arguments(self) -> dict[str, Any]:
-        own = {name: getattr(self, name).detach() for name in self.channel_axes}
+        # Views, which are no parameters, yet pass on any gradient.
+        own = {name: getattr(self, name)[:] for name in self.channel_axes}
         return super().arguments() | own | ({"place": self.place} if self.place else {})
 
     def cropped(self, offset: tuple[int, int], shape: Shape) -> Self:
@@ -141,10 +142,8 @@ class ShiftVaryingNeuralOperator(BlurOperator):
     def _layers(self, like: Tensor) -> Sequence[Terms | Blur]:
         if not self._is_coarse_grid():
             return self.cached("layers", like, lambda: self._terms(like, self.shape, self.place))
-        fused = self.fuses(like)
-        return self.cached(
-            "fused grid" if fused else "grid", like, lambda: [self._grid(like, fused)]
-        )
+        name = "fused grid" if (fused := self.fuses(like)) else "grid"
+        return [self.cached(name, like, lambda: self._grid(like, fused))]
 
     def _is_coarse_grid(self) -> bool:
         """Whether this is a grid of PSFs, and its tiles have fewer pixels than all the terms."""
@@ -158,10 +157,9 @@ class ShiftVaryingNeuralOperator(BlurOperator):
 
     def _grid(self, like: Tensor, fused: bool) -> Blur:
         """Bilinear maps before the kernels mix node PSFs, each Σᵣ beforeᵣ(node) · kᵣ."""
-        kernels, maps = (self.kernels * self.after)[0], self.before[0].flatten(2)
-        psfs = torch.einsum(
-            "rcn,rchw->nchw", *(p.to(like.dtype).to(like.device) for p in (maps, kernels))
-        )
+        parts = self.kernels, self.before, self.after
+        kernels, before, after = (part[0].to(like.dtype).to(like.device) for part in parts)
+        psfs = torch.einsum("rcn,rchw->nchw", before.flatten(2), kernels * after)
         place = _placed(self.shape, self.boundary, self.place)
         positions = corner_to_corner(self.before.shape[3:], place.whole) - place.corner
         nodes = GridNodes(positions, self.place if self.place and place.circular else None)

@@ -184,7 +184,7 @@ class BlurOperator(LinearPhysics, ABC):
         """The operator of one channel."""
         if self.channels == 1:
             return self
-        arguments: dict[str, Any] = self._live_arguments() | {"offset": self.offset[index]}
+        arguments: dict[str, Any] = self.arguments() | {"offset": self.offset[index]}
         for name, axis in self.channel_axes.items():
             if arguments[name].shape[axis] > 1:
                 arguments[name] = arguments[name].narrow(axis, index, 1)
@@ -197,7 +197,10 @@ class BlurOperator(LinearPhysics, ABC):
         """
         if not (changes := self._own(keywords)):
             return self
-        self._check_rebuilds(arguments := self._live_arguments())
+        # The tensors themselves, so that those which are being trained go on being trained.
+        arguments = self.arguments()
+        arguments |= {name: part for name, part in self.named_parameters() if name in arguments}
+        self._check_rebuilds(arguments)
         try:
             return self.rebuild(arguments | changes)
         except TypeError as error:
@@ -277,17 +280,6 @@ class BlurOperator(LinearPhysics, ABC):
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, psf_shape={self.psf_shape}, boundary={self.boundary!r}"
-
-    def _live_arguments(self) -> dict[str, Any]:
-        """With the tensors themselves, so that those which are being trained go on being so."""
-        arguments = self.arguments()
-        own = {name: getattr(self, name, None) for name in arguments}
-        return arguments | {
-            name: part
-            for name, part in own.items()
-            if isinstance(part, Tensor) and part.shape == arguments[name].shape
-            if isinstance(part, nn.Parameter) or part.requires_grad
-        }
 
     def _learning(self) -> bool:
         tensors = *self.parameters(), *self.buffers()

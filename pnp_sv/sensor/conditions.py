@@ -93,12 +93,11 @@ def scale_of(
     ends, reliefs, variances, floors, gains, magnitude = [], [], [], [], [], 0.0
     for sample, reading, model, picture in views:
         smoothed, used = through(partial(smooth, width=1), picture), sample.measured
-        noise, level = float(np.median(reading.grain)) ** 0.5 / model.gain, through(slope, smoothed)
+        noise = float(np.median(reading.grain)) ** 0.5 / model.gain
+        relief = smoothed - through(slope, smoothed)
         least, most, peak = map(scalar, (smoothed.min(), smoothed.max(), picture.max()))
         ends += [least, max(peak - 5 * noise, most)]
-        reliefs.append(
-            scalar((smoothed - level).max() - (smoothed - level).min()) + ends[-1] - most
-        )
+        reliefs.append(scalar(relief.max() - relief.min()) + ends[-1] - most)
         variances.append(reading.grain[used] * camera.full_weight / sample.weights[used])
         floors.append(_floor(sample, camera))
         if used.ndim == 4 and model.carries_light:

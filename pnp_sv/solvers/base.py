@@ -299,7 +299,7 @@ class Solver(ABC):
         for index, (part, own) in enumerate(zip(parts, layout.planes(y).split(size), strict=True)):
             first = index * size % channels
             physics = described(self.physics).channel(first) if size < channels else self.physics
-            model = model_of(physics, part.model.like[:, :size])
+            model = model_of(physics, part.model.like)
             settings = {field.name: getattr(part, field.name) for field in fields(part)}
             wanted = own.requires_grad or model.learns
             yield Tracked(**settings, y=own, learning=model, given=self.given) if wanted else part
@@ -312,9 +312,8 @@ class Solver(ABC):
 
         problem = measurement.problem
         budget = self.iterations or self.budget(problem)
-        unit = (
-            plain(measurement.unit) / float(problem.model.sites.mean()) ** 0.5
-        )  # Holes do not count.
+        # A mosaic's holes do not count.
+        unit = plain(measurement.unit) / float(problem.model.sites.mean()) ** 0.5
         for iteration, step in enumerate(self.iterate(problem), 1):
             if not all(abs(end) < _DIVERGED for end in step.x.detach().aminmax()):
                 raise DivergenceError(

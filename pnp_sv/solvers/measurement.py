@@ -75,13 +75,8 @@ class Measurement:
 
     @cached_property
     def problem(self) -> Problem:
-        sample, reading, model, (light, picture) = (
-            self.sample,
-            self.reading,
-            self.model,
-            self.images,
-        )
-        camera, scale = self.conditions.camera, self.scale
+        sample, reading, model = self.sample, self.reading, self.model
+        (light, picture), camera, scale = self.images, self.conditions.camera, self.scale
         low, least = scale.low - camera.offset, plain(_SMALLEST_SIGMA * self.unit) ** 2
         typical = scale.deviation**2 + least
 

@@ -174,10 +174,8 @@ class Problem:
             uneven = {"covariance": (self._spread ** (2 * power)).mul, "size": self.grain**power}
         if tied and self.model.tile is not None:
             s = 1 if self.grain is None else self._spread**power
-            loose = interpolated(self.sigma, _LOOSENING, (0, 1))
-            uneven["covariance"] = lambda x: (
-                s * torch.lerp(shared_detail(s * x), s * x, sent(loose, x))
-            )
+            loose = sent(interpolated(self.sigma, _LOOSENING, (0, 1)), z)
+            uneven["covariance"] = lambda x: s * shared_detail(s * x).lerp(s * x, loose)
         step = self.correction(residual, rho, accuracy=accuracy, after=after, **uneven)
         return step._replace(x=z + step.x)
 

@@ -147,8 +147,8 @@ def test_each_pretrained_network_loads_from_a_stand_in_for_the_hub(
     (tmp_path / "w.pth").unlink()
     assert asked == [(entry.repository, entry.files[channels])]
     assert torch.equal(next(denoise.parameters()), next(model.parameters()))
-    with torch.no_grad():
-        assert denoise(NOISY[:, :1, :13, :11], 0.1).shape == (1, 1, 13, 11)
+    result = denoise(NOISY[:, :1, :13, :11].double(), 0.1)
+    assert (result.shape, result.requires_grad) == ((1, 1, 13, 11), False)
 
 
 def test_without_the_hub_the_error_says_which_file_to_put_where(tmp_path, monkeypatch, no_cache):

@@ -9,7 +9,7 @@ import torch
 
 import pnp_sv as ps
 from pnp_sv.networks import Restorer
-from pnp_sv.registry import SOLVERS
+from pnp_sv.registry import SOLVERS, make_solver
 from tests.helpers import gaussian, photo
 
 SIDE = 32
@@ -50,7 +50,7 @@ def solver(name, physics, **settings):
     if name == "shivanet":
         torch.manual_seed(0)
         settings["network"] = Restorer.for_operator(blur(), adaptive=True)
-    return ps.registry.make_solver(name, physics, **EXACT | settings)
+    return make_solver(name, physics, **EXACT | settings)
 
 
 @pytest.mark.parametrize("boundary", ["open", "zero"])
@@ -144,6 +144,18 @@ def test_a_mosaic_and_an_operator_of_deepinv():
             "hqs", physics, denoiser="tv", rhos=[0.1] * 3, accuracy=accuracy
         ).reconstruct
         agrees(restore, measured(physics, scene), step=1e-7)
+
+
+@pytest.mark.parametrize("rank", [2, 30])
+def test_every_channel_of_a_learned_operator_gets_its_gradient(rank):
+    def physics(kernels):
+        maps = 1 + 0.1 * noise((1, rank, 2, 2, 2), 6)
+        return ps.ShiftVaryingNeuralOperator(kernels, maps, maps[..., :1, :1], (SIDE, SIDE))
+
+    at = (PSFS[0].expand(1, rank, -1, -1, -1) / rank).requires_grad_()
+    y = measured(physics(at), torch.tensor(np.stack([photo(SIDE), photo(SIDE).T]))[None])
+    restored = solver("hqs", physics(at), denoiser="tv", screen=False).reconstruct(y)
+    assert torch.autograd.grad(restored.square().sum(), at)[0].flatten(3).any(3).all()
 
 
 def test_single_precision_gives_the_same_gradient():
