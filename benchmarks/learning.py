@@ -65,11 +65,11 @@ def error_of(physics, case, scenes):
     return float((physics.observe(wider) - case.physics.observe(x)).square().mean())
 
 
-def searched(data, best, choices, work):
+def searched(data, best, choices, work, kind="seidel"):
     """Each trial has the same ``work``, in terms × steps. Eight further scenes judge it."""
-    case, errors = ReferenceProblem(catalogue.true_operator("seidel", 256), 0), {}
+    case, errors = ReferenceProblem(catalogue.true_operator(kind, 256), 0), {}
     scenes = training_scenes(data, case, 40)
-    used, x_unit, y_unit = checked_pairs(*measured(case, scenes[:32]), 25)
+    used, x_unit, y_unit = checked_pairs(*measured(case, scenes[:32]), case.physics.psf_shape[0])
     for name, values in choices:
         trials = [replace(best, **{name: value}) for value in values]
         for recipe in trials:
@@ -92,6 +92,16 @@ def longer(data):
     searched(data, Recipe(), [("rank", [2, 4, 8])], 51200)
 
 
+def mask(data):
+    """A mask's edge needs finer maps than a lens does."""
+    choices = [
+        ("downsample", [2, 4, 8]),
+        ("kernel_rate", [0.05, 0.3, 2]),
+        ("map_rate", [0.02, 0.1]),
+    ]
+    searched(data, Recipe(rank=2), [*choices, ("spread", [0.01, 0.3])], 6400, "motion")
+
+
 def curves(data):
     """The paper's three operators. It writes learning.png."""
     stack = ps.read_image(data / "real/microscope-psf-grid/psf_all9x9.tif").planes
@@ -108,7 +118,8 @@ def curves(data):
             learned = ps.learn_operator(sharp[:count], blurred[:count], side, **options)  # noqa: B023
             return learned.parameter_count, count, error_of(learned, case, unseen)  # noqa: B023
 
-        adam = [partial(point, method="adam", rank=r, steps=6400 // r) for r in (1, 2, 4, 8)]
+        recipe = partial(point, method="adam", downsample=4 if kind == "motion" else 16)
+        adam = [partial(recipe, rank=rank, steps=25600 // rank) for rank in (1, 2, 4, 8)]
         ours = [partial(point, max_parameters=most) for most in (3_000, 10_000, 30_000, 100_000)]
         for name, fits, usual in ("Structured", ours, 3), ("Adam", adam, 1):
             by_size = [fit(32) for fit in fits]
@@ -161,7 +172,7 @@ def many(data):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ps.physics.PSFWarning)
-    sections = {f.__name__: f for f in (search, longer, curves, wide, many)}
+    sections = {f.__name__: f for f in (search, longer, mask, curves, wide, many)}
     for name in sys.argv[2:] or sections:
         print(f"== {name}")
         sections[name](Path(sys.argv[1]))
