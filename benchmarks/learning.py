@@ -152,11 +152,11 @@ def wide(data):
 def many(data):
     """Pairs from a generator, with the memory that the system cannot take back."""
     case = ReferenceProblem(catalogue.true_operator("seidel", 256, nodes=3), 0)
-    scenes, peak, count = training_scenes(data, case, 64), [0], 4096
+    scenes, peak, count = training_scenes(data, case, 64), [0], 12288
 
     def side(which):
         for i in range(count):
-            yield case.measure((scenes[i % 64] + scenes[i // 64]) / 2)[which]
+            yield case.measure((scenes[i % 64] + scenes[i // 64 % 64]) / 2)[which]
 
     def watching():
         while True:

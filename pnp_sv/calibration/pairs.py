@@ -87,10 +87,11 @@ def learn_operator(
     residual = held.frames - physics.A(margin.crop(held.scenes)) - offset.view(-1, 1, 1)
     mse = torch.stack([held.mean(plane**2) for plane in residual.unbind(1)])
     noise = torch.tensor([_noise_variance(plane, held.weights) for plane in residual.unbind(1)])
+    noise = noise.minimum(mse)
     spread = pairs.blurred.amax((0, 2, 3)) - pairs.blurred.amin((0, 2, 3))
     arguments["kernels"][0] *= y_unit / x_unit
     arguments["offset"] = (offset * y_unit.flatten()).tolist()
-    arguments["error"] = min(float(((mse - noise).clamp_min(0) / spread**2).mean().sqrt()), 0.5)
+    arguments["error"] = min(float(((mse - noise) / spread**2).mean().sqrt()), 0.5)
     arguments["report"] = {
         "pairs": len(pairs),
         "held_out_mse": float((mse * y_unit.flatten() ** 2).mean()),
