@@ -70,7 +70,7 @@ class Recipe:
                 group["lr"] = rate * (1 - spent)
             pair = pairs[int(rng.integers(len(pairs))) :][:1]
             optimiser.zero_grad()
-            pair.error(physics.A(pair.margin.crop(pair.scenes)), 0).backward()
+            pair.error(physics.A(pair.sharp[pair.chosen]), 0).backward()
             optimiser.step()
             progress(spent)
         return physics.requires_grad_(False)

@@ -17,7 +17,7 @@ from pnp_sv.physics import ShiftVaryingBlur, ShiftVaryingNeuralOperator
 from pnp_sv.physics.boundary import Margin
 from pnp_sv.physics.neural import upsample
 
-# The preconditioner decomposes a matrix of 17 times this side, which takes about a minute.
+# The preconditioner decomposes a dense matrix of up to 17 times this side.
 MAX_PSF_SIZE = 257
 
 
@@ -84,7 +84,7 @@ def learn_operator(
 
     physics = ShiftVaryingNeuralOperator.rebuild(arguments)
     offset = torch.tensor(physics.offset)
-    residual = held.frames - physics.A(margin.crop(held.scenes)) - offset.view(-1, 1, 1)
+    residual = held.frames - physics.A(held.sharp[held.chosen]) - offset.view(-1, 1, 1)
     mse = torch.stack([held.mean(plane**2) for plane in residual.unbind(1)])
     noise = torch.tensor([_noise_variance(plane, held.weights) for plane in residual.unbind(1)])
     noise = noise.minimum(mse)
