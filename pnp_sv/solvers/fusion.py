@@ -20,6 +20,7 @@ from pnp_sv.physics.stacked import Moved, StackedModel, centred
 from pnp_sv.sensor import Conditions
 from pnp_sv.sensor.points import PointFit
 from pnp_sv.solvers.alignment import Alignment, Match
+from pnp_sv.solvers.apertures import with_faint_light
 from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.problem import Problem
 
@@ -222,9 +223,12 @@ class Fusion:
         )
 
     def conserved(self, x: Tensor) -> Tensor:
-        """``x``, with the light that the first frame's residual still holds."""
-        first, own = self.frames[0], self.model.own(0, x)
-        return x + self.model.lift(first.sample.model.crop(first.conserved(own) - own))
+        """``x``, with the light that its residual still holds."""
+        first = self.frames[0]
+        if first.conserves and x.ndim == 4:
+            x = with_faint_light(self.problem, x, self.points is not None)
+        own = self.model.own(0, x)
+        return x + self.model.lift(first.sample.model.crop(first.balanced(own) - own))
 
     def scene(self, x: Tensor) -> np.ndarray:
         first, causes = self.frames[0], self.frames[0].sample.left_out

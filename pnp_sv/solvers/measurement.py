@@ -16,6 +16,7 @@ from pnp_sv.physics.model import Model
 from pnp_sv.sensor import Conditions, Sample
 from pnp_sv.sensor.conditions import Scale
 from pnp_sv.sensor.reading import Reading, read
+from pnp_sv.solvers.apertures import with_faint_light
 from pnp_sv.solvers.light import lost_light
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.reweighting import reweighted
@@ -69,6 +70,10 @@ class Measurement:
         """That of a typical pixel's noise, in the units of y. It is never 0."""
         return (self.scale.deviation**2 + (_SMALLEST_SIGMA * self.unit) ** 2) ** 0.5
 
+    @property
+    def conserves(self) -> bool:
+        return self.screen and self.sample.model.carries_light
+
     @cached_property
     def reading(self) -> Reading:
         return read(self.sample, self.conditions.camera)
@@ -112,7 +117,13 @@ class Measurement:
 
     def conserved(self, x: Tensor) -> Tensor:
         """``x``, with the light that its residual still holds."""
-        if not (self.screen and self.sample.model.carries_light):
+        if self.conserves and x.ndim == 4:
+            x = with_faint_light(self.problem, x, self.sample.points is not None)
+        return self.balanced(x)
+
+    def balanced(self, x: Tensor) -> Tensor:
+        """``x``, with the light that is missing from each point and from each wide region."""
+        if not self.conserves:
             return x
         parts = self.problem.residual(x), (x - self.problem.lower).clamp_min(0)
         misfit, light = (self.unit * part for part in parts)

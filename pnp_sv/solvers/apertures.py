@@ -1,0 +1,100 @@
+"""The light of faint sources, which a prior cannot tell from noise and leaves in the residual.
+
+No estimate keeps the light of a source near the noise without keeping the noise of its aperture.
+The residual is therefore put back at that scale where the measurement shows sources: around each
+one that stands clear of the noise, and everywhere if faint ones are more common than chance allows.
+"""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from pnp_sv.filters import smooth
+from pnp_sv.gradients import plain, through
+from pnp_sv.solvers.problem import Problem, local_mean
+
+# Each pair holds the value at which something does not count, and that at which it counts in full.
+# The height of a source in standard deviations of a matched filter: alone, and in a population.
+_CLEAR, _FAINT = (3.8, 4.8), (2.5, 4.2)
+# The excess of bright places over dark ones in its standard deviations.
+_EXCESS = 1.5, 2.8
+# Bright points make faint ones this likely, even if the excess does not show them.
+_BESIDE_POINTS = 0.75
+# Noise makes up to this share of an image count as dark. Any more is texture.
+_BY_CHANCE = 0.002
+# Without sources, bright and dark differ by these shares of the dark: in photon noise, in texture.
+_SKEW, _TEXTURE = 0.08, 0.4
+# The light comes back in a Gaussian so many times as wide as the PSF, and at least so many pixels.
+_WIDER, _NARROWEST = 1.1, 1.2
+# A prior draws a point this many times as wide as the PSF, up to a height from which it is sharp.
+_DRAWN, _SHARP = 0.7, (14, 28)
+# The residual is deblurred where the PSF passes more than this share of the power.
+_RHO = 0.03
+# A pixel with this share of its usual weight gives back all its light.
+_TRUSTED = 0.5
+
+
+def with_faint_light(problem: Problem, x: Tensor, has_points: bool) -> Tensor:
+    """A 2-D ``x``, with what its residual holds in apertures. The problem is without the points."""
+    model = problem.model
+    spread = round(plain(model.spot_radius), 1) / 2  # The σ of a Gaussian PSF.
+    width, drawn = max(_WIDER * spread, _NARROWEST), _DRAWN * spread
+    sites = x.new_tensor(model.sites.mean((1, 2))).view(1, -1, 1, 1)
+
+    detail = problem.y - local_mean(problem.y, max(round(8 * spread), 5))
+    heights = model.At(detail * problem.weights).sum(1, keepdim=True)
+    precision = (problem.weights * sites).sum(1, keepdim=True)
+    if precision.numel() > 1:
+        precision = model.lift(precision.expand_as(detail))[:, :1].clamp_min(0.1)
+    heights = heights * (model.spot_area / precision).sqrt() / problem.sigma
+
+    population = _ramp(_excess(heights, model.spot_area), *_EXCESS)
+    population = population.clamp_min(_BESIDE_POINTS * has_points)
+    share = (population + _around(_ramp(heights, *_CLEAR), width)).clamp_max(1)
+    light = share * _deblurred(problem, problem.residual(x) / sites, math.hypot(width, drawn))
+    if population > 0:
+        # A point that is drawn too wide leaves a core and a dark ring in the residual, which would
+        # raise a small aperture's sum. This term cancels them.
+        faint = 1 - _around(_ramp(heights.abs(), *_SHARP), width)
+        light = light + population * faint * _smooth(_smooth(x, drawn) - x, width)
+    return problem.project(x + light)
+
+
+def _excess(heights: Tensor, spot_area: float) -> Tensor:
+    """That of peaks over dips, in its standard deviations. Noise and texture have as many of each."""
+    bright, dark = (_ramp(sign * heights, *_FAINT).sum() for sign in (1, -1))
+    top = spot_area / 16  # The pixels at the top of a chance peak.
+    texture = (dark - _BY_CHANCE * heights.numel()).clamp_min(0)
+    chance = (2 * (dark + top) * top).sqrt() + _SKEW * dark + _TEXTURE * texture
+    return (bright - dark) / chance
+
+
+def _deblurred(problem: Problem, residual: Tensor, width: float) -> Tensor:
+    """The scene of a residual, to a Gaussian of this ``width``. Frames share it by their weights."""
+    model = problem.model
+    trust = problem.weights if problem.grain is None else problem.weights * problem.grain**2
+    trust = trust.expand_as(residual).unflatten(1, (problem.frames, -1))
+    residual = residual * (trust / trust.sum(1, keepdim=True).clamp_min(_TRUSTED)).flatten(1, 2)
+    # The filter would ring where the residual ends, so that fades towards the rim.
+    rows, cols = (torch.arange(n).to(residual) for n in residual.shape[2:])
+    rows, cols = (_ramp(at.minimum(at.flip(0)), -1, 2 * width) for at in (rows, cols))
+    residual = _smooth(residual * rows[:, None] * cols, width)
+    inverse = (model.power.inverse if model.power else model.preconditioner)(
+        residual.new_tensor(_RHO)
+    )
+    return model.lift(residual) if inverse is None else (1 + _RHO) * model.At(inverse(residual))
+
+
+def _around(share: Tensor, width: float) -> Tensor:
+    """About 1 in the aperture around a few pixels of ``share``, and fading beyond."""
+    return (15 * width**2 * _smooth(share, 1.5 * width)).clamp_max(1)
+
+
+def _smooth(image: Tensor, width: float) -> Tensor:
+    return through(partial(smooth, width=width), image[0])[None]
+
+
+def _ramp(values: Tensor, start: float, end: float) -> Tensor:
+    return torch.clamp((values - start) / (end - start), 0, 1)
