@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test format
+.PHONY: demo docs test format
 
 demo: $(VENV)/.installed
 	$(BIN)/pnp-sv demo
+
+docs: $(VENV)/.installed
+	$(BIN)/mkdocs build
 
 test: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -19,5 +22,5 @@ format: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable ".[all,dev]"
+	$(BIN)/pip install --editable ".[all,napari,docs,dev]"
 	touch $@

@@ -12,9 +12,9 @@ from tests.helpers import blurred, gaussian, photo
 PACKAGE = Path(ps.__file__).parent
 LAYERS = [
     *("atomic", "channels", "devices", "digest", "gradients", "filters", "linalg", "storage"),
-    "kernels",
+    *("notes", "kernels"),
     *("optics", "physics", "sensor", "denoisers", "solvers", "networks", "registry", "calibration"),
-    *("training", "evaluation", "reports", "io", "pipeline", "cli"),
+    *("training", "evaluation", "reports", "io", "pipeline", "cli", "napari"),
 ]
 
 

@@ -6,6 +6,7 @@ inside the functions.
 
 import gc
 import os
+from typing import Any
 
 import typer
 
@@ -31,6 +32,11 @@ app.command()(operators.calibrate)
 app.command()(operators.learn)
 app.command()(bench.bench)
 app.add_typer(train.app, name="train")
+
+
+def command(name: str) -> Any:
+    """A command as its parser has it, for the plugin's form to be read by the same rules."""
+    return vars(typer.main.get_command(app))["commands"][name]
 
 
 def main() -> None:

@@ -76,6 +76,13 @@ def deblur(
     preview: Annotated[
         bool, o.files("Also write a before-and-after picture.", "--preview")
     ] = False,
+    uncertainty: Annotated[
+        bool,
+        o.files("Also write each pixel's standard deviation: in FITS, as ERR.", "--uncertainty"),
+    ] = False,
+    report: Annotated[
+        bool, o.files("Also write an HTML page by which to judge the result.", "--report")
+    ] = False,
     overwrite: o.Overwrite = False,
     **_: Any,
 ) -> None:
@@ -92,7 +99,8 @@ def deblur(
         raise ValueError(
             f"got --psf {len(names)} times; give one, or --fuse for frames of one scene"
         )
-    restoring, extras = Restoring(ctx), [".preview.png"] * preview
+    restoring = Restoring(ctx)
+    extras = restoring.extras
     sources = [blur.source(ctx, name, refine=refine, pixels=restoring.pixels) for name in names]
     with workers_at(scheduler) as workers:
         restore, inputs = partial(restoring.restore, workers), restoring.inputs

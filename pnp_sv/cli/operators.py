@@ -68,17 +68,14 @@ def calibrate(
     from pnp_sv.pipeline.keeping import save_operator
     from pnp_sv.reports.figures import save_figure
 
-    fit, reports, settings = _method(ctx)
+    reports = _method(ctx)[1]
     others = [path for path in (sources, exclude) if path]
     files = images_among(images, others)
     report, table = output.with_suffix(".report.png"), output.with_suffix(".sources.csv")
     written = [output, report, table] if target == "points" else [output, report]
     with _writing(written, overwrite, [*files, *others]):
-        frames, found = _frames(ctx, files)
-        settings |= found | ({"sources": targets.read_sources(sources, frames)} if sources else {})
-        settings |= {"exclude": targets.read_excluded(exclude, frames)} if exclude else {}
         with progress_bar("Calibrating") as progress:
-            result = fit(frames.light, mosaic=frames.metadata.mosaic, progress=progress, **settings)
+            result, frames = calibrated(ctx, files, progress)
         save_operator(result.physics, output, frames.metadata.row_order)
         save_figure(reports.figure(result), report)
         if table in written:
@@ -86,6 +83,19 @@ def calibrate(
     for line in reports.summary(result):
         say(line)
     say(f"wrote {', '.join(map(str, written[:-1]))} and {written[-1]}")
+
+
+def calibrated(
+    ctx: typer.Context, files: list[Path], progress: Callable[[float], object]
+) -> tuple[Any, Any]:
+    """The fit that the options of `calibrate` describe, and the `Frames` that it was made from."""
+    from pnp_sv.pipeline import targets
+
+    (fit, _, settings), (frames, found) = _method(ctx), _frames(ctx, files)
+    for name, read in ("sources", targets.read_sources), ("exclude", targets.read_excluded):
+        found |= {name: read(Path(ctx.params[name]), frames)} if ctx.params[name] else {}
+    mosaic = frames.metadata.mosaic
+    return fit(frames.light, mosaic=mosaic, progress=progress, **settings, **found), frames
 
 
 def learn(

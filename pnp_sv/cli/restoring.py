@@ -1,5 +1,6 @@
 """The solver that the options of `deblur` describe, at work on images."""
 
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ import pnp_sv as ps
 from pnp_sv.atomic import beside
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar
+from pnp_sv.io.formats import FORMATS, extension
 from pnp_sv.io.lazy import part
+from pnp_sv.notes import held_notes
 from pnp_sv.pipeline.batch import Job
 from pnp_sv.pipeline.blocks import in_bytes
-from pnp_sv.pipeline.estimation import Pixels
+from pnp_sv.pipeline.estimation import Pixels, summary
 from pnp_sv.pipeline.workers import Workers
 from pnp_sv.registry import SOLVERS, make_solver, solver_class
 
@@ -37,6 +40,7 @@ class Restoring:
         self.settings = o.values(ctx, "denoiser", "strength", "iterations", "saturation", "device")
         self.settings |= {"weights": weights, "noise": o.noise_model(given["noise"]), **recorded}
         self.settings |= {"any_operator": given["any_operator"] or None}
+        self._drawing = threading.Lock()  # Matplotlib is not safe in several threads.
         self._solver: ps.Solver | None = None
         # Settings are checked now, since an operator may take minutes. A network needs its own.
         if solver_class(given["solver"]) in SOLVERS.values():
@@ -50,26 +54,49 @@ class Restoring:
         self, workers: Workers, job: Job, image: Any, physics: Any, record: dict[str, Any]
     ) -> ps.Image:
         """With lists of images and operators, the frames are fused."""
-        solver = self._solver = (
-            self._solver.through(physics) if self._solver else self._built(physics)
-        )
-        with progress_bar(job.source.name) as progress:
-            result = ps.pipeline.deblur_image(
+        residuals: list[ps.Image] = []
+        with progress_bar(job.source.name) as progress, held_notes(said=True) as notes:
+            result = self.deblur(
                 image,
-                solver,
-                weights=self.pixels.weights,
-                linearize=self.pixels.linearize,
-                memory=self.given["memory"],
+                physics,
+                record,
+                residual=residuals.append if "report" in job.extras else None,
                 workers=workers,
                 checkpoint=beside(job.target, "blocks"),
-                record=record | self.record,
                 progress=progress,
                 name=str(job.source),
             )
-        for preview in job.extras:
-            first = image[0] if isinstance(image, list) else image
-            _preview(first, result, solver.physics, preview)
+        first, blur = (own[0] if isinstance(own, list) else own for own in (image, physics))
+        with self._drawing:
+            if path := job.extras.get("preview"):
+                _preview(first, result, blur, path)
+            if path := job.extras.get("report"):
+                # A page is passed around, so it names the file and not its folders.
+                told = [text.replace(str(job.source), job.source.name) for _, text in notes]
+                told = self.found(blur, record) + told
+                shown = first, result, residuals[0], blur
+                ps.pipeline.write_report(path, *shown, name=job.source.name, notes=told)
         return result
+
+    def deblur(self, image: Any, physics: Any, record: dict[str, Any], **more: Any) -> ps.Image:
+        """``more`` are further arguments of `deblur_image`."""
+        solver = self._solver = (
+            self._solver.through(physics) if self._solver else self._built(physics)
+        )
+        settings = {name: self.given[name] for name in ("uncertainty", "memory", "linearize")}
+        settings |= {"weights": self.pixels.weights, "record": record | self.record}
+        return ps.pipeline.deblur_image(image, solver, **settings | more)
+
+    def found(self, physics: Any, record: dict[str, Any]) -> list[str]:
+        """What an estimate of the blur found, if there was one."""
+        return summary(physics) if record.get("refined") or record.get("psf") == "auto" else []
+
+    def extras(self, target: Path) -> dict[str, Path]:
+        """The further outputs that were asked for, and that the result's own file cannot hold."""
+        endings = {"preview": "png", "report": "html", "uncertainty": "tif"}
+        held = FORMATS[ending].keeps if (ending := extension(target)) else frozenset()
+        wanted = (name for name in endings if self.given[name] and name not in held)
+        return {name: Path(f"{target}.{name}.{endings[name]}") for name in wanted}
 
     def _built(self, physics: Any) -> ps.Solver:
         return make_solver(self.given["solver"], physics, **self.settings)

@@ -1,7 +1,7 @@
 """Reading, transforming and writing the files of `deblur` and `simulate`."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -18,14 +18,14 @@ from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
 from pnp_sv.io.writing import check_writable
 from pnp_sv.pipeline.assembly import outline
-from pnp_sv.pipeline.batch import Batch, Job, images_among
+from pnp_sv.pipeline.batch import Batch, Extras, Job, images_among
 from pnp_sv.pipeline.estimation import summary
 from pnp_sv.pipeline.keeping import keeping
 from pnp_sv.pipeline.operators import OperatorSource
 from pnp_sv.pipeline.outputs import Guard
 
 # These options say where files are and how work is shared out. They do not make it another job.
-_PLACES = {"images", "output", "suffix", "overwrite", "preview", "save_psf"}
+_PLACES = {"images", "output", "suffix", "overwrite", "preview", "report", "save_psf"}
 _PLACES |= {"scheduler", "device", "memory"}
 
 #: From a job, its image, its operator and what the history says of that, to the result. Frames
@@ -39,7 +39,7 @@ def each_image(
     transform: Transform,
     inputs: dict[str, Path | None],
     *,
-    extras: Sequence[str] = (),
+    extras: Extras = lambda target: {},
     large: bool = False,
     at_once: int = 1,
 ) -> None:
@@ -64,7 +64,7 @@ def each_image(
             record = source.record(image)
         result = transform(job, image, physics, record)
         with files:
-            _write(ctx, job.target, result)
+            _write(ctx, job, result)
 
     kept = None if given["save_psf"] is None else Path(given["save_psf"])
     build = partial(_operator, source, batch.jobs[0].source.name if batch.single else "all images")
@@ -85,7 +85,7 @@ def all_images(
     transform: Transform,
     inputs: dict[str, Path | None],
     *,
-    extras: Sequence[str],
+    extras: Extras,
 ) -> None:
     """Make one result of all the images. Each has its own source, unless there is only one."""
     given, target = ctx.params, Path(ctx.params["output"])
@@ -101,24 +101,31 @@ def all_images(
         )
     if given["save_psf"] is not None:
         raise ValueError("--save-psf keeps one operator, and --fuse has one for each image")
-    job = Job(paths[0], target, tuple(Path(f"{target}{end}") for end in extras))
-    with Guard([*paths, *others], overwrite=given["overwrite"]).writing(target, *job.extras):
+    job = Job(paths[0], target, extras(target))
+    with Guard([*paths, *others], overwrite=given["overwrite"]).writing(
+        target, *job.extras.values()
+    ):
         images = [_read(ctx, path, large=True) for path in paths]
         check_writable(target, outline(images[0]), given["dtype"])
         operators, records = [], []
         for source, path, image in zip(cycle(sources), paths, images):
             operators.append(_operator(source, path.name, image))
             records.append({"image": path.name} | source.record(image))
-        _write(ctx, target, transform(job, images, operators, {"fused": records}))
+        _write(ctx, job, transform(job, images, operators, {"fused": records}))
 
 
-def _read(ctx: typer.Context, path: Path, *, large: bool) -> ps.Image:
+def described(ctx: typer.Context, image: ps.Image) -> ps.Image:
+    """With the sizes that the options give."""
     voxel = blur.voxel(ctx) or ()
     geometry: dict[str, Any] = {"pixel_size": voxel[-2:]} if voxel else {}
     geometry |= {"z_step": voxel[0]} if len(voxel) == 3 else {}
+    return replace(image, metadata=replace(image.metadata, **geometry))
+
+
+def _read(ctx: typer.Context, path: Path, *, large: bool) -> ps.Image:
     given = ctx.params
     image = ps.read_image(path, axes=given["axes"], mosaic=given.get("mosaic"), large=large)
-    return replace(image, metadata=replace(image.metadata, **geometry))
+    return described(ctx, image)
 
 
 def _operator(source: OperatorSource, name: str, *images: ps.Image) -> ps.BlurOperator:
@@ -132,11 +139,24 @@ def _operator(source: OperatorSource, name: str, *images: ps.Image) -> ps.BlurOp
     return physics
 
 
-def _write(ctx: typer.Context, target: Path, result: ps.Image) -> None:
+def _write(ctx: typer.Context, job: Job, result: ps.Image) -> None:
     # The guard has decided what may be replaced.
-    ps.write_image(target, result, dtype=ctx.params["dtype"], overwrite=True)
-    remove(beside(target, "blocks"))
-    say(f"wrote {target}")
+    if apart := job.extras.get("uncertainty"):
+        spread, result = result.uncertainty, replace(result, uncertainty=None)
+        ps.write_image(apart, _as_errors(result, spread), overwrite=True)
+    ps.write_image(job.target, result, dtype=ctx.params["dtype"], overwrite=True)
+    remove(beside(job.target, "blocks"))
+    say(f"wrote {', '.join(map(str, [job.target, *job.extras.values()]))}")
+
+
+def _as_errors(result: ps.Image, spread: Any) -> ps.Image:
+    """Standard deviations with the result's geometry, and without its encoding and its header."""
+    history = *result.metadata.history, "pnp-sv: one standard deviation of that result"
+    plain: dict[str, Any] = {"srgb": False, "curve": None, "icc_profile": None, "black": None}
+    native = {k: v for k, v in result.metadata.native.items() if not k.startswith("fits")}
+    return ps.Image(
+        spread, result.axes, replace(result.metadata, history=history, native=native, **plain)
+    )
 
 
 def _file(source: OperatorSource) -> Path | None:

@@ -116,6 +116,28 @@ def judge(
 
 
 @app.command()
+def uncertainty(
+    ctx: typer.Context,
+    output: o.OutputFile,
+    images: Sources = None,
+    steps: Steps = None,
+    minutes: Minutes = None,
+    cases: Annotated[int, option("Measurements to simulate and restore first.", min=8)] = 4400,
+    learning_rate: float = 2e-3,
+    scenes: Annotated[int, option("Synthetic scenes of each kind.", min=1)] = 60,
+    checkpoint: Checkpoint = None,
+    seed: o.Seed = 0,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Train a network like the one behind --uncertainty."""
+    from pnp_sv.io.files import read_planes
+
+    with _training(ctx, learning_rate, images or []) as common:
+        planes = read_planes(images or [])
+        ps.training.train_uncertainty(planes, output, cases=cases, scenes=scenes, **common)
+
+
+@app.command()
 def shivanet(
     ctx: typer.Context,
     output: o.OutputFile,

@@ -47,7 +47,7 @@ class Format:
 
 
 TIFF, ZARR = Format("tiff", streams=True), Format("ome_zarr", streams=True)
-FITS = Format("fits", keeps=_ALL - {"icc_profile", "exif"} | {"fits header"})
+FITS = Format("fits", keeps=_ALL - {"icc_profile", "exif"} | {"fits header", "uncertainty"})
 MAT, NPY = Format("matlab"), Format("arrays", "_npy", keeps=frozenset(), streams=True)
 _SHOWN = frozenset(["icc_profile", "exif", "srgb", "dpi"])
 _JPEG = Format("pictures", dtypes=("uint8",), keeps=_SHOWN, alpha=False)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,8 @@ class Image:
     ``data`` is a NumPy array, or a `LazyArray` that leaves a large file on disk. Whatever the
     ``metadata`` says of channels or planes that the data do not have is dropped.
 
+    ``uncertainty`` has the standard deviation of each value: a FITS file's own, or a result's.
+
     In the view that `as_volumes` gives, ``depth`` names an axis that is part of each "plane".
     """
 
@@ -44,6 +47,7 @@ class Image:
     axes: str
     metadata: Metadata = field(default_factory=Metadata)
     depth: str = field(default="", kw_only=True)
+    uncertainty: Any = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         known = self.axes.replace("Q", "")
@@ -55,6 +59,11 @@ class Image:
             )
         if self.size("S") > 4:
             raise ValueError(f"got {self.size('S')} colour samples; name that axis C, not S")
+        if self.uncertainty is not None and self.uncertainty.shape != self.data.shape:
+            raise ValueError(
+                f"got an uncertainty of shape {self.uncertainty.shape} for values of shape "
+                f"{self.data.shape}; give one for each value, or None"
+            )
         meta = self.metadata
         stated = meta.stated().items()
         unfit = [k for k, v in stated if FIELDS[k].get("each") and len(v) != self.size("C")]
@@ -196,8 +205,10 @@ class Image:
             return self
         if self.metadata.mosaic:
             raise ValueError(f"got mosaics whose rows run both ways; make all {order}")
-        data = flipped(self.data, self.axes.index(self.rows))
-        return replace(self, data=data, metadata=replace(self.metadata, row_order=order))
+        turn = partial(flipped, axis=self.axes.index(self.rows))
+        errors = None if self.uncertainty is None else turn(self.uncertainty)
+        metadata = replace(self.metadata, row_order=order)
+        return replace(self, data=turn(self.data), metadata=metadata, uncertainty=errors)
 
     def including(self, axis: str) -> "Image":
         """A view that has this axis, if only of length 1."""
@@ -211,7 +222,8 @@ class Image:
         meta = self.metadata
         if meta.stamps is not None:
             meta = replace(meta, stamps=view(meta.stamps))
-        return Image(view(self.data), axes, meta, depth=self.depth)
+        errors = None if self.uncertainty is None else view(self.uncertainty)
+        return Image(view(self.data), axes, meta, depth=self.depth, uncertainty=errors)
 
 
 def recorded(data: Array, axes: str, stated: Metadata, record: Mapping[str, Any]) -> Image:

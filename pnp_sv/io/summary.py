@@ -17,6 +17,8 @@ def summary(image: Image) -> Iterator[tuple[str, str]]:
     yield "axes", image.axes
     yield "sizes", ", ".join(f"{axis} {n}" for axis, n in sizes)
     yield "type", image.data.dtype.name
+    if image.uncertainty is not None:
+        yield "uncertainty", "yes"
     for name, value in image.metadata.stated().items():
         about = FIELDS[name]
         if name == "stamps":

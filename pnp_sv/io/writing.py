@@ -92,6 +92,8 @@ def _lost(image: Image, kind: Format) -> list[str]:
         held.pop("curve", None)
     if "fits header" in meta.native:
         held["fits header"] = "FITS header"
+    if image.uncertainty is not None:
+        held["uncertainty"] = "uncertainty"
     if kind is NPY and guess_axes(image.data.shape) != image.axes:
         held["axes"] = f"axes {image.axes}"
     return [label for name, label in held.items() if name not in kind.keeps]
@@ -122,7 +124,7 @@ def _converted(
         clipped.append(int((inside != values).sum()))
         return inside
 
-    return Image(mapped(image.data, target, convert), image.axes, metadata)
+    return replace(image, data=mapped(image.data, target, convert), metadata=metadata, depth="")
 
 
 def _picture_scale(image: Image, top: int) -> float:

@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def outline(image: Image) -> Image:
     shape = tuple(3 if mosaic and axis == "S" else n for axis, n in sides)
     blank = np.broadcast_to(np.zeros((), np.promote_types(image.data.dtype, np.float32)), shape)
     metadata = replace(image.metadata, white=image.white, mosaic=None)
-    return replace(image, data=blank, metadata=metadata)
+    return replace(image, data=blank, metadata=metadata, uncertainty=None)
 
 
 class Assembly:
@@ -58,16 +59,25 @@ class Assembly:
             values = place.reshape(values.shape)
         self._parts[index].append((block, first, values))
 
-    def result(self, action: str, settings: dict[str, Any]) -> Image:
-        """Its history gains a line with the ``action`` and the ``settings``."""
+    def result(self, action: str, settings: dict[str, Any], spread: Self | None = None) -> Image:
+        """Its history gains a line with the ``action`` and the ``settings``.
+
+        ``spread`` holds the standard deviations of the light.
+        """
         output, record = self.output, as_json(settings | {"linearized": self.curve is not LINEAR})
         history = *output.metadata.history, f"pnp-sv {version('pnp-sv')} {action} {record}"
-        for parts in self._parts.values():  # So that rounding does not depend on who was first.
-            parts.sort(key=lambda part: [span.start for span in part[0].kept])
-        data = loaded_if_small(LazyArray(output.data.shape, output.data.dtype, self._read))
-        return Image(data, output.axes, replace(output.metadata, history=history))
+        data, metadata = self.values(), replace(output.metadata, history=history)
+        errors = spread and self._array(partial(self._deviations, spread))
+        return Image(data, output.axes, metadata, uncertainty=errors)
 
-    def _read(self, box: Box) -> np.ndarray:
+    def values(self) -> Array:
+        return self._array(self._samples)
+
+    def _array(self, samples: Callable[[Index, Box], np.ndarray]) -> Array:
+        blank = self.output.data
+        return loaded_if_small(LazyArray(blank.shape, blank.dtype, partial(self._read, samples)))
+
+    def _read(self, samples: Callable[[Index, Box], np.ndarray], box: Box) -> np.ndarray:
         output = self.output
         result, spans = (
             np.empty(shape_of(box), output.data.dtype),
@@ -79,13 +89,37 @@ class Assembly:
         stack, area = output.stacked(result), tuple(spans[axis] for axis in output.space)
         for at in np.ndindex(stack.shape[: len(starts)]):
             index = tuple(i + start for i, start in zip(at, starts, strict=True))
-            stack[at] = self._samples(index, area)[spans.get("S", slice(None))]
+            stack[at] = samples(index, area)[spans.get("S", slice(None))]
         return result
 
     def _samples(self, index: Index, area: Box) -> np.ndarray:
-        colours, white = self.output.colours, self.image.white
+        light, colours = self._light(index, area), self.output.colours
+        light[:colours] = self._encoded(light[:colours])
+        if len(light) > colours:
+            light[colours:] = self.image.plane(index)[colours:, *area]  # Alpha.
+        return light
+
+    def _deviations(self, spread: Self, index: Index, area: Box) -> np.ndarray:
+        """Under a curve, half of the span that one standard deviation each way is encoded to."""
+        deviations = spread._light(index, area)
+        if self.curve is LINEAR:
+            return deviations
+        light = self._light(index, area)
+        return (self._encoded(light + deviations) - self._encoded(light - deviations)) / 2
+
+    def _encoded(self, light: np.ndarray) -> np.ndarray:
+        white = self.image.white
+        return (
+            light
+            if self.curve is LINEAR
+            else white * self.curve.encode(light.astype(float) / white)
+        )
+
+    def _light(self, index: Index, area: Box) -> np.ndarray:
         light = np.zeros((self.output.size("S"), *shape_of(area)), self.output.data.dtype)
-        for block, first, values in self._parts[index]:
+        # Sorted, so that rounding does not depend on who was first.
+        parts = sorted(self._parts[index], key=lambda part: [span.start for span in part[0].kept])
+        for block, first, values in parts:
             ends = (
                 (max(a.start, b.start), min(a.stop, b.stop))
                 for a, b in zip(area, block.kept, strict=True)
@@ -94,8 +128,4 @@ class Assembly:
             if min(shape_of(common)) > 0:
                 inside, own = within(common, block.kept), slice(first, first + len(values))
                 light[own, *within(common, area)] += values[:, *inside] * block.fade(inside)
-        if self.curve is not LINEAR:
-            light[:colours] = white * self.curve.encode(light[:colours].astype(float) / white)
-        if len(light) > colours:
-            light[colours:] = self.image.plane(index)[colours:, *area]  # Alpha.
         return light

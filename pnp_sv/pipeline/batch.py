@@ -19,13 +19,15 @@ from pnp_sv.pipeline.outputs import Guard
 
 logger = logging.getLogger("pnp_sv")
 
+Extras = Callable[[Path], dict[str, Path]]
+
 
 class Job(NamedTuple):
-    """``extras`` are further outputs, such as a preview."""
+    """``extras`` are further outputs by name, such as a preview."""
 
     source: Path
     target: Path
-    extras: tuple[Path, ...]
+    extras: dict[str, Path]
 
 
 class Batch:
@@ -35,7 +37,7 @@ class Batch:
         others: Further inputs by name, such as the PSF. They are not processed.
         settings: All else that decides a result.
         suffix: The extension of the results in a folder.
-        extras: What is added to a result's name, for each further output.
+        extras: From the path of a result to those of its further outputs.
     """
 
     def __init__(
@@ -47,7 +49,7 @@ class Batch:
         settings: dict[str, Any],
         overwrite: bool = False,
         suffix: str | None = None,
-        extras: Sequence[str] = (),
+        extras: Extras = lambda target: {},
     ) -> None:
         files = images_among(sources, others.values())
         into_folder = not output.suffix or is_folder(located(output))
@@ -63,8 +65,8 @@ class Batch:
             target = output if self.single else output / _result_name(source, suffix)
             if self.single or suffix:
                 writable_format(target, settings.get("dtype"))
-            self.jobs.append(Job(source, target, tuple(Path(f"{target}{end}") for end in extras)))
-            for path in target, *self.jobs[-1].extras:
+            self.jobs.append(Job(source, target, extras(target)))
+            for path in target, *self.jobs[-1].extras.values():
                 self.guard.check(path)
                 # Without case, since some file systems ignore it.
                 if (first := taken.setdefault(path.name.casefold(), source)) != source:
@@ -90,7 +92,7 @@ class Batch:
 
         def do(job: Job) -> str:
             identity = self._common and digest(self._common, _content(job.source))
-            with self.guard.writing(job.target, *job.extras, job=identity) as done:
+            with self.guard.writing(job.target, *job.extras.values(), job=identity) as done:
                 if not done:
                     work(job)
             return "skipped" if done else "written"

@@ -83,7 +83,8 @@ class FusedTask(Task):
             frames.append(Frame(own.physics, own.given, own.background, k + 1, within))
             ys.append(task.y[None])
             weights.append(trust)
-        result = first.changed(others=tuple(frames)).solve(ys, weights=weights, callback=callback)
+        fused, wanted = first.changed(others=tuple(frames)), "uncertainty" in self.maps
+        result = fused.solve(ys, weights=weights, callback=callback, uncertainty=wanted)
 
         # The record lists every frame, and counts shifts from the corner of the whole.
         settings, present = dict(result.settings), [0, *(other.k for other in others)]
@@ -91,7 +92,9 @@ class FusedTask(Task):
             found = dict(zip(present, settings[name], strict=True))
             found |= {other.k: other.alignment.shift for other in others if name == "shifts"}
             settings[name] = [found.get(k) for k in range(len(singles))]
-        return replace(result, parts=[settings])
+        return replace(
+            result, parts=[settings], residual=result.residual[0] if frames else result.residual
+        )
 
 
 def fused_tasks(

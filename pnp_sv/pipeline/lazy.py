@@ -16,11 +16,12 @@ from distributed import get_worker, warn
 
 from pnp_sv.atomic import StrPath
 from pnp_sv.io.lazy import Box, shape_of
+from pnp_sv.notes import held_notes
 from pnp_sv.physics import Mosaic
 from pnp_sv.physics.model import described
 from pnp_sv.pipeline.blocks import Block, cut_frame, within
 from pnp_sv.pipeline.survey import Plan
-from pnp_sv.pipeline.tasks import Done, Task, held_notes, name_of, solve_task
+from pnp_sv.pipeline.tasks import Done, Task, name_of, solve_task
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.arrays import Layout
 
@@ -163,7 +164,7 @@ def _opaque(value: Any) -> Any:
 def _solve_block(solver: Solver, task: Task, folder: Path | None, key: str) -> np.ndarray:
     file = folder and task.file(folder, key)
     if file and file.exists():
-        return np.asarray(Done.load(file).image)
+        return np.asarray(Done.load(file).maps["image"])
     try:
         get_worker()
     except ValueError:  # This is the user's own process.
@@ -175,7 +176,7 @@ def _solve_block(solver: Solver, task: Task, folder: Path | None, key: str) -> n
             warn(text)  # Dask raises it in the client.
     if file:
         done.save(file)
-    return done.image
+    return done.maps["image"]
 
 
 def _faded(image: np.ndarray, block: Block, box: Box) -> np.ndarray:

@@ -19,15 +19,17 @@ from pnp_sv.filters import fill
 from pnp_sv.io import Image
 from pnp_sv.io.image import MAX_SIDE, Index
 from pnp_sv.io.lazy import shape_of
+from pnp_sv.notes import held_notes
 from pnp_sv.physics import BlurOperator, Mosaic
 from pnp_sv.physics.checks import by
 from pnp_sv.physics.model import described
 from pnp_sv.pipeline.assembly import Assembly
 from pnp_sv.pipeline.blocks import Block, cut_frame, needed_bytes
+from pnp_sv.pipeline.errors import with_stated_errors
 from pnp_sv.pipeline.fusion import check_images, fused_tasks
 from pnp_sv.pipeline.masks import map_over
 from pnp_sv.pipeline.survey import Plan
-from pnp_sv.pipeline.tasks import Shared, Task, held_notes
+from pnp_sv.pipeline.tasks import Shared, Task
 from pnp_sv.pipeline.workers import Workers
 from pnp_sv.sensor import NoDataError, PoissonGaussian, simulate
 from pnp_sv.solvers import Solver
@@ -48,6 +50,8 @@ def deblur_image(
     solver: Solver,
     *,
     weights: Any = None,
+    uncertainty: bool = False,
+    residual: Callable[[Image], object] | None = None,
     linearize: bool | None = None,
     memory: int | str | None = None,
     workers: Workers | None = None,
@@ -63,7 +67,10 @@ def deblur_image(
 
     Args:
         weights: As for `Solver.solve`, shaped as a plane, a volume or the data, or a mask `Image`.
-            Several images have one for all, or a list.
+            Several images have one for all, or a list. An image's own ``uncertainty`` gives the
+            noise and further weights.
+        uncertainty: Give the result the standard deviations of `Solver.uncertainty`.
+        residual: Is called with `Result.residual` of all planes, as an image like the first input.
         linearize: Whether the values are sRGB. By default the file says how they encode light.
         memory: A plane or volume that would take more than this is solved in blocks.
         checkpoint: A folder in which finished planes and blocks are kept. A large result is read
@@ -94,9 +101,12 @@ def deblur_image(
         solver, *singles = (own.changed(colour=False) for own in (solver, *singles))
     together = solver.together(3) if image.colours == 3 else 1
     colours = 3 if image.metadata.mosaic else together
-    readers = [
+    frames = (
         _reader(*own, together, linearize) for own in zip(images, singles, masks, strict=True)
-    ]
+    )
+    singles, readers = map(list, zip(*frames, strict=True))
+    maps = ("uncertainty",) * uncertainty + ("residual",) * bool(residual)
+    sensor = replace(image, metadata=replace(image.metadata, mosaic=None))
 
     def restored(blocks: Sequence[Block]) -> Image:
         plans, series = [], _series(image, together)
@@ -106,18 +116,25 @@ def deblur_image(
             plans.append(Plan(single, cut, read, call, single))
         alone = chain.from_iterable(map(plans[0].tasks, series))
         tasks = fused_tasks(plans, series) if solver.others else alone
-        assembly = Assembly(image, blocks, linearize, checkpoint and checkpoint.parent)
+        layouts = {
+            "image": (image, linearize),
+            "uncertainty": (image, False),
+            "residual": (sensor, False),
+        }
+        folder = checkpoint and checkpoint.parent
+        whole = {k: Assembly(own, blocks, curve, folder) for k, (own, curve) in layouts.items()}
         total, done = sum(map(len, series)) * len(blocks), 0
         chosen: dict[int, dict[str, Any]] = {}
         left_out: Counter[str] = Counter()
         for ((index, first), block), result in (workers or Workers()).run(
             solver,
-            (((part, block), task) for part, block, task in tasks),
+            (((part, block), replace(task, maps=maps)) for part, block, task in tasks),
             colours=colours,
             folder=checkpoint if total > 1 else None,
             callback=lambda step: progress((done + step.fraction) / total),
         ):
-            assembly.add(index, block, result.image, first)
+            for kind, values in result.maps.items():
+                whole[kind].add(index, block, values, first)
             if result.settings is not None:
                 channel = _channel(image, index) * image.colours + first
                 chosen[channel] = _merged(chosen.get(channel, result.settings), result.settings)
@@ -131,8 +148,13 @@ def deblur_image(
             logger.warning("%s: %s: %s%s", name or "the image", _LEFT_OUT, counts, overlap)
         settings = {"solver": type(solver).__name__, **(record or {}), "blocks": len(blocks)}
         settings |= {"volumes": True} if image.depth else {}
-        return assembly.result(
-            "deblur", settings | {"channels": [chosen[c] for c in sorted(chosen)]}
+        from_file = singles[0].given.full_weight is not None
+        settings["noise_from"] = "file" if from_file else "user" if solver.given.noise else "image"
+        settings["channels"] = [chosen[c] for c in sorted(chosen)]
+        if residual:
+            residual(Image(whole["residual"].values(), image.axes))
+        return whole["image"].result(
+            "deblur", settings, whole["uncertainty"] if uncertainty else None
         )
 
     blocks = cut_frame(solver, image.shape, colours, memory)
@@ -154,10 +176,11 @@ def deblur_image(
 
 def _reader(
     image: Image, solver: Solver, weights: Any, together: int, linearize: bool | None
-) -> Callable[[Part, Shared], Callable[[Block], Task]]:
-    """The ``read`` of a `Plan`, for parts of so many colours ``together``."""
+) -> tuple[Solver, Callable[[Part, Shared], Callable[[Block], Task]]]:
+    """The solver and the ``read`` of a `Plan`, for parts of so many colours ``together``."""
     solver.layout(np.broadcast_to(0, (1, image.colours, *image.shape)))
     trust = map_over(image, 1.0 if weights is None else weights, "weights")
+    solver, trust = with_stated_errors(image, solver, trust)
     background = map_over(image, solver.background, "background")
 
     def read(part: Part, shared: Shared, block: Block) -> Task:
@@ -171,7 +194,7 @@ def _reader(
         )
         return Task(block, _channel(image, index) + first, y, own, ground, shared)
 
-    return lambda part, shared: partial(read, part, shared)
+    return solver, lambda part, shared: partial(read, part, shared)
 
 
 def _for_operator(image: Image, physics: Any) -> Image:

@@ -1,13 +1,11 @@
 """One block of a plane or volume: the work that a worker gets, and that survives a restart."""
 
 import json
-import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, is_dataclass
-from functools import cache
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, is_dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,6 +36,7 @@ class Task:
     """``y`` holds the solved pixels of ``block`` as ``(1 or 3, *space)``, in linear light.
 
     ``channel`` picks the PSFs of a gray plane. ``shared`` takes the place of the solver's own.
+    ``maps`` names what is wanted of the `Result` besides the image.
     """
 
     block: Block
@@ -46,6 +45,7 @@ class Task:
     weights: Any
     background: Any
     shared: Shared
+    maps: tuple[str, ...] = field(default=(), kw_only=True)
 
     def solver(self, common: Solver) -> tuple[Solver, Any]:
         """A copy of the ``common`` solver for this block, and the weights to solve it with."""
@@ -63,33 +63,40 @@ class Task:
 
     def solve(self, common: Solver, callback: Callable[[Progress], object] | None = None) -> Result:
         solver, weights = self.solver(common)
-        return solver.solve(self.y[None], weights=weights, callback=callback)
+        wanted = "uncertainty" in self.maps
+        return solver.solve(self.y[None], weights=weights, callback=callback, uncertainty=wanted)
 
     def file(self, folder: Path, solver_key: str) -> Path:
         return folder / f"{digest(solver_key, vars(self))}.block"
 
 
 class Done(NamedTuple):
-    """The kept pixels, and the settings that were chosen, if there was anything to solve."""
+    """The kept pixels of the image and of any further maps, by name.
 
-    image: Any
+    ``settings`` are those that were chosen, if there was anything to solve.
+    """
+
+    maps: dict[str, Any]
     settings: dict[str, Any] | None
 
     def save(self, file: Path) -> None:
-        save_tensors(file, "block", {"image": torch.from_numpy(self.image)}, {"of": self.settings})
+        tensors = {name: torch.from_numpy(values) for name, values in self.maps.items()}
+        save_tensors(file, "block", tensors, {"of": self.settings})
 
     @classmethod
     def load(cls, file: Path) -> "Done":
         """The pixels stay in the file until they are asked for."""
 
-        def read(box: Box) -> np.ndarray:
+        def read(name: str, box: Box) -> np.ndarray:
             with opened(file, "block") as (content, _):
-                return content.get_slice("image")[box].numpy().copy()
+                return content.get_slice(name)[box].numpy().copy()
 
         with opened(file, "block") as (content, saved):
-            image = content.get_slice("image")
-            shape, dtype = tuple(image.get_shape()), image[:1, :1, :1].numpy().dtype
-        return cls(LazyArray(shape, dtype, read), saved["of"])
+            parts = {name: content.get_slice(name) for name in list(content.keys())}
+            kinds = {
+                k: (tuple(v.get_shape()), v[:1, :1, :1].numpy().dtype) for k, v in parts.items()
+            }
+        return cls({k: LazyArray(*v, partial(read, k)) for k, v in kinds.items()}, saved["of"])
 
 
 @torch.no_grad()
@@ -102,25 +109,13 @@ def solve_task(
             result = task.solve(common, callback)
     except NoDataError:
         kept = task.block.trim(task.y)
-        return Done(kept.repeat(3, 0) if isinstance(common.physics, Mosaic) else kept.copy(), None)
-    return Done(task.block.trim(result.image[0]).copy(), json.loads(as_json(result.settings)))
-
-
-@contextmanager
-def held_notes(beginning: str = "") -> Iterator[list[tuple[int, str]]]:
-    """Keep back this thread's messages of that ``beginning``, with their levels."""
-    notes, thread, logger = [], threading.get_ident(), logging.getLogger("pnp_sv")
-
-    def passes(record: logging.LogRecord) -> bool:
-        if held := record.thread == thread and record.getMessage().startswith(beginning):
-            notes.append((record.levelno, record.getMessage()))
-        return not held
-
-    logger.addFilter(passes)
-    try:
-        yield notes
-    finally:
-        logger.removeFilter(passes)
+        image = kept.repeat(3, 0) if isinstance(common.physics, Mosaic) else kept.copy()
+        unknown = {"uncertainty": np.nan * image, "residual": np.nan * kept}
+        return Done({"image": image} | {name: unknown[name] for name in task.maps}, None)
+    maps = {
+        name: task.block.trim(getattr(result, name)[0]).copy() for name in ("image", *task.maps)
+    }
+    return Done(maps, json.loads(as_json(result.settings)))
 
 
 @cache

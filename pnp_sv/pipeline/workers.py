@@ -9,7 +9,8 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from pnp_sv.pipeline.tasks import Done, Task, held_notes, name_of, solve_task
+from pnp_sv.notes import held_notes
+from pnp_sv.pipeline.tasks import Done, Task, name_of, solve_task
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.results import Progress
 

@@ -1,33 +1,25 @@
 """A suite's results as one HTML page that needs no other file."""
 
-import base64
-import io
 from collections.abc import Iterator
-from html import escape
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import PIL.Image
-from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from pnp_sv.atomic import atomic
 from pnp_sv.evaluation.ranking import Standing, ranking
 from pnp_sv.evaluation.results import Case, Results, grouped
 from pnp_sv.reports.figures import mosaic
-from pnp_sv.reports.tables import Table, as_csv, as_markdown, tables
+from pnp_sv.reports.pages import coloured, page, picture, plot, table, tag
+from pnp_sv.reports.tables import as_csv, as_markdown, tables
 
 OUTPUTS = ("results.csv", "results.md", "report.html")
 _SHOWN_IMAGES, _RINGS, _TOP_ERROR, _MOST_STRETCH = 2, 10, 0.15, 20
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; padding: 0 1em; max-width: 90em }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .2em .8em; text-align: left; border-bottom: 1px solid #ddd }
 .row { display: flex; gap: 8px; overflow-x: auto }
 figure { margin: 0 0 1em; flex: 0 0 256px; overflow-wrap: anywhere }
 figure img { display: block; width: 256px; margin-top: 4px }
-.plot { max-width: 100% }
 """
 
 
@@ -38,17 +30,13 @@ def write_reports(results: Results, folder: Path) -> None:
 
 
 def as_html(results: Results) -> str:
-    title = escape(results.suite.name)
-    body = [f"<h1>{title}</h1><p>{escape(results.suite.notes)}</p>", *map(_table, tables(results))]
+    body = [tag("h1", results.suite.name) + tag("p", results.suite.notes)]
+    body += [tag("h2", own.title) + table(own.header, own.rows) for own in tables(results)]
     if standings := ranking(results):
         body.insert(2, _ranking_plot(standings))
     for (true,), cases in grouped(results.cases, "true").items():
-        body += [f"<h2>{escape(true)}</h2>", *_pictures(results, true, cases)]
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width">'
-        f"<title>{title}</title><style>{_STYLE}</style>\n" + "\n".join(body) + "</html>\n"
-    )
+        body += [tag("h2", true), *_pictures(results, true, cases)]
+    return page(results.suite.name, body, _STYLE)
 
 
 def _pictures(results: Results, true: str, cases: list[Case]) -> Iterator[str]:
@@ -57,21 +45,13 @@ def _pictures(results: Results, true: str, cases: list[Case]) -> Iterator[str]:
     yield f"<h3>PSFs {where}</h3>"
     grids = {name: grid for (of, name), grid in results.psfs.items() if of == true}
     fields = {name: mosaic(_stretched(grid, aspect)) for name, grid in grids.items()}
-    yield _row(_figure(n, _coloured(np.sqrt(f.clip(0)))) for n, f in fields.items())
+    yield _row(_figure(n, coloured(np.sqrt(f.clip(0)))) for n, f in fields.items())
     views = " Each picture is the middle XY plane over the middle XZ section." * volumes
     for (noise,), same in grouped(cases, "noise").items():
         yield f"<h3>Noise {noise:g}</h3><p>Errors are shown from 0 to {_TOP_ERROR}.{views}</p>"
         for shown in list(grouped(same, "image").values())[:_SHOWN_IMAGES]:
             yield _row(_side_by_side([case for case in shown if not case.repeat], aspect))
         yield _error_plot(same, volumes)
-
-
-def _table(table: Table) -> str:
-    def line(tag: str, cells: list[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    rows = "".join(line("td", row) for row in table.rows)
-    return f"<h2>{table.title}</h2><table>{line('th', table.header)}{rows}</table>"
 
 
 def _row(figures: Iterator[str]) -> str:
@@ -85,8 +65,8 @@ def _label(case: Case) -> str:
 def _side_by_side(cases: list[Case], aspect: float) -> Iterator[str]:
     yield _figure(cases[0].image, np.moveaxis(_flat(cases[0].pictures()[1], aspect), 0, -1))
     for case in cases:
-        result, sharp = (_flat(picture, aspect) for picture in case.pictures())
-        error = _coloured(abs(result - sharp).mean(0) / _TOP_ERROR)
+        result, sharp = (_flat(image, aspect) for image in case.pictures())
+        error = coloured(abs(result - sharp).mean(0) / _TOP_ERROR)
         yield _figure(f"{_label(case)}: {case.psnr:.2f} dB", np.moveaxis(result, 0, -1), error)
 
 
@@ -106,18 +86,9 @@ def _stretched(images: np.ndarray, factor: float) -> np.ndarray:
     return images[..., np.arange(count) * rows // count, :]
 
 
-def _coloured(values: np.ndarray) -> np.ndarray:
-    return colormaps["magma"].with_extremes(bad="white")(values)[..., :3]
-
-
 def _figure(caption: str, *images: np.ndarray) -> str:
-    tags = []
-    for image in images:
-        picture = PIL.Image.fromarray(np.uint8(np.round(255 * image.clip(0, 1))).squeeze())
-        picture.thumbnail((768, 768))
-        picture.save(file := io.BytesIO(), "WEBP", quality=92)
-        tags.append(f'<img alt="{escape(caption)}" src="{_embedded(file, "webp")}">')
-    return f"<figure><figcaption>{escape(caption)}</figcaption>{''.join(tags)}</figure>"
+    tags = (picture(image, caption, lossy_side=768) for image in images)
+    return f"<figure>{tag('figcaption', caption)}{''.join(tags)}</figure>"
 
 
 def _ranking_plot(standings: list[Standing]) -> str:
@@ -167,9 +138,4 @@ def _plot(figure: Figure, description: str, labels: list[str], **style: Any) -> 
     legend = figure.legend(lines, labels, loc="outside right upper", frameon=False, **style)
     for text in legend.get_texts():
         text.set_parse_math(False)  # Labels hold users' names.
-    figure.savefig(file := io.BytesIO(), format="png", dpi=100)
-    return f'<img class="plot" alt="{description}" src="{_embedded(file, "png")}">'
-
-
-def _embedded(file: io.BytesIO, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+    return plot(figure, description)

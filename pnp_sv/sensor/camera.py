@@ -52,7 +52,12 @@ class Camera:
     full_weight: float = 1.0
 
 
-def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen: bool) -> Camera:
+def fit_camera(
+    samples: Sequence[Sample],
+    noise: PoissonGaussian | None,
+    screen: bool,
+    full_weight: float | None = None,
+) -> Camera:
     """Without ``screen``, only the noise is sought, and one that is given is used as given."""
     given = noise or PoissonGaussian(0)
     stripes = tuple(
@@ -60,6 +65,7 @@ def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen:
         for axis in space(samples[0].y)
         if screen
     )
+    weights = np.concatenate([sample.weights[sample.weights > 0] for sample in samples])
     camera = Camera(
         noise=given,
         stripes=stripes,
@@ -67,7 +73,7 @@ def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen:
         darkness=given.offset,
         saturation=min(sample.saturation for sample in samples),
         operator_error=operator_error.stated(samples) if screen or noise is None else 0.0,
-        full_weight=float(np.median(np.concatenate([s.weights[s.weights > 0] for s in samples]))),
+        full_weight=full_weight or float(np.median(weights)),
     )
     if noise is not None and not screen:
         return camera
@@ -94,11 +100,13 @@ def fit_camera(samples: Sequence[Sample], noise: PoissonGaussian | None, screen:
         white = max(rounding, float(np.median([sample.blocking for sample in samples])) ** 2)
         camera = _with_noise(camera, fit, darkest, float(blocks.levels.mean()), white)
     else:
-        if excess := _unexplained(blocks, noise.variance(darkest + blocks.levels)):
-            noise = replace(noise, read_noise=(noise.read_noise**2 + excess) ** 0.5)
+        # Pixels of little weight are known to be noisier.
+        noisiest = camera.full_weight / float(np.quantile(weights, 0.1))
+        if excess := _unexplained(blocks, noisiest * noise.variance(darkest + blocks.levels)):
+            noise = replace(noise, read_noise=(noise.read_noise**2 + excess / noisiest) ** 0.5)
             logger.warning("the image has more noise than was given, by at least %.3g", excess**0.5)
             camera = replace(camera, noise=noise)
-        terms = Terms(float(noise.variance(np.array(darkest))), noise.gain)
+        terms = Terms(noisiest * float(noise.variance(np.array(darkest))), noisiest * noise.gain)
         fit, white = fit_spectra(blocks, terms, ()), 0.0
     if seek_offset:
         # The flat field has lines too, and taking out stripes may have weakened them.

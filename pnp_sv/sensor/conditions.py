@@ -53,13 +53,14 @@ class Given:
     """What is known beforehand. `Solver` documents the user's part.
 
     The frames of a series are given their common ``camera``, and the blocks of a frame their
-    common ``scale`` too.
+    common ``scale`` too. ``full_weight`` is as in `Camera`, and by default the median weight.
     """
 
     noise: PoissonGaussian | None = None
     saturation: float | None = None
     screen: bool = True
     data_range: tuple[float, float] | None = None
+    full_weight: float | None = None
     camera: Camera | None = None
     scale: Scale | None = None
 
@@ -67,7 +68,7 @@ class Given:
 @torch.no_grad()
 def estimate(samples: Sequence[Sample], given: Given) -> Conditions:
     """Fit the model of a measurement to ``samples``, for all that is not ``given``."""
-    camera = given.camera or fit_camera(samples, given.noise, given.screen)
+    camera = given.camera or fit_camera(samples, given.noise, given.screen, given.full_weight)
     readings = ((sample, read(sample, camera)) for sample in samples)
     views = ((s, reading, s.model, torch.from_numpy(reading.picture)) for s, reading in readings)
     return Conditions(camera, given.scale or scale_of(views, camera, given.data_range))
@@ -98,7 +99,7 @@ def scale_of(
         least, most, peak = map(scalar, (smoothed.min(), smoothed.max(), picture.max()))
         ends += [least, max(peak - 5 * noise, most)]
         reliefs.append(scalar(relief.max() - relief.min()) + ends[-1] - most)
-        variances.append(reading.grain[used] * camera.full_weight / sample.weights[used])
+        variances.append((reading.grain * sample.usual_weight)[used] / sample.weights[used])
         floors.append(_floor(sample, camera))
         if used.ndim == 4 and model.carries_light:
             floors[-1] = max(floors[-1], camera.offset + _ground(sample, reading, model, picture))

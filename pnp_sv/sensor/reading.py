@@ -23,7 +23,7 @@ class Reading:
     Attributes:
         light: The measurement without its offset, background, stripes and points.
         picture: The same as a picture of the scene: flat-fielded, and smooth under the points.
-        noise: The variance of the sensor's noise.
+        noise: The variance of the sensor's noise, over the user's weight around the pixel.
         variance: That of the noise and of all that the operator gets wrong.
         grain: The ``variance`` that the extended light would have without the points.
     """
@@ -37,10 +37,11 @@ class Reading:
 
 def read(sample: Sample, camera: Camera) -> Reading:
     model, stars = sample.model, sample.starlight
+    noisiness = camera.full_weight / sample.usual_weight
 
     def noise_at(level: np.ndarray) -> np.ndarray:
         # Even a pixel that caught no photon may expect a fraction of one.
-        return np.maximum(camera.noise.variance(level), 0.1 * camera.noise.gain**2)
+        return noisiness * np.maximum(camera.noise.variance(level), 0.1 * camera.noise.gain**2)
 
     light = sample.without_stripes(camera.stripes) - camera.offset - sample.background - stars
     ground = light

@@ -63,7 +63,7 @@ def with_faint_light(problem: Problem, x: Tensor, has_points: bool) -> Tensor:
 
 
 def _excess(heights: Tensor, spot_area: float) -> Tensor:
-    """That of peaks over dips, in its standard deviations. Noise and texture have as many of each."""
+    """That of peaks over dips, in standard deviations. Noise and texture have as many of each."""
     bright, dark = (_ramp(sign * heights, *_FAINT).sum() for sign in (1, -1))
     top = spot_area / 16  # The pixels at the top of a chance peak.
     texture = (dark - _BY_CHANCE * heights.numel()).clamp_min(0)
@@ -72,7 +72,7 @@ def _excess(heights: Tensor, spot_area: float) -> Tensor:
 
 
 def _deblurred(problem: Problem, residual: Tensor, width: float) -> Tensor:
-    """The scene of a residual, to a Gaussian of this ``width``. Frames share it by their weights."""
+    """The scene of a residual, to a Gaussian of this ``width``. Frames share it by weight."""
     model = problem.model
     trust = problem.weights if problem.grain is None else problem.weights * problem.grain**2
     trust = trust.expand_as(residual).unflatten(1, (problem.frames, -1))

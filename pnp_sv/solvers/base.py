@@ -5,10 +5,11 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
-from itertools import chain, product
+from itertools import chain, count, product
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch import Tensor
 from pnp_sv.channels import repeats_gray
 from pnp_sv.devices import has_double, pick_device
 from pnp_sv.gradients import change, plain, wants_gradient
+from pnp_sv.notes import held_notes
 from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.model import described, model_of
 from pnp_sv.physics.mosaic import Mosaic
@@ -30,6 +32,7 @@ from pnp_sv.solvers.numbers import NOISIEST, number
 from pnp_sv.solvers.problem import Problem, rms
 from pnp_sv.solvers.results import Progress, Record, Result, Step
 from pnp_sv.solvers.tracking import Tracked
+from pnp_sv.solvers.uncertainty import DRAWS, deviation
 
 logger = logging.getLogger("pnp_sv")
 
@@ -131,37 +134,64 @@ class Solver(ABC):
         """The restored image: floats of the same kind, layout and units as ``y``."""
         return self.solve(y, weights=weights).image
 
+    def uncertainty(self, y: Any, *, weights: Any = None) -> Any:
+        """A standard deviation for each pixel of `reconstruct`'s image, in its layout and units.
+
+        It covers the noise, and the detail that the blur and the prior have lost. It takes about
+        five solves. For the image too, use ``solve(y, uncertainty=True)``.
+        """
+        with torch.no_grad():
+            return self.solve(y, weights=weights, uncertainty=True).uncertainty
+
     def solve(
-        self, y: Any, *, weights: Any = None, callback: Callable[[Progress], object] | None = None
+        self,
+        y: Any,
+        *,
+        weights: Any = None,
+        callback: Callable[[Progress], object] | None = None,
+        uncertainty: bool = False,
     ) -> Result:
         """Restore ``y``, and report how it went.
 
         ``weights`` is a mask, or each pixel's trust: its noise variance is divided by its weight
-        over the median one, and 0 leaves it out. ``callback`` is called after each iteration.
+        over the median one, and 0 leaves it out. ``callback`` is called after each iteration, also
+        of the further solves that ``uncertainty`` takes.
 
         If y is a tensor, the image carries the gradients of y, the operator and the prior.
         """
         started, ys = time.perf_counter(), measured(y, self.others)
+        asked: dict[str, Any] = {"weights": weights, "callback": callback}
         if torch.is_grad_enabled() and not self._carries_gradients(ys):
             with torch.no_grad():
-                return self.solve(y, weights=weights, callback=callback)
+                return self.solve(y, uncertainty=uncertainty, **asked)
         layouts = [frame.layout(own) for frame, own in zip(self.frames(), ys, strict=True)]
         batch, channels = layouts[0].counts
         # The blocks of a frame come with a camera, and keep the choice that was made for it.
         in_colour = self.colour and channels == 3 and self.given.camera is None
         if in_colour and repeats_gray(layouts[0].pack(ys[0])):
-            return self.changed(colour=False).solve(y, weights=weights, callback=callback)
-        count = batch * channels // self.together(channels)
-        history, maps, parts, changes = [], [], [], []
+            return self.changed(colour=False).solve(y, uncertainty=uncertainty, **asked)
+        solves = batch * channels // self.together(channels) * (1 + DRAWS * uncertainty)
+        stages, history, maps, parts, changes, spreads = count(), [], [], [], [], []
+
+        def run(measurement: Measurement | Fusion, part: int, problem: Problem) -> Progress:
+            stage = next(stages), solves
+            for progress in self._run(measurement, problem, part, stage, started):
+                if problem is measurement.problem:
+                    history.append(Record(*(getattr(progress, f.name) for f in fields(Record))))
+                if callback is not None:
+                    callback(progress)
+            return progress
+
+        def again(measurement: Measurement | Fusion, part: int, problem: Problem) -> Tensor:
+            with held_notes():  # The first solve has said all that there is to say.
+                return run(measurement, part, problem).step.x
+
         for index, measurement in enumerate(self.measurements(y, weights)):
             settings = measurement.settings() | self.describe()
             if left_out := settings["left_out"]:
                 counts = ", ".join(f"{n} {cause}" for cause, n in left_out.items())
                 logger.warning("pixels left out of the fit: %s", counts)
-            for progress in self._run(measurement, index, count, started):
-                history.append(Record(*(getattr(progress, field.name) for field in fields(Record))))
-                if callback is not None:
-                    callback(progress)
+            progress = run(measurement, index, measurement.problem)
             step = progress.step
             x = measurement.conserved(step.x)
             if isinstance(measurement, Measurement) and x.requires_grad:
@@ -172,16 +202,25 @@ class Solver(ABC):
             outcome = {"iterations": progress.iteration, "converged": converged}
             outcome["applications"] = measurement.problem.model.tally["applications"]
             parts.append(settings | {k: plain(v) for k, v in step.settings.items()} | outcome)
+            if uncertainty:
+                spreads.append(deviation(measurement, step.x, partial(again, measurement, index)))
+
+        def unpacked(layout: Layout, *planes: np.ndarray) -> Any:
+            return layout.unpack(np.concatenate(planes).reshape(batch, -1, *planes[0].shape[1:]))
+
         wanted = [layouts[0], *(layout for layout in layouts for _ in range(2))]
-        image, *over_sensors = (
-            layout.unpack(np.concatenate(planes).reshape(batch, -1, *planes[0].shape[1:]))
-            for layout, *planes in zip(wanted, *maps, strict=True)
-        )
+        image, *over_sensors = map(unpacked, wanted, *maps)
         if changes:
             joined = torch.cat(changes).unflatten(0, (batch, -1))
             image = image + layouts[0].arranged(joined).to(image)
         residual, unused = (over_sensors[::2], over_sensors[1::2]) if self.others else over_sensors
-        return Result(image, residual, unused, history, all(p["converged"] for p in parts), parts)
+        converged = all(part["converged"] for part in parts)
+        spread = unpacked(layouts[0], *spreads) if uncertainty else None
+        return Result(image, residual, unused, history, converged, parts, spread)
+
+    def solved(self, problem: Problem) -> Tensor:
+        """The algorithm's last estimate."""
+        return deque(self._steps(problem), 1)[0][0].x
 
     def measurements(self, y: Any, weights: Any = None) -> Iterator[Measurement | Fusion]:
         """Each part of ``y`` that is solved on its own, with all that is known of it."""
@@ -200,8 +239,8 @@ class Solver(ABC):
         if not self.others:
             found = chain.from_iterable(read)
             return self._tracked(found, ys[0]) if self._carries_gradients(ys) else found
-        count = math.prod(counts[0]) // self.together(counts[0][1])
-        return fused(read, count, self.others, self.given.data_range is not None)
+        total = math.prod(counts[0]) // self.together(counts[0][1])
+        return fused(read, total, self.others, self.given.data_range is not None)
 
     def frames(self) -> list[Self]:
         """A solver for each frame alone."""
@@ -305,24 +344,22 @@ class Solver(ABC):
             yield Tracked(**settings, y=own, learning=model, given=self.given) if wanted else part
 
     def _run(
-        self, measurement: Measurement | Fusion, part: int, parts: int, started: float
+        self,
+        measurement: Measurement | Fusion,
+        problem: Problem,
+        part: int,
+        stage: tuple[int, int],
+        started: float,
     ) -> Iterator[Progress]:
+        """``stage`` is the place of this solve among all of the call, and their number."""
+
         def scene(x: Tensor) -> np.ndarray:
             return measurement.scene(measurement.conserved(x))
 
-        problem = measurement.problem
-        budget = self.iterations or self.budget(problem)
         # A mosaic's holes do not count.
         unit = plain(measurement.unit) / float(problem.model.sites.mean()) ** 0.5
-        for iteration, step in enumerate(self.iterate(problem), 1):
-            if not all(abs(end) < _DIVERGED for end in step.x.detach().aminmax()):
-                raise DivergenceError(
-                    f"{type(self).__name__} diverged at iteration {iteration}. Likely causes: a "
-                    "prior that returns NaN or amplifies its input, too long a step, or an "
-                    "A_adjoint that is not the transpose of A (see check_operator)"
-                )
+        for iteration, (step, done) in enumerate(self._steps(problem), 1):
             residual = problem.residual(step.x) if step.residual is None else step.residual
-            last = step.converged or iteration >= budget
             yield Progress(
                 part=part,
                 iteration=iteration,
@@ -330,9 +367,22 @@ class Solver(ABC):
                 objective=step.objective,
                 inner_steps=problem.model.tally["inner_steps"],
                 seconds=time.perf_counter() - started,
-                fraction=(part + (1 if last else iteration / budget)) / parts,
+                fraction=(stage[0] + done) / stage[1],
                 step=step,
                 estimate=partial(scene, step.x),
             )
+
+    def _steps(self, problem: Problem) -> Iterator[tuple[Step, float]]:
+        """Each step of the algorithm, with the share of its work that is done."""
+        budget = self.iterations or self.budget(problem)
+        for iteration, step in enumerate(self.iterate(problem), 1):
+            if not all(abs(end) < _DIVERGED for end in step.x.detach().aminmax()):
+                raise DivergenceError(
+                    f"{type(self).__name__} diverged at iteration {iteration}. Likely causes: a "
+                    "prior that returns NaN or amplifies its input, too long a step, or an "
+                    "A_adjoint that is not the transpose of A (see check_operator)"
+                )
+            last = step.converged or iteration >= budget
+            yield step, 1 if last else iteration / budget
             if last:
                 return

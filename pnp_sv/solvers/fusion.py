@@ -231,11 +231,19 @@ class Fusion:
         return x + self.model.lift(first.sample.model.crop(first.balanced(own) - own))
 
     def scene(self, x: Tensor) -> np.ndarray:
-        first, causes = self.frames[0], self.frames[0].sample.left_out
-        if "blank" in causes:  # Such a region keeps its value only where no frame sees it.
-            causes = causes | {"blank": causes["blank"] & ~self.seen}
-            first = replace(first, sample=replace(first.sample, left_out=causes))
-        return first.scene(self.model.own(0, x))
+        return self._shown.scene(self.model.own(0, x))
+
+    @property
+    def untouched(self) -> np.ndarray:
+        return self._shown.untouched
+
+    @property
+    def strength(self) -> float:
+        return self.measurements[0].strength
+
+    @property
+    def resolution(self) -> float:
+        return self.measurements[0].resolution
 
     def over_sensors(self, x: Tensor) -> list[tuple[np.ndarray, np.ndarray]]:
         """Pixels that lie beyond the first frame count as left out."""
@@ -258,6 +266,15 @@ class Fusion:
             found["gains"][k], found["offsets"][k] = (v.squeeze().tolist() for v in (gain, offset))
         left_out = sum((Counter(own["left_out"]) for own in each), Counter())
         return self.frames[0].settings() | found | {"left_out": dict(left_out), "frames": each}
+
+    @cached_property
+    def _shown(self) -> Measurement:
+        """The first frame, whose blank regions keep their value only where no frame sees them."""
+        first, causes = self.frames[0], self.frames[0].sample.left_out
+        if "blank" not in causes:
+            return first
+        causes = causes | {"blank": causes["blank"] & ~self.seen}
+        return replace(first, sample=replace(first.sample, left_out=causes))
 
     @property
     def _low(self) -> float:

@@ -28,7 +28,8 @@ _SMALLEST_SIGMA, _FAR_BELOW = 1e-5, -100.0
 _HEAVIEST = 50
 # The error that a faster operator may have, as a share of the quietest pixel's noise.
 _NEGLIGIBLE = 0.03
-_FWHM = 2.355  # That of a Gaussian, in standard deviations.
+#: That of a Gaussian, in standard deviations.
+FWHM = 2.355
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +89,7 @@ class Measurement:
         def relative(variance: np.ndarray) -> np.ndarray:
             return np.maximum((variance + least) / typical, 1 / _HEAVIEST)
 
-        trust = sample.weights / camera.full_weight
+        trust = sample.weights / sample.usual_weight
         weights = trust / relative(reading.variance)
         grain = np.sqrt(relative(reading.grain))
         varies = model.carries_light and np.ptp(grain) > 1e-6
@@ -134,19 +135,26 @@ class Measurement:
         if self.sample.points is not None:
             x = x + self.sample.points / self.unit
         if self.resolution:
-            x = through(partial(smooth, width=self.resolution / _FWHM), x[0])[None]
+            x = through(partial(smooth, width=self.resolution / FWHM), x[0])[None]
         return self.scale.low + self.span * self.model.crop(x)[0].cpu().double()
 
     def scene(self, x: Tensor) -> np.ndarray:
         """The user's image of a solution ``x``."""
-        sample, model, image = self.sample, self.model, self.restored(x).detach().numpy()
-        if "blank" in sample.left_out and image.shape == sample.raw.shape:
-            # A line can be bridged. Anything wider keeps its value, so that nothing is invented.
-            blank = model.merged(sample.left_out["blank"])
-            wide = ndimage.grey_opening(blank, (1,) + (4,) * (image.ndim - 1))
-            wide = ndimage.binary_propagation(wide, mask=blank)
-            image = np.where(wide, sample.raw, image)
-        return image
+        image = self.restored(x).detach().numpy()
+        return np.where(self.untouched, self.sample.raw, image) if self.untouched.any() else image
+
+    @cached_property
+    def untouched(self) -> np.ndarray:
+        """A blank line can be bridged. Anything wider keeps its value, so nothing is invented."""
+        sample = self.sample
+        if (
+            "blank" not in sample.left_out
+            or self.model.crop(self.model.ones).shape[1:] != sample.raw.shape
+        ):
+            return np.array(False)
+        blank = self.model.merged(sample.left_out["blank"])
+        wide = ndimage.grey_opening(blank, (1,) + (4,) * (blank.ndim - 1))
+        return ndimage.binary_propagation(wide, mask=blank)
 
     def over_sensors(self, x: Tensor) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each frame, of which there is one here, its `judged` residual."""

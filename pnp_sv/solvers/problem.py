@@ -1,16 +1,17 @@
 """One image's inverse problem in standard units, which is all that an algorithm sees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
 from pnp_sv.denoisers.prior import Denoiser
-from pnp_sv.devices import sent
+from pnp_sv.devices import normal, sent
 from pnp_sv.gradients import interpolated, recomputed, refuse_gradient, scalar
 from pnp_sv.physics.data_step import Solution, conjugate_gradients, ratio
 from pnp_sv.physics.model import Model
@@ -18,6 +19,7 @@ from pnp_sv.physics.power import Linear
 
 _MOST_STEPS = 60
 _MOST_PLAIN_STEPS = 200
+_LEAST_WEIGHT = 1e-4  # No simulated pixel is noisier than this weight says.
 # Fitted on CID22's photographs: the variance of brightness, the share of it that colour has in the
 # finest detail, and the frequency, in cycles a pixel, at which that share is halfway to 1.
 _BRIGHTNESS, _FINE_COLOUR, _COLOUR_CORNER = 0.8, 0.15, 0.13
@@ -75,6 +77,24 @@ class Problem:
     def censored(self, residual: Tensor) -> Tensor:
         """A clipped pixel that gets at least its value has no residual."""
         return residual if self.clipped is None else residual * ~(self.clipped & (residual < 0))
+
+    def drawn(self, x: Tensor, sigma: float, rng: np.random.Generator) -> Self:
+        """The problem of another measurement of the scene ``x``, with a typical noise of ``sigma``.
+
+        Pixels that are left out or clipped stay as they are.
+        """
+        model, used = self.model, (self.weights > 0).expand_as(self.y)
+        used = used if self.clipped is None else used & ~self.clipped
+        noise = sigma * normal(rng, self.y) * self.weights.clamp_min(_LEAST_WEIGHT).rsqrt()
+        change = used * (model.A(x) + noise - self.y)
+        # The first guess is smooth where the pixels have little weight, and stays so.
+        trust = self.weights if self.grain is None else self.weights * self.grain**2
+        shown = model.array(change * trust.clamp_max(1) / model.flat.clamp_min(0.05))
+        return replace(self, y=self.y + change, start=self.started(model.interpolated(shown)))
+
+    def started(self, change: np.ndarray) -> Tensor:
+        """The first guess for a measurement that differs by this map over the sensor."""
+        return self.start + self.model.lift(self.model.tensor(change))
 
     def weights_at(self, residual: Tensor) -> Tensor:
         """The ``weights``, without the clipped pixels that a `censored` residual satisfies."""

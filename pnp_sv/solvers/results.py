@@ -58,6 +58,7 @@ class Result:
         residual: y − A x over the standard deviation of the noise, in the layout of y. It is NaN
             where a pixel was left out.
         left_out: Those pixels: masked, missing, clipped or faulty.
+        uncertainty: If it was asked for, the standard deviation of each pixel of the image.
     """
 
     image: Any
@@ -66,6 +67,7 @@ class Result:
     history: list[Record]
     converged: bool
     parts: list[dict[str, Any]]
+    uncertainty: Any = None
 
     @property
     def settings(self) -> dict[str, Any]:

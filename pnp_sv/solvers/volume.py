@@ -12,11 +12,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pnp_sv.denoisers.prior import Denoiser, as_prior
 from pnp_sv.devices import sent
+from pnp_sv.filters import smooth
 from pnp_sv.gradients import recomputed, scalar
 from pnp_sv.physics.boundary import ending
 from pnp_sv.physics.data_step import dot, ratio
@@ -62,6 +64,9 @@ class VolumeProblem(Problem):
 
     def around(self, z: Tensor) -> Self:
         return replace(self, centre=z)
+
+    def started(self, change: np.ndarray) -> Tensor:
+        return super().started(smooth(change, 1)).maximum(self.lower)
 
     def spread(self, power: float = 1.0) -> Tensor:
         return self._variance.sqrt()

@@ -85,7 +85,7 @@ def many_extensions(path, first):
     science = (fits.PrimaryHDU if first else fits.ImageHDU)(GRAY)
     science.name = "SCI"
     others = [
-        fits.CompImageHDU(RNG.random((10, 11)), name="ERR"),
+        fits.CompImageHDU(RNG.random((10, 11)), name="FLAT"),
         fits.BinTableHDU.from_columns([column]),
     ]
     hdus = [science, *others] if first else [fits.PrimaryHDU(), others[0], science, others[1]]

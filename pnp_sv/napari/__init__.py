@@ -1,0 +1,1 @@
+"""The napari plugin. Its form spells out a command, and the command's own code does the work."""

@@ -1,0 +1,147 @@
+"""`deblur --uncertainty`, and files that state their own errors."""
+
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+from astropy.io import fits
+from astropy.nddata import CCDData, InverseVariance
+from PIL import ImageCms
+from scipy import ndimage
+
+import pnp_sv as ps
+from pnp_sv.evaluation import psnr
+from tests.helpers import blurred, gaussian, photo
+
+SHARP, PSF = 1000 * photo(96), gaussian(13, 1.3)
+LIGHT, GRAIN = blurred(SHARP, PSF), np.random.default_rng(0).standard_normal(SHARP.shape)
+Y = np.float32(LIGHT + 5 * GRAIN)
+ERRORS = np.where(np.arange(96) < 48, 3.0, 40.0) * np.ones((96, 1))
+UNEVEN = np.float32(LIGHT + ERRORS * GRAIN)
+
+
+@pytest.fixture
+def deblur(run):
+    np.save("psf.npy", PSF)
+    return lambda source, target, *more: run(
+        "deblur", source, "--psf", "psf.npy", "-o", target, *more
+    )
+
+
+def write(path, *extensions, **cards):
+    hdus = [fits.ImageHDU(data, fits.Header(cards), name=name) for name, data in extensions]
+    fits.HDUList([fits.PrimaryHDU(), *hdus]).writeto(path)
+
+
+def names(path):
+    with fits.open(path) as file:
+        return [hdu.name for hdu in file]
+
+
+@pytest.mark.parametrize("target", ["x.fits", "x.fits.fz", "x.fits.gz", "x.png"])
+def test_the_uncertainty_is_the_solvers_in_err_or_beside_the_result(deblur, target):
+    fits.writeto("y.fits", Y, fits.Header({"BUNIT": "adu"}))
+    deblur("y.fits", target, "--uncertainty")
+    expected = ps.DPIR(ps.ShiftVaryingBlur(PSF, Y.shape)).uncertainty(Y)
+    if target == "x.png":
+        found = ps.read_image("x.png.uncertainty.tif").data
+    else:
+        found = fits.getdata(target, "ERR")
+        assert fits.getval(target, "BUNIT", "ERR") == "adu"
+        np.testing.assert_array_equal(ps.read_image(target).uncertainty, found)
+        assert not list(Path().glob("*.tif"))
+    np.testing.assert_allclose(found, expected, rtol=0.01)
+
+
+def test_under_a_curve_it_is_in_the_encoded_values(deblur):
+    def encoded(light):
+        return 255 * (1.055 * light ** (1 / 2.4) - 0.055)
+
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    truth = np.dstack([SHARP, SHARP.T, SHARP[::-1]]) / 1100 + 0.02
+    y = encoded(np.dstack([blurred(plane, PSF) for plane in truth.transpose(2, 0, 1)]))
+    PIL.Image.fromarray(np.uint8(y + 0.5 + GRAIN[..., None])).save("y.png", icc_profile=profile)
+    deblur("y.png", "x.tif", "--uncertainty")
+    x, spread = map(ps.read_image, ("x.tif", "x.tif.uncertainty.tif"))
+    assert 0.85 < np.mean(abs(x.data - encoded(truth)) < 2 * spread.data) < 0.995
+    assert (x.metadata.srgb, spread.metadata.srgb) == (True, False)
+
+
+def test_blocks_give_about_the_same(deblur):
+    np.save("y.npy", blurred(1000 * photo(192), PSF) + 5 * np.tile(GRAIN, (2, 2)))
+    deblur("y.npy", "a.fits", "--uncertainty")
+    deblur("y.npy", "b.fits", "--uncertainty", "--memory", "12MB")
+    assert '"blocks": 1,' not in "".join(fits.getheader("b.fits")["HISTORY"])
+    ratios = fits.getdata("b.fits", "ERR") / fits.getdata("a.fits", "ERR")
+    # Each block has its own random draws, so single pixels differ, and regions do not.
+    assert abs(ndimage.gaussian_filter(np.log(ratios), 6)).max() < 0.25
+
+
+def test_the_uncertaintys_file_is_guarded_too(deblur, run):
+    np.save("y.npy", Y)
+    Path("x.tif.uncertainty.tif").write_text("mine")
+    run("deblur", "y.npy", "--fwhm", 3, "-o", "x.tif", "--uncertainty", refused="exists")
+    assert (Path("x.tif.uncertainty.tif").read_text(), Path("x.tif").exists()) == ("mine", False)
+
+
+@pytest.mark.parametrize(
+    ("name", "power"), [("ERR", 1), ("VARIANCE", 2), ("IVAR", -2), ("SCI.ERR", 1)]
+)
+def test_a_files_errors_weigh_its_pixels_and_are_not_passed_on(deblur, name, power):
+    quality = np.int16(GRAIN > 2)
+    write(
+        "a.fits", (name, ERRORS**power), ("SCI", UNEVEN), ("VAR_POISSON", ERRORS), ("DQ", quality)
+    )
+    np.testing.assert_allclose(ps.read_image("a.fits").uncertainty, ERRORS)
+    deblur("a.fits", "x.fits")
+    assert names("x.fits") == ["PRIMARY", "SCI", "DQ"]
+    np.testing.assert_array_equal(fits.getdata("x.fits", "DQ"), quality)
+    # Each half is as good as if the whole image had its noise.
+    for half, noise in (np.s_[:, :40], 3), (np.s_[:, 56:], 40):
+        even = ps.DPIR(ps.ShiftVaryingBlur(PSF, Y.shape), noise=noise).reconstruct(
+            LIGHT + noise * GRAIN
+        )
+        scores = [psnr(x[half] / 1000, SHARP[half] / 1000) for x in (fits.getdata("x.fits"), even)]
+        assert scores[0] > scores[1] - 0.7
+
+
+def test_the_results_errors_take_the_place_of_that_chips_alone(deblur):
+    hdus = [
+        fits.ImageHDU(data, name=name, ver=chip)
+        for chip in (1, 2)
+        for name, data in [("SCI", UNEVEN), ("ERR", chip * ERRORS / 2)]
+    ]
+    fits.HDUList([fits.PrimaryHDU(), *hdus]).writeto("a.fits")
+    deblur("a.fits::3", "x.fits", "--uncertainty")
+    assert names("x.fits") == names("a.fits")
+    np.testing.assert_array_equal(fits.getdata("x.fits", "ERR", 1), ERRORS / 2)
+    within = abs(fits.getdata("x.fits", "SCI", 2) - SHARP) < 2 * fits.getdata("x.fits", "ERR", 2)
+    assert min(within[:, :48].mean(), within[:, 48:].mean()) > 0.9
+
+
+def test_astropys_own_files_are_read_by_their_type(tmp_path):
+    ccd = CCDData(UNEVEN, unit="adu", uncertainty=InverseVariance(ERRORS**-2), mask=GRAIN > 3)
+    ccd.write(tmp_path / "a.fits")
+    np.testing.assert_allclose(ps.read_image(tmp_path / "a.fits").uncertainty, ERRORS)
+
+
+def test_errors_from_each_pixels_own_counts_lose_no_light(deblur):
+    counts = np.float32(np.random.default_rng(0).poisson(LIGHT / 100))
+    write("a.fits", ("SCI", counts), ("ERR", np.sqrt(counts)))
+    deblur("a.fits", "x.fits")
+    assert fits.getdata("x.fits").mean() == pytest.approx(counts.mean(), rel=0.01)
+
+
+def test_an_empty_plane_is_ignored_and_an_infinite_error_leaves_its_pixel_out(deblur):
+    write("plain.fits", ("SCI", Y))
+    write("empty.fits", ("SCI", Y), ("ERR", 0 * Y))
+    bad = (GRAIN > 1.5) & (np.arange(96) < 30)
+    write("bad.fits", ("SCI", Y + 30 * bad), ("IVAR", ~bad / 25))
+    write("holes.fits", ("SCI", np.where(bad, np.nan, Y)), ("ERR", 5 + 0 * Y))
+    x = {
+        name: deblur(f"{name}.fits", f"{name}.npy") and np.load(f"{name}.npy")
+        for name in ("plain", "empty", "bad", "holes")
+    }
+    np.testing.assert_array_equal(x["empty"], x["plain"])
+    np.testing.assert_allclose(x["bad"], x["holes"], atol=0.5)
