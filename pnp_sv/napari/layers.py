@@ -17,7 +17,7 @@ LayerData = tuple[Any, dict[str, Any], str]
 
 _KEY, _ORDER = "pnp_sv", "CQTZYXS"
 _PLACE = "scale", "translate", "rotate", "shear", "affine", "units", "axis_labels"
-_LOOK = "colormap", "blending", "gamma", "opacity", "contrast_limits"
+_LOOK = "colormap", "gamma", "contrast_limits"
 
 
 class Origin(NamedTuple):
@@ -55,7 +55,8 @@ def layers_of(image: Image, name: str, path: str | None = None) -> list[LayerDat
             "scale": [sizes.get(axis, 1.0) for axis in axes],
             "units": ["um" if axis in sizes else "pixel" for axis in axes],
             "axis_labels": list(axes),
-            "blending": "additive" if count > 1 else "translucent",
+            # The first channel hides what lies under it, so a result is not added to its input.
+            "blending": "additive" if channel else "translucent_no_depth",
             "colormap": f"#{colour}" if colour else "gray",
             "metadata": {_KEY: Origin(image, channel, data, path)},
         }

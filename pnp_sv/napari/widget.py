@@ -8,7 +8,7 @@ from typing import Any
 import napari
 from napari.layers import Image, Layer, Shapes
 from qtpy import QtWidgets as qt
-from qtpy.QtCore import Qt, Signal
+from qtpy.QtCore import Qt, QThreadPool, Signal
 from superqt.utils import create_worker
 
 from pnp_sv.napari import layers
@@ -53,7 +53,7 @@ class Deblur(qt.QWidget):
         self.restore.clicked.connect(lambda: self._start(preview=False))
         self.cancel.clicked.connect(self._stop.set)
         self.destroyed.connect(self._stop.set)
-        qt.QApplication.instance().aboutToQuit.connect(self._stop.set)
+        qt.QApplication.instance().aboutToQuit.connect(self._end)
         self.advanced.connect(self._advance)
         self.form.changed.connect(self._refresh)
         for event in "inserted", "removed", "renamed":
@@ -139,6 +139,10 @@ class Deblur(qt.QWidget):
 
     def _fail(self, error: Any) -> None:
         self.message.setText(getattr(error, "format_message", error.__str__)() or repr(error))
+
+    def _end(self) -> None:
+        self._stop.set()
+        QThreadPool.globalInstance().waitForDone()
 
     def _finish(self) -> None:
         self.worker = None

@@ -21,12 +21,12 @@ _STYLE = """
 body { max-width: 70em; overflow-wrap: anywhere }
 .fits, .misfit { padding: .1em 1em; border-left: 6px solid #2a7d46; background: #eef7f0 }
 .misfit { border-color: #b3261e; background: #fcecea }
-.view { display: grid; grid-template-columns: repeat(6, 1fr); gap: 0 12px }
-figure { margin: 0 0 1em; grid-column: span 2 }
+.view { display: grid; grid-template-columns: var(--columns); gap: 0 12px }
+figure { margin: 0 0 1em }
 figure img { display: block; width: 100%; aspect-ratio: var(--shape); image-rendering: pixelated;
              outline: 1px solid #ccc }
 figcaption { color: #444; font-size: 90% }
-.slider { grid-column: span 4; grid-row: span 3; --at: 50% }
+.slider { grid-row: span 3; --at: 50% }
 .slider div { position: relative }
 .slider img + img { position: absolute; top: 0; clip-path: inset(0 0 0 var(--at)) }
 .slider input { position: absolute; inset: 0; width: 100%; height: 100%; margin: 0; opacity: 0;
@@ -113,8 +113,9 @@ def _verdict(channels: Sequence[Channel], fits: Sequence[Fit]) -> str:
 def _view(view: View) -> str:
     height, width = view.after.shape[1:]
     shape = np.clip(width / height / view.aspect, 0.25, 20)
-    figures = _slider(view) + "".join(_maps(view))
-    return f'<div class="view" style="--shape: {shape:.4f}">{figures}</div>'
+    maps = list(_maps(view))
+    style = f"--shape: {shape:.4f}; --columns: {1.2 * len(maps):g}fr 1fr"
+    return f'<div class="view" style="{style}">{_slider(view)}{"".join(maps)}</div>'
 
 
 def _slider(view: View) -> str:

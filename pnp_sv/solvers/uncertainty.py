@@ -29,6 +29,7 @@ DRAWS, CLUES = 5, 51
 _NOTHING = 0.01
 # The reach of the widest averages, in pixels. That of a block's halo is about the same.
 _WIDE = 16
+_PROBES = 6  # Draws of white detail, by which the PSF's width is measured.
 _PIXELS_AT_ONCE = 2**16
 
 
@@ -123,10 +124,12 @@ def clues(
         yield from (_log(grain), np.log(sigma / 0.02))
 
         # The blur nearby: how much of white detail it passes, and of the finest alone.
-        white = rng.standard_normal(x.shape[1:], np.float32)
-        for probe in white, white - smooth(white, 1):
-            passed = local_mean(model.A(model.tensor(probe)).square(), _WIDE)
-            yield np.log(lifted(passed).clip(1e-6) * 100) / 2
+        passed = x.new_zeros(2, *problem.y.shape)
+        for _ in range(_PROBES):
+            white = rng.standard_normal(x.shape[1:], np.float32)
+            for total, probe in zip(passed, (white, white - smooth(white, 1)), strict=True):
+                total += model.A(model.tensor(probe)).square() / _PROBES
+        yield from (np.log(100 * lifted(local_mean(p, _WIDE)).clip(1e-6)) / 2 for p in passed)
         yield 3 * (1 - framed(model.At(model.flat)) / problem.frames).clip(-1, 1)
         yield from (x.ndim == 5, model.tile is not None, x.shape[1] == 3, problem.frames > 1)
         yield min(measurement.resolution, 8) / 2

@@ -8,7 +8,6 @@ import pytest
 from astropy.io import fits
 from astropy.nddata import CCDData, InverseVariance
 from PIL import ImageCms
-from scipy import ndimage
 
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
@@ -68,14 +67,16 @@ def test_under_a_curve_it_is_in_the_encoded_values(deblur):
     assert (x.metadata.srgb, spread.metadata.srgb) == (True, False)
 
 
-def test_blocks_give_about_the_same(deblur):
-    np.save("y.npy", blurred(1000 * photo(192), PSF) + 5 * np.tile(GRAIN, (2, 2)))
-    deblur("y.npy", "a.fits", "--uncertainty")
-    deblur("y.npy", "b.fits", "--uncertainty", "--memory", "12MB")
-    assert '"blocks": 1,' not in "".join(fits.getheader("b.fits")["HISTORY"])
-    ratios = fits.getdata("b.fits", "ERR") / fits.getdata("a.fits", "ERR")
-    # Each block has its own random draws, so single pixels differ, and regions do not.
-    assert abs(ndimage.gaussian_filter(np.log(ratios), 6)).max() < 0.25
+def test_it_holds_in_blocks_too(deblur):
+    truth = 1000 * photo(192)
+    np.save("y.npy", blurred(truth, PSF) + 5 * np.tile(GRAIN, (2, 2)))
+    deblur("y.npy", "whole.fits", "--uncertainty")
+    deblur("y.npy", "x.fits", "--uncertainty", "--memory", "12MB")
+    assert '"blocks": 1,' not in "".join(fits.getheader("x.fits")["HISTORY"])
+    spread = fits.getdata("x.fits", "ERR")
+    assert np.median(spread / fits.getdata("whole.fits", "ERR")) == pytest.approx(1, abs=0.1)
+    within = abs(fits.getdata("x.fits") - truth) < 2 * spread
+    assert min(within.mean(), within[80:112].mean(), within[:, 80:112].mean()) > 0.9  # At the cuts.
 
 
 def test_the_uncertaintys_file_is_guarded_too(deblur, run):

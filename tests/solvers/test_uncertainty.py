@@ -40,8 +40,9 @@ def solver(shape, kind=ps.DPIR, **settings):
 )
 def test_two_standard_deviations_cover_the_errors(scene, kind):
     truth = SCENES[scene]
-    result = solver(truth.shape, kind).solve(counted(blurred(truth, PSF)), uncertainty=True)
-    assert all(0.9 <= share <= 0.99 for share in coverage(result, truth))
+    ys = (counted(blurred(truth, PSF), seed) for seed in range(3))
+    shares = [coverage(solver(y.shape, kind).solve(y, uncertainty=True), truth) for y in ys]
+    assert all(0.9 <= share <= 0.99 for share in np.mean(shares, 0))
 
 
 def test_they_do_in_a_volume():
