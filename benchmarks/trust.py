@@ -8,6 +8,7 @@ neither BSD68 nor every third image of the cells. Blur and noise are simulated w
 
 import logging
 import sys
+import warnings
 from itertools import product
 from pathlib import Path
 
@@ -167,7 +168,7 @@ def photometry(data):
 
 def verdicts(data):
     """How often the report finds a misfit, with the right PSF and with wider ones."""
-    for make, wider in product([photograph, cells, stars], [1, 1.25, 1.5]):
+    for make, wider in product([photograph, cells, stars], [1, 1.25, 1.5, 2]):
         flagged = 0
         for seed in range(CASES):
             rng = np.random.default_rng([2027, seed])
@@ -183,5 +184,6 @@ SECTIONS = {section.__name__: section for section in (coverage, solvers, photome
 
 if __name__ == "__main__":
     logging.getLogger("pnp_sv").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore", ps.physics.PSFWarning)
     for name in sys.argv[2:] or SECTIONS:
         SECTIONS[name](Path(sys.argv[1]))

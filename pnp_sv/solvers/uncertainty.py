@@ -67,7 +67,10 @@ def deviation(
     found, noise = clues(measurement, x, solve)
     rows = torch.from_numpy(found).flatten(1).T.split(_PIXELS_AT_ONCE)
     ratio = torch.cat([bundled_doubt()(own.float()) for own in rows]).exp()
-    return np.where(measurement.untouched, np.nan, noise * ratio.numpy().reshape(noise.shape))
+    # Far from what it was trained on, a network can say anything. No error is wider than the scene.
+    widest = max(float(measurement.span), np.ptp(measurement.scene(x)))
+    spread = np.minimum(noise * ratio.numpy().reshape(noise.shape), widest)
+    return np.where(measurement.untouched, np.nan, spread)
 
 
 def clues(
@@ -75,7 +78,8 @@ def clues(
 ) -> tuple[np.ndarray, np.ndarray]:
     """``(CLUES, C, *space)`` maps that tell of the error in ``x``, and the noise in the scene."""
     problem, rng = measurement.problem, np.random.default_rng(0)
-    model, sigma = problem.model, float(problem.sigma) / measurement.strength
+    model, span = problem.model, float(measurement.span)
+    sigma = float(problem.sigma) / measurement.strength
 
     def framed(scene: Tensor) -> np.ndarray:
         return model.array(model.crop(scene.expand_as(x))).astype(np.float32)
@@ -85,7 +89,7 @@ def clues(
 
     grain = lifted(x.new_ones(()) if problem.grain is None else problem.grain)
     noise = sigma * grain / lifted(model.flat).clip(0.05)
-    level = measurement.span * noise.astype(float)
+    level = span * noise.astype(float)
     plain, empty = measurement.scene(x), measurement.scene(0 * x)
 
     def relative(scene: Tensor) -> np.ndarray:
@@ -100,7 +104,7 @@ def clues(
         yield from _signed(bias, 1, 2.5, wide=True)
 
         # The detail of the extended light, the light that was put back, and the points.
-        light = (plain - empty) / measurement.span
+        light = (plain - empty) / span
         fine, coarse = smooth(light, 1), smooth(light, 2.5)
         yield from _signed((light - fine) / noise, 1, 2.5, wide=True)
         yield from _signed((fine - coarse) / noise, 2, wide=True)
@@ -130,7 +134,8 @@ def clues(
             for total, probe in zip(passed, (white, white - smooth(white, 1)), strict=True):
                 total += model.A(model.tensor(probe)).square() / _PROBES
         yield from (np.log(100 * lifted(local_mean(p, _WIDE)).clip(1e-6)) / 2 for p in passed)
-        yield 3 * (1 - framed(model.At(model.flat)) / problem.frames).clip(-1, 1)
+        seen = framed(model.At(model.flat)) * noise.size / problem.y.numel()
+        yield 3 * (1 - seen).clip(-1, 1)
         yield from (x.ndim == 5, model.tile is not None, x.shape[1] == 3, problem.frames > 1)
         yield min(measurement.resolution, 8) / 2
 

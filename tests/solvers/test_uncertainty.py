@@ -91,6 +91,13 @@ def test_asking_changes_neither_the_result_nor_a_second_answer_and_takes_six_sol
     assert (fractions == sorted(set(fractions)), fractions[-1]) == (True, 1)
 
 
+def test_they_come_with_an_image_that_carries_gradients():
+    own = solver(Y.shape, noise=40)
+    result = own.solve(torch.tensor(Y, requires_grad=True), uncertainty=True)
+    assert result.image.requires_grad
+    np.testing.assert_allclose(result.uncertainty, own.uncertainty(Y), rtol=0.01)
+
+
 def test_a_hole_is_more_doubtful_and_a_region_that_was_not_restored_has_no_figure():
     y, hole = Y.copy(), np.s_[20:28, 30:38]
     y[hole], y[:, :10] = np.nan, 0
