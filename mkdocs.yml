@@ -25,7 +25,7 @@ plugins:
             docstring_section_style: list
             docstring_options: { warnings: false }
 nav:
-  - index.md
+  - Start: index.md
   - Tutorials:
       - Microscopist: tutorials/microscopist.md
       - Astronomer: tutorials/astronomer.md

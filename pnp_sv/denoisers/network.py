@@ -1,14 +1,15 @@
 """What trainable denoisers share: their settings, and their file."""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import cache
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from pnp_sv.atomic import StrPath
 from pnp_sv.denoisers.prior import Prior
-from pnp_sv.storage import save_tensors
+from pnp_sv.storage import load_tensors, save_tensors
 
 
 class Trainable(nn.Module, Prior):
@@ -27,6 +28,16 @@ class Trainable(nn.Module, Prior):
         if channels not in (1, 3):
             raise ValueError(f"got {channels} channels; the network takes 1 (gray) or 3 (RGB)")
         self.channels, self.settings = channels, {"channels": channels, **settings}
+
+    @classmethod
+    @cache
+    def bundled(cls, path: StrPath) -> Self:
+        """Frozen, and shared by all callers. Building it draws on no one's random numbers."""
+        weights, settings = load_tensors(path, "denoiser")
+        with torch.random.fork_rng([]):
+            network = cls(**settings["network"])
+        network.load_state_dict(weights)
+        return network.requires_grad_(False)
 
     def start_from(self, other: "Trainable") -> None:
         """Take the weights that another network of this design has in common with this one.

@@ -39,6 +39,7 @@ class Image:
     ``metadata`` says of channels or planes that the data do not have is dropped.
 
     ``uncertainty`` has the standard deviation of each value: a FITS file's own, or a result's.
+    A copy with other ``data`` does not inherit it.
 
     In the view that `as_volumes` gives, ``depth`` names an axis that is part of each "plane".
     """
@@ -48,8 +49,14 @@ class Image:
     metadata: Metadata = field(default_factory=Metadata)
     depth: str = field(default="", kw_only=True)
     uncertainty: Any = field(default=None, kw_only=True)
+    # The data and the uncertainty that came together, which `dataclasses.replace` hands on.
+    _pair: tuple[Any, Any] | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        if self._pair and self._pair[0] is not self.data and self._pair[1] is self.uncertainty:
+            object.__setattr__(self, "uncertainty", None)
+        together = None if self.uncertainty is None else (self.data, self.uncertainty)
+        object.__setattr__(self, "_pair", together)
         known = self.axes.replace("Q", "")
         valid = len(set(known)) == len(known) and set(known) <= set(AXES)
         if not valid or len(self.axes) != self.data.ndim or {self.rows, "X"} - set(known):

@@ -124,7 +124,8 @@ def _converted(
         clipped.append(int((inside != values).sum()))
         return inside
 
-    return replace(image, data=mapped(image.data, target, convert), metadata=metadata, depth="")
+    values = mapped(image.data, target, convert)
+    return Image(values, image.axes, metadata, uncertainty=image.uncertainty)
 
 
 def _picture_scale(image: Image, top: int) -> float:

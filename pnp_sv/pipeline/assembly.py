@@ -29,7 +29,7 @@ def outline(image: Image) -> Image:
     shape = tuple(3 if mosaic and axis == "S" else n for axis, n in sides)
     blank = np.broadcast_to(np.zeros((), np.promote_types(image.data.dtype, np.float32)), shape)
     metadata = replace(image.metadata, white=image.white, mosaic=None)
-    return replace(image, data=blank, metadata=metadata, uncertainty=None)
+    return replace(image, data=blank, metadata=metadata)
 
 
 class Assembly:

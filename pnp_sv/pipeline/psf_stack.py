@@ -47,7 +47,7 @@ class PSFStack:
         if image.metadata.mosaic:
             raise ValueError(f"{path} is a colour mosaic; make an operator of it with calibrate")
         light = image.white * image.curve().decode(np.asarray(image.data, float) / image.white)
-        image = replace(image, data=light, uncertainty=None)
+        image = replace(image, data=light)
         if set(image.stack_axes) == {"Q"}:  # MATLAB has the rows and columns of a grid last.
             image = image.arranged("QYXS")
         places = None if table is None else _positions(table)

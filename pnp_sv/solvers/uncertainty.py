@@ -8,7 +8,6 @@ trained on simulated measurements, for two of them to cover 95% of the errors.
 """
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,6 @@ from pnp_sv.filters import largest, smooth, space
 from pnp_sv.solvers.fusion import Fusion
 from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.problem import Problem, local_mean
-from pnp_sv.storage import load_tensors
 
 WEIGHTS = Path(__file__).with_name("uncertainty.safetensors")
 #: The bootstrap's solves, and the number of `clues`.
@@ -48,15 +46,6 @@ class Doubt(Trainable):
         return (self.layers(clues / 2) + self.direct(clues / 8))[..., 0]
 
 
-@cache
-def bundled_doubt() -> Doubt:
-    weights, settings = load_tensors(WEIGHTS, "denoiser")
-    with torch.random.fork_rng([]):
-        doubt = Doubt(**settings["network"])
-    doubt.load_state_dict(weights)
-    return doubt.requires_grad_(False)
-
-
 @torch.no_grad()
 def deviation(
     measurement: Measurement | Fusion, x: Tensor, solve: Callable[[Problem], Tensor]
@@ -66,7 +55,7 @@ def deviation(
         raise ValueError("an uncertainty needs an operator that only moves light, as a blur does")
     found, noise = clues(measurement, x, solve)
     rows = torch.from_numpy(found).flatten(1).T.split(_PIXELS_AT_ONCE)
-    ratio = torch.cat([bundled_doubt()(own.float()) for own in rows]).exp()
+    ratio = torch.cat([Doubt.bundled(WEIGHTS)(own.float()) for own in rows]).exp()
     # Far from what it was trained on, a network can say anything. No error is wider than the scene.
     widest = max(float(measurement.span), np.ptp(measurement.scene(x)))
     spread = np.minimum(noise * ratio.numpy().reshape(noise.shape), widest)

@@ -1,5 +1,6 @@
 """`deblur --uncertainty`, and files that state their own errors."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -119,6 +120,16 @@ def test_the_results_errors_take_the_place_of_that_chips_alone(deblur):
     np.testing.assert_array_equal(fits.getdata("x.fits", "ERR", 1), ERRORS / 2)
     within = abs(fits.getdata("x.fits", "SCI", 2) - SHARP) < 2 * fits.getdata("x.fits", "ERR", 2)
     assert min(within[:, :48].mean(), within[:, 48:].mean()) > 0.9
+
+
+def test_in_python_they_stay_with_their_values_alone(tmp_path):
+    write(tmp_path / "a.fits", ("SCI", UNEVEN), ("ERR", ERRORS))
+    image = ps.read_image(tmp_path / "a.fits")
+    ps.write_image(tmp_path / "same.fits", image, dtype="int16")
+    np.testing.assert_array_equal(fits.getdata(tmp_path / "same.fits", "ERR"), ERRORS)
+    for k, other in enumerate([SHARP, SHARP[:10]]):
+        ps.write_image(tmp_path / f"{k}.fits", replace(image, data=other))
+        assert names(tmp_path / f"{k}.fits") == ["PRIMARY", "SCI"]
 
 
 def test_astropys_own_files_are_read_by_their_type(tmp_path):

@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from pnp_sv.denoisers.network import Trainable
 from pnp_sv.denoisers.unet import Block
 from pnp_sv.devices import has_bfloat16
-from pnp_sv.storage import load_tensors
 
 WEIGHTS = Path(__file__).with_name("judge.safetensors")
 #: A patch has one pixel more than this each way, and so has this many differences.
@@ -102,10 +101,5 @@ def _perceptron(inputs: int, width: int, outputs: int) -> nn.Module:
     )
 
 
-@cache
 def bundled_judge() -> Judge:
-    weights, settings = load_tensors(WEIGHTS, "denoiser")
-    with torch.random.fork_rng([]):
-        judge = Judge(**settings["network"])
-    judge.load_state_dict(weights)
-    return judge.requires_grad_(False)
+    return Judge.bundled(WEIGHTS)
