@@ -6,7 +6,7 @@ one that stands clear of the noise, and everywhere if faint ones are more common
 """
 
 import math
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from pnp_sv.solvers.problem import Problem, local_mean
 # Each pair holds the value at which something does not count, and that at which it counts in full.
 # The height of a source in standard deviations of a matched filter: alone, and in a population.
 _CLEAR, _FAINT = (3.8, 4.8), (2.5, 4.2)
+# How far it falls on two opposite sides. Along an edge it does not.
+_FALL = 0.55, 0.75
 # The excess of bright places over dark ones in its standard deviations.
 _EXCESS = 1.5, 2.8
 # Bright points make faint ones this likely, even if the excess does not show them.
@@ -52,7 +54,7 @@ def with_faint_light(problem: Problem, x: Tensor, has_points: bool) -> Tensor:
 
     population = _ramp(_excess(heights, model.spot_area), *_EXCESS)
     population = population.clamp_min(_BESIDE_POINTS * has_points)
-    share = (population + _around(_ramp(heights, *_CLEAR), width)).clamp_max(1)
+    share = (population + _around(_clear(heights, max(4 * spread, 3)), width)).clamp_max(1)
     light = share * _deblurred(problem, problem.residual(x) / sites, math.hypot(width, drawn))
     if population > 0:
         # A point that is drawn too wide leaves a core and a dark ring in the residual, which would
@@ -60,6 +62,15 @@ def with_faint_light(problem: Problem, x: Tensor, has_points: bool) -> Tensor:
         faint = 1 - _around(_ramp(heights.abs(), *_SHARP), width)
         light = light + population * faint * _smooth(_smooth(x, drawn) - x, width)
     return problem.project(x + light)
+
+
+def _clear(heights: Tensor, reach: float) -> Tensor:
+    """How far each place is a source by itself: high, and lower on all sides at that ``reach``."""
+    straight, slanted = round(reach), round(reach / 2**0.5)
+    steps = (straight, 0), (0, straight), (slanted, slanted), (slanted, -slanted)
+    sides = (heights.roll((a, b), (2, 3)) + heights.roll((-a, -b), (2, 3)) for a, b in steps)
+    fall = 1 - reduce(torch.maximum, sides) / 2 / heights.clamp_min(_CLEAR[0])
+    return _ramp(heights, *_CLEAR) * _ramp(fall, *_FALL)
 
 
 def _excess(heights: Tensor, spot_area: float) -> Tensor:

@@ -10,10 +10,10 @@ from tests.helpers import blurred, gaussian, star_field
 SKY = 150
 
 
-def kept(ratios, width, kind=ps.DPIR, radius=1.5):
+def kept(ratios, width, kind=ps.DPIR, radius=1.5, pitch=22):
     """The mean share of its light that a star of each ratio has within so many FWHM."""
     rng, psf = np.random.default_rng(5), gaussian(17, width)
-    scene, places = star_field(256, (1, 1), rng, pitch=22)
+    scene, places = star_field(256, (1, 1), rng, pitch)
     own = np.resize(ratios, len(places))
     scene[*places.T] = own * np.sqrt(SKY / np.sum(psf**2))
     light = blurred(scene + SKY, psf)
@@ -35,6 +35,18 @@ def test_stars_keep_their_light(ratios, width):
 @pytest.mark.parametrize("kind", [ps.HQSplitting, ps.FISTA, ps.Wiener])
 def test_they_do_with_other_solvers(kind):
     assert kept([5, 10], 1.4, kind, radius=2) == pytest.approx([1, 1], abs=0.05)
+
+
+def test_a_few_stars_keep_their_light_too():
+    assert kept([8], 1.4, pitch=110) == pytest.approx([1], abs=0.1)
+
+
+def test_the_bright_side_of_an_edge_is_no_source():
+    rows, cols = np.indices((128, 128))
+    psf, across = gaussian(15, 1.4), (cols - 0.4 * rows - 40) / np.hypot(1, 0.4)
+    y = np.random.default_rng(0).poisson(blurred(np.where(across > 0, 50.0, 10), psf))
+    x = ps.DPIR(ps.ShiftVaryingBlur(psf, y.shape)).reconstruct(y)
+    assert x[(across > 5) & (across < 12)].std() < 0.15 * 50**0.5
 
 
 def test_an_empty_sky_gets_no_noise_back():
