@@ -111,14 +111,21 @@ def solvers(data):
         print(name, np.round(rows, 1).tolist())
 
 
+def star(fwhm, beta, shift=(0, 0)):
+    """Without a β, it is a lens's: a core, and a halo that has most of the light."""
+    if beta:
+        return moffat(fwhm, beta, shift)
+    return 0.3 * moffat(0.9 * fwhm, 100, shift) + 0.7 * moffat(3 * fwhm, 4, shift)
+
+
 def star_field(rng, fwhm, beta, ratios):
     """Stars anywhere in their pixels, of these ratios of signal to noise for a matched filter."""
-    side, sky, psf = 400, 200, moffat(fwhm, beta)
+    side, sky, psf = 400, 200, star(fwhm, beta)
     pixels = np.mgrid[20 : side - 20 : 26, 20 : side - 20 : 26].reshape(2, -1).T
     shifts, ratios = rng.uniform(-0.5, 0.5, pixels.shape), np.resize(ratios, len(pixels))
     fluxes, light = ratios * np.sqrt(sky / np.sum(psf**2)), np.zeros((side, side))
     for (row, col), shift, flux in zip(pixels - TAPS // 2, shifts, fluxes, strict=True):
-        light[row : row + TAPS, col : col + TAPS] += flux * moffat(fwhm, beta, shift)
+        light[row : row + TAPS, col : col + TAPS] += flux * star(fwhm, beta, shift)
     y = rng.poisson(light + sky)
     x = ps.DPIR(ps.ShiftVaryingBlur(psf, y.shape)).reconstruct(y)
     return (y - sky, x - sky), pixels, shifts, ratios, fluxes
@@ -145,7 +152,9 @@ def aperture(image, pixel, fwhm):
 def photometry(data):
     """Each image gets the centroid that is better for it at that ratio."""
     mixed = [3, 5, 10, 30, 100]
-    for (fwhm, beta), ratios in product([(2, 100), (3.5, 100), (3.5, 3)], [mixed, [3], [5]]):
+    for (fwhm, beta), ratios in product(
+        [(2, 100), (3.5, 100), (3.5, 3), (3, None)], [mixed, [3], [5]]
+    ):
         found = []
         for seed in range(8 * len(ratios)):
             rng = np.random.default_rng([2027, seed])

@@ -1,6 +1,7 @@
 """Any linear operator, as a solver needs it: from the unknown scene to the sensor, at unit gain."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -152,6 +153,18 @@ class Model:
     def spot_radius(self) -> float:
         """That of a ball of about the `spot_area`. For a Gaussian it is 2σ."""
         return self.spot_area ** (1 / (self.like.ndim - 2)) / np.pi**0.5
+
+    @cached_property
+    def white_power(self) -> Tensor:
+        """Σk² from corner to corner, as ``(1, 1, *grid)``: the share of white detail that passes."""
+        return self._psf_tensor().flatten(2 - self.like.ndim).square().sum(-1).mean(-1)[None, None]
+
+    @cached_property
+    def core_width(self) -> float:
+        """The σ of a typical PSF's core, without its halo: π σ² = Σk² / max k², to a tenth."""
+        psfs = self.psfs.reshape(-1, math.prod(self.psfs.shape[2 - self.like.ndim :]))
+        areas = np.square(psfs).sum(1) / np.square(psfs).max(1).clip(1e-30)
+        return round(float(np.median(areas) / np.pi) ** 0.5, 1)
 
     @cached_property
     def blind(self) -> np.ndarray:

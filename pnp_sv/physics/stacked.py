@@ -116,7 +116,9 @@ class StackedModel(BlurModel):
         #: Each frame's share of what is known of fine detail.
         self.shares = precisions / areas / (precisions / areas).sum()
         self.spot_area = 1 / float(self.shares @ (1 / areas))
-        self.reach = models[self.shares.argmax()].reach
+        self.white_power = like.new_full((1,) * like.ndim, 1 / self.spot_area)
+        best = models[self.shares.argmax()]
+        self.reach, self.core_width = best.reach, best.core_width
         #: The noise of that one frame, and the weight of each frame's pixels beside it.
         self.sigma = float(self.spot_area * (precisions / areas).sum()) ** -0.5
         self.weights = precisions * self.sigma**2

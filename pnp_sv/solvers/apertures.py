@@ -9,6 +9,7 @@ import math
 from functools import partial, reduce
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.filters import smooth
@@ -20,6 +21,7 @@ from pnp_sv.solvers.problem import Problem, local_mean
 _CLEAR, _FAINT = (3.8, 4.8), (2.5, 4.2)
 # How far it falls on two opposite sides. Along an edge it does not.
 _FALL = 0.55, 0.75
+_COMPACT = 0.8  # About the share of a faint source's high pixels that fall so.
 # The excess of bright places over dark ones in its standard deviations.
 _EXCESS = 1.5, 2.8
 # Bright points make faint ones this likely, even if the excess does not show them.
@@ -33,7 +35,7 @@ _WIDER, _NARROWEST = 1.1, 1.2
 # A prior draws a point this many times as wide as the PSF, up to a height from which it is sharp.
 _DRAWN, _SHARP = 0.7, (14, 28)
 # The residual is deblurred where the PSF passes more than this share of the power.
-_RHO = 0.03
+_RHO, _LEAST_RHO = 0.03, 0.005
 # A pixel with this share of its usual weight gives back all its light.
 _TRUSTED = 0.5
 
@@ -42,7 +44,6 @@ def with_faint_light(problem: Problem, x: Tensor, has_points: bool) -> Tensor:
     """A 2-D ``x``, with what its residual holds in apertures. The problem is without the points."""
     model = problem.model
     spread = round(plain(model.spot_radius), 1) / 2  # The σ of a Gaussian PSF.
-    width, drawn = max(_WIDER * spread, _NARROWEST), _DRAWN * spread
     sites = x.new_tensor(model.sites.mean((1, 2))).view(1, -1, 1, 1)
 
     detail = problem.y - local_mean(problem.y, max(round(8 * spread), 5))
@@ -50,12 +51,22 @@ def with_faint_light(problem: Problem, x: Tensor, has_points: bool) -> Tensor:
     precision = (problem.weights * sites).sum(1, keepdim=True)
     if precision.numel() > 1:
         precision = model.lift(precision.expand_as(detail))[:, :1].clamp_min(0.1)
-    heights = heights * (model.spot_area / precision).sqrt() / problem.sigma
+    passed = F.interpolate(
+        model.white_power.to(x), x.shape[2:], mode="bilinear", align_corners=True
+    )
+    heights = heights / (passed * precision).clamp_min(1e-12).sqrt() / problem.sigma
+    peaks, dips = _compact(heights, max(4 * spread, 3))
 
-    population = _ramp(_excess(heights, model.spot_area), *_EXCESS)
-    population = population.clamp_min(_BESIDE_POINTS * has_points)
-    share = (population + _around(_clear(heights, max(4 * spread, 3)), width)).clamp_max(1)
-    light = share * _deblurred(problem, problem.residual(x) / sites, math.hypot(width, drawn))
+    core = min(model.core_width, spread)
+    evidence = _ramp(_excess(heights, peaks, dips, core), *_EXCESS)
+    population = evidence.clamp_min(_BESIDE_POINTS * has_points)
+    # Gathering the light of a PSF's halo brings much more noise, so it takes evidence.
+    sure = round(plain(evidence), 1)
+    size, rho = spread + sure * (core - spread), _RHO * (_LEAST_RHO / _RHO) ** sure
+    width, drawn = max(_WIDER * size, _NARROWEST), _DRAWN * size
+
+    share = (population + _around(peaks * _ramp(heights, *_CLEAR), width)).clamp_max(1)
+    light = share * _deblurred(problem, problem.residual(x) / sites, math.hypot(width, drawn), rho)
     if population > 0:
         # A point that is drawn too wide leaves a core and a dark ring in the residual, which would
         # raise a small aperture's sum. This term cancels them.
@@ -64,25 +75,31 @@ def with_faint_light(problem: Problem, x: Tensor, has_points: bool) -> Tensor:
     return problem.project(x + light)
 
 
-def _clear(heights: Tensor, reach: float) -> Tensor:
-    """How far each place is a source by itself: high, and lower on all sides at that ``reach``."""
+def _compact(heights: Tensor, reach: float) -> tuple[Tensor, Tensor]:
+    """How far each place is higher than all sides at that ``reach``, and how far lower."""
     straight, slanted = round(reach), round(reach / 2**0.5)
     steps = (straight, 0), (0, straight), (slanted, slanted), (slanted, -slanted)
-    sides = (heights.roll((a, b), (2, 3)) + heights.roll((-a, -b), (2, 3)) for a, b in steps)
-    fall = 1 - reduce(torch.maximum, sides) / 2 / heights.clamp_min(_CLEAR[0])
-    return _ramp(heights, *_CLEAR) * _ramp(fall, *_FALL)
+    sides = [heights.roll((a, b), (2, 3)) + heights.roll((-a, -b), (2, 3)) for a, b in steps]
+    size = 2 * heights.abs().clamp_min(_FAINT[0])
+    highest, lowest = (reduce(pick, sides) / size for pick in (torch.maximum, torch.minimum))
+    return _ramp(1 - highest, *_FALL), _ramp(1 + lowest, *_FALL)
 
 
-def _excess(heights: Tensor, spot_area: float) -> Tensor:
+def _excess(heights: Tensor, peaks: Tensor, dips: Tensor, core: float) -> Tensor:
     """That of peaks over dips, in standard deviations. Noise and texture have as many of each."""
-    bright, dark = (_ramp(sign * heights, *_FAINT).sum() for sign in (1, -1))
-    top = spot_area / 16  # The pixels at the top of a chance peak.
+    high, low = _ramp(heights, *_FAINT), _ramp(-heights, *_FAINT)
+    # It must hold for all places, and for the compact ones alone.
+    excess, dark = (
+        (high - low).sum().minimum((peaks * high - dips * low).sum() / _COMPACT),
+        low.sum(),
+    )
+    top = math.pi * core**2 / 4  # The pixels at the top of a chance peak.
     texture = (dark - _BY_CHANCE * heights.numel()).clamp_min(0)
     chance = (2 * (dark + top) * top).sqrt() + _SKEW * dark + _TEXTURE * texture
-    return (bright - dark) / chance
+    return excess / chance
 
 
-def _deblurred(problem: Problem, residual: Tensor, width: float) -> Tensor:
+def _deblurred(problem: Problem, residual: Tensor, width: float, rho: float) -> Tensor:
     """The scene of a residual, to a Gaussian of this ``width``. Frames share it by weight."""
     model = problem.model
     trust = problem.weights if problem.grain is None else problem.weights * problem.grain**2
@@ -93,9 +110,9 @@ def _deblurred(problem: Problem, residual: Tensor, width: float) -> Tensor:
     rows, cols = (_ramp(at.minimum(at.flip(0)), -1, 2 * width) for at in (rows, cols))
     residual = _smooth(residual * rows[:, None] * cols, width)
     inverse = (model.power.inverse if model.power else model.preconditioner)(
-        residual.new_tensor(_RHO)
+        residual.new_tensor(rho)
     )
-    return model.lift(residual) if inverse is None else (1 + _RHO) * model.At(inverse(residual))
+    return model.lift(residual) if inverse is None else (1 + rho) * model.At(inverse(residual))
 
 
 def _around(share: Tensor, width: float) -> Tensor:
