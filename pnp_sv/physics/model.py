@@ -156,7 +156,7 @@ class Model:
 
     @cached_property
     def white_power(self) -> Tensor:
-        """Σk² from corner to corner, as ``(1, 1, *grid)``: the share of white detail that passes."""
+        """Σk² from corner to corner, as ``(1, 1, *grid)``: how much of white detail passes."""
         return self._psf_tensor().flatten(2 - self.like.ndim).square().sum(-1).mean(-1)[None, None]
 
     @cached_property

@@ -34,7 +34,7 @@ _SKEW, _TEXTURE = 0.08, 0.4
 _WIDER, _NARROWEST = 1.1, 1.2
 # A prior draws a point this many times as wide as the PSF, up to a height from which it is sharp.
 _DRAWN, _SHARP = 0.7, (14, 28)
-# The residual is deblurred where the PSF passes more than this share of the power.
+# The residual is deblurred where the PSF passes more than this share of the power, or that.
 _RHO, _LEAST_RHO = 0.03, 0.005
 # A pixel with this share of its usual weight gives back all its light.
 _TRUSTED = 0.5
@@ -44,17 +44,7 @@ def with_faint_light(problem: Problem, x: Tensor, has_points: bool) -> Tensor:
     """A 2-D ``x``, with what its residual holds in apertures. The problem is without the points."""
     model = problem.model
     spread = round(plain(model.spot_radius), 1) / 2  # The σ of a Gaussian PSF.
-    sites = x.new_tensor(model.sites.mean((1, 2))).view(1, -1, 1, 1)
-
-    detail = problem.y - local_mean(problem.y, max(round(8 * spread), 5))
-    heights = model.At(detail * problem.weights).sum(1, keepdim=True)
-    precision = (problem.weights * sites).sum(1, keepdim=True)
-    if precision.numel() > 1:
-        precision = model.lift(precision.expand_as(detail))[:, :1].clamp_min(0.1)
-    passed = F.interpolate(
-        model.white_power.to(x), x.shape[2:], mode="bilinear", align_corners=True
-    )
-    heights = heights / (passed * precision).clamp_min(1e-12).sqrt() / problem.sigma
+    heights = _heights(problem, max(round(8 * spread), 5))
     peaks, dips = _compact(heights, max(4 * spread, 3))
 
     core = min(model.core_width, spread)
@@ -66,13 +56,32 @@ def with_faint_light(problem: Problem, x: Tensor, has_points: bool) -> Tensor:
     width, drawn = max(_WIDER * size, _NARROWEST), _DRAWN * size
 
     share = (population + _around(peaks * _ramp(heights, *_CLEAR), width)).clamp_max(1)
-    light = share * _deblurred(problem, problem.residual(x) / sites, math.hypot(width, drawn), rho)
+    light = share * _deblurred(
+        problem, problem.residual(x) / _sites(problem), math.hypot(width, drawn), rho
+    )
     if population > 0:
         # A point that is drawn too wide leaves a core and a dark ring in the residual, which would
         # raise a small aperture's sum. This term cancels them.
         faint = 1 - _around(_ramp(heights.abs(), *_SHARP), width)
         light = light + population * faint * _smooth(_smooth(x, drawn) - x, width)
     return problem.project(x + light)
+
+
+def _heights(problem: Problem, reach: int) -> Tensor:
+    """A matched filter over the scene, in its standard deviations, above a ground of that reach."""
+    model, detail = problem.model, problem.y - local_mean(problem.y, reach)
+    response = model.At(detail * problem.weights).sum(1, keepdim=True)
+    precision = (problem.weights * _sites(problem)).sum(1, keepdim=True)
+    if precision.numel() > 1:
+        precision = model.lift(precision.expand_as(detail))[:, :1].clamp_min(0.1)
+    passed = model.white_power.to(response)
+    passed = F.interpolate(passed, response.shape[2:], mode="bilinear", align_corners=True)
+    return response / (passed * precision).clamp_min(1e-12).sqrt() / problem.sigma
+
+
+def _sites(problem: Problem) -> Tensor:
+    """The share of the pixels that each channel has."""
+    return problem.y.new_tensor(problem.model.sites.mean((1, 2))).view(1, -1, 1, 1)
 
 
 def _compact(heights: Tensor, reach: float) -> tuple[Tensor, Tensor]:
@@ -89,10 +98,8 @@ def _excess(heights: Tensor, peaks: Tensor, dips: Tensor, core: float) -> Tensor
     """That of peaks over dips, in standard deviations. Noise and texture have as many of each."""
     high, low = _ramp(heights, *_FAINT), _ramp(-heights, *_FAINT)
     # It must hold for all places, and for the compact ones alone.
-    excess, dark = (
-        (high - low).sum().minimum((peaks * high - dips * low).sum() / _COMPACT),
-        low.sum(),
-    )
+    excess = (high - low).sum().minimum((peaks * high - dips * low).sum() / _COMPACT)
+    dark = low.sum()
     top = math.pi * core**2 / 4  # The pixels at the top of a chance peak.
     texture = (dark - _BY_CHANCE * heights.numel()).clamp_min(0)
     chance = (2 * (dark + top) * top).sqrt() + _SKEW * dark + _TEXTURE * texture
@@ -109,9 +116,9 @@ def _deblurred(problem: Problem, residual: Tensor, width: float, rho: float) -> 
     rows, cols = (torch.arange(n).to(residual) for n in residual.shape[2:])
     rows, cols = (_ramp(at.minimum(at.flip(0)), -1, 2 * width) for at in (rows, cols))
     residual = _smooth(residual * rows[:, None] * cols, width)
-    inverse = (model.power.inverse if model.power else model.preconditioner)(
-        residual.new_tensor(rho)
-    )
+    # A mosaic's own preconditioner is for a residual with holes, and this one has none left.
+    invert = model.power.inverse if model.power else model.preconditioner
+    inverse = invert(residual.new_tensor(rho))
     return model.lift(residual) if inverse is None else (1 + rho) * model.At(inverse(residual))
 
 
