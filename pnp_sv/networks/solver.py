@@ -39,7 +39,7 @@ class ShiVaNet(Solver):
     the result, and a warning says if it may be worse than the input.
     """
 
-    works_in_blocks = fuses = False
+    works_in_blocks = fuses = fits_data = False
 
     def __init__(
         self,

@@ -29,7 +29,8 @@ class Sample:
         raw: The values as they were given.
         y: The same, with a smooth continuation in place of those that are missing or wrong.
         weights: The user's, lessened for doubtful pixels, and 0 for those that are not used.
-        usual_weight: The local mean of the user's weights that are not 0, or their one value.
+        usual_weight: The local mean of the user's weights that are not 0. It is their largest if
+            they are all equal, or there is no screening.
         background: Known light that is not from the scene.
         blocking: The standard deviation of JPEG's error, or 0.
         clipped: Pixels that say only that the light was at least ``saturation``.
@@ -95,7 +96,9 @@ class Sample:
         causes = {"NaN": missing, "blank": blank, "saturated": clipped, "hot": known & ~sound}
         left_out = {cause: pixels for cause, pixels in causes.items() if pixels.any()}
         least, most = float(weights[wanted].min()), float(weights[wanted].max())
-        usual = least if least == most else smooth(fill(weights, wanted).clip(least, most), 1.5)
+        usual: np.ndarray | float = most
+        if screen and least < most:
+            usual = smooth(fill(weights, wanted).clip(least, most), 1.5)
         weights = np.where(sound, weights * (1 - faults), 0)
         verdicts = blocking, saturation, clipped, left_out, points
         return cls(model, raw, y, weights, usual, background, *verdicts)

@@ -36,6 +36,8 @@ _WIDER, _NARROWEST = 1.1, 1.2
 _DRAWN, _SHARP = 0.7, (14, 28)
 # The residual is deblurred where the PSF passes more than this share of the power, or that.
 _RHO, _LEAST_RHO = 0.03, 0.005
+# A residual beyond so many standard deviations is a misfit, and no faint source.
+_LARGEST = 5
 # A pixel with this share of its usual weight gives back all its light.
 _TRUSTED = 0.5
 
@@ -55,10 +57,10 @@ def with_faint_light(problem: Problem, x: Tensor, has_points: bool) -> Tensor:
     size, rho = spread + sure * (core - spread), _RHO * (_LEAST_RHO / _RHO) ** sure
     width, drawn = max(_WIDER * size, _NARROWEST), _DRAWN * size
 
+    limit = _LARGEST * problem.sigma * problem.weights.clamp_min(1e-6).rsqrt()
+    residual = problem.residual(x).clamp(-limit, limit) / _sites(problem)
     share = (population + _around(peaks * _ramp(heights, *_CLEAR), width)).clamp_max(1)
-    light = share * _deblurred(
-        problem, problem.residual(x) / _sites(problem), math.hypot(width, drawn), rho
-    )
+    light = share * _deblurred(problem, residual, math.hypot(width, drawn), rho)
     if population > 0:
         # A point that is drawn too wide leaves a core and a dark ring in the residual, which would
         # raise a small aperture's sum. This term cancels them.

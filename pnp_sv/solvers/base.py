@@ -81,6 +81,8 @@ class Solver(ABC):
     works_in_blocks: ClassVar[bool] = True
     #: Whether it can restore several frames together.
     fuses: ClassVar[bool] = True
+    #: Whether it fits the data, so that its residual holds little but noise and faint sources.
+    fits_data: ClassVar[bool] = True
 
     physics: LinearPhysics
     _: KW_ONLY
@@ -232,7 +234,13 @@ class Solver(ABC):
                 f"got frames with {counts} images and channels; give all the same numbers, and "
                 "operators that all mix channels or all do not"
             )
-        options = self.strength, self.nonnegative, self.resolution, self.given.screen
+        options = (
+            self.strength,
+            self.nonnegative,
+            self.resolution,
+            self.given.screen,
+            self.fits_data,
+        )
         parts = zip(*map(type(self).samples, frames, ys, trusts), strict=True)
         pairs = (zip(frames, samples, strict=True) for samples in parts)
         read = ([Measurement(s, estimate([s], f.given), *options) for f, s in p] for p in pairs)

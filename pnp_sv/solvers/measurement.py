@@ -42,6 +42,7 @@ class Measurement:
     nonnegative: bool = True
     resolution: float = 0.0
     screen: bool = True
+    fits_data: bool = True
 
     @property
     def model(self) -> Model:
@@ -118,7 +119,7 @@ class Measurement:
 
     def conserved(self, x: Tensor) -> Tensor:
         """``x``, with the light that its residual still holds."""
-        if self.conserves and x.ndim == 4:
+        if self.conserves and self.fits_data and x.ndim == 4:
             x = with_faint_light(self.problem, x, self.sample.points is not None)
         return self.balanced(x)
 
