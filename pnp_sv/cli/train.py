@@ -122,7 +122,7 @@ def uncertainty(
     images: Sources = None,
     steps: Steps = None,
     minutes: Minutes = None,
-    cases: Annotated[int, option("Measurements to simulate and restore first.", min=8)] = 4400,
+    cases: Annotated[int, option("Measurements to simulate and restore first.", min=8)] = 3200,
     learning_rate: float = 2e-3,
     scenes: Annotated[int, option("Synthetic scenes of each kind.", min=1)] = 60,
     checkpoint: Checkpoint = None,

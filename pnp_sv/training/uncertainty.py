@@ -34,7 +34,7 @@ def train_uncertainty(
     output: Path,
     schedule: Schedule,
     *,
-    cases: int = 4400,
+    cases: int = 3200,
     batch: int = 16,
     scenes: int = 60,
     checkpoint: Path | None = None,
