@@ -1,6 +1,7 @@
 """A result as one image, put together from its finished blocks only when it is read."""
 
 import math
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -57,7 +58,9 @@ class Assembly:
             place, self._room = self._room[: values.size], self._room[values.size :]
             place[:] = values.ravel()
             values = place.reshape(values.shape)
-        self._parts[index].append((block, first, values))
+        # In order of their places, so that rounding does not depend on who was first.
+        parts, part = self._parts[index], (block, first, values)
+        insort(parts, part, key=lambda own: [span.start for span in own[0].kept])
 
     def result(self, action: str, settings: dict[str, Any], spread: Self | None = None) -> Image:
         """Its history gains a line with the ``action`` and the ``settings``.
@@ -117,9 +120,7 @@ class Assembly:
 
     def _light(self, index: Index, area: Box) -> np.ndarray:
         light = np.zeros((self.output.size("S"), *shape_of(area)), self.output.data.dtype)
-        # Sorted, so that rounding does not depend on who was first.
-        parts = sorted(self._parts[index], key=lambda part: [span.start for span in part[0].kept])
-        for block, first, values in parts:
+        for block, first, values in self._parts[index]:
             ends = (
                 (max(a.start, b.start), min(a.stop, b.stop))
                 for a, b in zip(area, block.kept, strict=True)

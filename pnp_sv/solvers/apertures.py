@@ -111,8 +111,7 @@ def _excess(heights: Tensor, peaks: Tensor, dips: Tensor, core: float) -> Tensor
 def _deblurred(problem: Problem, residual: Tensor, width: float, rho: float) -> Tensor:
     """The scene of a residual, to a Gaussian of this ``width``. Frames share it by weight."""
     model = problem.model
-    trust = problem.weights if problem.grain is None else problem.weights * problem.grain**2
-    trust = trust.expand_as(residual).unflatten(1, (problem.frames, -1))
+    trust = problem.trust.expand_as(residual).unflatten(1, (problem.frames, -1))
     residual = residual * (trust / trust.sum(1, keepdim=True).clamp_min(_TRUSTED)).flatten(1, 2)
     # The filter would ring where the residual ends, so that fades towards the rim.
     rows, cols = (torch.arange(n).to(residual) for n in residual.shape[2:])

@@ -70,6 +70,11 @@ class Problem:
     contrast: float = 1.0
     frames: int = 1
 
+    @property
+    def trust(self) -> Tensor:
+        """The ``weights`` without their part that only follows the `grain`."""
+        return self.weights if self.grain is None else self.weights * self.grain**2
+
     def residual(self, x: Tensor) -> Tensor:
         """y − A x, `censored`."""
         return self.censored(self.y - self.model.A(x))
@@ -88,8 +93,7 @@ class Problem:
         noise = sigma * normal(rng, self.y) * self.weights.clamp_min(_LEAST_WEIGHT).rsqrt()
         change = used * (model.A(x) + noise - self.y)
         # The first guess is smooth where the pixels have little weight, and stays so.
-        trust = self.weights if self.grain is None else self.weights * self.grain**2
-        shown = model.array(change * trust.clamp_max(1) / model.flat.clamp_min(0.05))
+        shown = model.array(change * self.trust.clamp_max(1) / model.flat.clamp_min(0.05))
         return replace(self, y=self.y + change, start=self.started(model.interpolated(shown)))
 
     def started(self, change: np.ndarray) -> Tensor:

@@ -71,8 +71,7 @@ def _updates(
     model, ground = problem.model, problem.lower
     light = problem.y - ground * model.flat
     # The ratio already allows for photon noise, so w is only the rest of the data term's weights.
-    weights = problem.weights if problem.grain is None else problem.weights * problem.grain**2
-    weights = weights.expand_as(light)
+    weights = problem.trust.expand_as(light)
     # Read noise and negative lobes go below the ground. Raising both sides of the ratio keeps
     # them counts.
     deepest = ((-light - problem.background) * (weights > 0.1)).clamp_min(0).max()

@@ -45,20 +45,7 @@ def train_uncertainty(
     The score is the held-out loss in decibels, with its sign turned.
     """
     source = Measurements(images, scenes)
-    found = [own for i in range(cases) if (own := example(source, i)) is not None]
-    recipe = {"images": len(images), "cases": cases, "scenes": scenes}
-    return fitted(found, output, schedule, batch, recipe, checkpoint, callback)
-
-
-def fitted(
-    examples: list[Tensor],
-    output: Path,
-    schedule: Schedule,
-    batch: int,
-    recipe: Mapping[str, int],
-    checkpoint: Path | None,
-    callback: Callable[[Report], None] | None,
-) -> Doubt:
+    examples = [own for i in range(cases) if (own := example(source, i)) is not None]
     doubt, held = seeded(Doubt, schedule.seed), examples[::_HOLD_OUT_EVERY]
     kept = [own for i, own in enumerate(examples) if i % _HOLD_OUT_EVERY]
 
@@ -69,6 +56,7 @@ def fitted(
     def validate() -> float:
         return -10 * np.log10(np.mean([_loss(doubt, own) for own in held]))
 
+    recipe = {"images": len(images), "cases": cases, "scenes": scenes, "batch": batch}
     train_and_save(
         doubt,
         loss,
@@ -76,7 +64,7 @@ def fitted(
         output,
         validate=validate,
         checkpoint=checkpoint,
-        recipe={**doubt.settings, **recipe, "batch": batch},
+        recipe=doubt.settings | recipe,
         inputs=examples,
         callback=callback,
     )
