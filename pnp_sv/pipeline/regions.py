@@ -10,7 +10,7 @@ from pnp_sv.io.lazy import Box
 from pnp_sv.physics import BlurOperator
 from pnp_sv.pipeline.blocks import GRAIN, Block, within
 
-_TILE = 6  # A box that begins at a multiple of this keeps the pattern of any colour mosaic.
+_TILE = 12  # A box that begins at a multiple of this keeps the pattern of any colour mosaic.
 
 
 def restored_region(
