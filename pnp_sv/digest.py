@@ -14,8 +14,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial, reduce
-from importlib.metadata import version
+from functools import cache, cached_property, partial, reduce
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
@@ -29,6 +28,8 @@ logger = logging.getLogger("pnp_sv")
 _VALUES_AT_ONCE = 2**20
 # Code from these packages counts by its name alone.
 _KNOWN = {"pnp_sv", "torch", *sys.stdlib_module_names}
+# Saved checkpoints hold a hash that begins with this text, so it is part of their format.
+_CHECKPOINT_PREFIX = "0.2.0"
 _HOOKS = [name for name in vars(nn.Module()) if "_hooks" in name]
 
 
@@ -37,8 +38,21 @@ class _UnreadableError(Exception):
 
 
 def digest(*parts: Any) -> str:
-    """The same for the same ``parts`` and version of pnp-sv, in any process."""
-    return content_hash([version("pnp-sv"), *parts])
+    """The same for the same ``parts`` and the same source and weights of pnp-sv, in any process."""
+    return content_hash([_package_hash(), *parts])
+
+
+def training_digest(*parts: Any) -> str:
+    """The same for the same ``parts`` in every release, so that checkpoints survive upgrades."""
+    return content_hash([_CHECKPOINT_PREFIX, *parts])
+
+
+@cache
+def _package_hash() -> str:
+    """The hash of the package's own source and bundled weights."""
+    root = Path(__file__).parent
+    files = (file for pattern in ("*.py", "*.safetensors") for file in root.rglob(pattern))
+    return content_hash({file.relative_to(root).as_posix(): file for file in files})
 
 
 def content_hash(whole: Any) -> str:

@@ -2,11 +2,13 @@
 
 import copy
 import os
+import shutil
 import subprocess
 import sys
 import threading
 import tracemalloc
 from functools import cached_property, partial
+from pathlib import Path
 
 import dask.array as da
 import deepinv
@@ -17,7 +19,7 @@ import zarr
 from scipy import sparse
 
 import pnp_sv as ps
-from pnp_sv.digest import digest
+from pnp_sv.digest import digest, training_digest
 from tests.helpers import gaussian
 from tests.physics.test_operators import OPERATORS, make, noise
 
@@ -209,3 +211,20 @@ def test_what_cannot_be_read_is_never_taken_for_the_same(caplog):
     lock = threading.Lock()
     assert digest(lock) != digest(lock)
     assert "cannot be resumed" in caplog.text
+
+
+@pytest.mark.parametrize("changed", ["solvers/dpir.py", "denoisers/weights/gray.safetensors"])
+def test_the_packages_own_source_and_weights_count_except_for_checkpoints(tmp_path, changed):
+    package = Path(ps.__file__).parent
+    shutil.copytree(package, tmp_path / "pnp_sv", ignore=shutil.ignore_patterns("__pycache__"))
+    script = "from pnp_sv.digest import *; print(digest(1), training_digest(1))"
+
+    def names():
+        return subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+
+    assert names().split() == [digest(1), training_digest(1)]
+    with (tmp_path / "pnp_sv" / changed).open("ab") as file:
+        file.write(b"\n")
+    work, checkpoint = names().split()
+    assert work != digest(1)
+    assert checkpoint == training_digest(1)

@@ -10,7 +10,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from pnp_sv.devices import sent
-from pnp_sv.digest import digest
+from pnp_sv.digest import training_digest
 from pnp_sv.training.scenes import DARK_SCENES, dead_leaves, striped, text
 from pnp_sv.training.symmetry import MOVES
 
@@ -36,7 +36,7 @@ class Patches:
         mirror: bool = False,
     ) -> None:
         self.channels, self.size, self.device = channels, size, torch.device("cpu")
-        self._source = digest(list(images.values()), channels, size, scenes, mirror)
+        self._source = training_digest(list(images.values()), channels, size, scenes, mirror)
         if not images and not scenes:
             raise ValueError("got no images and no synthetic scenes to train on")
         smallest = min(size, _SMALLEST_MIRRORED) if mirror else size

@@ -9,7 +9,7 @@ from numpy.random import Generator
 from scipy.special import expit
 from torch import Tensor
 
-from pnp_sv.digest import digest
+from pnp_sv.digest import training_digest
 from pnp_sv.training.images import stretched
 from pnp_sv.training.volumes import KINDS, Shape, log_uniform, warped
 
@@ -30,7 +30,7 @@ class Stacks:
     def __init__(self, images: Mapping[str, np.ndarray], scenes: int) -> None:
         if not scenes:
             raise ValueError("got no synthetic scenes; a prior for volumes is trained on those")
-        self._source = digest(list(images.values()), scenes)
+        self._source = training_digest(list(images.values()), scenes)
         self.images = [stretched(name, image, 16).mean(0) for name, image in images.items()]
         rng = np.random.default_rng(0)
         self.volumes = [[self._volume(rng, aspect) for _ in range(scenes)] for aspect in _ASPECTS]

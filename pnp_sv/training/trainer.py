@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from pnp_sv.denoisers.network import Trainable
 from pnp_sv.devices import has_bfloat16
-from pnp_sv.digest import digest
+from pnp_sv.digest import training_digest
 from pnp_sv.storage import load_tensors, save_tensors
 from pnp_sv.training.muon import optimisers
 from pnp_sv.training.symmetry import symmetric
@@ -140,7 +140,9 @@ def train(
     steppers = optimisers(model, schedule.weight_decay)
     progress: dict[str, Any] = {"step": 0, "seconds": 0.0, "recipe": recipe}
     if checkpoint is not None:
-        progress["digest"] = digest(schedule, recipe, (model, loss) if inputs is None else inputs)
+        progress["digest"] = training_digest(
+            schedule, recipe, (model, loss) if inputs is None else inputs
+        )
         if checkpoint.exists():
             progress = _resume(checkpoint, model, steppers, schedule, progress)
     step, seconds = progress["step"], progress["seconds"]
@@ -245,7 +247,7 @@ def _resume(
     if progress.get("digest") != run["digest"]:
         raise ValueError(
             f"{path} belongs to the run {progress['recipe']}, whose images, operator, starting "
-            f"weights, settings or version differ from this one's; {advice}"
+            f"weights or settings differ from this one's; {advice}"
         )
 
     def under(prefix: str) -> dict[str, Tensor]:
