@@ -76,6 +76,8 @@ def solvers(data):
         started = time.perf_counter()
         result = score(solver(physics).reconstruct, pairs)
         print(f"{name}: {result:.2f}, {(time.perf_counter() - started) / len(pairs):.1f} s")
+    published = ps.DPIR(physics, noise=0.01, textbook=True)
+    print(f"dpir, textbook: {score(published.reconstruct, pairs):.2f}")
 
 
 def shivanet(data):
@@ -87,6 +89,8 @@ def shivanet(data):
         pairs = [case.measure(x, seed=i, noise=noise) for i, x in enumerate(scenes)]
         scores = (f"{type(m).__name__} {score(m.reconstruct, pairs):.2f}" for m in methods)
         print(f"{noise}: input {score(lambda y: y, pairs):.2f}, {', '.join(scores)}")
+        published = ps.DPIR(case.physics, noise=noise, textbook=True)
+        print(f"  DPIR, textbook: {score(published.reconstruct, pairs):.2f}")
 
 
 def corners(data, noise):

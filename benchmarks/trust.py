@@ -81,9 +81,11 @@ def covered(data, make, solver, count):
         physics, truth, y = measured(make(data, rng), rng)
         own = solver(physics)
         own.reconstruct(y)  # The operator's spectra are made on first use.
-        (x, once), (spread, longer) = timed(own.reconstruct, y), timed(own.uncertainty, y)
+        (result, once), (spread, longer) = timed(own.solve, y), timed(own.uncertainty, y)
+        x, widths = result.image, np.divide(result.settings["resolution"], 2.355)
         slope = ndimage.gaussian_gradient_magnitude(truth, 1).round(6)
         places = slope <= np.median(slope), slope > np.quantile(slope, 0.9)
+        truth = ndimage.gaussian_filter(truth, widths)  # The result states this resolution.
         yield (
             *(100 * np.mean((abs(x - truth) < 2 * spread)[where]) for where in places),
             longer / once,
@@ -118,7 +120,7 @@ def star(fwhm, beta, shift=(0, 0)):
     return 0.3 * moffat(0.9 * fwhm, 100, shift) + 0.7 * moffat(3 * fwhm, 4, shift)
 
 
-def star_field(rng, fwhm, beta, ratios):
+def star_field(rng, fwhm, beta, ratios, **settings):
     """Stars anywhere in their pixels, of these ratios of signal to noise for a matched filter."""
     side, sky, psf = 400, 200, star(fwhm, beta)
     pixels = np.mgrid[20 : side - 20 : 26, 20 : side - 20 : 26].reshape(2, -1).T
@@ -127,7 +129,7 @@ def star_field(rng, fwhm, beta, ratios):
     for (row, col), shift, flux in zip(pixels - TAPS // 2, shifts, fluxes, strict=True):
         light[row : row + TAPS, col : col + TAPS] += flux * star(fwhm, beta, shift)
     y = rng.poisson(light + sky)
-    x = ps.DPIR(ps.ShiftVaryingBlur(psf, y.shape)).reconstruct(y)
+    x = ps.DPIR(ps.ShiftVaryingBlur(psf, y.shape), **settings).reconstruct(y)
     return (y - sky, x - sky), pixels, shifts, ratios, fluxes
 
 
@@ -175,6 +177,35 @@ def photometry(data):
             )
 
 
+def stages(data):
+    """What is lost without each of the stages that the real pairs cannot judge."""
+    ratios = [3, 5, 10, 100, 3000]
+    for skip in "", "points", "faint_light", "lost_light", "reweighting":
+        found = []
+        for seed in range(8):
+            rng = np.random.default_rng([2028, seed])
+            (_, x), pixels, _, own, fluxes = star_field(rng, 3.5, 3, ratios, skip=skip)
+            light = np.array([aperture(x, at, 3.5)[0] for at in pixels]) / fluxes
+            ring = ndimage.minimum_filter(x, 15)[*pixels[own == ratios[-1]].T] / 200**0.5
+            found.append([*(light[own == ratio].mean() for ratio in ratios), ring.mean()])
+        *shares, ring = np.mean(found, 0)
+        print(f"without {skip or 'nothing'}: light {np.round(shares, 3)} at ratios {ratios}")
+        print(f"  the darkest pixel near a bright star is {ring:.1f} times the noise")
+        cases = (with_rays(data, np.random.default_rng([2028, k]), skip) for k in range(CASES))
+        flux, error = np.mean(list(cases), 0)
+        print(f"  cells with weak cosmic rays: {error:.2f} dB, flux off by {flux:.2%}", flush=True)
+
+
+def with_rays(data, rng, skip):
+    """The relative error of the flux, and the PSNR, with 40 short tracks of 5 to 15 σ."""
+    physics, truth, y = measured(cells(data, rng), rng)
+    for row, col in rng.integers(SIDE - 3, size=(40, 2)):
+        y[row, col : col + 3] += rng.uniform(5, 15) * np.sqrt(max(y[row, col] - 96, 4))
+    x = ps.DPIR(physics, skip=skip).reconstruct(y)
+    error = 20 * np.log10(np.ptp(truth) / np.sqrt(np.mean((x - truth) ** 2)))
+    return abs(np.sum(x - truth) / np.sum(truth - 100)), error
+
+
 def verdicts(data):
     """How often the report finds a misfit, with the right PSF and with wider ones."""
     for make, wider in product([photograph, cells, stars], [1, 1.25, 1.5, 2]):
@@ -189,7 +220,7 @@ def verdicts(data):
         print(f"{make.__name__}, {wider} times as wide: {flagged} of {CASES}")
 
 
-SECTIONS = {section.__name__: section for section in (coverage, solvers, photometry, verdicts)}
+SECTIONS = {part.__name__: part for part in (coverage, solvers, photometry, stages, verdicts)}
 
 if __name__ == "__main__":
     logging.getLogger("pnp_sv").setLevel(logging.ERROR)

@@ -24,6 +24,7 @@ from pnp_sv.reports.figures import save_figure, views_figure
 
 VOXEL = 0.25, 0.1, 0.1
 WIDE_FIELD = ps.Microscope(na=1.2, wavelength=0.52, voxel_size=VOXEL, immersion=1.33)
+BOX = 43, 143, 143  # Of the wide-field PSF. Some peers take none that is larger than the stack.
 CONFOCAL = ps.Microscope(
     na=0.9, wavelength=0.52, excitation=0.488, pinhole=1, voxel_size=VOXEL, immersion=1.33
 )
@@ -37,7 +38,7 @@ def score(x, truth):
 
 def measured(scope, shape):
     """Cells that go on beyond the stack, with 1,000 photons in the brightest voxel."""
-    physics = ps.ShiftVaryingBlur.from_lens(scope, shape)
+    physics = ps.ShiftVaryingBlur.from_lens(scope, shape, psf_size=None if scope.pinhole else BOX)
     scene = torch.from_numpy(phantom(physics.margin.scene, VOXEL, 0))[None, None]
     light = physics.observe(scene)[0, 0].numpy()
     gain = 1000 / light.max()

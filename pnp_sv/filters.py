@@ -10,6 +10,9 @@ from scipy import ndimage
 
 from pnp_sv.gradients import through
 
+#: The full width at half maximum of a Gaussian, in standard deviations.
+FWHM = 2.355
+
 
 def space(image: np.ndarray) -> tuple[int, ...]:
     """The spatial axes."""

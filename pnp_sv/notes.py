@@ -6,9 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+def note(message: str) -> None:
+    """Log a warning, which `held_notes` gets even where the user has silenced the log."""
+    logger = logging.getLogger("pnp_sv")
+    if logger.isEnabledFor(logging.WARNING):
+        logger.warning("%s", message)
+    else:
+        logger.filter(logging.makeLogRecord({"levelno": logging.WARNING, "msg": message}))
+
+
 @contextmanager
-def held_notes(beginning: str = "", *, said: bool = False) -> Iterator[list[tuple[int, str]]]:
-    """Keep back this thread's messages of that ``beginning``, with their levels.
+def held_notes(
+    beginning: str | tuple[str, ...] = "", *, said: bool = False
+) -> Iterator[list[tuple[int, str]]]:
+    """Keep back this thread's messages that have any such ``beginning``, with their levels.
 
     With ``said``, they are passed on as well.
     """

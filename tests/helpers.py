@@ -3,7 +3,7 @@
 import numpy as np
 import skimage
 import torch
-from scipy import signal
+from scipy import ndimage, signal
 
 import pnp_sv as ps
 
@@ -70,6 +70,11 @@ def dense_blur(tap, shape, psf_shape, boundary):
 def blurred(scene, psf):
     """By SciPy, with the scene mirrored outward."""
     return signal.convolve(np.pad(scene, len(psf) // 2, "reflect"), psf, "valid").clip(0)
+
+
+def at_resolution(scene, widths):
+    """What a perfect result of these FWHM would be."""
+    return ndimage.gaussian_filter(1.0 * scene, np.divide(widths, 2.355))
 
 
 def sampled(y, psf, **settings):

@@ -56,6 +56,13 @@ def options(
     ] = None,
     depth: Annotated[float | None, scope("From the coverslip to the nearest plane, in µm.")] = None,
     outward: Annotated[bool, scope("The stack runs towards the coverslip.", "--outward")] = False,
+    psf_size: Annotated[
+        str | None,
+        scope(
+            "The computed PSF's box, in pixels. By default a wide-field one spans the stack.",
+            metavar="SIDE|Y,X|Z,Y,X",
+        ),
+    ] = None,
     voxel_size: Annotated[
         str | None,
         o.files("The image's voxel in µm, if its file is wrong or silent.", metavar="Z,Y,X|PIXEL"),
@@ -75,6 +82,8 @@ def source(ctx: typer.Context, psf: str | None, **others: Any) -> "ps.pipeline.O
         psf="auto" if psf == "auto" else None if psf is None else Path(psf),
         fwhm=o.numbers("fwhm", given["fwhm"]),
         optics=_optics(ctx),
+        psf_size=_box(given["psf_size"]),
+        memory=given.get("memory"),
         positions=given["positions"] and Path(given["positions"]),
         **settings,
         **others,
@@ -91,6 +100,14 @@ def voxel(ctx: typer.Context) -> tuple[float, ...] | None:
     if len(sides := o.numbers("pixel-size", pixel) or ()) != 1 or not sides[0]:
         raise ValueError(f"got --pixel-size {pixel}; give a pixel's one side in µm, such as 3.9")
     return sides * 2
+
+
+def _box(text: str | None) -> tuple[int, ...] | None:
+    if (sides := o.numbers("psf-size", text)) is None:
+        return None
+    if len(sides) > 3 or not all(side >= 1 and side % 1 == 0 for side in sides):
+        raise ValueError(f"got --psf-size {text}; give whole numbers of pixels, such as 63,101,101")
+    return tuple(map(int, sides))
 
 
 def _optics(ctx: typer.Context) -> dict[str, Any]:

@@ -52,7 +52,29 @@ def deblur(
         solving("A standard deviation, or gain=G,read_noise=R,offset=O. By default estimated."),
     ] = None,
     iterations: Annotated[int | None, solving("By default the solver decides.")] = None,
-    resolution: Annotated[float, solving("Restore to a round spot of this FWHM, in pixels.")] = 0,
+    resolution: Annotated[
+        str | None,
+        solving(
+            "The result's FWHM in pixels. By default what the optics and the noise support; 0 is "
+            "as sharp as the prior draws.",
+            metavar="WIDTH|Y,X|Z,Y,X",
+        ),
+    ] = None,
+    textbook: Annotated[
+        bool,
+        solving(
+            "Run the published algorithm alone: an exact PSF, white noise, and values from 0 to 1.",
+            "--textbook",
+        ),
+    ] = False,
+    skip: Annotated[
+        str | None,
+        solving(
+            "Stages to leave out: faults, offset, noise_correlation, operator_error, downsampling, "
+            "points, reweighting, misfit, faint_light, lost_light.",
+            metavar="STAGE,…",
+        ),
+    ] = None,
     background: Annotated[float, solving("A level that is not from the scene, to take off.")] = 0,
     saturation: Annotated[
         float | None, solving("Pixels at or above this are clipped. By default detected.")

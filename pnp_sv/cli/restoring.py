@@ -35,11 +35,13 @@ class Restoring:
         if given["denoiser"] and Path(given["denoiser"]).is_file():
             self.inputs["denoiser"] = Path(given["denoiser"])
         mask, weights = self.inputs["mask"], self.inputs["weights"]
-        recorded = o.values(ctx, "background", "resolution")
+        recorded = o.values(ctx, "background")
         self.record = {"weights": weights and weights.name, **recorded}
         self.settings = o.values(ctx, "denoiser", "strength", "iterations", "saturation", "device")
         self.settings |= {"weights": weights, "noise": o.noise_model(given["noise"]), **recorded}
-        self.settings |= {"any_operator": given["any_operator"] or None}
+        self.settings |= {"any_operator": given["any_operator"] or None, "skip": given["skip"]}
+        self.settings |= {"textbook": given["textbook"] or None}
+        self.settings |= {"resolution": o.numbers("resolution", given["resolution"])}
         self._drawing = threading.Lock()  # Matplotlib is not safe in several threads.
         self._solver: ps.Solver | None = None
         # Settings are checked now, since an operator may take minutes. A network needs its own.

@@ -94,13 +94,14 @@ def get_denoiser(
     Given a voxel's ``aspect``, its depth over its width, it is for ``(B, C, D, H, W)`` volumes.
     """
     check_denoiser(name)
-    if weights is None and name in _PREFIXES:
-        weights = _bundled(name, channels, aspect is not None)
-    denoiser = _named(name, channels, weights)
+    denoiser = named_denoiser(name, channels, aspect is not None, weights)
     return denoiser if aspect is None else as_prior(denoiser).for_volumes(aspect)
 
 
-def _named(name: StrPath, channels: int, weights: StrPath | None) -> Denoiser:
+def named_denoiser(name: StrPath, channels: int, volume: bool, weights: StrPath | None) -> Denoiser:
+    """The denoiser with its weights read in, before it is told the aspect of a volume's voxels."""
+    if weights is None and name in _PREFIXES:
+        weights = _bundled(name, channels, volume)
     if name in NETWORKS:
         return NETWORKS[str(name)](channels, weights)
     if name not in TRAINING_FREE and name in list_denoisers():

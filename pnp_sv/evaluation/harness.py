@@ -27,6 +27,7 @@ from pnp_sv.evaluation.results import Case, OperatorScore, Results
 from pnp_sv.evaluation.suite import BUILT, Entry, Suite
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_physics
 from pnp_sv.registry import make_solver
+from pnp_sv.sensor import PoissonGaussian
 from pnp_sv.solvers import Solver
 from pnp_sv.storage import load_tensors, save_tensors
 
@@ -125,15 +126,23 @@ class _Run:
         """One method on each image at each noise. Without ``physics``, the measurement itself."""
         solver = None if physics is None else make_solver(method.kind, physics, **method.settings)
         key = digest(self.key, key, solver and _method_identity(solver, self.methods.channels))
+        told = solver is not None and solver.textbook and solver.noise is None
         for noise, (image, scene) in product(self.noise, self.scenes.items()):
             name = digest(key, noise, scene, self.perceptual is None)
             if (file := self.folder / f"{name}.case").exists():
                 self.results.reused += 1
             else:
-                self._solve(file, solver, noise, scene)
+                own = self._told(method, physics, noise) if told else solver
+                self._solve(file, own, noise, scene)
             kept = load_tensors(file, "case")[1]
-            kept.update(file=file, repeat=repeat)
+            kept.update(file=file, repeat=repeat, mode=_mode(solver))
             yield Case(self.name, assumed, noise, method.name, image, **kept)
+
+    def _told(self, method: Entry, physics: Any, noise: float) -> Solver:
+        """A published algorithm is given the true noise, as it is in its paper."""
+        photons = self.suite.photons
+        sensor = PoissonGaussian(1 / photons if photons else 0, noise)
+        return make_solver(method.kind, physics, **method.settings, noise=sensor)
 
     def _solve(self, file: Path, solver: Solver | None, noise: float, scene: np.ndarray) -> None:
         # The noise depends on the image alone, so every method meets the same measurement.
@@ -149,6 +158,10 @@ class _Run:
         scores["lpips"] = self.perceptual(result, sharp) if self.perceptual else None
         pictures = {"result": torch.tensor(result).half(), "sharp": torch.tensor(sharp).half()}
         save_tensors(file, "case", pictures, scores)
+
+
+def _mode(solver: Solver | None) -> str:
+    return "" if solver is None else "textbook" if solver.textbook else "defaults"
 
 
 def _identity(entry: Entry, physics: BlurOperator) -> Any:

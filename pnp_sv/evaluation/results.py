@@ -18,7 +18,8 @@ Scored = TypeVar("Scored")
 class Case:
     """One image restored by one method through one assumed operator. ``file`` holds the result.
 
-    ``repeat`` counts the seeds of a method that is trained several times.
+    ``repeat`` counts the seeds of a method that is trained several times. ``mode`` says whether
+    the solver ran with its "defaults" or as in the "textbook".
     """
 
     true: str
@@ -33,6 +34,7 @@ class Case:
     applications: int
     file: Path
     repeat: int = 0
+    mode: str = ""
 
     def pictures(self) -> tuple[np.ndarray, np.ndarray]:
         """The result, and the sharp frame."""

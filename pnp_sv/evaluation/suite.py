@@ -306,6 +306,7 @@ def _method_keys(solver: str, settings: dict[str, Any]) -> dict[str, Any]:
     if unknown := sorted(train.keys() - _TRAIN):
         raise ValueError(f"unknown key {unknown[0]!r} in train; the keys are {', '.join(_TRAIN)}")
     names = _listed("assumed", settings.pop("assumed")) if "assumed" in settings else []
+    _expect("textbook", settings.get("textbook", False), bool)
     return {"train": train, "seeds": seeds, "assumed": [_expect("assumed", n, str) for n in names]}
 
 

@@ -33,7 +33,10 @@ ROUTES = {
     "A Gaussian": Route(("fwhm",), needed=True),
     "From the image itself": Route(fixed=("--psf=auto",)),
 }
-_ALWAYS = "refine", "planes", "axes", "voxel_size", "solver", "strength", "uncertainty"
+_ALWAYS = (
+    *("refine", "planes", "axes", "voxel_size"),
+    *("solver", "strength", "resolution", "uncertainty"),
+)
 _FILES = "psf", "positions"
 
 

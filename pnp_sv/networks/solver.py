@@ -1,7 +1,6 @@
 """A trained network as a solver."""
 
 import copy
-import logging
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -14,12 +13,11 @@ from pnp_sv.devices import normal
 from pnp_sv.gradients import plain
 from pnp_sv.networks.restorer import Restorer
 from pnp_sv.networks.weights import Trained
+from pnp_sv.notes import note
 from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.solvers import Solver, Step
 from pnp_sv.solvers.problem import Problem, rms
-
-logger = logging.getLogger("pnp_sv")
 
 # The noise that is added to see how a network amplifies it, as a share of the measurement's own.
 _PROBE = 0.3
@@ -35,11 +33,14 @@ class ShiVaNet(Solver):
             they are.
         any_operator: Use weights that were trained for another operator.
 
-    See `Solver` for the other settings. Training has fixed the ``strength``. A second pass checks
-    the result, and a warning says if it may be worse than the input.
+    See `Solver` for the other settings. Training has fixed the ``strength``, and the
+    ``resolution`` is 0 by default. A second pass checks the result, and a note says if it may be
+    worse than the input.
     """
 
-    works_in_blocks = fuses = fits_data = False
+    works_in_blocks = fuses = False
+    # Training has fixed its pixels and its regularisation, and it does not fit the data.
+    skips = frozenset({"downsampling", "misfit", "faint_light", "operator_error"})
 
     def __init__(
         self,
@@ -50,6 +51,7 @@ class ShiVaNet(Solver):
         any_operator: bool = False,
         **settings: Any,
     ) -> None:
+        settings.setdefault("resolution", 0)
         super().__init__(physics, **settings)
         if self.strength != 1:
             raise ValueError("a network has no strength to set; train it at another noise level")
@@ -78,11 +80,9 @@ class ShiVaNet(Solver):
 
     def iterate(self, problem: Problem) -> Iterator[Step]:
         if self.trained is not None and problem.sigma > 3 * self.trained.noise + 1e-3:
-            logger.warning(
-                "the noise is %.2g of the image's range, and the network was trained for %.2g; "
-                "train it for this level, or use DPIR",
-                plain(problem.sigma),
-                self.trained.noise,
+            note(
+                f"the noise is {plain(problem.sigma):.2g} of the image's range, and the network "
+                f"was trained for {self.trained.noise:.2g}; train it for this level, or use DPIR"
             )
         x = self._restore(problem.y, problem.model.flat)
         if not isinstance(x, Tensor) or x.shape != problem.y.shape:
@@ -91,7 +91,7 @@ class ShiVaNet(Solver):
                 f"{tuple(getattr(x, 'shape', ()))}; it must be a tensor of {tuple(problem.y.shape)}"
             )
         if harm := self._harm(problem, x):
-            logger.warning("the network's result may be worse than its input: %s; use DPIR", harm)
+            note(f"the network's result may be worse than its input: {harm}; use DPIR")
         yield Step(problem.project(problem.model.lift(x)), converged=True)
 
     @torch.no_grad()

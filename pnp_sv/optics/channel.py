@@ -74,6 +74,10 @@ class Channel:
         held = max(np.searchsorted(rings.cumsum(), energy * rings.sum()), bright_rings.max())
         return int(planes), float(held * self.unit / _SAMPLES)
 
+    def cone(self, planes: int) -> float:
+        """The radius that holds nine tenths of the rays, so many planes from the focus."""
+        return (planes + 0.5) * self.voxel[0] * self.objective.slope(0.95) + 4 * self.unit
+
     def source(self, position: float) -> tuple[float, float]:
         """The true depth of the point that is brightest at ``position``, and its focus ``z``.
 

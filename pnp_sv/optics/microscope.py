@@ -26,6 +26,9 @@ STOKES_RATIO = 0.94
 #: Depth nodes are added until a PSF between two is their mix to within this share of its norm.
 _TOLERANCE, _MOST_NODES = 0.05, 12
 _LARGEST_SIDE, _MOST_VOXELS = 1025, 2**26
+# A solve holds about so many bytes for each voxel of a block with its margin. By default it may
+# take this much memory, and a block is at least this many pixels across.
+_BYTES_PER_VOXEL, _MEMORY, _BLOCK = 110, 2.5 * 2**30, 256
 
 _INDEX, _LIGHT = (1, 2, "a refractive index"), (0.1, 3, "a wavelength in micrometres")
 _THICKNESS = 0, 2000, "a thickness in micrometres"
@@ -162,6 +165,28 @@ class Microscope:
         psfs = psfs[:, :: 1 if self.inward else -1][:, : shape[0]].copy()
         return torch.from_numpy(psfs / psfs.sum((1, 2, 3), keepdims=True)).reshape(-1, *box)
 
+    def psf_size(self, shape: Sequence[int], memory: float = _MEMORY) -> tuple[int, ...]:
+        """The box of the PSFs for a frame of this ``shape``.
+
+        In a wide-field stack every plane sends its light to all others, so the box spans the stack
+        each way, and is as wide as the cone or the frame. It shrinks towards the PSF's bright part
+        until a block of the stack can be solved in so many bytes of ``memory``.
+        """
+        depths = self._depths(shape)
+        least = np.array(self._box({depths[0], depths[-1]}, shape))
+        wide = [own for own in self._sampled(len(shape)) if own and not own.pinhole]
+        if len(shape) == 2 or not wide:
+            return tuple(least.tolist())
+        radius = max(channel.cone(shape[0] - 1) for channel in wide)
+        across = np.minimum(2 * radius / np.array(self.voxel_size[1:]), min(shape[1:]))
+        most = np.clip([2 * shape[0] - 1, *across], least, _LARGEST_SIDE)
+        block = np.minimum(shape, (shape[0], _BLOCK, _BLOCK))
+        for share in np.linspace(1, 0, 21):
+            box = (least + share * (most - least)).astype(int) | 1
+            if _BYTES_PER_VOXEL * np.prod(block + box) <= memory and box.prod() <= _MOST_VOXELS:
+                break
+        return tuple(box.tolist())
+
     def psf_field(
         self,
         shape: tuple[int, ...],
@@ -174,10 +199,9 @@ class Microscope:
 
         ``grid=(n, 1, 1)`` asks for n evenly spaced depths. The PSFs are always ``centred``.
         """
-        count = shape[0] if len(shape) == 3 else 1
-        order = np.arange(count) if self.inward else np.arange(count)[::-1]
-        depths = (self.depth + order * self.voxel_size[0]).tolist()
-        size = self._box({depths[0], depths[-1]}, shape) if size is None else size
+        depths = self._depths(shape)
+        count = len(depths)
+        size = self.psf_size(shape) if size is None else size
         box = tuple(size) if np.ndim(size) else (size,) * len(shape)
         if len(box) != len(shape):
             raise ValueError(f"got psf_size={size} for shape={shape}; give a size for each axis")
@@ -205,6 +229,11 @@ class Microscope:
     @property
     def _channels(self) -> list[Channel | None]:
         return self._sampled(len(self.voxel_size))
+
+    def _depths(self, shape: Sequence[int]) -> list[float]:
+        """That of each plane of a frame."""
+        order = np.arange(shape[0] if len(shape) == 3 else 1)[:: 1 if self.inward else -1]
+        return (self.depth + order * self.voxel_size[0]).tolist()
 
     def _sampled(self, axes: int) -> list[Channel | None]:
         """The channels, for a stack or for a plane. None stands for one that is not blurred."""

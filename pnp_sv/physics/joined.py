@@ -24,7 +24,8 @@ class Joined(BlurOperator):
             np.cumsum([0, *(side[place == i][0] for i in range(count))])
             for side, place, count in zip(sides.T, places, grid.shape, strict=True)
         ]
-        shared = {key: getattr(first, key) for key in ("psf_shape", "channels", "error", "offset")}
+        names = "psf_shape", "channels", "error", "offset", "report"
+        shared = {name: getattr(first, name) for name in names}
         super().__init__(shape=tuple(int(along[-1]) for along in edges), **shared)
         self.grid, self.edges = grid, edges
         self.mixes_channels, self.voxel_size = first.mixes_channels, first.voxel_size

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pnp_sv.filters import fill
 from pnp_sv.gradients import plain, recomputed, scalar
+from pnp_sv.physics.boundary import ending
 from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.low_rank import cheapest
 from pnp_sv.physics.mosaic import Mosaic, tiled
@@ -33,6 +34,10 @@ class Model:
 
     #: The operator's stated error, as `BlurOperator` defines it.
     error = 0.0
+    #: The error that it has in any case, as `BlurOperator.least_error` defines it.
+    least_error = 0.0
+    #: Whether the frame repeats.
+    circular = False
     #: About how far the operator carries light, in pixels.
     reach = 8
     #: Of a mosaic, the ``(C, n, n)`` pixels of each colour in its repeating tile.
@@ -61,6 +66,7 @@ class Model:
         self.learns = flat.requires_grad
         #: Whether A only moves light about, as blurs, masks and binning do.
         self.carries_light = bool(flat.min() >= -0.1 * flat.max() and flat.max() > 0)
+        self.carries_light = self.carries_light and self._keeps_points_positive()
         if self.carries_light:
             self.gain = scalar(flat[flat > 0.1 * flat.max()].median())
         else:
@@ -185,6 +191,29 @@ class Model:
     def array(tensor: Tensor) -> np.ndarray:
         return tensor[0].detach().cpu().double().numpy()
 
+    @cached_property
+    def is_camera(self) -> bool:
+        """Whether y is a picture of the scene: A only moves light, and not across the frame."""
+        if not self.carries_light:
+            return False
+        image = self.array(self.A(self._patch())).clip(0).sum(0)
+        lines = (
+            np.moveaxis(image, axis, 0).reshape(n, -1).sum(1) for axis, n in enumerate(image.shape)
+        )
+        # The light falls on so many lines in effect. A sinogram has a line for every angle.
+        return all(own.sum() ** 2 <= max(0.8 * len(own), 8) * (own**2).sum() for own in lines)
+
+    def _keeps_points_positive(self) -> bool:
+        """A Fourier or Hadamard transform takes an even scene to a positive y, but no other."""
+        image = self._forward(self._patch()).detach()
+        return bool(image.clamp_max(0).sum() >= -0.4 * image.clamp_min(0).sum())
+
+    def _patch(self) -> Tensor:
+        """A scene that is dark but for a few pixels off its centre."""
+        scene = torch.zeros_like(self.ones)
+        scene[ending(slice(3 * n // 8, 3 * n // 8 + 2) for n in scene.shape[2:])] = 1
+        return scene
+
     def _lean(self, apply: Linear, image: Tensor) -> Tensor:
         """An operator that learns would keep the spectra of all its tiles for the backward pass."""
         return recomputed(apply, image) if self.learns else apply(image)
@@ -219,6 +248,7 @@ class BlurModel(Model):
 
     def __init__(self, physics: BlurOperator, like: Tensor) -> None:
         self.open, self.error = physics.boundary == "open", physics.error
+        self.circular, self.least_error = physics.boundary == "circular", physics.least_error
         self.applied = physics = physics.for_one_pass()
         self.reach = max(max(physics.psf_shape) // 2, 4)
         self.aspect = aspect(physics.voxel_size)
@@ -260,6 +290,13 @@ class BlurModel(Model):
     @cached_property
     def blind(self) -> np.ndarray:
         return np.zeros(self.like.shape[1:], bool)
+
+    @cached_property
+    def is_camera(self) -> bool:
+        return self.carries_light
+
+    def _keeps_points_positive(self) -> bool:
+        return True
 
     def _scene_shape(self) -> tuple[int, ...]:
         return *self.like.shape[:2], *self.physics.sharp_shape

@@ -30,6 +30,9 @@ T = TypeVar("T")
 OPERATORS: dict[str, type["BlurOperator"]] = {}
 # What our blurs and deepinv's call their PSFs. Such a keyword is never meant for a noise model.
 _PSF_KEYWORDS = {"psfs", "kernel", "kernels", "filter", "filters"}
+# A PSF that is computed from the optics' numbers lacks the instrument's own aberrations. One that
+# was measured has them, as they were on another day or at another place.
+_COMPUTED_ERROR, _MEASURED_ERROR = 0.08, 0.04
 
 
 class BlurOperator(LinearPhysics, ABC):
@@ -88,6 +91,16 @@ class BlurOperator(LinearPhysics, ABC):
     def sharp_shape(self) -> Shape:
         """That of the images which decide a measurement: with the margin only if it is open."""
         return self.margin.scene if self.boundary == "open" else self.shape
+
+    @property
+    def least_error(self) -> float:
+        """No PSF is exact: the rms error of ``A x`` that solvers assume if none larger is stated.
+
+        It is a share of the image's local detail, and depends on where the PSFs came from.
+        """
+        origins = self.report.get("parts", [self.report])
+        computed = any("lens" in origin or "microscope" in origin for origin in origins)
+        return _COMPUTED_ERROR if computed else _MEASURED_ERROR
 
     @abstractmethod
     def observe(self, scene: Tensor) -> Tensor:

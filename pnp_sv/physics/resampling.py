@@ -26,12 +26,16 @@ def resample_psfs(psfs: np.ndarray, ratio: Sequence[float]) -> np.ndarray:
     return psfs
 
 
-def bin_psfs(psfs: Tensor, factors: Sequence[int]) -> Tensor:
-    """The response of binned pixels to a binned pixel of the scene: a triangle of weights."""
+def bin_psfs(psfs: Tensor, factors: Sequence[int], *, points: bool = False) -> Tensor:
+    """The response of binned pixels to a binned pixel of the scene: a triangle of weights.
+
+    With ``points``, it is the response to a point at the centre of a bin: a box of weights.
+    """
     for axis, factor in enumerate(factors, -len(factors)):
         size = psfs.shape[axis]
         half = -(-(size // 2) // factor)
         distance = torch.arange(size) - size // 2 - factor * torch.arange(-half, half + 1)[:, None]
-        weights = (1 - distance.abs().to(psfs) / factor).clamp_min(0)
+        distance = distance.abs().to(psfs)
+        weights = ((factor + 1) / 2 - distance if points else 1 - distance / factor).clamp(0, 1)
         psfs = (psfs.movedim(axis, -1) @ weights.T).movedim(-1, axis)
     return psfs

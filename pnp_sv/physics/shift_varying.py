@@ -14,6 +14,7 @@ from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Boundary, Place, Shape
 from pnp_sv.physics.nodes import Blur, corner_to_corner, nodes_at
 from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.physics.power import aspect
 from pnp_sv.physics.resampling import bin_psfs, resample_psfs
 
 # How messages name a PSF's axes, a grid's and a position's, in an image and in a volume.
@@ -181,13 +182,29 @@ class ShiftVaryingBlur(BlurOperator):
         if not fits or (factors % 1).any() or factors.min() < 1:
             raise ValueError(f"got a binning of {factor}; give a whole number of pixels")
         factors, same = factors.astype(int), factors.max() == 1
+        report = {k: v for k, v in self.report.items() if same or k not in _OPTICS}
+        psfs = bin_psfs(self.kernels.detach(), factors.tolist())
+        return self._on_bins(factors, psfs, self.voxel_size, report)
+
+    def downsampled(self, factors: Shape) -> Self:
+        """The operator from a scene that is sampled at the centres of bins, to the bins' means.
+
+        It is exact for a scene and PSFs that have no detail finer than the bins.
+        """
+        psfs = bin_psfs(self.kernels, factors, points=True)
+        voxel = self.voxel_size or (aspect(None), 1.0, 1.0)[-len(factors) :]
+        return self._on_bins(np.array(factors), psfs, voxel, self.report)
+
+    def _on_bins(
+        self, factors: np.ndarray, psfs: Tensor, voxel: tuple[float, ...] | None, report: Any
+    ) -> Self:
         changes = {
-            "psfs": bin_psfs(self.kernels.detach(), factors.tolist()),
+            "psfs": psfs,
             "shape": tuple((self.shape // factors).tolist()),
             "positions": (self.positions + 0.5) / factors - 0.5,
-            "voxel_size": self.voxel_size and (factors * self.voxel_size).tolist(),
+            "voxel_size": voxel and (factors * voxel).tolist(),
             "place": None,
-            "report": {k: v for k, v in self.report.items() if same or k not in _OPTICS},
+            "report": report,
         }
         return self.rebuild(self.arguments() | changes)
 

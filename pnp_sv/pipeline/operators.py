@@ -37,6 +37,8 @@ class OperatorSource:
         psf: A saved operator, an image of one PSF or a stack of them, or ``"auto"`` to estimate it.
         fwhm: The width of a Gaussian in pixels: one value, (y, x) or (z, y, x).
         optics: Arguments of `LensRoute` or of `microscope_of`.
+        psf_size: The box of their PSFs: one side, (y, x) or (z, y, x).
+        memory: What a block may take to solve, which limits a microscope's default box.
         refine: Mend the route's operator from the image.
         pixels: How an estimate takes the image's values.
         positions: A table with the place of each PSF of a stack.
@@ -54,6 +56,8 @@ class OperatorSource:
     psf: Path | Literal["auto"] | None = None
     fwhm: Sequence[float] | None = None
     optics: Mapping[str, Any] = field(default_factory=dict)
+    psf_size: Shape | None = None
+    memory: int | str | None = None
     refine: bool = False
     pixels: Pixels = field(default_factory=Pixels)
     positions: Path | None = None
@@ -140,6 +144,11 @@ class OperatorSource:
 
     def _route(self) -> routes.Route | None:
         stack, sensor = self._changed(_FOR_A_STACK), self._changed(_FOR_A_FILE)
+        if self.psf_size and (self.psf or self.fwhm):
+            raise ValueError(
+                "--psf-size is the box of a lens's or a microscope's computed PSF; leave it out "
+                "with --psf or --fwhm"
+            )
         if isinstance(self.psf, Path):
             if self.psf.suffix.lower() != ".safetensors":
                 return routes.PSFRoute(path=self.psf, planes=self.planes, **stack, **sensor)
@@ -154,8 +163,12 @@ class OperatorSource:
             return routes.WidthRoute(fwhm=self.fwhm, planes=self.planes)
         if "f_number" in self.optics:
             lens = {name: value for name, value in self.optics.items() if name != "voxel_size"}
-            return routes.LensRoute(planes=self.planes, **lens)
-        return None if self.psf else routes.MicroscopeRoute(optics=self.optics, planes=self.planes)
+            return routes.LensRoute(planes=self.planes, psf_size=self.psf_size, **lens)
+        if self.psf:
+            return None
+        return routes.MicroscopeRoute(
+            optics=self.optics, planes=self.planes, psf_size=self.psf_size, memory=self.memory
+        )
 
     def _changed(self, names: Sequence[str]) -> dict[str, Any]:
         """Those of the settings that differ from their defaults."""

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from pnp_sv.channels import repeats_gray
 from pnp_sv.filters import fill
 from pnp_sv.io import Image
 from pnp_sv.io.image import MAX_SIDE, Index
@@ -32,17 +31,17 @@ from pnp_sv.pipeline.survey import Plan
 from pnp_sv.pipeline.tasks import Shared, Task
 from pnp_sv.pipeline.workers import Workers
 from pnp_sv.sensor import NoDataError, PoissonGaussian, simulate
+from pnp_sv.sensor.stages import STAGES
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.frames import each
+from pnp_sv.solvers.verdict import BEGINNINGS, verdicts
 
 logger = logging.getLogger("pnp_sv")
 
 #: A plane or a volume, and the first of its colours that are solved together.
 Part = tuple[Index, int]
-# How a solver's notes on one plane begin. Those of an image are told once.
-_LEFT_OUT, _OF_A_FRAME = "pixels left out of the fit", "frame "
-# Whether a picture's colours differ is judged within so many pixels of its centre.
-_GLANCE = 1024
+# How a solver's notes on one of several frames begin. Those of an image are told once.
+_OF_A_FRAME = "frame "
 
 
 def deblur_image(
@@ -92,13 +91,6 @@ def deblur_image(
     image, solver = images[0], solver if solver.others else singles[0]
     if image.metadata.mosaic and not isinstance(solver.physics, Mosaic):
         singles = [solver := solver.through(Mosaic(solver.physics, image.metadata.mosaic))]
-    middle = tuple(slice(max(n // 2 - _GLANCE, 0), min(n // 2 + _GLANCE, n)) for n in image.shape)
-    if (
-        image.colours == 3
-        and not image.depth
-        and all(repeats_gray(image.light(i, middle)) for i in image.indices())
-    ):
-        solver, *singles = (own.changed(colour=False) for own in (solver, *singles))
     together = solver.together(3) if image.colours == 3 else 1
     colours = 3 if image.metadata.mosaic else together
     frames = (
@@ -125,7 +117,7 @@ def deblur_image(
         whole = {k: Assembly(own, blocks, curve, folder) for k, (own, curve) in layouts.items()}
         total, done = sum(map(len, series)) * len(blocks), 0
         chosen: dict[int, dict[str, Any]] = {}
-        left_out: Counter[str] = Counter()
+        parts: list[dict[str, Any]] = []
         for ((index, first), block), result in (workers or Workers()).run(
             solver,
             (((part, block), replace(task, maps=maps)) for part, block, task in tasks),
@@ -138,14 +130,12 @@ def deblur_image(
             if result.settings is not None:
                 channel = _channel(image, index) * image.colours + first
                 chosen[channel] = _merged(chosen.get(channel, result.settings), result.settings)
-                left_out.update(result.settings["left_out"])
+                parts.append(result.settings)
             progress((done := done + 1) / total)
         if not chosen:
             raise NoDataError
-        if left_out:
-            counts = ", ".join(f"{n} {cause}" for cause, n in sorted(left_out.items()))
-            overlap = ", counted in blocks that overlap" * (len(blocks) > 1)
-            logger.warning("%s: %s: %s%s", name or "the image", _LEFT_OUT, counts, overlap)
+        for text in verdicts(parts, overlapping=len(blocks) > 1):
+            logger.warning("%s: %s", name or "the image", text)
         settings = {"solver": type(solver).__name__, **(record or {}), "blocks": len(blocks)}
         settings |= {"volumes": True} if image.depth else {}
         from_file = singles[0].given.full_weight is not None
@@ -160,7 +150,7 @@ def deblur_image(
     blocks = cut_frame(solver, image.shape, colours, memory)
     while True:
         try:
-            with held_notes(_LEFT_OUT), held_notes(_OF_A_FRAME) as notes:
+            with held_notes(BEGINNINGS), held_notes(_OF_A_FRAME) as notes:
                 result = restored(blocks)
             for level, text in dict.fromkeys(notes):
                 logger.log(level, "%s", text)
@@ -226,8 +216,13 @@ def _series(image: Image, together: int) -> list[list[Part]]:
 
 
 def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    """The record of the worse of two planes or blocks."""
-    return max(first, second, key=lambda s: (not s["converged"], sum(s["left_out"].values())))
+    """The record of the worse of two planes or blocks, with the stages of both."""
+    worse = max(first, second, key=lambda s: (not s["converged"], sum(s["left_out"].values())))
+    return worse | {
+        "stages": [name for name in STAGES if name in (*first["stages"], *second["stages"])],
+        "resolution": np.maximum(first["resolution"], second["resolution"]).tolist(),
+        **{name: max(first[name], second[name]) for name in ("residual", "misfit")},
+    }
 
 
 def blur_image(

@@ -4,7 +4,7 @@ import json
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,9 +53,11 @@ class Task:
         if described(whole).channels > 1 and len(self.y) == 1:
             name = f"channel {self.channel}"
             physics = whole.cached(name, torch.empty(0), lambda: whole.channel(self.channel))
+        # All blocks are binned alike, as the whole operator supports.
+        binning = common.changed(given=self.shared.given).binning(physics)
         physics, explained = self.block.operator(physics)
         own = (common if physics is whole else common.through(physics)).changed(
-            given=self.shared.given,
+            given=replace(self.shared.given, binning=binning),
             background=self.background,
             iterations=self.shared.iterations or common.iterations,
         )

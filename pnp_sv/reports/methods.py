@@ -1,6 +1,6 @@
 """What was done to an image, in words, from the record in its history."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from pnp_sv.evaluation.metrics import spot_shapes
 from pnp_sv.physics import BlurOperator
 from pnp_sv.physics.checks import by
+from pnp_sv.sensor.stages import STAGES
 
 Record = Mapping[str, Any]
 
@@ -41,15 +42,21 @@ def decisions(settings: Record) -> Iterator[tuple[str, str]]:
     yield "Prior", settings.get("denoiser") or settings.get("network") or "none"
     yield "Iterations", f"{settings['iterations']}{ended}"
     yield "Strength", f"{settings['strength']:g}"
+    yield "Resolution, FWHM in pixels", _each_axis(settings["resolution"])
+    yield "Solved on bins of", _each_axis(settings["downsampling"])
     yield "Noise", _noise(settings["noise"])
     yield "A typical pixel's noise", f"{settings['typical_noise']:.3g}"
-    yield "Stripes taken off, rms", f"{np.hypot.reduce([0, *settings['stripes']]):.3g}"
+    yield "Its correlation between neighbours", _each_axis(settings["noise_correlation"], ".2f")
+    yield "Its correlation between colours", f"{settings['colour_correlation']:.2f}"
+    yield "Stripes, rms", f"{np.hypot.reduce([0, *settings['stripes']]):.3g}"
+    yield "The residual over the noise, rms", f"{settings['residual']:.2f}"
     yield "Offset", f"{settings['offset']:.4g}"
     level = settings["saturation"]
     yield "Clipped at", "no level" if level is None else f"{level:g}"
     yield "The operator's error, rms", f"{settings['operator_error']:.3g}"
     yield "Light fitted as points", f"{settings['light_in_points']:.4g}"
     yield "Pixels left out", _left_out(settings) or "none, beyond any mask"
+    yield "Stages", ", ".join(settings["stages"]) or "none"
 
 
 def methods(record: Record, physics: BlurOperator, uncertainty: bool) -> str:
@@ -71,12 +78,15 @@ def _sentences(record: Record, physics: BlurOperator, uncertainty: bool) -> Iter
         yield "Values were restored in linear light, and encoded again"
     if record.get("background"):
         yield f"A background of {record['background']:g} was taken off"
-    if any(map(_left_out, channels)):
-        yield "Missing, clipped and faulty pixels were left out"
-    if any(own["light_in_points"] for own in channels):
-        yield "Point sources were fitted apart from the extended light"
-    if record.get("resolution"):
-        yield f"The result was smoothed to a FWHM of {record['resolution']:g} pixels"
+    if all(own["textbook"] for own in channels):
+        yield "The algorithm ran as published, with an exact blur and white noise"
+    if any("NaN" in own["left_out"] for own in channels):
+        yield "Missing pixels were left out"
+    acted = {stage for own in channels for stage in own["stages"]}
+    yield from (sentence for stage, sentence in STAGES.items() if stage in acted)
+    if any(any(own["resolution"]) for own in channels):
+        widths = " and ".join(dict.fromkeys(_each_axis(own["resolution"]) for own in channels))
+        yield f"The result is shown at a resolution (Gaussian FWHM) of {widths} pixels"
     if uncertainty:
         yield "Standard deviations came from a bootstrap that was calibrated by simulation"
 
@@ -123,6 +133,10 @@ def _noise(noise: Any) -> str:
         return f"Gaussian, with a standard deviation of {noise:.3g}"
     terms = "a gain of {gain:.3g}, and a floor of {read_noise:.3g} at a level of {offset:.4g}"
     return f"Poisson-Gaussian, with {terms.format_map(noise)}"
+
+
+def _each_axis(values: Sequence[float], form: str = "g") -> str:
+    return " × ".join(format(value, form) for value in values)
 
 
 def _left_out(settings: Record) -> str:

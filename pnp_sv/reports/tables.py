@@ -38,11 +38,12 @@ def _restorations(results: Results) -> Table:
         found = places(list(map(scores_of, methods.values())))
         for (names, same), place in zip(methods.items(), found, strict=True):
             means = (_mean(same, column) for column in _MEANS)
-            rows.append([true, f"{noise:g}", *names, *means, *_placed(place)])
+            rows.append([true, f"{noise:g}", *names, *means, *_placed(place), same[0].mode])
     count, suite = len(grouped(results.cases, "image")), results.suite
     title = f"Restoration, mean of {count} {'volumes' if suite.planes else 'images'}"
     title += f", with {suite.photons:g} photons at the peak" * bool(suite.photons)
-    return Table(title, ["True operator", "Noise", "Assumed", "Method", *_MEANS, *_PLACED], rows)
+    header = ["True operator", "Noise", "Assumed", "Method", *_MEANS, *_PLACED, "Mode"]
+    return Table(title, header, rows)
 
 
 def _mean(cases: list[Case], column: str) -> str:

@@ -1,5 +1,6 @@
 """The conditions under which a measurement was made, from samples of it."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,9 @@ from pnp_sv.physics.model import Model, model_of
 from pnp_sv.sensor.camera import Camera, fit_camera
 from pnp_sv.sensor.noise import PoissonGaussian
 from pnp_sv.sensor.reading import Reading, read
+from pnp_sv.sensor.resolution import supported_widths
 from pnp_sv.sensor.sample import Sample
+from pnp_sv.sensor.stages import STAGES
 
 # A dip in the scene may be this many times deeper than the blur shows it.
 _HIDDEN = 10
@@ -33,6 +36,7 @@ class Scale:
         floor: The scene is nowhere darker than this.
         deviation: The standard deviation of a typical pixel, in the units of y.
         contrast: The share of the range that is detail, and not an even slope across the frame.
+        resolution: The FWHM that the optics and the noise support, in pixels along each axis.
     """
 
     low: float
@@ -40,6 +44,7 @@ class Scale:
     floor: float
     deviation: float
     contrast: float = 1.0
+    resolution: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,22 +58,25 @@ class Given:
     """What is known beforehand. `Solver` documents the user's part.
 
     The frames of a series are given their common ``camera``, and the blocks of a frame their
-    common ``scale`` too. ``full_weight`` is as in `Camera`, and by default the median weight.
+    common ``scale`` and ``binning`` too. ``full_weight`` is as in `Camera`, and by default the
+    median weight. The ``stages`` are those that may act.
     """
 
     noise: PoissonGaussian | None = None
     saturation: float | None = None
-    screen: bool = True
+    stages: frozenset[str] = frozenset(STAGES)
     data_range: tuple[float, float] | None = None
     full_weight: float | None = None
     camera: Camera | None = None
     scale: Scale | None = None
+    binning: tuple[int, ...] | None = None
 
 
 @torch.no_grad()
 def estimate(samples: Sequence[Sample], given: Given) -> Conditions:
     """Fit the model of a measurement to ``samples``, for all that is not ``given``."""
-    camera = given.camera or fit_camera(samples, given.noise, given.screen, given.full_weight)
+    noise = given.noise and given.noise.scaled(1 / math.prod(samples[0].binning))
+    camera = given.camera or fit_camera(samples, noise, given.stages, given.full_weight)
     readings = ((sample, read(sample, camera)) for sample in samples)
     views = ((s, reading, s.model, torch.from_numpy(reading.picture)) for s, reading in readings)
     return Conditions(camera, given.scale or scale_of(views, camera, given.data_range))
@@ -82,7 +90,7 @@ def noise_of(y: np.ndarray, model: Model | None = None) -> PoissonGaussian:
 
     ones = np.ones(y.shape)
     model = model or model_of(LinearPhysics(blur, blur), torch.ones(1, *y.shape))
-    return fit_camera([Sample.of(model, y, ones, 0 * ones, screen=False)], None, False).noise
+    return fit_camera([Sample.of(model, y, ones, 0 * ones, screen=False)], None, ()).noise
 
 
 def scale_of(
@@ -92,7 +100,9 @@ def scale_of(
 ) -> Scale:
     """From each sample with its reading, and its model and picture, which may carry gradients."""
     ends, reliefs, variances, floors, gains, magnitude = [], [], [], [], [], 0.0
+    widths = []
     for sample, reading, model, picture in views:
+        widths.append(supported_widths(sample, reading))
         smoothed, used = through(partial(smooth, width=1), picture), sample.measured
         noise = float(np.median(reading.grain)) ** 0.5 / model.gain
         relief = smoothed - through(slope, smoothed)
@@ -108,16 +118,16 @@ def scale_of(
     pooled, gain = np.concatenate(variances), max(gains)
     # A few very bright pixels must not set what is typical.
     deviation = float(min(pooled.mean(), 2 * np.median(pooled)) ** 0.5)
-    floor = min(floors)
+    floor, resolution = min(floors), tuple(np.median(widths, 0).tolist())
     if data_range is not None:
-        return Scale(*data_range, floor, deviation)
+        return Scale(*data_range, floor, deviation, resolution=resolution)
 
     darkest, extent = camera.offset + min(ends), max(ends) - min(ends)
     room = 0.05 * extent  # Sharpening widens the range.
     low = darkest - min(max(darkest - floor, 0), room)
     span = max(darkest + extent + room - low, 5 * deviation / gain, 1e-4 * magnitude) or 1e-20
     contrast = min(max(span - extent + max(reliefs), 5 * deviation / gain) / span, 1.0)
-    return Scale(low, low + span, floor, deviation, contrast)
+    return Scale(low, low + span, floor, deviation, contrast, resolution)
 
 
 def _floor(sample: Sample, camera: Camera) -> float:

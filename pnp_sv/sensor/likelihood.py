@@ -2,7 +2,9 @@
 
 The PSF is known, so the power of block b at frequency f is expected to be
 
-    scene_b(f) · (|H(f)|² + error²)  +  (floor + gain · level_b) · exp(−decay · f²).
+    scene_b(f) · (|H(f)|² + error²)  +  (floor + gain · level_b) · spectrum(f),
+
+with the spectrum of `pnp_sv.sensor.correlation`.
 
 Each block's scene is a power law with its own height, slope and direction. The other terms are
 the same in all blocks, which is what tells them from the scene. Whittle, "Estimation and
@@ -17,6 +19,7 @@ import numpy as np
 from torch import Tensor
 
 from pnp_sv.linalg import matmul
+from pnp_sv.sensor.correlation import TERMS, spectral_basis
 from pnp_sv.sensor.spectra import Spectra
 
 Values = TypeVar("Values", np.ndarray, Tensor)
@@ -26,18 +29,20 @@ Values = TypeVar("Values", np.ndarray, Tensor)
 # it solves E[(ν + 1) z / (ν k + z)] = 1 for an exponential z.
 _NU, _K = 5, 0.8526
 # The precisions of a block's log height, of its slope about the common one, and of its direction.
-_HEIGHT, _SLOPE, _DIRECTION = 0.0, 12.0, 4.0
-# The common slope lies in this range, by which the spectrum falls faster than 1 / f².
-_SLOPES = -1, 5
+_HEIGHT, _SLOPE, _DIRECTION = 0.0, 20.0, 4.0
+# The common slope lies in this range, by which the spectrum falls faster than 1 / f². Under a
+# narrow PSF, a flatter scene would take the place of the noise.
+_SLOPES = 0.2, 5
 # Where scene and noise explain the data equally well, this slight cost on the scene decides.
 _PARSIMONY = 0.06
 # An even texture under a mild blur looks like smoothed noise, but is much of the image. Decay
 # therefore has this cost, in proportion to the noise's rms over the image's.
-_WHITENESS = 0.06
+_WHITENESS = 0.36
 # Slopes are reckoned from this frequency, in cycles a pixel, at which the scene has its height.
 _PIVOT = 0.2
-# That of noise smoothed by a Gaussian of one pixel. Anything smoother is left to the scene.
-_MOST_DECAY = 4 * np.pi**2
+# Either term may lower the spectrum by this much, in its logarithm. Anything smoother is left to
+# the scene.
+_MOST_DECAY = 6.0
 # The share of smoothed noise that the window spreads over all frequencies.
 _LEAK = 1e-4
 #: Overlap, the window and the heavy tail leave about this share of the values independent.
@@ -46,24 +51,32 @@ _ROUNDS, _TOLERANCE = 30, 0.004
 
 
 class Terms(NamedTuple):
-    """What all blocks share. ``floor`` is the variance at level 0, and ``error`` is relative."""
+    """What all blocks share.
+
+    Attributes:
+        floor, gain: The noise's power at low frequencies: at level 0, and for each unit of level.
+        error: The rms error of the transfer function.
+        decays: The terms of the noise's spectrum, as `Correlation` has them. With none it is white.
+    """
 
     floor: float
     gain: float
-    decay: float = 0.0
     error: float = 0.0
+    decays: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
 class Fit:
-    """``sharp`` and ``expected`` are the power of the scene and of the measurement, ``(n, m)``.
+    """``sharp``, ``noise`` and ``expected`` are ``(n, m)`` powers: of the scene, of the noise and
+    of the measurement.
 
-    ``information`` is Fisher's, about the decay and the logarithms of the other terms, as if
-    all values of the periodograms were independent. The blocks' own unknowns are allowed for.
+    ``information`` is Fisher's, about the logarithms of the first three terms and about the decays,
+    as if all values of the periodograms were independent. The blocks' own unknowns are allowed for.
     """
 
     terms: Terms
     sharp: np.ndarray
+    noise: np.ndarray
     expected: np.ndarray
     information: np.ndarray
 
@@ -79,23 +92,29 @@ def robust_cost(z: Tensor) -> Tensor:
 
 
 def first_guess(spectra: Spectra) -> Terms:
-    """From a straight line through the log power of the quietest fifth of the blocks."""
+    """From a least-squares fit to the log power of the quietest fifth of the blocks."""
     power, f2 = spectra.power, spectra.squared_frequency
     quiet = power[np.argsort(power.mean(1))[: max(len(power) // 5, 1)]].mean(0)
     upper = f2 >= np.quantile(f2, 0.25)
     logs = np.log(quiet[upper] + 1e-12 * quiet.max())
-    decay = float(np.clip(-np.polyfit(f2[upper], logs, 1)[0], 0, _MOST_DECAY))
-    variance = float(np.exp(np.mean(logs + decay * f2[upper])))
-    return Terms(variance / 2, variance / 2 / float(spectra.levels.mean()), decay)
+    smoothing = spectral_basis(spectra.frequency[upper])[::TERMS].T
+    slopes = np.linalg.lstsq(smoothing - smoothing.mean(0), logs.mean() - logs)[0]
+    decays = np.outer(slopes.clip(0, _MOST_DECAY), np.eye(TERMS)[0])
+    variance = float(np.exp(np.mean(logs + smoothing @ decays[:, 0])))
+    gain = variance / 2 / float(spectra.levels.mean())
+    return Terms(variance / 2, gain, decays=tuple(decays.ravel().tolist()))
 
 
-def fit_spectra(spectra: Spectra, start: Terms, free: tuple[str, ...], white: float = 0.0) -> Fit:
+def fit_spectra(
+    spectra: Spectra, start: Terms, free: tuple[str, ...], known: np.ndarray | float = 0.0
+) -> Fit:
     """The likeliest values of the ``free`` terms, by Fisher scoring from ``start``.
 
-    ``white`` is a further variance that is known.
+    ``known`` is the power of any further noise, at all frequencies or at each.
     """
     levels = spectra.levels
-    unit = start.floor + start.gain * levels.mean() + white + 1e-12 * spectra.power.mean()
+    unit = start.floor + start.gain * levels.mean() + np.min(known) + 1e-12 * spectra.power.mean()
+    unit = float(unit)
     power, passed, f2, level, weight = (
         a.astype(np.float32)
         for a in (
@@ -114,25 +133,28 @@ def fit_spectra(spectra: Spectra, start: Terms, free: tuple[str, ...], white: fl
         (power[:, lowest].mean(1) - 1).clip(0.3) / (passed[:, lowest].mean(1) + 1e-9)
     )
 
+    count = len(start.decays)
+    decay_basis = spectral_basis(spectra.frequency)[:count].astype(np.float32)
+    further = np.asarray(known / unit + 1e-9, np.float32)
     with np.errstate(divide="ignore"):
-        shared = np.log(
-            [start.floor / unit, start.gain / unit, np.exp(start.decay), start.error**2]
-        )
-    low, high = shared - [12, 12, start.decay, 12], [np.inf, np.inf, _MOST_DECAY, 0]
-    movable, longest = np.isin(Terms._fields, free), np.array([1, 1, 5, 1])
+        logs = np.log([start.floor / unit, start.gain / unit, start.error**2])
+    shared = np.concatenate([logs, start.decays])
+    low, high = [*(logs - 12), *[0] * count], [np.inf, np.inf, 0, *[_MOST_DECAY] * count]
+    movable = np.repeat(np.isin(Terms._fields, free), [1, 1, 1, count])
     for turn in range(_ROUNDS):
-        floor, gain, _, error = np.exp(shared).astype(np.float32)
+        floor, gain, error = np.exp(shared[:3]).astype(np.float32)
         scene = np.exp(matmul(own.astype(np.float32).clip(-30, 30), basis.T))
-        wrong, falloff = scene * (error / f2), np.exp(-np.float32(shared[2]) * f2)
+        wrong, falloff = scene * (error / f2), np.exp(-shared[3:].astype(np.float32) @ decay_basis)
         seen, shape = scene * passed + wrong, falloff + np.float32(_LEAK)
         noise = floor + gain * level
-        inverse = 1 / (seen + noise * shape + np.float32(white / unit + 1e-9))
+        inverse = 1 / (seen + noise * shape + further)
 
         # The score of each value, and the derivatives of its log expectation.
         z = power * inverse
         score = weight * (z * robust_weights(z) - 1)
         by_scene = seen * inverse
-        parts = floor * shape, gain * level * shape, -noise * (f2 * falloff), wrong
+        parts = [floor * shape, gain * level * shape, wrong]
+        parts += [-noise * (term * falloff) for term in decay_basis]
         by_shared = np.stack([part * inverse for part in parts])
 
         # A Newton step for all unknowns, with each block's own eliminated first.
@@ -149,16 +171,14 @@ def fit_spectra(spectra: Spectra, start: Terms, free: tuple[str, ...], white: fl
         information = matmul((by_shared * weight).reshape(flat.shape), flat.T) - explained[:, :-1]
         pull = matmul(flat, score.ravel()) - explained[:, -1]
         loudness = np.sqrt(noise.mean() * shape.mean() / (power.mean() + levels.var() / unit))
-        pull[2] -= _WHITENESS * loudness * weight.sum() * len(f2)
-        pull[-1] -= _PARSIMONY * (weight * by_shared[-1]).sum()  # The error is scene too.
+        pull[2] -= _PARSIMONY * (weight * by_shared[2]).sum()  # The error is scene too.
+        pull[3:] -= _WHITENESS * loudness * weight.sum() * decay_basis.sum(1)
 
-        # The blocks settle for two rounds first. Damping keeps each step below `longest`.
+        # The blocks settle for two rounds first. Damping keeps each step below 1.
         moving = movable & (turn > 1) & np.where(pull > 0, shared < high, shared > low)
-        damped, step = information + np.diag(abs(pull) / longest + 1e-6), np.zeros(len(shared))
+        damped, step = information + np.diag(abs(pull) + 1e-6), np.zeros(len(shared))
         step[moving] = np.linalg.solve(damped[moving][:, moving], pull[moving])
-        step[moving] = (shared + step.clip(-longest, longest)).clip(low, high)[moving] - shared[
-            moving
-        ]
+        step[moving] = (shared + step.clip(-1, 1)).clip(low, high)[moving] - shared[moving]
         shared, own = (
             shared + step,
             own + (solved[..., -1] - solved[..., :-1] @ step).clip(-1.5, 1.5),
@@ -166,9 +186,11 @@ def fit_spectra(spectra: Spectra, start: Terms, free: tuple[str, ...], white: fl
         usual[1] = np.clip(np.average(own[:, 1], weights=curvature[:, 1, 1] + 1e-9), *_SLOPES)
         if turn > 5 and step @ information @ step < _TOLERANCE**2 * weight.sum() * len(f2):
             break
-    floor, gain, _, error = np.exp(shared)
-    terms = Terms(float(unit * floor), float(unit * gain), float(shared[2]), float(error**0.5))
-    return Fit(terms, unit * scene / f2.astype(float), unit / inverse.astype(float), information)
+    floor, gain, error = np.exp(shared[:3]).tolist()
+    terms = Terms(unit * floor, unit * gain, error**0.5, tuple(shared[3:].tolist()))
+    powers = scene / f2, noise * shape + further, 1 / inverse
+    sharp, all_noise, expected = (unit * part.astype(float) for part in powers)
+    return Fit(terms, sharp, all_noise, expected, information)
 
 
 def _scene_basis(frequency: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

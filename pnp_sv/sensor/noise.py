@@ -1,6 +1,7 @@
 """The noise of a sensor, and the simulation of a measurement."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -30,6 +31,10 @@ class PoissonGaussian:
     def variance(self, mean: np.ndarray) -> np.ndarray:
         """The variance of pixels whose expected value is ``mean``."""
         return self.gain * np.maximum(mean - self.offset, 0) + self.read_noise**2
+
+    def scaled(self, factor: float) -> Self:
+        """The noise whose variance is so many times as large."""
+        return replace(self, gain=factor * self.gain, read_noise=factor**0.5 * self.read_noise)
 
     def sample(self, light: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """What the sensor records of ``light``, which is in units of y and without the offset."""

@@ -6,6 +6,8 @@ from pnp_sv.filters import ramp
 from pnp_sv.sensor.likelihood import INDEPENDENT, robust_weights
 from pnp_sv.sensor.spectra import Spectra
 
+_PRECISION = 1e-5  # No flat field is known to a smaller share of its value.
+
 
 def fit_offset(blocks: Spectra, expected: np.ndarray, darkest: float, flat: np.ndarray) -> float:
     """The part of the level that lacks the pattern of the flat field, up to the ``darkest``.
@@ -16,6 +18,7 @@ def fit_offset(blocks: Spectra, expected: np.ndarray, darkest: float, flat: np.n
     error. An offset that does not stand clear of that error is taken for light.
     """
     offset, contrast = 0.0, float(blocks.levels.var())
+    expected = expected + (_PRECISION * (darkest + blocks.levels[:, None])) ** 2
     for _ in range(4):
         excess = (darkest + blocks.levels[:, None] - offset) * blocks.pattern - blocks.values
         weights = robust_weights(abs(excess) ** 2 / expected) / expected

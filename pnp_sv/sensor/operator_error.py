@@ -32,25 +32,26 @@ def detail_width(model: Model) -> float:
 
 def stated(samples: Sequence[Sample]) -> float:
     """An operator states its error for a photograph. A busier image does not make it larger."""
-    if not (error := samples[0].model.error):
-        return 0.0
+    model = samples[0].model
+    if not model.error:
+        return model.least_error
     power = np.mean([np.square(detail(sample.y, sample.model)).mean() for sample in samples])
     span = np.ptp([(sample.level.min(), sample.level.max()) for sample in samples]) or 1.0
-    return error / max(float(power**0.5 / span), _PHOTOGRAPHIC_DETAIL)
+    return max(model.error / max(float(power**0.5 / span), _PHOTOGRAPHIC_DETAIL), model.least_error)
 
 
-def fitted(blocks: Spectra, noise: Terms, white: float, model: Model) -> float:
+def fitted(blocks: Spectra, noise: Terms, known: np.ndarray, model: Model) -> float:
     """From the power that the measurement has where the PSF should pass none.
 
     That power is not white. It is counted as the white noise that harms a Wiener filter as much.
     """
-    fit = fit_spectra(blocks, noise._replace(error=0.03), ("error",), white)
+    fit = fit_spectra(blocks, noise._replace(error=0.03), ("error",), known)
     f2 = blocks.squared_frequency
     signal = fit.sharp * f2 * blocks.passed
     amplified = signal * fit.sharp / fit.expected**2 + 1e-300
     variances = fit.terms.error**2 * (amplified * fit.sharp).sum(1) / amplified.sum(1)
     details = (signal * np.expm1(-2 * np.pi**2 * detail_width(model) ** 2 * f2) ** 2).mean(1)
     ratio = float(variances.sum() / (details.sum() + 1e-300)) ** 0.5
-    evidence = float(ramp(fit.information[3, 3] / signal.size, *_EVIDENCE))
+    evidence = float(ramp(fit.information[2, 2] / signal.size, *_EVIDENCE))
     doubt = 1 + (fit.terms.error / _PLAUSIBLE_ERROR) ** 4 + (ratio / _PLAUSIBLE_SHARE) ** 2
     return _HARM * evidence**0.5 * ratio / doubt

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import fft, ndimage
+from scipy import fft
 
 from pnp_sv.filters import ramp, space
 
@@ -12,11 +12,21 @@ _JPEG = 8
 _WORST_JPEG = 0.04
 
 
-def stripe_deviation(images: Sequence[np.ndarray], axis: int) -> float:
+def stripe_deviation(images: Sequence[np.ndarray], psfs: np.ndarray, axis: int) -> float:
     """The standard deviation of an offset that each whole line across ``axis`` has.
 
-    It is what the two halves of the lines have in common from one line to the next. Medians keep
-    a few real edges and lines out of it.
+    Such offsets differ from a scene in two ways, and each gives a bound: they are the same all
+    along a line, and they have not passed through the ``(n, *taps)`` PSFs.
+    """
+    if not (common := _common_variance(images, axis)):
+        return 0.0
+    return min(common, _unblurred_variance(images, psfs, axis)) ** 0.5
+
+
+def _common_variance(images: Sequence[np.ndarray], axis: int) -> float:
+    """What the two halves of the lines have in common from one line to the next.
+
+    Medians keep a few real edges and lines out of it.
     """
     sums, differences = [], []
     for y in images:
@@ -32,18 +42,30 @@ def stripe_deviation(images: Sequence[np.ndarray], axis: int) -> float:
     common, apart = ((np.median(abs(np.concatenate(v))) / 0.6745) ** 2 for v in (sums, differences))
     # Without stripes the two agree, to a standard error of 5 / √n for n such correlated values.
     chance = 4 * 5 / np.sqrt(sum(map(len, sums)))
-    return float(max(common - apart * (1 + chance), 0) ** 0.5)
+    return float(max(common - apart * (1 + chance), 0))
 
 
-def without_stripes(y: np.ndarray, deviations: Sequence[float]) -> np.ndarray:
-    """Less the Wiener estimate of those offsets. Where the scene has more power, it stays."""
-    for axis, deviation in enumerate(deviations, 1):
-        if deviation:
-            profile = y.mean(tuple(other for other in space(y) if other != axis), keepdims=True)
-            spectrum = fft.dct(profile, axis=axis, norm="ortho")
-            power = ndimage.uniform_filter1d(spectrum**2, 9, axis).clip(deviation**2)
-            y = y - fft.idct(spectrum * deviation**2 / power, axis=axis, norm="ortho")
-    return y
+def _unblurred_variance(images: Sequence[np.ndarray], psfs: np.ndarray, axis: int) -> float:
+    """The white part of the spectrum of the lines' means, whatever scene the rest comes from.
+
+    It is extrapolated from the bands that the PSFs pass least and most, to one that they do not
+    pass. The scene is taken to be white, which is the bluest that any is.
+    """
+    along = tuple(other for other in space(images[0]) if other != axis)
+    spread, powers, passed = psfs.sum(along), [], []
+    for y in images:
+        n = y.shape[axis]
+        frequency = np.arange(n // 4, n) / (2 * n)  # Shading rules the frequencies below these.
+        waves = np.exp(2j * np.pi * np.outer(np.arange(spread.shape[1]), frequency))
+        powers.append(np.square(fft.dct(y.mean(along), norm="ortho")[:, n // 4 :]).ravel())
+        passed.append(np.tile((abs(spread @ waves) ** 2).mean(0), len(y)))
+    power, transfer = np.concatenate(powers), np.concatenate(passed)
+    least, _, most = np.array_split(np.argsort(transfer), 3)
+    # The median of a squared normal value is 0.455 of its mean, with a relative error of 2.3 / √n.
+    quiet, loud = (np.median(power[band]) / 0.455 for band in (least, most))
+    ratio = np.median(transfer[least]) / max(np.median(transfer[most]), 1e-30)
+    scene = ratio * loud * (1 + 2 * 2.3 / len(most) ** 0.5)
+    return float(max(quiet - scene, 0) / max(1 - ratio, 0.5))
 
 
 def compression_deviation(y: np.ndarray) -> float:

@@ -4,13 +4,14 @@ Every test gives a share from 0 to 1, and the prior gets the rest of the peak's 
 change in the measurement therefore makes a small change in the split.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy import ndimage
 
-from pnp_sv.filters import largest, ramp
+from pnp_sv.filters import largest, ramp, smooth
 from pnp_sv.physics.model import Model
 
 # Each pair holds the value at which a peak has no share, and that at which it has all.
@@ -24,24 +25,40 @@ _FALL = 0.5, 0.75
 _SEEN = 0.8, 0.95
 # The same in a field of points, and the number of points that make an image such a field.
 _SEEN_IN_FIELD, _FIELD = (0.45, 0.6), (2, 5)
-# How much wider than the PSF it is, as a variance, over what a point can be. A point between
-# pixels seems wider by up to 0.45, and under a PSF that is 7% too narrow by 0.15 of its variance.
-_SIZE, _BETWEEN_PIXELS, _TOO_NARROW = (1.5, 1), 0.45, 0.15
+# The variance of a source, over that at which a small resolved object fits it as well as a point.
+# A point that is shared between pixels has a little, and more under a PSF that is 8% too narrow.
+_SIZE, _BETWEEN_PIXELS, _TOO_NARROW = (1.5, 1), 0.2, 0.17
+# That variance is taken this many standard errors high.
+_DOUBT = 2
+# The share of the scene's pixels around it that were measured. Missing ones make false peaks.
+_MEASURED = 0.6, 0.8
 
 
 @dataclass(frozen=True, eq=False)
 class Peaks:
-    """All maps cover the scene. ``seen`` is the share of each pixel's light that the frame gets."""
+    """All maps cover the scene.
+
+    Attributes:
+        seen: The share of each pixel's light that the frame gets.
+        measured: The share of the pixels around it for which the sensor has a value.
+    """
 
     seen: np.ndarray
+    measured: np.ndarray
     radius: float
     grain: float
 
     @classmethod
-    def through(cls, model: Model, grain: float) -> "Peaks":
+    def through(cls, model: Model, known: np.ndarray, grain: float) -> "Peaks":
         seen = model.array(model.At(torch.ones_like(model.like))).mean(0)
         fullest = largest(seen, 2 * round(model.spot_radius) + 1)
-        return cls(seen / fullest.clip(1e-6), model.spot_radius, grain)
+        measured = np.full(seen.shape, min(model.like.numel() / model.crop(model.ones).numel(), 1))
+        if (known != model.sites).any():
+            share = smooth(
+                known.sum(0, keepdims=True) / model.sites.sum(0), 2 * model.spot_radius + 1
+            )
+            measured *= model.array(model.lift(model.tensor(share).expand_as(model.like))).mean(0)
+        return cls(seen / fullest.clip(1e-6), measured, model.spot_radius, grain)
 
     @property
     def area(self) -> float:
@@ -62,6 +79,7 @@ class Peaks:
         shares = np.zeros(response.shape)
         at_rim = ramp(self.seen[at], *_SEEN_IN_FIELD) * ramp(found, *_FIELD)
         shares[at] = ramp(fall, *_FALL) * np.maximum(ramp(self.seen[at], *_SEEN), at_rim)
+        shares[at] *= ramp(self.measured[at], *_MEASURED)
         at = np.nonzero(shares)
         heights = response[at] / self._texture(response, at)
         # Fitting other points lessens the texture, which is of no help if there is no clear one.
@@ -69,17 +87,42 @@ class Peaks:
         shares[at] *= ramp(heights, *_NOTICED) * ramp(clearest, *_CLEAREST)
         return shares
 
-    def compact(self, shares: np.ndarray, heights: np.ndarray, left: np.ndarray) -> np.ndarray:
-        """What remains of the ``shares`` of peaks of these ``heights``, if each is one pixel.
+    @staticmethod
+    def compact(
+        model: Model, shares: np.ndarray, light: np.ndarray, residual: np.ndarray, known: np.ndarray
+    ) -> np.ndarray:
+        """What remains of the ``shares`` where a point fits better than a small resolved object.
 
-        ``left`` is the response to the residual of that fit. An object that is resolved leaves a
-        halo there, of 0.9 times its variance over radius² for Gaussians.
+        Each peak was fitted as one pixel of ``light``. The ``residual`` around it is regressed on
+        the PSF and its derivatives, over a plane, which gives the source's place and its variance.
         """
         at, kept = np.nonzero(shares), np.zeros(shares.shape)
-        halo = _around(left, at, _shell(self.radius, left.ndim)).mean(1) - left[at]
-        variance = (halo - self._texture(left, at) / 2) / heights[at] * self.radius**2 / 0.9
-        allowed = _BETWEEN_PIXELS + _TOO_NARROW * (self.radius / 2) ** 2
-        kept[at] = shares[at] * ramp(variance / allowed, *_SIZE)
+        if not len(at[0]):
+            return kept
+        core = max(model.core_width, 0.6)
+        offsets = _offsets(_ball(2.5 * core + 1.5, shares.ndim))
+        frame, corner = model.crop(model.ones).shape[2:], [s.start for s in model.box([0, 0])] or 0
+        places = np.transpose(at) - corner
+        stamps = tuple(np.transpose(places * np.divide(residual.shape[1:], frame)).astype(int))
+        psf = _nearest_psfs(model, places / np.maximum(np.subtract(frame, 1), 1))
+        here, *beside = (psf(offsets + step) for step in [(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)])
+        slopes = (beside[1] - beside[0]) / 2, (beside[3] - beside[2]) / 2
+        terms = here, *slopes, sum(beside) / 2 - 2 * here, 1, *offsets.T
+        basis = np.stack(np.broadcast_arrays(*terms), 1)
+        weighted = (
+            basis
+            * _around(np.pad(known.mean(0), 1), tuple(s + 1 for s in stamps), offsets)[:, None]
+        )
+        values = _around(residual.mean(0), stamps, offsets)[..., None]
+        inverse = np.linalg.inv(weighted @ basis.mT + 1e-12 * np.eye(len(terms)))
+        fitted = inverse @ weighted @ values
+        # The standard error comes from the regression's own residual, pixel by pixel.
+        scatter = (inverse @ weighted)[:, 3] * (values - basis.mT @ fitted)[..., 0]
+        flux = np.maximum(light.mean(0)[at] + fitted[:, 0, 0], 1e-30)
+        shift = (fitted[:, 1:3, 0] / flux[:, None]).clip(-1, 1)
+        variance = (fitted[:, 3, 0] + _DOUBT * np.linalg.norm(scatter, axis=1)) / flux
+        variance -= np.square(shift).mean(1)
+        kept[at] = shares[at] * ramp(variance / (_BETWEEN_PIXELS + _TOO_NARROW * core**2), *_SIZE)
         return kept
 
     def confirmed(self, shares: np.ndarray, heights: np.ndarray, left: np.ndarray) -> np.ndarray:
@@ -108,6 +151,14 @@ class Peaks:
         )
         spread = np.ma.median(abs(values - np.ma.median(values, 1)[:, None]), 1)
         return np.maximum(np.ma.filled(spread, 0) / 0.6745, self.grain / self.area**0.5)
+
+
+def _nearest_psfs(model: Model, places: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """From offsets to the ``(places, offsets)`` values of the PSFs. Places run from 0 to 1."""
+    psfs = np.pad(model.psfs.mean(2), [(0, 0), (0, 0), (1, 1), (1, 1)])
+    nodes = (places.clip(0, 1) * np.subtract(psfs.shape[:2], 1)).round().astype(int).T[..., None]
+    taps = np.array(psfs.shape[2:])
+    return lambda offsets: psfs[*nodes, *(offsets + taps // 2).clip(0, taps - 1).T]
 
 
 def _around(image: np.ndarray, at: tuple[np.ndarray, ...], offsets: np.ndarray) -> np.ndarray:

@@ -61,11 +61,14 @@ class PointFit:
         return points
 
 
-def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) -> Tensor | None:
+def find_points(
+    model: Model, y: np.ndarray, known: np.ndarray, clipped: np.ndarray, grain: float
+) -> Tensor | None:
     """The scene of the points in the ``(C, *space)`` image ``y``, if it has any.
 
-    Only ``known`` pixels are fitted, though all guide the search. ``grain`` is the least that the
-    noise can be. Each round adds the peaks of what is still unexplained, and refits all points.
+    Only ``known`` pixels are fitted, though ``clipped`` ones guide the search too. ``grain`` is the
+    least that the noise can be. Each round adds the peaks of what is still unexplained, and refits
+    all points.
     """
     width, scale = ground_width(model), float(np.ptp(y)) or 1.0
     y, grain = ((y - y.min()) / scale).astype(np.float32), max(grain / scale, 1e-6)
@@ -82,7 +85,7 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
             light = light.sum(0) * colour / colour.sum(0).clip(1e-30)
         return model.tensor(light)
 
-    peaks = Peaks.through(model, grain)
+    peaks = Peaks.through(model, known | clipped, grain)
     residual, response = y, matched(y)
     shares = heights = kept = 0 * peaks.seen
     light = 0 * response
@@ -101,7 +104,9 @@ def find_points(model: Model, y: np.ndarray, known: np.ndarray, grain: float) ->
         last, residual = residual, y - model.array(model.A(points))
         residual = model.interpolated(np.where(known, residual, fit.ground(residual)))
         response, light = matched(residual), model.array(points)
-        shares = shares + peaks.compact(new, heights, response.mean(0))
+        shares = shares + peaks.compact(
+            model, new, light, residual, model.interpolated(1.0 * known)
+        )
         if not (kept := peaks.confirmed(shares, heights, response.mean(0))).any():
             return None
         if abs(residual - last).max() < grain:

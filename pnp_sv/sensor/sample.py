@@ -1,7 +1,6 @@
 """A measurement beside its operator, with what can be told of its pixels before any noise model."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 from pnp_sv.filters import fill, smooth
 from pnp_sv.physics.model import Model
 from pnp_sv.sensor import colours, defects
-from pnp_sv.sensor.patterns import compression_deviation, without_stripes
+from pnp_sv.sensor.patterns import compression_deviation
 from pnp_sv.sensor.points import find_points
 
 
@@ -36,6 +35,8 @@ class Sample:
         clipped: Pixels that say only that the light was at least ``saturation``.
         left_out: The pixels of each cause, other than the user's mask.
         points: The scene of the points, at the model's unit gain, if there are any.
+        unbinned: If this sample's pixels are bins, the sample that was binned.
+        binning: The pixels of that one in each bin, along each axis.
     """
 
     model: Model
@@ -48,7 +49,9 @@ class Sample:
     saturation: float
     clipped: np.ndarray
     left_out: dict[str, np.ndarray]
-    points: Tensor | None
+    points: Tensor | None = None
+    unbinned: "Sample | None" = None
+    binning: tuple[int, ...] = ()
 
     @classmethod
     def of(
@@ -62,7 +65,10 @@ class Sample:
         suspected: float = np.inf,
         screen: bool = True,
     ) -> "Sample":
-        """``suspected`` is a level at which other frames of this camera were clipped."""
+        """``suspected`` is a level at which other frames of this camera were clipped.
+
+        With ``screen``, blank, faulty and clipped pixels are sought.
+        """
         wanted = (weights > 0) & ~model.blind
         missing = wanted & ~np.isfinite(raw)
         known, screen = wanted & ~missing, screen and model.carries_light
@@ -85,14 +91,9 @@ class Sample:
         if saturation is None:
             saturation = defects.clipping_level(raw[sound], suspected) if screen else np.inf
         clipped = sound & (raw >= saturation)
-        if not (measured := sound & ~clipped).any():
+        if not (sound & ~clipped).any():
             raise NoDataError
 
-        points = None
-        if screen and raw.ndim == 3:  # In a volume the data step follows each point's own light.
-            guess = np.maximum(fill(y, model.sites & ~clipped), y) - background
-            grain = max(defects.grain(colours.gray(y, model)), blocking)
-            points = find_points(model, guess, measured, grain)
         causes = {"NaN": missing, "blank": blank, "saturated": clipped, "hot": known & ~sound}
         left_out = {cause: pixels for cause, pixels in causes.items() if pixels.any()}
         least, most = float(weights[wanted].min()), float(weights[wanted].max())
@@ -100,8 +101,18 @@ class Sample:
         if screen and least < most:
             usual = smooth(fill(weights, wanted).clip(least, most), 1.5)
         weights = np.where(sound, weights * (1 - faults), 0)
-        verdicts = blocking, saturation, clipped, left_out, points
-        return cls(model, raw, y, weights, usual, background, *verdicts)
+        return cls(
+            model, raw, y, weights, usual, background, blocking, saturation, clipped, left_out
+        )
+
+    def with_points(self) -> "Sample":
+        """The sample with its stars or puncta fitted. In a volume the data step follows each."""
+        model = self.model
+        if self.y.ndim > 3 or not model.carries_light:
+            return self
+        guess = np.maximum(fill(self.y, model.sites & ~self.clipped), self.y) - self.background
+        grain = max(defects.grain(colours.gray(self.y, model)), self.blocking)
+        return replace(self, points=find_points(model, guess, self.measured, self.clipped, grain))
 
     @cached_property
     def measured(self) -> np.ndarray:
@@ -128,16 +139,6 @@ class Sample:
         if self.points is None:
             return np.zeros(self.y.shape)
         return self.model.interpolated(self.model.array(self.model.A(self.points)))
-
-    def without_stripes(self, deviations: Sequence[float]) -> np.ndarray:
-        """``y``, less the offsets of its lines. In a mosaic, all colours of a line share one."""
-        if self.model.tile is None or not any(deviations):
-            return without_stripes(self.y, deviations)
-        y = self.y
-        for axis, own in enumerate(np.diag(deviations).tolist(), 1):
-            lines = colours.lines(self.y, self.model, axis)
-            y = y - lines + without_stripes(lines, own)
-        return self.model.interpolated(y)
 
 
 def find_faults(y: np.ndarray, model: Model, least: float = 0.0) -> np.ndarray:

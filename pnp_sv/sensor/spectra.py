@@ -28,6 +28,8 @@ class Spectra:
         passed: The power that the PSF passes of a scene whose spectrum is 1 / f².
         levels: ``(n,)`` means of the blocks, above the image's darkest level.
         shares: How much of each block was measured.
+        places: ``(n,)`` numbers, which are equal for the colours of one place.
+        stripes: For each axis, the ``(m,)`` power of offsets of unit variance on lines across it.
     """
 
     frequency: np.ndarray
@@ -36,6 +38,8 @@ class Spectra:
     passed: np.ndarray
     levels: np.ndarray
     shares: np.ndarray
+    places: np.ndarray
+    stripes: np.ndarray
 
     @cached_property
     def power(self) -> np.ndarray:
@@ -46,30 +50,45 @@ class Spectra:
         return np.square(self.frequency).sum(1)
 
 
-def spectra_of(
-    samples: Sequence[Sample], images: Sequence[np.ndarray], side: int, darkest: float
-) -> Spectra | None:
-    """Those of the samples' ``images``, unless they are too small or too even to have any."""
+def spectra_of(samples: Sequence[Sample], side: int, darkest: float) -> Spectra | None:
+    """Those of the samples, unless they are too small or too even to have any."""
     tile = samples[0].model.tile
-    sides = tuple(np.min([y.shape[1:] for y in images], 0).clip(max=side).tolist())
+    sides = tuple(np.min([sample.y.shape[1:] for sample in samples], 0).clip(max=side).tolist())
     most = max(_PIXELS // int(np.prod(sides)) // len(samples), 1)
     frequency = frequencies(sides) if tile is None else _folded(frequencies(sides), tile)
     used = np.linalg.norm(frequency * sides, axis=-1) > _LOBE
     if used.sum() < 8:
         return None
-    parts = (_blocks(*pair, sides, used, most) for pair in zip(samples, images, strict=True))
-    values, pattern, passed, means, shares = map(np.concatenate, zip(*parts, strict=True))
+    parts = [_blocks(sample, sides, used, most) for sample in samples]
+    values, pattern, passed, means, shares, places = map(np.concatenate, zip(*parts, strict=True))
+    places = places * len(parts) + np.repeat(range(len(parts)), [len(part[0]) for part in parts])
     if not (values != 0).any():
         return None
     levels = (means - darkest).clip(1e-6 * (np.ptp(means) + abs(values).mean()))
-    return Spectra(frequency[used], values, pattern, passed, levels, shares)
+    windows = _windows(samples[0], sides)
+    stripes = np.array([_stripe_power(windows, axis)[used] for axis in range(len(sides))])
+    return Spectra(frequency[used], values, pattern, passed, levels, shares, places, stripes)
+
+
+def _windows(sample: Sample, sides: tuple[int, ...]) -> np.ndarray:
+    """The ``(C, *sides)`` window of each channel, with a norm of 1."""
+    taper = reduce(np.multiply.outer, [np.kaiser(n + 1, _BETA)[:-1] for n in sides])
+    windows = taper * sample.model.sites[:, *map(slice, sides)]
+    return np.stack([window / np.linalg.norm(window) for window in windows])
+
+
+def _stripe_power(windows: np.ndarray, axis: int) -> np.ndarray:
+    """Each line adds the power of its own part of the window, at every frequency across it."""
+    along = [other for other in range(1, windows.ndim) if other != axis + 1]
+    power = (abs(fft.fftn(windows, axes=along)) ** 2).sum(axis + 1, keepdims=True).mean(0)
+    return np.broadcast_to(power, windows.shape[1:])[..., : windows.shape[-1] // 2 + 1]
 
 
 def _blocks(
-    sample: Sample, y: np.ndarray, sides: tuple[int, ...], used: np.ndarray, most: int
+    sample: Sample, sides: tuple[int, ...], used: np.ndarray, most: int
 ) -> list[np.ndarray]:
     """The fields of `Spectra` for about ``most`` blocks, which overlap by up to a half."""
-    psfs, flat = sample.model.psfs, sample.flat
+    y, psfs, flat = sample.y, sample.model.psfs, sample.flat
     frame, axes = np.array(y.shape[1:]), tuple(range(1, y.ndim))
     starts = 1 + 2 * (frame - sides) // sides
     thinned = min(most / len(y) / starts.prod(), 1) ** (1 / max((starts > 1).sum(), 1))
@@ -81,11 +100,8 @@ def _blocks(
     pitch = 1 if sample.model.tile is None else sample.model.tile.shape[-1]
     spans = [span // pitch * pitch for span in spans]
     channel, *corner = (a.ravel() for a in np.meshgrid(range(len(y)), *spans, indexing="ij"))
-    taper = reduce(np.multiply.outer, [np.kaiser(n + 1, _BETA)[:-1] for n in sides])
-    windows = [
-        own / np.linalg.norm(own) for own in taper * sample.model.sites[:, *map(slice, sides)]
-    ]
-    window = np.stack(windows)[channel]
+    windows = _windows(sample, sides)
+    window = windows[channel]
 
     def blocks(image: np.ndarray) -> np.ndarray:
         return sliding_window_view(image, sides, axes)[channel, *corner]
@@ -109,7 +125,8 @@ def _blocks(
     # A block of one value says nothing about the noise.
     shares = mean(blocks(sample.measured)).ravel() * (np.ptp(pixels, axes) > 0)
     pattern = transform(blocks(flat) / mean(blocks(flat)).clip(1e-3))
-    parts = transform(pixels), pattern, passed, mean(pixels).ravel(), shares
+    places = np.arange(len(channel)) % (len(channel) // len(y))
+    parts = transform(pixels), pattern, passed, mean(pixels).ravel(), shares, places
     return [part[shares > 0] for part in parts]
 
 

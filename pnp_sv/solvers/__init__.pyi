@@ -1,8 +1,8 @@
-from .base import DivergenceError as DivergenceError
 from .base import Solver as Solver
 from .dpir import DPIR as DPIR
 from .fista import FISTA as FISTA
 from .hqs import HQSplitting as HQSplitting
+from .loop import DivergenceError as DivergenceError
 from .reconstructor import as_reconstructor as as_reconstructor
 from .red import RED as RED
 from .results import Result as Result

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pnp_sv.filters import smooth
+from pnp_sv.filters import FWHM, smooth
 from pnp_sv.gradients import plain, through
 from pnp_sv.solvers.problem import Problem, local_mean
 
@@ -23,7 +23,7 @@ _CLEAR, _FAINT = (3.8, 4.8), (2.5, 4.2)
 _FALL = 0.55, 0.75
 _COMPACT = 0.8  # About the share of a faint source's high pixels that fall so.
 # The excess of bright places over dark ones in its standard deviations.
-_EXCESS = 1.5, 2.8
+_EXCESS = 1.25, 2.5
 # Bright points make faint ones this likely, even if the excess does not show them.
 _BESIDE_POINTS = 0.75
 # Noise makes up to this share of an image count as dark. Any more is texture.
@@ -31,7 +31,7 @@ _BY_CHANCE = 0.002
 # Without sources, bright and dark differ by these shares of the dark: in photon noise, in texture.
 _SKEW, _TEXTURE = 0.08, 0.4
 # The light comes back in a Gaussian so many times as wide as the PSF, and at least so many pixels.
-_WIDER, _NARROWEST = 1.1, 1.2
+_WIDER, _NARROWEST = 1.1, 1.1
 # A prior draws a point this many times as wide as the PSF, up to a height from which it is sharp.
 _DRAWN, _SHARP = 0.7, (14, 28)
 # The residual is deblurred where the PSF passes more than this share of the power, or that.
@@ -42,8 +42,11 @@ _LARGEST = 5
 _TRUSTED = 0.5
 
 
-def with_faint_light(problem: Problem, x: Tensor, has_points: bool) -> Tensor:
-    """A 2-D ``x``, with what its residual holds in apertures. The problem is without the points."""
+def with_faint_light(problem: Problem, x: Tensor, has_points: bool, resolution: float) -> Tensor:
+    """A 2-D ``x``, with what its residual holds in apertures. The problem is without the points.
+
+    The result will be seen through a Gaussian whose FWHM is the ``resolution``.
+    """
     model = problem.model
     spread = round(plain(model.spot_radius), 1) / 2  # The σ of a Gaussian PSF.
     heights = _heights(problem, max(round(8 * spread), 5))
@@ -56,6 +59,7 @@ def with_faint_light(problem: Problem, x: Tensor, has_points: bool) -> Tensor:
     sure = round(plain(evidence), 1)
     size, rho = spread + sure * (core - spread), _RHO * (_LEAST_RHO / _RHO) ** sure
     width, drawn = max(_WIDER * size, _NARROWEST), _DRAWN * size
+    width = max(width**2 - (resolution / FWHM) ** 2, width**2 / 2) ** 0.5
 
     limit = _LARGEST * problem.sigma * problem.weights.clamp_min(1e-6).rsqrt()
     residual = problem.residual(x).clamp(-limit, limit) / _sites(problem)

@@ -1,51 +1,45 @@
-"""The one loop that every solver runs in."""
+"""What every solver shares: its settings, and the way from a user's arrays to measurements."""
 
 import copy
-import logging
 import math
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
-from itertools import chain, count, product
+from itertools import chain, product
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.channels import repeats_gray
 from pnp_sv.devices import has_double, pick_device
-from pnp_sv.gradients import change, plain, wants_gradient
-from pnp_sv.notes import held_notes
+from pnp_sv.gradients import wants_gradient
+from pnp_sv.notes import held_notes, note
 from pnp_sv.physics.lineage import LinearPhysics
-from pnp_sv.physics.model import described, model_of
+from pnp_sv.physics.model import Model, described, model_of
 from pnp_sv.physics.mosaic import Mosaic
 from pnp_sv.sensor import Given, PoissonGaussian, Sample, estimate
+from pnp_sv.sensor.downsampling import FINEST, bin_means, binned, binned_model, supported_binning
+from pnp_sv.sensor.stages import SCREENING, STAGES, stage_names
 from pnp_sv.solvers.arrays import Layout
 from pnp_sv.solvers.frames import Frame, check_operators, each, fused, measured
 from pnp_sv.solvers.fusion import Fusion
+from pnp_sv.solvers.loop import Run, steps
 from pnp_sv.solvers.measurement import Measurement
+from pnp_sv.solvers.misfit import Part, with_misfit
 from pnp_sv.solvers.numbers import NOISIEST, number
-from pnp_sv.solvers.problem import Problem, rms
-from pnp_sv.solvers.results import Progress, Record, Result, Step
+from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.results import Progress, Result, Step
 from pnp_sv.solvers.tracking import Tracked
-from pnp_sv.solvers.uncertainty import DRAWS, deviation
+from pnp_sv.solvers.verdict import verdicts
 
-logger = logging.getLogger("pnp_sv")
-
-# In standard units a scene lies within [0, 1], and a sharpened point within the area of a PSF.
-_DIVERGED = 1e8
 # Single precision holds no solution under a greater strength.
 _STRONGEST = 1e6
 _COARSEST = 1e4  # A resolution, in pixels, that leaves nothing of any frame.
+_NEAR_ONE = 0.1, 4  # A scene whose peak lies between these suits a range of 0 to 1.
 _OWN = "physics", "noise", "saturation", "background"  # The settings that each frame has.
-
-
-class DivergenceError(ValueError):
-    """An iteration ran away from the data."""
 
 
 @dataclass(eq=False)
@@ -60,17 +54,21 @@ class Solver(ABC):
             estimated from each image. ``screen`` raises one that the image shows to be too low.
         strength: Regularise as though the noise were this many times larger.
         iterations: How many to run at most. By default the solver decides.
-        resolution: Restore to a round Gaussian spot of this FWHM in pixels, the same across the
-            field, rather than as sharp as the data allow in each direction.
+        resolution: The result is the scene through a Gaussian spot of this FWHM in pixels: one
+            number, or one for each axis. By default it is what the optics and the noise support.
+            0 is as sharp as the prior draws.
         background: Light that is not from the scene, as a number or an image in the units of y.
             It is left out of the result.
-        nonnegative: Keep the scene above darkness, where the data allow.
+        nonnegative: Keep the scene above darkness, where the data allow. By default it is on.
         saturation: Pixels at or above this value are clipped. By default it is detected.
-        screen: Look for faulty and clipped pixels, stripes, an offset, the operator's error and
-            points. Without it, the model is the operator and the noise.
+        screen: Look for faulty and clipped pixels, correlated noise, an offset, a misfit and
+            points. Without it, the model is the operator with its stated error, and the noise.
+        skip: The names of single stages to leave out, from `pnp_sv.sensor.stages.STAGES`.
+        textbook: Run the published algorithm and nothing else. The operator is exact, the noise is
+            white, ``data_range`` is 0 to 1, and there is no stage, bound or ``resolution`` unless
+            you give one. By default it is on for an operator that is not a camera's.
         data_range: The values that a prior sees as 0 and 1. By default they follow the image.
         colour: Whether three channels are RGB, or unrelated images, as a volume's always are.
-            Three equal channels are each restored as gray.
         device: Where to compute. By default, where y is; ``"auto"`` takes CUDA if there is one.
         dtype: The working precision.
     """
@@ -81,19 +79,21 @@ class Solver(ABC):
     works_in_blocks: ClassVar[bool] = True
     #: Whether it can restore several frames together.
     fuses: ClassVar[bool] = True
-    #: Whether it fits the data, so that its residual holds little but noise and faint sources.
-    fits_data: ClassVar[bool] = True
+    #: The stages that do not suit it.
+    skips: ClassVar[frozenset[str]] = frozenset()
 
     physics: LinearPhysics
     _: KW_ONLY
     noise: float | PoissonGaussian | None = None
     strength: float = 1.0
     iterations: int | None = None
-    resolution: float = 0.0
+    resolution: float | Sequence[float] | None = None
     background: Any = 0.0
-    nonnegative: bool = True
+    nonnegative: bool | None = None
     saturation: float | None = None
     screen: bool = True
+    skip: str | Iterable[str] = ()
+    textbook: bool | None = None
     data_range: tuple[float, float] | None = None
     colour: bool = True
     device: torch.device | str | None = None
@@ -108,8 +108,14 @@ class Solver(ABC):
         columns = (each(v, len(own[0]), name) for name, v in zip(_OWN, own, strict=True))
         rows = list(zip(*columns, strict=True)) if listed else [tuple(own)]
         vars(self).update(zip(_OWN, rows[0], strict=True))
-        first, *others = (Frame.of(k, self.screen, *row) for k, row in enumerate(rows, 1))
-        self.given = replace(first.given, data_range=self.data_range)
+        self.skip = tuple(sorted(stage_names(self.skip)))
+        skipped = {*self.skip, *self.skips, *(() if self.screen else SCREENING)}
+        if len(rows) > 1:  # Frames are aligned on their own pixels.
+            skipped.add("downsampling")
+        stages = frozenset(() if self.textbook else STAGES.keys() - skipped)
+        first, *others = (Frame.of(k, stages, *row) for k, row in enumerate(rows, 1))
+        data_range = (0.0, 1.0) if self.textbook and self.data_range is None else self.data_range
+        self.given = replace(first.given, data_range=data_range)
         #: Where ``physics`` was a list, the frames after the first.
         self.others = tuple(others) if listed else None
         iterations, ends = self.iterations, self.data_range
@@ -122,7 +128,10 @@ class Solver(ABC):
             self.device = pick_device(self.device)
         self.iterations = None if iterations is None else int(iterations)
         self.strength = number("strength", self.strength, most=_STRONGEST)
-        self.resolution = number("resolution", self.resolution, zero=True, most=_COARSEST)
+        if (widths := self.resolution) is not None:
+            width = partial(number, "resolution", zero=True, most=_COARSEST)
+            checked = tuple(map(width, np.ravel(widths).tolist()))
+            self.resolution = checked if np.ndim(widths) else checked[0]
 
     @abstractmethod
     def iterate(self, problem: Problem) -> Iterator[Step]:
@@ -161,68 +170,24 @@ class Solver(ABC):
 
         If y is a tensor, the image carries the gradients of y, the operator and the prior.
         """
-        started, ys = time.perf_counter(), measured(y, self.others)
-        asked: dict[str, Any] = {"weights": weights, "callback": callback}
-        if torch.is_grad_enabled() and not self._carries_gradients(ys):
-            with torch.no_grad():
-                return self.solve(y, uncertainty=uncertainty, **asked)
-        layouts = [frame.layout(own) for frame, own in zip(self.frames(), ys, strict=True)]
-        batch, channels = layouts[0].counts
-        # The blocks of a frame come with a camera, and keep the choice that was made for it.
-        in_colour = self.colour and channels == 3 and self.given.camera is None
-        if in_colour and repeats_gray(layouts[0].pack(ys[0])):
-            return self.changed(colour=False).solve(y, uncertainty=uncertainty, **asked)
-        solves = batch * channels // self.together(channels) * (1 + DRAWS * uncertainty)
-        stages, history, maps, parts, changes, spreads = count(), [], [], [], [], []
+        ys = measured(y, self.others)
+        gradients = torch.is_grad_enabled() and self._carries_gradients(ys)
+        with torch.set_grad_enabled(gradients), held_notes(said=True) as notes:
+            result = Run(self, y, callback, uncertainty).result(weights)
+            for text in verdicts(result.parts):
+                note(text)
+        return replace(result, notes=list(dict.fromkeys(text for _, text in notes)))
 
-        def run(measurement: Measurement | Fusion, part: int, problem: Problem) -> Progress:
-            stage = next(stages), solves
-            for progress in self._run(measurement, problem, part, stage, started):
-                if problem is measurement.problem:
-                    history.append(Record(*(getattr(progress, f.name) for f in fields(Record))))
-                if callback is not None:
-                    callback(progress)
-            return progress
+    def revised(self, measurement: Part, step: Step) -> Part | None:
+        """The measurement to solve a second time, if its last ``step`` shows a misfit."""
+        fixed = self.stops_early and self.iterations  # The noise would decide nothing.
+        if "misfit" not in measurement.given.stages or fixed or not step.converged:
+            return None
+        return with_misfit(measurement, step.x)
 
-        def again(measurement: Measurement | Fusion, part: int, problem: Problem) -> Tensor:
-            with held_notes():  # The first solve has said all that there is to say.
-                return run(measurement, part, problem).step.x
-
-        for index, measurement in enumerate(self.measurements(y, weights)):
-            settings = measurement.settings() | self.describe()
-            if left_out := settings["left_out"]:
-                counts = ", ".join(f"{n} {cause}" for cause, n in left_out.items())
-                logger.warning("pixels left out of the fit: %s", counts)
-            progress = run(measurement, index, measurement.problem)
-            step = progress.step
-            x = measurement.conserved(step.x)
-            if isinstance(measurement, Measurement) and x.requires_grad:
-                changes.append(change(measurement.restored(x)))
-            with torch.no_grad():
-                maps.append((measurement.scene(x), *chain(*measurement.over_sensors(x))))
-            converged = step.converged and step.accurate
-            outcome = {"iterations": progress.iteration, "converged": converged}
-            outcome["applications"] = measurement.problem.model.tally["applications"]
-            parts.append(settings | {k: plain(v) for k, v in step.settings.items()} | outcome)
-            if uncertainty:
-                spreads.append(deviation(measurement, step.x, partial(again, measurement, index)))
-
-        def unpacked(layout: Layout, *planes: np.ndarray) -> Any:
-            return layout.unpack(np.concatenate(planes).reshape(batch, -1, *planes[0].shape[1:]))
-
-        wanted = [layouts[0], *(layout for layout in layouts for _ in range(2))]
-        image, *over_sensors = map(unpacked, wanted, *maps)
-        if changes:
-            joined = torch.cat(changes).unflatten(0, (batch, -1))
-            image = image + layouts[0].arranged(joined).to(image)
-        residual, unused = (over_sensors[::2], over_sensors[1::2]) if self.others else over_sensors
-        converged = all(part["converged"] for part in parts)
-        spread = unpacked(layouts[0], *spreads) if uncertainty else None
-        return Result(image, residual, unused, history, converged, parts, spread)
-
-    def solved(self, problem: Problem) -> Tensor:
-        """The algorithm's last estimate."""
-        return deque(self._steps(problem), 1)[0][0].x
+    def solved(self, problem: Problem) -> Step:
+        """The algorithm's last step."""
+        return deque(steps(self, problem), 1)[0][0]
 
     def measurements(self, y: Any, weights: Any = None) -> Iterator[Measurement | Fusion]:
         """Each part of ``y`` that is solved on its own, with all that is known of it."""
@@ -234,21 +199,53 @@ class Solver(ABC):
                 f"got frames with {counts} images and channels; give all the same numbers, and "
                 "operators that all mix channels or all do not"
             )
-        options = (
-            self.strength,
-            self.nonnegative,
-            self.resolution,
-            self.given.screen,
-            self.fits_data,
-        )
         parts = zip(*map(type(self).samples, frames, ys, trusts), strict=True)
-        pairs = (zip(frames, samples, strict=True) for samples in parts)
-        read = ([Measurement(s, estimate([s], f.given), *options) for f, s in p] for p in pairs)
+        read = (list(map(type(self)._measurement, frames, samples)) for samples in parts)
         if not self.others:
             found = chain.from_iterable(read)
             return self._tracked(found, ys[0]) if self._carries_gradients(ys) else found
         total = math.prod(counts[0]) // self.together(counts[0][1])
         return fused(read, total, self.others, self.given.data_range is not None)
+
+    def _measurement(self, sample: Sample) -> Measurement:
+        textbook, given = self._is_textbook(sample.model), self.given
+        given = replace(given, stages=frozenset()) if textbook else given
+        conditions = estimate([sample], given)
+        if textbook and given.data_range is None:
+            # The user did not ask for a range of 0 to 1, so it holds only if the data are near it.
+            scale = conditions.scale
+            if _NEAR_ONE[0] < max(-scale.low, scale.high) < _NEAR_ONE[1]:
+                given = replace(given, data_range=(0.0, 1.0))
+                conditions = estimate([sample], replace(given, camera=conditions.camera))
+        widths = self._widths(sample.y.ndim - 1)
+        widths = (0.0,) * (sample.y.ndim - 1) if textbook and widths is None else widths
+        nonnegative = not textbook if self.nonnegative is None else self.nonnegative
+        return Measurement(sample, conditions, given, self.strength, nonnegative, widths, textbook)
+
+    def _is_textbook(self, model: Model) -> bool:
+        return bool(self.textbook) or not (
+            model.is_camera or (self.textbook is False and model.carries_light)
+        )
+
+    def _widths(self, axes: int) -> tuple[float, ...] | None:
+        """The ``resolution`` along each axis, if it was given."""
+        if self.resolution is None:
+            return None
+        if np.shape(self.resolution) not in ((), (1,), (axes,)):
+            raise ValueError(
+                f"got resolution={self.resolution} for {axes} axes; give one FWHM, or one for each"
+            )
+        return tuple(np.broadcast_to(self.resolution, axes).tolist())
+
+    def binning(self, physics: LinearPhysics) -> tuple[int, ...]:
+        """The pixels of one channel's operator that are solved as one, along each axis."""
+        if self.given.binning is not None or "downsampling" not in self.given.stages:
+            return self.given.binning or ()
+        factors = supported_binning(physics)
+        if factors and (widths := self._widths(len(factors))) is not None:
+            finest = np.divide(widths, FINEST) + 1e-6
+            factors = tuple(np.minimum(factors, finest).clip(1).astype(int).tolist())
+        return factors if max(factors, default=1) > 1 else ()
 
     def frames(self) -> list[Self]:
         """A solver for each frame alone."""
@@ -326,8 +323,12 @@ class Solver(ABC):
                     model.interpolated(ground) + offset,
                     saturation=given.saturation,
                     suspected=given.camera.saturation if given.camera else np.inf,
-                    screen=given.screen,
+                    screen="faults" in given.stages and not self._is_textbook(model),
                 )
+                if factors := self.binning(own):
+                    sample = binned(sample, binned_model(own, like, factors), factors)
+                if "points" in given.stages and not self._is_textbook(model):
+                    sample = sample.with_points()
             yield sample
 
     def _carries_gradients(self, ys: Sequence[Any]) -> bool:
@@ -346,51 +347,11 @@ class Solver(ABC):
         for index, (part, own) in enumerate(zip(parts, layout.planes(y).split(size), strict=True)):
             first = index * size % channels
             physics = described(self.physics).channel(first) if size < channels else self.physics
-            model = model_of(physics, part.model.like)
+            if factors := part.sample.binning:
+                model = binned_model(physics, own[None].to(part.model.like), factors)
+                own = bin_means(own, factors)
+            else:
+                model = model_of(physics, part.model.like)
             settings = {field.name: getattr(part, field.name) for field in fields(part)}
             wanted = own.requires_grad or model.learns
-            yield Tracked(**settings, y=own, learning=model, given=self.given) if wanted else part
-
-    def _run(
-        self,
-        measurement: Measurement | Fusion,
-        problem: Problem,
-        part: int,
-        stage: tuple[int, int],
-        started: float,
-    ) -> Iterator[Progress]:
-        """``stage`` is the place of this solve among all of the call, and their number."""
-
-        def scene(x: Tensor) -> np.ndarray:
-            return measurement.scene(measurement.conserved(x))
-
-        # A mosaic's holes do not count.
-        unit = plain(measurement.unit) / float(problem.model.sites.mean()) ** 0.5
-        for iteration, (step, done) in enumerate(self._steps(problem), 1):
-            residual = problem.residual(step.x) if step.residual is None else step.residual
-            yield Progress(
-                part=part,
-                iteration=iteration,
-                residual=unit * rms(residual * (problem.weights > 0)),
-                objective=step.objective,
-                inner_steps=problem.model.tally["inner_steps"],
-                seconds=time.perf_counter() - started,
-                fraction=(stage[0] + done) / stage[1],
-                step=step,
-                estimate=partial(scene, step.x),
-            )
-
-    def _steps(self, problem: Problem) -> Iterator[tuple[Step, float]]:
-        """Each step of the algorithm, with the share of its work that is done."""
-        budget = self.iterations or self.budget(problem)
-        for iteration, step in enumerate(self.iterate(problem), 1):
-            if not all(abs(end) < _DIVERGED for end in step.x.detach().aminmax()):
-                raise DivergenceError(
-                    f"{type(self).__name__} diverged at iteration {iteration}. Likely causes: a "
-                    "prior that returns NaN or amplifies its input, too long a step, or an "
-                    "A_adjoint that is not the transpose of A (see check_operator)"
-                )
-            last = step.converged or iteration >= budget
-            yield step, 1 if last else iteration / budget
-            if last:
-                return
+            yield Tracked(**settings, y=own, learning=model) if wanted else part

@@ -1,12 +1,12 @@
 """The edge of a solver for several frames of one scene: what the user's lists must be."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from pnp_sv.notes import note
 from pnp_sv.physics import BlurOperator
 from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.sensor import Given, PoissonGaussian
@@ -14,8 +14,6 @@ from pnp_sv.solvers.alignment import Alignment, FaintError, Match, align, match
 from pnp_sv.solvers.fusion import Fusion
 from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.numbers import NOISIEST, number
-
-logger = logging.getLogger("pnp_sv")
 
 # A note says when frames disagree at more than this share of their detail.
 _NOTABLE = 0.1
@@ -35,7 +33,7 @@ class Frame:
     def of(
         cls,
         k: int,
-        screen: bool,
+        stages: frozenset[str],
         physics: Any,
         noise: Any,
         saturation: float | None,
@@ -51,7 +49,7 @@ class Frame:
             noise = PoissonGaussian(0, number("noise", noise, zero=True, most=NOISIEST))
         if noise is not None and max(map(abs, astuple(noise))) > NOISIEST:
             raise ValueError(f"got noise={noise}; give terms of at most {NOISIEST:g}")
-        given = Given(noise=noise, saturation=saturation, screen=screen)
+        given = Given(noise=noise, saturation=saturation, stages=stages)
         return cls(physics, given, background, k)
 
 
@@ -117,10 +115,9 @@ def fused(
                 continue
             found = match(first, other, alignment)
             if found.disagreement > _NOTABLE:
-                logger.warning(
-                    "frame %d disagrees with the first in places, and counts less there; check its "
-                    "PSFs, and that nothing has moved or turned",
-                    frame.number,
+                note(
+                    f"frame {frame.number} disagrees with the first in places, and counts less "
+                    "there; check its PSFs, and that nothing has moved or turned"
                 )
             unmatched.discard(frame.number)
             matches.append(found)
@@ -128,4 +125,4 @@ def fused(
 
 
 def note_faint(k: int) -> None:
-    logger.warning("frame %d is left out of planes that are too faint to be aligned", k)
+    note(f"frame {k} is left out of planes that are too faint to be aligned")

@@ -17,10 +17,11 @@ from torch import Tensor
 
 from pnp_sv.filters import smooth, space
 from pnp_sv.physics.stacked import Moved, StackedModel, centred
-from pnp_sv.sensor import Conditions
+from pnp_sv.sensor import Conditions, Given
 from pnp_sv.sensor.points import PointFit
 from pnp_sv.solvers.alignment import Alignment, Match
 from pnp_sv.solvers.apertures import with_faint_light
+from pnp_sv.solvers.covariance import Stripes
 from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.problem import Problem
 
@@ -70,6 +71,12 @@ class Member:
         """1 where the frame agrees with the first, and 0 where it has no measured pixel."""
         return self.used * self.variance / (self.variance + self.match.excess / self.gain**2)
 
+    @property
+    def stripes(self) -> np.ndarray:
+        """The ``(C, axes)`` standard deviations of the offsets of the lines of the `light`."""
+        stripes = self.measurement.conditions.camera.correlation.stripes
+        return np.outer(1 / self.unit, stripes or np.zeros(len(self.moved.shape)))
+
     def converted(self, own: np.ndarray) -> np.ndarray:
         """This frame's scene without its offset, on the first's pixels and in its units."""
         return (self.moved.placed(own) - self.match.ground) / self.gain
@@ -114,10 +121,12 @@ class Fusion:
 
     @cached_property
     def conditions(self) -> Conditions:
-        """The first frame's, on a scale that holds what the others see too."""
+        """The first frame's, on a scale that holds what the others see too, and as finely."""
         own = self.measurements[0].conditions
         if self.own_scale:
             return own
+        widths = [member.measurement.scale.resolution for member in self.members.values()]
+        own = replace(own, scale=replace(own.scale, resolution=tuple(np.min(widths, 0).tolist())))
         ends = own.camera.offset + np.array([member.ends() for member in self.members.values()])
         low = min(own.scale.low, max(float(ends.min()), own.scale.floor))
         return replace(own, scale=replace(own.scale, low=low, high=float(ends.max())))
@@ -196,7 +205,7 @@ class Fusion:
     @cached_property
     def problem(self) -> Problem:
         model, first = self.model, self.frames[0].problem
-        pairs = zip(self.members.values(), self.frames, strict=True)
+        pairs = zip(members := self.members.values(), self.frames, strict=True)
         maps = zip(*(self._maps(member, frame) for member, frame in pairs), strict=True)
         light, precision, grain, clipped, start, background = map(np.array, maps)
 
@@ -220,13 +229,17 @@ class Fusion:
             start=model.lift(model.tensor((start - self._low) / self.span)).maximum(first.lower),
             background=stacked(background / self.span),
             frames=model.count,
+            correlation=None,  # Each frame's noise counts as white, at the peak of its spectrum.
+            stripes=Stripes.of(
+                y, np.concatenate([member.stripes for member in members]) / self.span
+            ),
         )
 
     def conserved(self, x: Tensor) -> Tensor:
         """``x``, with the light that its residual still holds."""
         first = self.frames[0]
-        if first.conserves and x.ndim == 4:
-            x = with_faint_light(self.problem, x, self.points is not None)
+        if "faint_light" in first.given.stages and x.ndim == 4:
+            x = with_faint_light(self.problem, x, self.points is not None, self.widths[-1])
         own = self.model.own(0, x)
         return x + self.model.lift(first.sample.model.crop(first.balanced(own) - own))
 
@@ -242,18 +255,34 @@ class Fusion:
         return self.measurements[0].strength
 
     @property
-    def resolution(self) -> float:
-        return self.measurements[0].resolution
+    def widths(self) -> tuple[float, ...]:
+        return self.frames[0].widths
+
+    @property
+    def given(self) -> Given:
+        return self.measurements[0].given
+
+    @property
+    def binning(self) -> tuple[int, ...]:
+        return self.frames[0].binning
 
     def over_sensors(self, x: Tensor) -> list[tuple[np.ndarray, np.ndarray]]:
         """Pixels that lie beyond the first frame count as left out."""
         maps = [m.judged(np.full(m.sample.y.shape, np.nan)) for m in self.measurements]
-        misfits = np.split(self.model.array(self.problem.residual(x)), len(self.members))
-        for (k, member), frame, misfit in zip(
-            self.members.items(), self.frames, misfits, strict=True
-        ):
-            maps[k] = frame.judged(member.moved.returned(self.span * member.unit * misfit))
+        for k, frame, misfit in zip(self.members, self.frames, self.misfits(x), strict=True):
+            maps[k] = frame.judged(misfit)
         return maps
+
+    def misfits(self, x: Tensor) -> list[np.ndarray]:
+        """For each member, y − A x on its own pixels and in its units."""
+        misfits = np.split(self.model.array(self.problem.residual(x)), len(self.members))
+        pairs = zip(self.members.values(), misfits, strict=True)
+        return [member.moved.returned(self.span * member.unit * own) for member, own in pairs]
+
+    def goodness(self, x: Tensor) -> dict[str, float]:
+        """That of the frame that fits worst."""
+        each = map(Measurement.goodness_of, self.frames, self.misfits(x))
+        return max(each, key=lambda found: found["misfit"])
 
     def settings(self) -> dict[str, Any]:
         """The first frame's, with what differs from frame to frame as lists."""

@@ -1,6 +1,6 @@
 """From a sample and its conditions to a `Problem` in standard units, and from a solution back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,10 +13,15 @@ from pnp_sv.devices import sent
 from pnp_sv.filters import smooth
 from pnp_sv.gradients import plain, through
 from pnp_sv.physics.model import Model
-from pnp_sv.sensor import Conditions, Sample
+from pnp_sv.sensor import Conditions, Given, Sample
 from pnp_sv.sensor.conditions import Scale
+from pnp_sv.sensor.downsampling import FINEST
+from pnp_sv.sensor.operator_error import detail, detail_width, stated
 from pnp_sv.sensor.reading import Reading, read
+from pnp_sv.sensor.stages import STAGES
 from pnp_sv.solvers.apertures import with_faint_light
+from pnp_sv.solvers.covariance import CorrelatedNoise, Stripes, with_measured_colour
+from pnp_sv.solvers.drawing import Canvas
 from pnp_sv.solvers.light import lost_light
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.reweighting import reweighted
@@ -28,8 +33,6 @@ _SMALLEST_SIGMA, _FAR_BELOW = 1e-5, -100.0
 _HEAVIEST = 50
 # The error that a faster operator may have, as a share of the quietest pixel's noise.
 _NEGLIGIBLE = 0.03
-#: That of a Gaussian, in standard deviations.
-FWHM = 2.355
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +41,11 @@ class Measurement:
 
     sample: Sample
     conditions: Conditions
+    given: Given
     strength: float = 1.0
     nonnegative: bool = True
-    resolution: float = 0.0
-    screen: bool = True
-    fits_data: bool = True
+    resolution: tuple[float, ...] | None = None
+    textbook: bool = False
 
     @property
     def model(self) -> Model:
@@ -73,8 +76,18 @@ class Measurement:
         return (self.scale.deviation**2 + (_SMALLEST_SIGMA * self.unit) ** 2) ** 0.5
 
     @property
-    def conserves(self) -> bool:
-        return self.screen and self.sample.model.carries_light
+    def binning(self) -> tuple[int, ...]:
+        """The sensor's pixels in one of the sample's, along each axis."""
+        return self.sample.binning or (1,) * (self.sample.y.ndim - 1)
+
+    @cached_property
+    def widths(self) -> tuple[float, ...]:
+        """The FWHM of the result along each axis, in the sensor's pixels."""
+        if self.resolution is not None:
+            return self.resolution
+        factors = np.array(self.binning)
+        widths = np.maximum(self.conditions.scale.resolution, FINEST * (factors > 1))
+        return tuple((factors * widths).round(2).tolist())
 
     @cached_property
     def reading(self) -> Reading:
@@ -101,11 +114,14 @@ class Measurement:
         volume = start.ndim == 5 and model.carries_light
         if volume:
             start = through(partial(smooth, width=1), start[0])[None].maximum(lower)
+        y = model.tensor((light - low * model.gain * model.flat[0].cpu().double()) / self.unit)
+        correlation, shared = camera.correlation, model.tile is not None
+        share = (correlation.peak * reading.noise + least) / (reading.variance + least)
         problem = (VolumeProblem if volume else Problem)(
             model.simplified(
                 _NEGLIGIBLE * self.deviation / self.unit / (weights.max() or 1) ** 0.5
             ),
-            model.tensor((light - low * model.gain * model.flat[0].cpu().double()) / self.unit),
+            y,
             sigma=self.strength * self.deviation / self.unit,
             weights=model.tensor(weights) if np.ptp(weights) > 1e-6 else model.like.new_ones(()),
             grain=model.tensor(grain) if varies else None,
@@ -114,30 +130,45 @@ class Measurement:
             lower=lower,
             background=model.tensor(torch.tensor(sample.background) / self.unit),
             contrast=scale.contrast,
+            correlation=CorrelatedNoise.of(correlation, model.tensor(share.clip(0, 1))),
+            stripes=Stripes.of(y, np.array([correlation.stripes]) / plain(self.unit), shared),
         )
-        return reweighted(problem) if self.screen and not volume else problem
+        if problem.stripes is not None and problem.y.shape == start.shape:
+            offsets = y - problem.stripes.removed(y, problem.weights)
+            problem = replace(problem, start=problem.start - model.lift(offsets))
+        return reweighted(problem) if "reweighting" in self.given.stages and not volume else problem
 
     def conserved(self, x: Tensor) -> Tensor:
         """``x``, with the light that its residual still holds."""
-        if self.conserves and self.fits_data and x.ndim == 4:
-            x = with_faint_light(self.problem, x, self.sample.points is not None)
+        if "faint_light" in self.given.stages and x.ndim == 4:
+            resolution = self.widths[-1] / self.binning[-1]
+            x = with_faint_light(self.problem, x, self.sample.points is not None, resolution)
         return self.balanced(x)
 
     def balanced(self, x: Tensor) -> Tensor:
         """``x``, with the light that is missing from each point and from each wide region."""
-        if not self.conserves:
+        if "lost_light" not in self.given.stages:
             return x
         parts = self.problem.residual(x), (x - self.problem.lower).clamp_min(0)
         misfit, light = (self.unit * part for part in parts)
         return x + lost_light(self.sample, self.reading, self.model, misfit, light) / self.unit
 
-    def restored(self, x: Tensor) -> Tensor:
-        """A solution ``x`` in the user's units, as ``(C, *space)`` in double precision."""
-        if self.sample.points is not None:
-            x = x + self.sample.points / self.unit
-        if self.resolution:
-            x = through(partial(smooth, width=self.resolution / FWHM), x[0])[None]
-        return self.scale.low + self.span * self.model.crop(x)[0].cpu().double()
+    def restored(self, x: Tensor, canvas: Canvas | None = None) -> Tensor:
+        """A solution ``x`` in the user's units, as ``(C, *space)`` in double precision.
+
+        By default the ``canvas`` has the sample's pixels.
+        """
+        if canvas is None:
+            pixels = [np.arange(n) for n in self.model.crop(x).shape[2:]]
+            canvas = Canvas.over(self.model, pixels, [1] * len(pixels))
+        points = self.sample.points
+        if points is not None:
+            points = points[0].detach().cpu().double() / plain(self.model.gain)
+        widths = np.divide(self.widths, self.binning)
+        scene = self.span * x[0].cpu().double()
+        if self.conditions.camera.correlation.colours:
+            scene = with_measured_colour(scene, self.reading.picture)
+        return self.scale.low + canvas.drawn(scene, widths, points)
 
     def scene(self, x: Tensor) -> np.ndarray:
         """The user's image of a solution ``x``."""
@@ -146,41 +177,89 @@ class Measurement:
 
     @cached_property
     def untouched(self) -> np.ndarray:
-        """A blank line can be bridged. Anything wider keeps its value, so nothing is invented."""
-        sample = self.sample
-        if (
-            "blank" not in sample.left_out
-            or self.model.crop(self.model.ones).shape[1:] != sample.raw.shape
-        ):
-            return np.array(False)
-        blank = self.model.merged(sample.left_out["blank"])
-        wide = ndimage.grey_opening(blank, (1,) + (4,) * (blank.ndim - 1))
-        return ndimage.binary_propagation(wide, mask=blank)
+        return kept_as_measured(self.sample)
 
     def over_sensors(self, x: Tensor) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each frame, of which there is one here, its `judged` residual."""
-        return [self.judged(plain(self.unit) * self.model.array(self.problem.residual(x)))]
+        return [self.judged(self.misfits(x)[0])]
+
+    def misfits(self, x: Tensor) -> list[np.ndarray]:
+        """For each frame, y − A x in the units of y."""
+        return [plain(self.unit) * self.model.array(self.problem.residual(x))]
 
     def judged(self, misfit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """y − A x over the noise's standard deviation, and the pixels left out, where it is NaN."""
-        deviation = np.sqrt(self.reading.noise).clip(_SMALLEST_SIGMA * plain(self.unit))
-        used, merged = self.sample.measured & ~np.isnan(misfit), self.sample.model.merged
-        return merged(np.where(used, misfit / deviation, np.nan)), merged(~used)
+        return judged(self.sample, misfit, self.reading.noise, plain(self.unit))
+
+    def goodness(self, x: Tensor) -> dict[str, float]:
+        """The rms residual: over the noise, and over the noise with the PSFs' stated error."""
+        return self.goodness_of(self.misfits(x)[0])
+
+    def goodness_of(self, misfit: np.ndarray) -> dict[str, float]:
+        sample, model = self.sample, self.sample.model
+        used = sample.measured & ~np.isnan(misfit)
+        noise = self.reading.noise + (_SMALLEST_SIGMA * plain(self.unit)) ** 2
+        found = {"residual": float(np.mean((misfit**2 / noise)[used]) ** 0.5)}
+        if found["residual"] > 1 and (error := stated([sample])):
+            noise = noise + error**2 * smooth(detail(sample.y, model) ** 2, detail_width(model))
+        return found | {"misfit": float(np.mean((misfit**2 / noise)[used]) ** 0.5)}
 
     def settings(self) -> dict[str, Any]:
         """What was given or found, for the user to read."""
         sample, camera, scale = self.sample, self.conditions.camera, self.conditions.scale
-        error = (self.reading.variance - self.reading.noise)[sample.measured]
+        correlation = camera.correlation
+        error = (self.reading.variance - correlation.peak * self.reading.noise)[sample.measured]
+        no_axes = (0.0,) * len(self.binning)
         return {
+            "textbook": self.textbook,
+            "resolution": self.widths,
+            "downsampling": self.binning,
             "noise": camera.noise if camera.noise.gain else camera.noise.read_noise,
             "typical_noise": scale.deviation,
-            "noise_smoothing": camera.smoothing,
-            "stripes": camera.stripes,
+            "noise_correlation": correlation.neighbours or no_axes,
+            "colour_correlation": correlation.colours,
+            "stripes": correlation.stripes or no_axes,
             "offset": camera.offset,
             "saturation": sample.saturation if sample.clipped.any() else None,
-            "operator_error": float(error.mean() ** 0.5),
+            "operator_error": float(max(error.mean(), 0) ** 0.5),
             "light_in_points": float(sample.starlight.sum()),
             "strength": self.strength,
             "data_range": (scale.low, scale.high),
             "left_out": {cause: int(pixels.sum()) for cause, pixels in sample.left_out.items()},
+            "stages": self._acted(),
         }
+
+    def _acted(self) -> list[str]:
+        """The stages that change this result. That of the misfit is decided later."""
+        sample, camera, given = self.sample, self.conditions.camera, self.given
+        found = (sample.unbinned or sample).left_out.keys() - {"NaN"}
+        acted = {
+            "faults": bool(found),
+            "offset": camera.offset != (given.noise.offset if given.noise else 0),
+            "noise_correlation": bool(camera.correlation),
+            "operator_error": camera.operator_error > 0,
+            "downsampling": sample.unbinned is not None,
+            "points": sample.points is not None,
+            "reweighting": self.problem.reweighted,
+            "faint_light": sample.y.ndim == 3,
+            "lost_light": True,
+        }
+        return [name for name in STAGES if name in given.stages and acted.get(name)]
+
+
+def kept_as_measured(sample: Sample) -> np.ndarray:
+    """A blank line can be bridged. Anything wider keeps its value, so nothing is invented."""
+    model = sample.model
+    if "blank" not in sample.left_out or model.crop(model.ones).shape[1:] != sample.raw.shape:
+        return np.array(False)
+    blank = model.merged(sample.left_out["blank"])
+    wide = ndimage.grey_opening(blank, (1,) + (4,) * (blank.ndim - 1))
+    return ndimage.binary_propagation(wide, mask=blank)
+
+
+def judged(
+    sample: Sample, misfit: np.ndarray, variance: np.ndarray, unit: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """y − A x over the noise's standard deviation, and the pixels left out, where it is NaN."""
+    deviation = np.sqrt(variance).clip(_SMALLEST_SIGMA * unit)
+    used, merged = sample.measured & ~np.isnan(misfit), sample.model.merged
+    return merged(np.where(used, misfit / deviation, np.nan)), merged(~used)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pnp_sv.atomic import StrPath
 from pnp_sv.denoisers.prior import Denoiser, Prior, as_prior
-from pnp_sv.denoisers.registry import check_denoiser, get_denoiser
+from pnp_sv.denoisers.registry import check_denoiser, named_denoiser
 from pnp_sv.devices import sent
 from pnp_sv.physics.model import described
 from pnp_sv.physics.power import aspect
@@ -40,28 +40,31 @@ class PlugAndPlay(Solver):
             check_denoiser(self.denoiser)
         elif self.weights is not None:
             raise ValueError("got weights without the name of a pretrained denoiser")
-        self._loaded: dict[tuple[int, float | None], Prior] = {}
+        self._loaded: dict[tuple[int, bool], Prior] = {}
 
     def prior(self, channels: int, aspect: float | None = None) -> Prior:
         """The denoiser for images of this many channels, or for volumes whose voxels have this
         ``aspect``. Weights are read once.
         """
-        if callable(self.denoiser):
-            own = as_prior(self.denoiser)
-            return own if aspect is None else own.for_volumes(aspect)
-        assert self.denoiser is not None
-        if (key := (channels, aspect)) not in self._loaded:
-            loaded = get_denoiser(self.denoiser, channels, weights=self.weights, aspect=aspect)
-            self._loaded[key] = as_prior(loaded)
-        return self._loaded[key]
+        key = channels, aspect is not None
+        if not callable(self.denoiser) and key not in self._loaded:
+            assert self.denoiser is not None
+            self._loaded[key] = as_prior(named_denoiser(self.denoiser, *key, self.weights))
+        own = as_prior(self.denoiser) if callable(self.denoiser) else self._loaded[key]
+        return own if aspect is None else own.for_volumes(aspect)
 
     def prior_of(self, problem: Problem) -> Prior:
         return self.prior(problem.start.shape[1], problem.aspect)
 
     def portable(self, channels: int) -> Self:
         other, physics = super().portable(channels), described(self.physics)
-        key = (1, aspect(physics.voxel_size)) if len(physics.shape or ()) == 3 else (channels, None)
-        other._loaded = {} if self.denoiser is None else {key: self.prior(*key)}
+        volume = len(physics.shape or ()) == 3
+        key, other._loaded = (1 if volume else channels, volume), {}
+        if self.denoiser is not None:
+            self.prior(key[0], aspect(physics.voxel_size) if volume else None)
+            other._loaded[key] = (
+                as_prior(self.denoiser) if callable(self.denoiser) else self._loaded[key]
+            )
         return other
 
     def identity(self) -> dict[str, Any]:

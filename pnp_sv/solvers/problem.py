@@ -16,6 +16,7 @@ from pnp_sv.gradients import interpolated, recomputed, refuse_gradient, scalar
 from pnp_sv.physics.data_step import Solution, conjugate_gradients, ratio
 from pnp_sv.physics.model import Model
 from pnp_sv.physics.power import Linear
+from pnp_sv.solvers.covariance import CorrelatedNoise, Stripes
 
 _MOST_STEPS = 60
 _MOST_PLAIN_STEPS = 200
@@ -53,6 +54,9 @@ class Problem:
         background: Light that is already taken off y, but still brings its photon noise.
         contrast: About the range of x without any even slope across the frame.
         frames: How many y holds, one after another along its channels.
+        correlation: That of the noise between pixels, whose power is at most what the weights say.
+        stripes: The offsets of whole lines, which no residual holds.
+        reweighted: Whether outliers were found, and given less weight.
     """
 
     #: How far splitting carries each estimate on, as a share of its last step.
@@ -69,6 +73,9 @@ class Problem:
     background: Tensor | float = 0.0
     contrast: float = 1.0
     frames: int = 1
+    correlation: CorrelatedNoise | None = None
+    stripes: Stripes | None = None
+    reweighted: bool = False
 
     @property
     def trust(self) -> Tensor:
@@ -80,7 +87,10 @@ class Problem:
         return self.censored(self.y - self.model.A(x))
 
     def censored(self, residual: Tensor) -> Tensor:
-        """A clipped pixel that gets at least its value has no residual."""
+        """Without the stripes. A clipped pixel that gets at least its value has no residual."""
+        if self.stripes is not None:
+            weights = self.weights if self.clipped is None else self.weights * ~self.clipped
+            residual = self.stripes.removed(residual, weights)
         return residual if self.clipped is None else residual * ~(self.clipped & (residual < 0))
 
     def drawn(self, x: Tensor, sigma: float, rng: np.random.Generator) -> Self:
@@ -105,6 +115,13 @@ class Problem:
         if self.clipped is None:
             return self.weights
         return self.weights * ~(self.clipped & (residual == 0))
+
+    def damped(self, u: Tensor, damping: Tensor) -> Tensor:
+        """ρ V u for the covariance V of the noise, given the ``damping`` ρ / weights."""
+        if self.correlation is None:
+            return damping * u
+        root = (damping + 1e-30).sqrt()
+        return root * self.correlation(root * u)
 
     def data_term(self, residual: Tensor) -> float:
         """½ ‖A x − y‖², weighted."""
@@ -214,7 +231,7 @@ class Problem:
         size: Tensor | None = None,
         after: Fit | None = None,
     ) -> Fit:
-        """C Aᵀ (A C Aᵀ + ρ / weights)⁻¹ residual, without the clipped pixels that are satisfied.
+        """C Aᵀ (A C Aᵀ + ρ V)⁻¹ residual, without the clipped pixels that are satisfied.
 
         To precondition it, ``spectrum`` gives that of C from f², and ``size`` is the local standard
         deviation of C, as a map over the sensor.
@@ -224,7 +241,7 @@ class Problem:
         finite = torch.where(used, damping, 0)
 
         def system(u: Tensor) -> Tensor:
-            return model.A(covariance(model.At(u))).addcmul_(finite, u)
+            return model.A(covariance(model.At(u))).add_(self.damped(u, finite))
 
         scale = 1.0 if size is None else size
 

@@ -1,7 +1,7 @@
 """What algorithms yield, and what solvers report."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -59,6 +59,7 @@ class Result:
             where a pixel was left out.
         left_out: Those pixels: masked, missing, clipped or faulty.
         uncertainty: If it was asked for, the standard deviation of each pixel of the image.
+        notes: All that the command would print: pixels left out, a misfit, no convergence.
     """
 
     image: Any
@@ -68,6 +69,7 @@ class Result:
     converged: bool
     parts: list[dict[str, Any]]
     uncertainty: Any = None
+    notes: list[str] = field(default_factory=list)
 
     @property
     def settings(self) -> dict[str, Any]:

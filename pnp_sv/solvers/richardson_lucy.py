@@ -27,14 +27,21 @@ class RichardsonLucy(PlugAndPlay):
 
     Args:
         denoiser: An optional prior, applied lightly after each iteration.
-        accelerate: Extrapolate between iterations, which needs about ten times fewer.
+        accelerate: Extrapolate between iterations, which needs about ten times fewer. By default it
+            is on, except with ``textbook``.
 
     See `Solver` and `PlugAndPlay` for the other settings.
     """
 
     default_denoiser, stops_early = None, True
 
-    accelerate: bool = True
+    accelerate: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.accelerate = not self.textbook if self.accelerate is None else self.accelerate
+        # The update is a product, so even the published algorithm keeps the scene above zero.
+        self.nonnegative = True if self.nonnegative is None else self.nonnegative
 
     def budget(self, problem: Problem) -> int:
         return 60 if self.denoiser else 300 if self.accelerate else 2000
@@ -47,7 +54,7 @@ class RichardsonLucy(PlugAndPlay):
         def prior(x: Tensor) -> Tensor:
             return self.nudge(x, problem, weight)
 
-        steps = _updates(problem, self.accelerate, prior if self.denoiser else None)
+        steps = _updates(problem, bool(self.accelerate), prior if self.denoiser else None)
         costs: list[float] = []
         roughness, variation = 0.0, TotalVariation(aspect=problem.aspect or 1)
         for x, residual in steps:

@@ -4,7 +4,6 @@ The sensor's terms are estimated with NumPy, and held constant. All that follows
 differentiated as it is computed: the scale, the schedules, and each step of each inner solve.
 """
 
-import logging
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,12 +11,11 @@ from torch import Tensor
 
 from pnp_sv.filters import fill
 from pnp_sv.gradients import change
+from pnp_sv.notes import note
 from pnp_sv.physics.model import Model
-from pnp_sv.sensor import Given
 from pnp_sv.sensor.conditions import Scale, scale_of
+from pnp_sv.sensor.operator_error import stated
 from pnp_sv.solvers.measurement import Measurement
-
-logger = logging.getLogger("pnp_sv")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,7 +24,6 @@ class Tracked(Measurement):
 
     y: Tensor
     learning: Model
-    given: Given
 
     @property
     def model(self) -> Model:
@@ -38,12 +35,12 @@ class Tracked(Measurement):
         camera, light, picture = self.conditions.camera, *super().images
         found = {
             "points": sample.points is not None,
-            "stripes": any(camera.stripes),
+            "stripes": any(camera.correlation.stripes),
             "offset": camera.offset != (self.given.noise.offset if self.given.noise else 0),
-            "operator's error": camera.operator_error > 0,
+            "operator's error": camera.operator_error > stated([sample]),
         }
         if held := ", ".join(name for name, there in found.items() if there):
-            logger.warning("gradients leave out the estimated %s; give screen=False", held)
+            note(f"gradients leave out the estimated {held}; give screen=False")
         more = fill(change(self.y.cpu().double()).expand_as(light), sample.weights > 0)
         # This is the picture again, without its points. Only its gradient is taken.
         if model.carries_light:

@@ -126,7 +126,7 @@ def clues(
         seen = framed(model.At(model.flat)) * noise.size / problem.y.numel()
         yield 3 * (1 - seen).clip(-1, 1)
         yield from (x.ndim == 5, model.tile is not None, x.shape[1] == 3, problem.frames > 1)
-        yield min(measurement.resolution, 8) / 2
+        yield min(measurement.widths[-1] / measurement.binning[-1], 8) / 2
 
     found = np.empty((CLUES, *noise.shape), np.float16)
     for place, values in zip(found, maps(), strict=True):

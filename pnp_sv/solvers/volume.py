@@ -83,7 +83,7 @@ class VolumeProblem(Problem):
         residual: Tensor | None = None,
         **hints: Any,
     ) -> Fit:
-        """x = z + s² Aᵀ u, where (A s² Aᵀ + ρ / weights) u = y − A z.
+        """x = z + s² Aᵀ u, where (A s² Aᵀ + ρ V) u = y − A z.
 
         These are conjugate gradients that sum x in place of u, as in Craig, "The N-Step Iteration
         Procedures". That saves the last Aᵀ.
@@ -108,7 +108,7 @@ class VolumeProblem(Problem):
             if step and energy < accuracy**2 * residual.numel():
                 return Fit(x)
             direction = preconditioned.addcmul(ratio(energy, previous), direction)
-            pull, damped = model.At(direction), damping * direction
+            pull, damped = model.At(direction), self.damped(direction, damping)
             change = variance * pull
             length = ratio(energy, dot(change, pull) + dot(damped, direction))
             x.addcmul_(length, change)

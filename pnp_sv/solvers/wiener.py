@@ -24,9 +24,9 @@ class Wiener(Solver):
     conjugate-gradient steps remove the seams between the parts and the ringing at the border.
     In a volume, f is in cycles a lateral pixel on every axis.
 
-    Given a ``noise`` without a gain, it is a linear filter: ``screen`` and ``nonnegative`` are then
-    off by default. Only the scene's power is still read from the image, unless ``rho`` or
-    ``data_range`` states it.
+    Given a ``noise`` without a gain, it is a linear filter: ``screen``, ``nonnegative``, the
+    ``resolution`` and the operator's error are then off by default. Only the scene's power is still
+    read from the image, unless ``rho`` or ``data_range`` states it.
 
     Args:
         rho: The noise's power over the scene's. By default it follows the noise.
@@ -36,6 +36,9 @@ class Wiener(Solver):
 
     See `Solver` for the other settings.
     """
+
+    # A linear filter fits any data, and what it leaves is from raising the result to the floor.
+    skips = frozenset({"misfit"})
 
     def __init__(
         self,
@@ -49,7 +52,10 @@ class Wiener(Solver):
         noise = settings.get("noise")
         noises = noise if isinstance(noise, list | tuple) else [noise]
         linear = all(own is not None and not getattr(own, "gain", 0) for own in noises)
-        settings = {"screen": not linear, "nonnegative": not linear} | settings
+        if linear:
+            skip = () if settings.get("screen") else "operator_error"
+            plain = {"screen": False, "nonnegative": False, "resolution": 0, "skip": skip}
+            settings = plain | settings
         accuracy = (1e-4 if linear else 1e-2) if accuracy is None else accuracy
         super().__init__(physics, **settings)
         self.rho = optional("rho", rho)

@@ -13,7 +13,6 @@ from pnp_sv.optics import Microscope
 from pnp_sv.physics import Mosaic, ShiftVaryingBlur
 from pnp_sv.sensor import PoissonGaussian, simulate
 from pnp_sv.solvers import DPIR, FISTA, RED, HQSplitting, RichardsonLucy, Solver, Wiener
-from pnp_sv.solvers.measurement import FWHM
 from pnp_sv.training.images import Patches, stretched
 from pnp_sv.training.scenes import DARK_SCENES
 from pnp_sv.training.stacks import Stacks
@@ -33,7 +32,7 @@ _SOLVERS = {
 
 
 class Case(NamedTuple):
-    """``truth`` is the ``(C, *space)`` image that a perfect result would be."""
+    """``truth`` is the ``(C, *space)`` scene, as sharp as its pixels."""
 
     solver: Solver
     y: Any
@@ -132,7 +131,7 @@ def _case(rng: Generator, scene: np.ndarray, blurs: list[ShiftVaryingBlur]) -> C
     truth, ys = pairs[0][0][0].numpy() + noise.offset, [y.numpy() for _, y in pairs]
 
     physics: list[Any] = list(blurs)
-    if flat and rng.random() < 0.1:  # The PSFs are a little too wide or too narrow.
+    if flat and rng.random() < 0.2:  # The PSFs are a little too wide or too narrow.
         psfs = blurs[0].psfs.numpy()
         wrong = psfs + rng.normal(0, 0.15) * (
             ndimage.gaussian_filter(psfs, 1, axes=(-2, -1)) - psfs
@@ -151,9 +150,10 @@ def _case(rng: Generator, scene: np.ndarray, blurs: list[ShiftVaryingBlur]) -> C
     settings: dict[str, Any] = {"noise": noise if rng.random() < 0.25 else None}
     if rng.random() < 0.08:
         settings["strength"] = log_uniform(rng, 0.5, 3)
-    if rng.random() < 0.05:
-        settings["resolution"] = rng.uniform(1.5, 5)
-        truth = smooth(truth, settings["resolution"] / FWHM)
+    if rng.random() < 0.2:
+        settings["resolution"] = rng.uniform(1.5, 5) * (rng.random() < 0.3)
+    if rng.random() < 0.08:
+        settings["skip"] = "operator_error"
     kind = list(_SOLVERS)[rng.choice(len(_SOLVERS), p=list(_SOLVERS.values()))]
     several = len(ys) > 1
     return Case(

@@ -12,9 +12,12 @@ from numpy.random import Generator
 from scipy import ndimage
 from torch import Tensor
 
-from pnp_sv.filters import smooth, space
+from pnp_sv.filters import FWHM, smooth, space
 from pnp_sv.notes import held_notes
 from pnp_sv.solvers.alignment import MismatchError
+from pnp_sv.solvers.misfit import is_confirmed
+from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.unbinned import on_pixels
 from pnp_sv.solvers.uncertainty import Doubt, clues
 from pnp_sv.training.measurements import Case, Measurements
 from pnp_sv.training.trainer import Report, Schedule, seeded, train_and_save
@@ -83,15 +86,27 @@ def example(source: Measurements, number: int) -> Tensor | None:
 
 
 def _sampled(rng: Generator, case: Case) -> Tensor:
+    def solve(problem: Problem) -> Tensor:
+        return case.solver.solved(problem).x
+
     measurement = next(case.solver.measurements(case.y))
-    x = case.solver.solved(measurement.problem)
-    found, noise = clues(measurement, x, case.solver.solved)
-    error = abs(measurement.scene(measurement.conserved(x)) - case.truth) / noise
+    step = case.solver.solved(measurement.problem)
+    x = step.x
+    if revised := case.solver.revised(measurement, step):
+        second = solve(revised.problem)
+        if is_confirmed(measurement.problem, x, revised.problem, second):
+            measurement, x = revised, second
+    found, noise = clues(measurement, x, solve)
+    # A perfect result is the scene at the stated resolution. Each bin has its middle pixel's error.
+    sigmas = np.divide(measurement.widths, FWHM)
+    truth = ndimage.gaussian_filter(case.truth, sigmas, axes=space(case.truth))
+    bins = zip(measurement.binning, noise.shape[1:], strict=True)
+    middles = (..., *(slice(factor // 2, factor * n, factor) for factor, n in bins))
+    error = abs(on_pixels(measurement).scene(measurement.conserved(x)) - truth)[middles] / noise
     rows = np.concatenate([found, np.log(error + 1e-4)[None]]).reshape(len(found) + 1, -1).T
     known = np.broadcast_to(~measurement.untouched, error.shape)
-    places = (
-        np.flatnonzero(own & known if (own & known).any() else known) for own in _places(case.truth)
-    )
+    kinds = (own & known for own in _places(truth[middles]))
+    places = (np.flatnonzero(own if own.any() else known) for own in kinds)
     return torch.from_numpy(np.array([rows[rng.choice(own, _PIXELS)] for own in places], "f2"))
 
 

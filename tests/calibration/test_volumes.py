@@ -157,7 +157,8 @@ def test_the_command_calibrates_a_z_stack_for_samples_of_another_depth(run):
     assert ps.load_physics("scope.safetensors").voxel_size == pytest.approx(VOXEL)
 
     write("cells.tif", recorded(1e5 * blob((24, 32, 32), (12, 16, 16))))
-    run("deblur", "cells.tif", "--psf", "scope.safetensors", "--solver", "rl", "-o", "sharp.tif")
+    sharpest = "--solver", "rl", "--resolution", 0
+    run("deblur", "cells.tif", "--psf", "scope.safetensors", *sharpest, "-o", "sharp.tif")
     before, after = (tifffile.imread(f)[:, 16, 16] - 110 for f in ("cells.tif", "sharp.tif"))
     assert after.sum() / after.max() < 2 / 3 * before.sum() / before.max()
 

@@ -1,5 +1,7 @@
 """`deblur --uncertainty`, and files that state their own errors."""
 
+import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from PIL import ImageCms
 
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
-from tests.helpers import blurred, gaussian, photo
+from tests.helpers import at_resolution, blurred, gaussian, photo
 
 SHARP, PSF = 1000 * photo(96), gaussian(13, 1.3)
 LIGHT, GRAIN = blurred(SHARP, PSF), np.random.default_rng(0).standard_normal(SHARP.shape)
@@ -32,6 +34,11 @@ def deblur(run):
 def write(path, *extensions, **cards):
     hdus = [fits.ImageHDU(data, fits.Header(cards), name=name) for name, data in extensions]
     fits.HDUList([fits.PrimaryHDU(), *hdus]).writeto(path)
+
+
+def resolution(path):
+    history = "".join(ps.read_image(path).metadata.history)
+    return json.loads(re.search(r'"resolution": ?(\[.*?\])', history)[1])
 
 
 def names(path):
@@ -62,7 +69,7 @@ def test_under_a_curve_it_is_in_the_encoded_values(deblur):
     truth = np.dstack([SHARP, SHARP.T, SHARP[::-1]]) / 1100 + 0.02
     y = encoded(np.dstack([blurred(plane, PSF) for plane in truth.transpose(2, 0, 1)]))
     PIL.Image.fromarray(np.uint8(y + 0.5 + GRAIN[..., None])).save("y.png", icc_profile=profile)
-    deblur("y.png", "x.tif", "--uncertainty")
+    deblur("y.png", "x.tif", "--uncertainty", "--resolution", 0)
     x, spread = map(ps.read_image, ("x.tif", "x.tif.uncertainty.tif"))
     assert 0.85 < np.mean(abs(x.data - encoded(truth)) < 2 * spread.data) < 0.995
     assert (x.metadata.srgb, spread.metadata.srgb) == (True, False)
@@ -76,7 +83,7 @@ def test_it_holds_in_blocks_too(deblur):
     assert '"blocks": 1,' not in "".join(fits.getheader("x.fits")["HISTORY"])
     spread = fits.getdata("x.fits", "ERR")
     assert np.median(spread / fits.getdata("whole.fits", "ERR")) == pytest.approx(1, abs=0.1)
-    within = abs(fits.getdata("x.fits") - truth) < 2 * spread
+    within = abs(fits.getdata("x.fits") - at_resolution(truth, resolution("x.fits"))) < 2 * spread
     assert min(within.mean(), within[80:112].mean(), within[:, 80:112].mean()) > 0.9  # At the cuts.
 
 
@@ -96,12 +103,12 @@ def test_a_files_errors_weigh_its_pixels_and_are_not_passed_on(deblur, name, pow
         "a.fits", (name, ERRORS**power), ("SCI", UNEVEN), ("VAR_POISSON", ERRORS), ("DQ", quality)
     )
     np.testing.assert_allclose(ps.read_image("a.fits").uncertainty, ERRORS)
-    deblur("a.fits", "x.fits")
+    deblur("a.fits", "x.fits", "--resolution", 0)  # By default each noise has another.
     assert names("x.fits") == ["PRIMARY", "SCI", "DQ"]
     np.testing.assert_array_equal(fits.getdata("x.fits", "DQ"), quality)
     # Each half is as good as if the whole image had its noise.
     for half, noise in (np.s_[:, :40], 3), (np.s_[:, 56:], 40):
-        even = ps.DPIR(ps.ShiftVaryingBlur(PSF, Y.shape), noise=noise).reconstruct(
+        even = ps.DPIR(ps.ShiftVaryingBlur(PSF, Y.shape), noise=noise, resolution=0).reconstruct(
             LIGHT + noise * GRAIN
         )
         scores = [psnr(x[half] / 1000, SHARP[half] / 1000) for x in (fits.getdata("x.fits"), even)]
@@ -118,7 +125,8 @@ def test_the_results_errors_take_the_place_of_that_chips_alone(deblur):
     deblur("a.fits::3", "x.fits", "--uncertainty")
     assert names("x.fits") == names("a.fits")
     np.testing.assert_array_equal(fits.getdata("x.fits", "ERR", 1), ERRORS / 2)
-    within = abs(fits.getdata("x.fits", "SCI", 2) - SHARP) < 2 * fits.getdata("x.fits", "ERR", 2)
+    truth = at_resolution(SHARP, resolution("x.fits::3"))
+    within = abs(fits.getdata("x.fits", "SCI", 2) - truth) < 2 * fits.getdata("x.fits", "ERR", 2)
     assert min(within[:, :48].mean(), within[:, 48:].mean()) > 0.9
 
 

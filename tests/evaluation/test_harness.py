@@ -42,6 +42,15 @@ def test_a_quick_version_of_each_suite_runs_and_restores(run, name):
     assert "data:image/webp" in Path("out/report.html").read_text(encoding="utf-8")
 
 
+def test_the_tables_say_whether_a_method_ran_with_its_defaults_or_as_published(run):
+    methods = '["wiener", { solver = "wiener", name = "bare", textbook = true }]'
+    Path("suite.toml").write_text(SUITE.replace('["wiener"]', methods), encoding="utf-8")
+    run("bench", "suite.toml", "-o", "out")
+    modes = {row["method"]: row["mode"] for row in rows("out")}
+    assert modes == {"input": "", "wiener": "defaults", "bare": "textbook"}
+    assert "| textbook |" in Path("out/results.md").read_text(encoding="utf-8")
+
+
 def test_runs_are_seeded_and_resume_case_by_case(run):
     Path("s.toml").write_text(SUITE)
     for i in range(2):

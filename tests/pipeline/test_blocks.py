@@ -121,7 +121,7 @@ def counting(x, sigma):
 @pytest.fixture
 def counted():
     TALLY.calls, TALLY.fails_at = 0, None
-    return ps.HQSplitting(MILD, counting, iterations=1)
+    return ps.HQSplitting(MILD, counting, iterations=1, skip="misfit")
 
 
 def test_numpy_zarr_and_dask_arrays_give_one_lazy_result(counted, tmp_path):
@@ -163,7 +163,7 @@ def test_finished_blocks_are_not_computed_again(counted, tmp_path):
     TALLY.fails_at = 3
     with pytest.raises(KeyboardInterrupt):
         restore(counted, STRIP)
-    resumed = restore(ps.HQSplitting(MILD, counting, iterations=1), STRIP)
+    resumed = restore(ps.HQSplitting(MILD, counting, iterations=1, skip="misfit"), STRIP)
     assert TALLY.calls == 4
     np.testing.assert_array_equal(resumed, ps.reconstruct_blocks(counted, STRIP, memory=THREE))
     assert not np.allclose(restore(counted, 2 * STRIP), resumed)

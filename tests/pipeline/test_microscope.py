@@ -106,3 +106,21 @@ def test_vendors_files(shared, name, reader, na, wavelength, pinhole):
     assert scope.na == na
     assert scope.wavelength == pytest.approx(wavelength, abs=1e-3)
     assert scope.pinhole == pytest.approx(pinhole, abs=1e-3)
+
+
+def test_a_wide_field_psf_spans_the_stack_as_far_as_the_memory_allows():
+    optics, shape = {"na": 1.2, "wavelength": 0.52, "voxel_size": (0.3, 0.1, 0.1)}, (40, 128, 128)
+    wide, confocal = ps.Microscope(**optics), ps.Microscope(**optics, pinhole=1)
+    depth, *across = wide.psf_size(shape)
+    assert (depth, min(across) >= 128) == (2 * 40 - 1, True)
+    assert confocal.psf_size(shape)[0] < 40
+    assert np.prod(wide.psf_size(shape, memory=5e8)) < np.prod(wide.psf_size(shape))
+
+
+def test_the_command_takes_the_psfs_box(run):
+    np.save("y.npy", np.random.default_rng(0).poisson(50, (6, 24, 24)))
+    optics = "--na", 1.2, "--wavelength", 0.52, "--voxel-size", "0.2,0.1,0.1", "--axes", "ZYX"
+    words = "deblur", "y.npy", *optics, "--solver", "wiener", "-o", "x.tif", "--psf-size"
+    run(*words, "7,1.5", refused="give whole numbers")
+    run(*words, "7,15,13", "--save-psf", "scope.safetensors")
+    assert ps.load_physics("scope.safetensors").psf_shape == (7, 15, 13)

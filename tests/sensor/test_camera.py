@@ -21,7 +21,7 @@ GRAIN = np.random.default_rng(0).standard_normal(LIGHT.shape)
 
 
 def camera(y, psf=PSF, **settings):
-    sample, given = sampled(y, psf, **settings)
+    sample, given = sampled(y, psf, skip="downsampling", **settings)
     return estimate([sample], given).camera
 
 
@@ -53,8 +53,8 @@ def test_white_noise_is_measured(sigma, width):
     psf = gaussian(21, width)
     found = camera(blurred(SCENE, psf) + sigma * GRAIN, psf)
     assert np.sqrt(found.noise.variance(np.array([0.1, 0.8]))) == pytest.approx(sigma, rel=0.1)
-    assert found.smoothing < 0.15
-    assert (found.stripes, found.offset, found.saturation) == ((0, 0), 0, np.inf)
+    assert max(found.correlation.neighbours, default=0) < 0.15
+    assert (found.correlation.stripes, found.offset, found.saturation) == ((0, 0), 0, np.inf)
 
 
 @pytest.mark.parametrize("sensor", [ps.PoissonGaussian(2, 5, 100), ps.PoissonGaussian(20)])
@@ -65,11 +65,23 @@ def test_photon_noise_is_measured_and_bounds_the_offset(sensor):
     assert found.darkness <= sensor.offset
 
 
-def test_smoothed_noise_shows_its_width_and_counts_at_its_full_power():
-    smoothed = np.fft.ifft2(ndimage.fourier_gaussian(np.fft.fft2(GRAIN), 0.6)).real
-    found = camera(LIGHT + 0.02 * smoothed)
-    assert found.smoothing == pytest.approx(0.6, abs=0.1)
-    assert found.noise.variance(np.array(0.5)) ** 0.5 == pytest.approx(0.02, rel=0.3)
+@pytest.mark.parametrize("widths", [(0.6, 0.6), (0.7, 0), (0, 0.7)])
+def test_smoothed_noise_shows_its_correlation_along_each_axis(widths):
+    noise = 0.02 * np.fft.ifft2(ndimage.fourier_gaussian(np.fft.fft2(GRAIN), widths)).real
+    found = camera(LIGHT + noise)
+    neighbours = [np.mean(noise * np.roll(noise, 1, axis)) / noise.var() for axis in (0, 1)]
+    assert found.correlation.neighbours == pytest.approx(neighbours, abs=0.12)
+    assert found.noise.variance(np.array(0.5)) ** 0.5 == pytest.approx(noise.std(), rel=0.15)
+
+
+@pytest.mark.parametrize("shared", [0, 0.6, 1])
+def test_noise_that_the_colours_share_is_measured(shared):
+    own = np.random.default_rng(1).standard_normal((*GRAIN.shape, 3))
+    noise = shared**0.5 * GRAIN[..., None] + (1 - shared) ** 0.5 * own
+    y = LIGHT[..., None] * [1, 0.9, 0.8] + 0.02 * noise
+    solver = ps.DPIR(ps.ShiftVaryingBlur(PSF, LIGHT.shape))
+    found = estimate(list(solver.samples(y)), solver.given).camera
+    assert found.correlation.colours == pytest.approx(shared, abs=0.1)
 
 
 @pytest.mark.parametrize("shape", [(1, 96, 96), (3, 48, 48), (1, 24, 48, 48)])
@@ -83,7 +95,8 @@ def test_noise_is_measured_without_a_psf_in_any_number_of_axes(shape):
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_stripes_are_measured_along_their_own_axis(axis):
-    found = camera(LIGHT + 0.01 * GRAIN + np.expand_dims(0.02 * GRAIN[0], 1 - axis)).stripes
+    found = camera(LIGHT + 0.01 * GRAIN + np.expand_dims(0.02 * GRAIN[0], 1 - axis))
+    found = found.correlation.stripes
     assert (found[axis], found[1 - axis]) == (pytest.approx(0.02, rel=0.25), 0)
 
 
@@ -116,7 +129,9 @@ def test_what_is_given_is_used_as_given():
         found.camera.offset = 0
 
 
-def test_the_operators_error_is_none_for_the_right_psf_and_grows_with_a_wrong_one():
+def test_the_operators_error_that_is_found_is_none_for_the_right_psf_and_grows(monkeypatch):
+    monkeypatch.setattr(ps.ShiftVaryingBlur, "least_error", 0.0)
+
     def streak(length):
         return ndimage.gaussian_filter(np.pad(ps.motion_kernel(length, 30), 12), 0.5)
 

@@ -15,13 +15,7 @@ from pnp_sv.solvers import DivergenceError
 from tests.helpers import apply, gaussian, lens_blur, matrix, observe, photo
 
 # The bare algorithm: no scaling, bound or screening.
-BARE = {
-    "data_range": (0, 1),
-    "nonnegative": False,
-    "screen": False,
-    "noise": 0.01,
-    "dtype": torch.float64,
-}
+BARE = {"textbook": True, "noise": 0.01, "dtype": torch.float64}
 PSF = np.outer([1, 4, 2], [1, 5, 3]) / 63
 CIRCULAR = ps.ShiftVaryingBlur(PSF, (16, 16), boundary="circular")
 Y = apply(CIRCULAR, photo(16)) + np.random.default_rng(0).normal(0, 0.01, (16, 16))
@@ -108,7 +102,7 @@ def test_richardson_lucy_with_a_background_follows_its_formula():
     x = np.full(144, (y - 0.3).mean() / np.median(dense.sum(1)))
     for _ in range(8):
         x *= dense.T @ (y.ravel() / (dense @ x + 0.3)) / dense.sum(0)
-    ours = ps.RichardsonLucy(physics, iterations=8, accelerate=False, background=0.3, screen=False)
+    ours = ps.RichardsonLucy(physics, iterations=8, background=0.3, textbook=True)
     np.testing.assert_allclose(ours.reconstruct(y).ravel(), x, atol=3e-4)
 
 
@@ -188,10 +182,11 @@ def test_photon_noise_is_better_served_by_its_own_data_term():
     assert psnr(photon, sharp) > psnr(plain, sharp)
 
 
-def test_a_wrong_psf_on_dark_ground_is_noticed_and_leaves_no_rings():
+def test_a_wrong_psf_on_dark_ground_is_noticed_and_leaves_no_rings(monkeypatch):
     scene = np.zeros((112, 112))
     scene[np.ix_([20, 45, 70, 92], [22, 50, 88])] = 2000
     _, y = observe(lens_blur(96), scene, noise=0.1)
+    monkeypatch.setattr(ps.ShiftVaryingBlur, "least_error", 0.0)  # Only what is found counts.
     right, wrong = (ps.DPIR(lens_blur(96, widen=w)).solve(y + 20) for w in (1, 1.25))
     assert 10 * right.settings["operator_error"] < wrong.settings["operator_error"]
     assert wrong.image.min() > 19

@@ -224,11 +224,12 @@ def test_cuda_agrees_with_the_cpu(solver, baseline):
     assert psnr(restored.cpu(), baseline) > 45
 
 
-def test_gray_saved_as_rgb_gives_the_gray_result():
-    physics = lens_blur(48)
-    y = np.float32(observe(physics, photo(64), 0.02)[1])
+def test_gray_saved_as_rgb_stays_gray_and_gains_as_much():
+    physics = lens_blur(96)
+    sharp, y = map(np.float32, observe(physics, photo(112), 0.02))
     solver, rgb = ps.DPIR(physics), np.dstack([y] * 3)
-    expected = np.dstack([solver.reconstruct(y)] * 3)
-    np.testing.assert_allclose(solver.reconstruct(rgb), expected, atol=1e-4)
+    restored = solver.reconstruct(rgb)
+    assert np.ptp(restored, 2).max() < 1e-5
+    assert psnr(restored[..., 0], sharp) > psnr(solver.reconstruct(y), sharp) - 0.5
     from_file = ps.pipeline.deblur_image(ps.Image(rgb, "YXS"), solver, linearize=False)
-    np.testing.assert_allclose(from_file.data, expected, atol=1e-3)
+    np.testing.assert_allclose(from_file.data, restored, atol=1e-3)

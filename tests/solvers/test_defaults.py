@@ -102,7 +102,7 @@ def test_in_a_field_of_stars_those_at_the_rim_are_points_too():
     scene = np.full((112, 112), 20.0)
     scene[20:100:24, 14:100:20] = scene[7, 50] = scene[60, 104] = 20_000
     y = counted(scene)[7:-7, 7:-7]
-    x = restore(y)
+    x = restore(y, resolution=0)
     assert min(x[0, 43], x[53, 97]) > 0.6 * 20_000
 
 
@@ -216,7 +216,7 @@ def test_a_psf_with_its_peak_in_the_corner_is_refused():
 def test_the_residual_is_in_units_of_the_noise_and_marks_what_was_left_out():
     physics, y = ps.ShiftVaryingBlur(PSF, Y.shape, boundary="reflect"), np.dstack([Y, Y.T])
     y[5, 6, 0], y[50, 60, 1] = np.nan, 5
-    result = ps.DPIR(physics, noise=0.005).solve(y)
+    result = ps.DPIR(physics, noise=0.005, resolution=0).solve(y)
     assert np.argwhere(result.left_out).tolist() == [[5, 6, 0], [50, 60, 1]]
     expected = (y - np.dstack([blurred(x, PSF) for x in np.moveaxis(result.image, 2, 0)])) / 0.005
     np.testing.assert_allclose(

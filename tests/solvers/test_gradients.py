@@ -14,7 +14,8 @@ from tests.helpers import gaussian, photo
 
 SIDE = 32
 PSFS = torch.tensor(np.array([[gaussian(7, r, c) for c in (0.8, 1.3)] for r in (0.9, 1.2)]))
-EXACT = {"noise": 0.01, "dtype": torch.float64}
+# Like photon noise, the variance from the operator's error is held constant, and so is a misfit.
+EXACT = {"noise": 0.01, "skip": "operator_error,misfit", "dtype": torch.float64}
 
 
 def noise(shape, seed):

@@ -105,7 +105,7 @@ def test_an_even_colour_stays_even_without_any_blur(solver, shape):
 def test_the_image_has_three_channels_and_the_maps_have_the_layout_of_y():
     y, weights = Y[:33, :41], np.ones((33, 41))
     weights[5, 6] = weights[9, 9] = 0
-    solver = ps.DPIR(mosaic(shape=y.shape, boundary="reflect"), noise=0.01)
+    solver = ps.DPIR(mosaic(shape=y.shape, boundary="reflect"), noise=0.01, resolution=0)
     result = solver.solve(y, weights=weights)
     np.testing.assert_array_equal(result.left_out, weights == 0)
     expected = np.where(weights, (y - light(result.image)) / 0.01, np.nan)

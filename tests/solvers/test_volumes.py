@@ -53,7 +53,7 @@ def gain(restored, truth, y):
 def measurement(y, physics, **settings):
     solver = ps.DPIR(physics, **settings)
     sample = next(solver.samples(y))
-    return Measurement(sample, estimate([sample], solver.given))
+    return Measurement(sample, estimate([sample], solver.given), solver.given)
 
 
 @pytest.mark.parametrize("solver", SOLVERS[:-1])
@@ -103,7 +103,7 @@ def test_a_spots_haze_leaves_the_missing_cone_and_its_light_stays():
     scene = np.full(np.add(SHAPE, TAPS) - 1, 5.0)
     scene[INNER][6, 18, 18] += 1e5
     y = np.random.default_rng(0).poisson(signal.convolve(scene, cone(), "valid"))
-    x = ps.DPIR(blur()).reconstruct(y) - 5
+    x = ps.DPIR(blur(), resolution=0).reconstruct(y) - 5
     assert x[5:8, 16:21, 16:21].sum() == pytest.approx(1e5, rel=0.05)
     assert x.min() > -2  # No dark shell: the noise of the glow is 2.2.
 

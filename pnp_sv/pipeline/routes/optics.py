@@ -12,6 +12,8 @@ from pnp_sv.optics import SeidelLens
 from pnp_sv.optics.microscope import PerChannel
 from pnp_sv.optics.seidel import COEFFICIENTS
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
+from pnp_sv.physics.boundary import Shape
+from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, in_bytes
 from pnp_sv.pipeline.channels import each_channel, joined
 from pnp_sv.pipeline.microscope import microscope_of
 from pnp_sv.pipeline.routes.base import Route, may_be_deep
@@ -24,6 +26,8 @@ class MicroscopeRoute(Route):
     """The microscope that an image describes. ``optics`` are arguments of `microscope_of`."""
 
     optics: Mapping[str, Any]
+    psf_size: Shape | None = None
+    memory: int | str | None = None
     name = "the microscope"
 
     def operator(self, image: Image) -> BlurOperator:
@@ -36,7 +40,13 @@ class MicroscopeRoute(Route):
                 image = self.volumes(image)
             elif image.depth_axis == "Z":
                 raise ValueError("the Z step is not known; give --voxel-size Z,Y,X, or --planes")
-        return ShiftVaryingBlur.from_lens(scope, image.shape)
+        box = scope.psf_size(image.shape, in_bytes(self.memory or DEFAULT_MEMORY[3]))
+        if (given := self.psf_size) is not None:
+            if len(given) > len(box):
+                raise ValueError("got --psf-size with a depth for a 2-D image; give a side, or Y,X")
+            across = given * 2 if len(given) == 1 else given
+            box = (*box[: -len(across)], *across)
+        return ShiftVaryingBlur.from_lens(scope, image.shape, psf_size=box)
 
     def record(self, physics: BlurOperator) -> dict[str, Any]:
         return {"microscope": physics.report["microscope"]}
@@ -57,11 +67,14 @@ class LensRoute(Route):
     f_number: float
     wavelength: PerChannel = None
     seidel: Mapping[str, Any] = field(default_factory=dict)
+    psf_size: Shape | None = None
     name = "a lens"
 
     def __post_init__(self) -> None:
         if unknown := self.seidel.keys() - COEFFICIENTS:
             raise ValueError(f"got --seidel {min(unknown)}; name any of {', '.join(COEFFICIENTS)}")
+        if self.psf_size and (len(self.psf_size) > 2 or len(set(self.psf_size)) > 1):
+            raise ValueError("a lens's PSF is square; give --psf-size as one side")
 
     def operator(self, image: Image) -> BlurOperator:
         if image.rows == "Z":
@@ -77,7 +90,11 @@ class LensRoute(Route):
             lens = SeidelLens(
                 wavelength=light, f_number=self.f_number, pixel_size=pixel[1], **self.seidel
             ).scaled(statistics.median(lights) / light)
-            parts.append(ShiftVaryingBlur.from_lens(lens, image.shape))
+            parts.append(
+                ShiftVaryingBlur.from_lens(
+                    lens, image.shape, psf_size=self.psf_size and self.psf_size[0]
+                )
+            )
         shown = "/".join(f"{light:.4g}" for light in lights)
         message = "lens f/%g, for light of %s µm (--wavelength) on pixels of %.4g µm (--pixel-size)"
         logger.warning(message, self.f_number, shown, pixel[1])

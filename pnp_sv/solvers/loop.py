@@ -1,0 +1,158 @@
+"""The one loop that every solver runs in, and the result that it gathers."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from functools import partial
+from itertools import chain, count
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pnp_sv.gradients import change, plain
+from pnp_sv.notes import held_notes
+from pnp_sv.solvers.arrays import Layout
+from pnp_sv.solvers.frames import measured
+from pnp_sv.solvers.fusion import Fusion
+from pnp_sv.solvers.measurement import Measurement
+from pnp_sv.solvers.misfit import is_confirmed
+from pnp_sv.solvers.problem import Problem, rms
+from pnp_sv.solvers.results import Progress, Record, Result, Step
+from pnp_sv.solvers.unbinned import Unbinned, on_pixels
+from pnp_sv.solvers.uncertainty import DRAWS, deviation
+
+if TYPE_CHECKING:
+    from pnp_sv.solvers.base import Solver
+
+# In standard units a scene lies within [0, 1], and a sharpened point within the area of a PSF.
+_DIVERGED = 1e8
+
+
+class DivergenceError(ValueError):
+    """An iteration ran away from the data."""
+
+
+def steps(solver: "Solver", problem: Problem) -> Iterator[tuple[Step, float]]:
+    """Each step of the algorithm, with the share of its work that is done."""
+    budget = solver.iterations or solver.budget(problem)
+    for iteration, step in enumerate(solver.iterate(problem), 1):
+        if not all(abs(end) < _DIVERGED for end in step.x.detach().aminmax()):
+            raise DivergenceError(
+                f"{type(solver).__name__} diverged at iteration {iteration}. Likely causes: a "
+                "prior that returns NaN or amplifies its input, too long a step, or an "
+                "A_adjoint that is not the transpose of A (see check_operator)"
+            )
+        last = step.converged or iteration >= budget
+        yield step, 1 if last else iteration / budget
+        if last:
+            return
+
+
+class Run:
+    """One call of `Solver.solve`. The lists gather what each part of ``y`` gives."""
+
+    def __init__(
+        self,
+        solver: "Solver",
+        y: Any,
+        callback: Callable[[Progress], object] | None,
+        uncertainty: bool,
+    ) -> None:
+        self.solver, self.y, self.callback, self.uncertainty = solver, y, callback, uncertainty
+        frames = zip(solver.frames(), measured(y, solver.others), strict=True)
+        self.layouts = [frame.layout(own) for frame, own in frames]
+        self.batch, channels = self.layouts[0].counts
+        self.solves = self.batch * channels // solver.together(channels) * (1 + DRAWS * uncertainty)
+        self.started, self.finished = time.perf_counter(), count()
+        self.history: list[Record] = []
+        self.parts: list[dict[str, Any]] = []
+        #: The scene, and then the residual and the pixels left out of each frame.
+        self.maps: list[tuple[np.ndarray, ...]] = []
+        self.deviations: list[np.ndarray] = []
+        #: Zeros that carry the gradients of the scene.
+        self.changes: list[Tensor] = []
+
+    def result(self, weights: Any) -> Result:
+        for measurement in self.solver.measurements(self.y, weights):
+            self._solve(measurement)
+        first = self.layouts[0]
+        layouts = [first, *(layout for layout in self.layouts for _ in range(2))]
+        image, *maps = map(self._unpacked, layouts, *self.maps)
+        if self.changes:
+            joined = torch.cat(self.changes).unflatten(0, (self.batch, -1))
+            image = image + first.arranged(joined).to(image)
+        residual, unused = (maps[::2], maps[1::2]) if self.solver.others else maps
+        converged = all(part["converged"] for part in self.parts)
+        spread = self._unpacked(first, *self.deviations) if self.uncertainty else None
+        return Result(image, residual, unused, self.history, converged, self.parts, spread)
+
+    def _solve(self, measurement: Measurement | Fusion) -> None:
+        settings = on_pixels(measurement).settings() | self.solver.describe()
+        # Whether the residual is one that the solver leaves, whatever the model.
+        settings["underfitted"] = "misfit" in self.solver.skips
+        before, solve = len(self.history), next(self.finished)
+        progress = self._iterated(measurement, measurement.problem, solve, solve + 1)
+        if revised := self.solver.revised(measurement, progress.step):
+            middle = len(self.history)
+            second = self._iterated(revised, revised.problem, solve + 1, solve + 1)
+            if is_confirmed(measurement.problem, progress.step.x, revised.problem, second.step.x):
+                del self.history[before:middle]
+                measurement, progress = revised, second
+                settings["stages"] = [*settings["stages"], "misfit"]
+            else:
+                del self.history[middle:]
+                settings["underfitted"] = True
+
+        step, shown = progress.step, on_pixels(measurement)
+        x = measurement.conserved(step.x)
+        if not isinstance(shown, Fusion) and x.requires_grad:
+            self.changes.append(change(shown.restored(x)))
+        with torch.no_grad():
+            self.maps.append((shown.scene(x), *chain(*shown.over_sensors(x))))
+            settings |= {k: plain(v) for k, v in step.settings.items()} | measurement.goodness(x)
+        settings["iterations"] = progress.iteration
+        settings["converged"] = step.converged and step.accurate
+        settings["applications"] = measurement.problem.model.tally["applications"]
+        if self.uncertainty:
+            spread = deviation(measurement, step.x, partial(self._bootstrapped, measurement))
+            self.deviations.append(shown.spread(spread) if isinstance(shown, Unbinned) else spread)
+        self.parts.append(settings)
+
+    def _bootstrapped(self, measurement: Measurement | Fusion, problem: Problem) -> Tensor:
+        solve = next(self.finished)
+        with held_notes():  # The first solve has said all that there is to say.
+            return self._iterated(measurement, problem, solve, solve + 1).step.x
+
+    def _iterated(
+        self, measurement: Measurement | Fusion, problem: Problem, first: int, last: int
+    ) -> Progress:
+        """Run the algorithm, while the number of finished solves goes from first to last."""
+
+        def scene(x: Tensor) -> np.ndarray:
+            return on_pixels(measurement).scene(measurement.conserved(x))
+
+        # A mosaic's holes do not count.
+        unit = plain(measurement.unit) / float(problem.model.sites.mean()) ** 0.5
+        for iteration, (step, done) in enumerate(steps(self.solver, problem), 1):
+            residual = problem.residual(step.x) if step.residual is None else step.residual
+            progress = Progress(
+                part=len(self.parts),
+                iteration=iteration,
+                residual=unit * rms(residual * (problem.weights > 0)),
+                objective=step.objective,
+                inner_steps=problem.model.tally["inner_steps"],
+                seconds=time.perf_counter() - self.started,
+                fraction=(first + (last - first) * done) / self.solves,
+                step=step,
+                estimate=partial(scene, step.x),
+            )
+            if problem is measurement.problem:
+                self.history.append(Record(*(getattr(progress, f.name) for f in fields(Record))))
+            if self.callback is not None:
+                self.callback(progress)
+        return progress
+
+    def _unpacked(self, layout: Layout, *planes: np.ndarray) -> Any:
+        return layout.unpack(np.concatenate(planes).reshape(self.batch, -1, *planes[0].shape[1:]))

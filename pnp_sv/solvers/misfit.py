@@ -1,0 +1,80 @@
+"""Where the residual of a solve stays above the noise, that misfit is the noise.
+
+A solver that trusts such data too far bends the scene to fit them, and breaks it into dots.
+"""
+
+import copy
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pnp_sv.gradients import plain
+from pnp_sv.solvers.fusion import Fusion
+from pnp_sv.solvers.measurement import Measurement
+from pnp_sv.solvers.problem import Problem, local_mean
+
+Part = TypeVar("Part", bound=Measurement | Fusion)
+
+# The local power of the residual over the variance: where it begins to count, and counts in full.
+_CHANCE, _CERTAIN = 1.5, 3.0
+# The residual's power is averaged over about this many pixels each way, in 2-D and in 3-D.
+_REACH = {2: 5, 3: 3}
+# A second solve is worth its time if the variance grows by this factor on average.
+_WORTHWHILE = 1.1
+# A true misfit hardly follows the noise that is assumed: by less than this power of it.
+_RESPONSE = 0.15
+_TAPS = 1.0, 2.0, 1.0  # Those of the filter that keeps the low frequencies of a residual.
+
+
+def with_misfit(measurement: Part, x: Tensor) -> Part | None:
+    """The measurement with the misfit of its solution ``x`` as noise, if there is any to count."""
+    problem = measurement.problem
+    with torch.no_grad():
+        # A strength above 1 is meant to leave more in the residual.
+        sigma = plain(problem.sigma) / min(measurement.strength, 1)
+        residual = problem.residual(x)
+        weights = problem.weights_at(residual).expand_as(residual)
+        used, reach = (weights > 0).to(residual), _REACH[x.ndim - 2]
+        whitened, share = weights.sqrt() * residual / sigma, local_mean(used, reach).clamp_min(0.1)
+        power, coherent = (
+            local_mean(part**2, reach) / share for part in (whitened, _low_frequencies(whitened))
+        )
+        evidence = ((power - _CHANCE) / (_CERTAIN - _CHANCE)).clamp(0, 1)
+        growth = 1 + evidence * (power.maximum(coherent) - 1)
+        counted = growth[used > 0]
+        if not counted.mean() > _WORTHWHILE:
+            return None
+        typical = float(counted.mean().minimum(2 * counted.median()))
+        relative = growth / typical
+    grain = relative.sqrt() if problem.grain is None else problem.grain * relative.sqrt()
+    revised = copy.copy(measurement)
+    vars(revised)["problem"] = replace(
+        problem, sigma=problem.sigma * typical**0.5, weights=problem.weights / relative, grain=grain
+    )
+    return revised
+
+
+def is_confirmed(first: Problem, x: Tensor, revised: Problem, second: Tensor) -> bool:
+    """Whether the residual of ``x`` was the model's, judged by the ``second`` solution.
+
+    What no scene explains stays when the data are trusted less. What a solver merely left grows.
+    """
+    with torch.no_grad():
+        residuals = [first.residual(scene) for scene in (x, second)]
+        before, after = map(first.data_term, residuals)
+        as_revised = revised.data_term(residuals[0]) / plain(revised.sigma / first.sigma) ** 2
+    return after <= before * (before / as_revised) ** _RESPONSE
+
+
+def _low_frequencies(residual: Tensor) -> Tensor:
+    """A low-pass filter across rows and columns that keeps the variance of white noise.
+
+    A misfit is alike in neighbouring pixels, and harms as white noise of its power there would.
+    """
+    taps = residual.new_tensor(_TAPS)
+    kernel = torch.outer(taps, taps) / taps.square().sum()
+    planes = residual.reshape(-1, 1, *residual.shape[-2:])
+    return F.conv2d(planes, kernel[None, None], padding="same").view_as(residual)
