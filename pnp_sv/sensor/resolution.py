@@ -14,7 +14,7 @@ from functools import reduce
 import numpy as np
 from scipy import fft
 
-from pnp_sv.filters import FWHM, smooth
+from pnp_sv.filters import FWHM, ramp, smooth
 from pnp_sv.sensor.operator_error import detail, detail_width
 from pnp_sv.sensor.reading import Reading
 from pnp_sv.sensor.sample import Sample
@@ -62,8 +62,10 @@ def supported_widths(sample: Sample, reading: Reading) -> np.ndarray:
     variance = np.average(reading.variance[used], weights=trust) / model.sites.mean()
     snr = signal * np.float32(height / (variance + 1e-12 * height + 1e-300))
 
-    # Only in 2-D are points fitted, and drawn as sharp as their pixels.
-    flatness = _flatness(light, noise, model.core_width, passed.mean(0), radial) if axes == 2 else 0
+    flatness = 0.0
+    if axes == 2:  # Only there are points fitted, and drawn as sharp as their pixels.
+        scene = _with_balanced_points(sample, noise)
+        flatness = _flatness(scene, noise, model.core_width, passed.mean(0), radial)
     band, optics = _spot(snr / (snr + 1), along), _spot(np.sqrt(passed), along)
     share = np.interp(flatness, (0, 1), _OF_THE_BAND) if axes == 2 else _OF_A_VOLUMES_BAND
     widths = np.minimum(share * band, _OF_THE_PSF * optics)
@@ -73,6 +75,22 @@ def supported_widths(sample: Sample, reading: Reading) -> np.ndarray:
     common = np.sqrt(widths[-2:].prod())
     widths[-2:] = np.clip(common, widths[-2:] / _ROUNDNESS, widths[-2:] * _ROUNDNESS)
     return FWHM * widths
+
+
+def _with_balanced_points(sample: Sample, noise: float) -> np.ndarray:
+    """The light, without the share of its points that the extended detail outweighs by area.
+
+    A few bright points hold most of the power, and must not blur a scene that fills the frame.
+    """
+    light = sample.y - sample.background
+    if sample.points is None:
+        return light
+    stars = sample.starlight
+    rest = np.square(smooth(detail(light - stars, sample.model), 1))
+    lit = stars**2 > np.maximum(rest, noise)
+    # Smoothing leaves a twelfth of white noise's variance, so this is over three deviations.
+    filled = (rest > noise) & ~lit
+    return light - stars * ramp(filled.sum() / (lit.sum() + 1), 1, 3)
 
 
 def _flatness(

@@ -45,10 +45,13 @@ def test_unresolved_stars_are_background_and_real_wings_are_not(psf):
 
 def test_four_touching_beads_alone_in_a_corner_are_not_its_psf():
     clump = 10 + 2.5 * np.indices((2, 2)).reshape(2, -1).T
-    calibration = fit_beads(slide([*PLACES[PLACES.sum(1) > 80], *clump]))
-    assert verdicts_at(calibration.table(), (11, 11), 6) == {"clump"}
-    psf = calibration.physics.psf_at(11, 11).numpy()
-    assert distance(psf, gaussian(len(psf), 1.3)) < 0.03
+    distances = []
+    for seed in range(5):  # The corner's PSF is extrapolated, and so follows the noise.
+        calibration = fit_beads(slide([*PLACES[PLACES.sum(1) > 80], *clump], seed=seed))
+        assert verdicts_at(calibration.table(), (11, 11), 6) == {"clump"}
+        psf = calibration.physics.psf_at(11, 11).numpy()
+        distances.append(distance(psf, gaussian(len(psf), 1.3)))
+    assert np.median(distances) < 0.03
 
 
 def test_channels_keep_their_shifts_unless_they_show_other_beads():

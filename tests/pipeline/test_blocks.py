@@ -174,7 +174,7 @@ def test_the_command_resumes_from_its_blocks_and_then_tidies_up(run, counted, mo
     monkeypatch.setitem(ps.denoisers.registry.TRAINING_FREE, "counted", counting)
     MILD.save("scope.safetensors"), ps.write_image("y.tif", STRIP)
     command = ["deblur", "y.tif", "--psf", "scope.safetensors", "--denoiser", "counted"]
-    command += ["--iterations", 1, "--memory", "2.07MB", "-o", "x.ome.zarr"]
+    command += ["--iterations", 1, "--skip", "misfit", "--memory", "2.07MB", "-o", "x.ome.zarr"]
     TALLY.fails_at = 3
     assert run(*command, refused=...).exit_code != 0
     assert not Path("x.ome.zarr").exists()

@@ -90,7 +90,7 @@ def test_richardson_lucy_equals_scikit_images():
     # It does not divide by Aᵀ1, so they agree where that is 1: when nothing lies near the border.
     physics = ps.ShiftVaryingBlur(PSF, (24, 24), boundary="zero")
     y = apply(physics, np.pad(photo(16), 4)).clip(0)
-    ours = ps.RichardsonLucy(physics, iterations=12, accelerate=False, screen=False).reconstruct(y)
+    ours = ps.RichardsonLucy(physics, iterations=12, textbook=True).reconstruct(y)
     np.testing.assert_allclose(
         ours, skimage.restoration.richardson_lucy(y, PSF, 12, clip=False), atol=1e-3
     )

@@ -69,7 +69,8 @@ def test_the_joint_solve_beats_demosaicing_and_then_deblurring(width, noise):
         y = light(scene, psf=psf) + noise * GRAIN
         joint = psnr(ps.DPIR(physics).reconstruct(y), scene)
         for prior in gains:
-            solvers = (ps.DPIR(physics.blur, prior, noise=noise * 1.4**k) for k in range(-2, 10))
+            strengths = 1.4 ** np.arange(-4, 8)
+            solvers = (ps.DPIR(physics.blur, prior, noise=noise, strength=s) for s in strengths)
             staged = [psnr(solver.reconstruct(malvar(y)), scene) for solver in solvers]
             assert 0 < np.argmax(staged) < 11
             gains[prior].append(joint - max(staged))
