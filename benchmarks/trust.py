@@ -79,9 +79,9 @@ def covered(data, make, solver, count):
     for seed in range(count):
         rng = np.random.default_rng([2027, seed])
         physics, truth, y = measured(make(data, rng), rng)
-        own = solver(physics)
-        own.reconstruct(y)  # The operator's spectra are made on first use.
-        (result, once), (spread, longer) = timed(own.solve, y), timed(own.uncertainty, y)
+        restorer = solver(physics)
+        restorer.reconstruct(y)  # The operator's spectra are made on first use.
+        (result, once), (spread, longer) = timed(restorer.solve, y), timed(restorer.uncertainty, y)
         x, widths = result.image, np.divide(result.settings["resolution"], 2.355)
         slope = ndimage.gaussian_gradient_magnitude(truth, 1).round(6)
         places = slope <= np.median(slope), slope > np.quantile(slope, 0.9)
@@ -184,10 +184,10 @@ def stages(data):
         found = []
         for seed in range(8):
             rng = np.random.default_rng([2028, seed])
-            (_, x), pixels, _, own, fluxes = star_field(rng, 3.5, 3, ratios, skip=skip)
+            (_, x), pixels, _, snrs, fluxes = star_field(rng, 3.5, 3, ratios, skip=skip)
             light = np.array([aperture(x, at, 3.5)[0] for at in pixels]) / fluxes
-            ring = ndimage.minimum_filter(x, 15)[*pixels[own == ratios[-1]].T] / 200**0.5
-            found.append([*(light[own == ratio].mean() for ratio in ratios), ring.mean()])
+            ring = ndimage.minimum_filter(x, 15)[*pixels[snrs == ratios[-1]].T] / 200**0.5
+            found.append([*(light[snrs == ratio].mean() for ratio in ratios), ring.mean()])
         *shares, ring = np.mean(found, 0)
         print(f"without {skip or 'nothing'}: light {np.round(shares, 3)} at ratios {ratios}")
         print(f"  the darkest pixel near a bright star is {ring:.1f} times the noise")

@@ -126,19 +126,19 @@ class _Run:
         """One method on each image at each noise. Without ``physics``, the measurement itself."""
         solver = None if physics is None else make_solver(method.kind, physics, **method.settings)
         key = digest(self.key, key, solver and _method_identity(solver, self.methods.channels))
-        told = solver is not None and solver.textbook and solver.noise is None
+        needs_noise = solver is not None and solver.textbook and solver.noise is None
         for noise, (image, scene) in product(self.noise, self.scenes.items()):
             name = digest(key, noise, scene, self.perceptual is None)
             if (file := self.folder / f"{name}.case").exists():
                 self.results.reused += 1
             else:
-                own = self._told(method, physics, noise) if told else solver
-                self._solve(file, own, noise, scene)
+                restorer = self._given_noise(method, physics, noise) if needs_noise else solver
+                self._solve(file, restorer, noise, scene)
             kept = load_tensors(file, "case")[1]
             kept.update(file=file, repeat=repeat, mode=_mode(solver))
             yield Case(self.name, assumed, noise, method.name, image, **kept)
 
-    def _told(self, method: Entry, physics: Any, noise: float) -> Solver:
+    def _given_noise(self, method: Entry, physics: Any, noise: float) -> Solver:
         """A published algorithm is given the true noise, as it is in its paper."""
         photons = self.suite.photons
         sensor = PoissonGaussian(1 / photons if photons else 0, noise)

@@ -174,10 +174,11 @@ class Microscope:
         """
         depths = self._depths(shape)
         least = np.array(self._box({depths[0], depths[-1]}, shape))
-        wide = [own for own in self._sampled(len(shape)) if own and not own.pinhole]
-        if len(shape) == 2 or not wide:
+        channels = self._sampled(len(shape))
+        wide_field = [channel for channel in channels if channel and not channel.pinhole]
+        if len(shape) == 2 or not wide_field:
             return tuple(least.tolist())
-        radius = max(channel.cone(shape[0] - 1) for channel in wide)
+        radius = max(channel.cone(shape[0] - 1) for channel in wide_field)
         across = np.minimum(2 * radius / np.array(self.voxel_size[1:]), min(shape[1:]))
         most = np.clip([2 * shape[0] - 1, *across], least, _LARGEST_SIDE)
         block = np.minimum(shape, (shape[0], _BLOCK, _BLOCK))
@@ -231,7 +232,7 @@ class Microscope:
         return self._sampled(len(self.voxel_size))
 
     def _depths(self, shape: Sequence[int]) -> list[float]:
-        """That of each plane of a frame."""
+        """The distance of each plane of a frame from the coverslip, in µm."""
         order = np.arange(shape[0] if len(shape) == 3 else 1)[:: 1 if self.inward else -1]
         return (self.depth + order * self.voxel_size[0]).tolist()
 

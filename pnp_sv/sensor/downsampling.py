@@ -48,7 +48,7 @@ def supported_binning(physics: LinearPhysics) -> tuple[int, ...]:
 
 
 def _cutoff(psfs: np.ndarray, axis: int) -> float:
-    """That of the sharpest of the ``(n, *taps)`` PSFs along ``axis``, in cycles a pixel."""
+    """The highest cut-off of the ``(n, *taps)`` PSFs along ``axis``, in cycles a pixel."""
     size = fft.next_fast_len(max(psfs.shape[axis], 128), True)
     frequency, highest = fft.rfftfreq(size), 1
     for psf in psfs:
@@ -62,7 +62,7 @@ def _cutoff(psfs: np.ndarray, axis: int) -> float:
 
 
 def bin_means(image: Any, factors: Sequence[int]) -> Any:
-    """Those of a ``(C, *space)`` array or tensor. Pixels beyond the last whole bin are dropped."""
+    """The mean of each whole bin of a ``(C, *space)`` array or tensor. The rest is dropped."""
     for axis, factor in enumerate(factors, 1):
         count = image.shape[axis] // factor
         whole = image[(slice(None),) * axis + (slice(count * factor),)]
@@ -72,7 +72,7 @@ def bin_means(image: Any, factors: Sequence[int]) -> Any:
 
 
 def binned_model(physics: Any, like: Tensor, factors: tuple[int, ...]) -> Model:
-    """That of the bins of a ``(1, C, *space)`` measurement."""
+    """The model of the bins of a ``(1, C, *space)`` measurement."""
     operator = physics.cached(f"bins of {factors}", like, lambda: physics.downsampled(factors))
     return model_of(operator, like.new_ones(*like.shape[:2], *operator.shape))
 

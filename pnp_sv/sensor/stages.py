@@ -15,7 +15,7 @@ STAGES = {
     "faint_light": "The residual was added back around faint compact sources",
     "lost_light": "The flux was conserved around each point source and over wide regions",
 }
-#: Those that ``screen=False`` skips.
+#: The stages that ``screen=False`` skips.
 SCREENING = frozenset(STAGES) - {"operator_error", "downsampling"}
 
 

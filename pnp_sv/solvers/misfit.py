@@ -26,7 +26,7 @@ _REACH = {2: 5, 3: 3}
 _WORTHWHILE = 1.1
 # A true misfit hardly follows the noise that is assumed: by less than this power of it.
 _RESPONSE = 0.15
-_TAPS = 1.0, 2.0, 1.0  # Those of the filter that keeps the low frequencies of a residual.
+_TAPS = 1.0, 2.0, 1.0  # The taps of the low-pass filter for a residual.
 
 
 def with_misfit(measurement: Part, x: Tensor) -> Part | None:
