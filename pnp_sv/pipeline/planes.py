@@ -221,7 +221,7 @@ def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     return worse | {
         "stages": [name for name in STAGES if name in (*first["stages"], *second["stages"])],
         "resolution": np.maximum(first["resolution"], second["resolution"]).tolist(),
-        **{name: max(first[name], second[name]) for name in ("residual", "misfit")},
+        **{key: max(first[key], second[key]) for key in ("residual", "misfit", "shrinkage")},
     }
 
 

@@ -50,6 +50,7 @@ def decisions(settings: Record) -> Iterator[tuple[str, str]]:
     yield "Its correlation between colours", f"{settings['colour_correlation']:.2f}"
     yield "Stripes, rms", f"{np.hypot.reduce([0, *settings['stripes']]):.3g}"
     yield "The residual over the noise, rms", f"{settings['residual']:.2f}"
+    yield "The measurement's share of the result", f"{settings['shrinkage']:.0%}"
     yield "Offset", f"{settings['offset']:.4g}"
     level = settings["saturation"]
     yield "Clipped at", "no level" if level is None else f"{level:g}"

@@ -11,7 +11,10 @@ STAGES = {
     "downsampling": "The oversampled data were binned, solved, and interpolated back",
     "points": "Point sources were fitted apart from the extended light",
     "reweighting": "Pixels that no scene explained were given less weight",
-    "misfit": "Where the residual exceeded the noise, it was counted as noise in a second solve",
+    "misfit": (
+        "Where the residual exceeded the noise, it was counted as noise in a second solve, and the "
+        "result was shrunk towards the measurement"
+    ),
     "faint_light": "The residual was added back around faint compact sources",
     "lost_light": "The flux was conserved around each point source and over wide regions",
 }

@@ -28,7 +28,7 @@ from pnp_sv.solvers.frames import Frame, check_operators, each, fused, measured
 from pnp_sv.solvers.fusion import Fusion
 from pnp_sv.solvers.loop import Run, steps
 from pnp_sv.solvers.measurement import Measurement
-from pnp_sv.solvers.misfit import Part, with_misfit
+from pnp_sv.solvers.misfit import Solved, solved_with_misfit
 from pnp_sv.solvers.numbers import NOISIEST, number
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.results import Progress, Result, Step
@@ -178,12 +178,14 @@ class Solver(ABC):
                 note(text)
         return replace(result, notes=list(dict.fromkeys(text for _, text in notes)))
 
-    def revised(self, measurement: Part, step: Step) -> Part | None:
-        """The measurement to solve a second time, if its last ``step`` shows a misfit."""
+    def solved_once_or_twice(
+        self, measurement: Measurement | Fusion, solve: Callable[[Measurement | Fusion], Step]
+    ) -> Solved:
+        """Call ``solve`` on a measurement, and again if that shows a misfit which should count."""
         fixed = self.stops_early and self.iterations  # The noise would decide nothing.
-        if "misfit" not in measurement.given.stages or fixed or not step.converged:
-            return None
-        return with_misfit(measurement, step.x)
+        if "misfit" not in measurement.given.stages or fixed:
+            return Solved(measurement, solve(measurement))
+        return solved_with_misfit(measurement, solve)
 
     def solved(self, problem: Problem) -> Step:
         """The algorithm's last step."""

@@ -5,11 +5,12 @@
 Each frame is read as it would be alone, for its noise, its offset and its faults.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import ndimage
@@ -235,6 +236,10 @@ class Fusion:
             ),
         )
 
+    @property
+    def starlight(self) -> Tensor | float:
+        return 0.0 if self.points is None else self.model.A(self.points)
+
     def conserved(self, x: Tensor) -> Tensor:
         """``x``, with the light that its residual still holds."""
         first = self.frames[0]
@@ -245,6 +250,12 @@ class Fusion:
 
     def scene(self, x: Tensor) -> np.ndarray:
         return self._shown.scene(self.model.own(0, x))
+
+    def shrunk(self, shrinkage: Tensor) -> Self:
+        """A copy whose `scene` is shrunk towards the first frame."""
+        other = copy.copy(self)
+        vars(other)["_shown"] = self._shown.shrunk(self.model.own(0, shrinkage).clamp(0, 1))
+        return other
 
     @property
     def untouched(self) -> np.ndarray:

@@ -17,7 +17,6 @@ from pnp_sv.solvers.arrays import Layout
 from pnp_sv.solvers.frames import measured
 from pnp_sv.solvers.fusion import Fusion
 from pnp_sv.solvers.measurement import Measurement
-from pnp_sv.solvers.misfit import is_confirmed
 from pnp_sv.solvers.problem import Problem, rms
 from pnp_sv.solvers.results import Progress, Record, Result, Step
 from pnp_sv.solvers.unbinned import Unbinned, on_pixels
@@ -90,29 +89,32 @@ class Run:
 
     def _solve(self, measurement: Measurement | Fusion) -> None:
         settings = on_pixels(measurement).settings() | self.solver.describe()
-        # Whether the residual is one that the solver leaves, whatever the model.
-        settings["underfitted"] = "misfit" in self.solver.skips
-        before, solve = len(self.history), next(self.finished)
-        progress = self._iterated(measurement, measurement.problem, solve, solve + 1)
-        if revised := self.solver.revised(measurement, progress.step):
-            middle = len(self.history)
-            second = self._iterated(revised, revised.problem, solve + 1, solve + 1)
-            if is_confirmed(measurement.problem, progress.step.x, revised.problem, second.step.x):
-                del self.history[before:middle]
-                measurement, progress = revised, second
-                settings["stages"] = [*settings["stages"], "misfit"]
-            else:
-                del self.history[middle:]
-                settings["underfitted"] = True
+        number = next(self.finished)
+        histories: list[list[Record]] = []
 
-        step, shown = progress.step, on_pixels(measurement)
-        x = measurement.conserved(step.x)
+        def solve(trial: Measurement | Fusion) -> Step:
+            # A second solve does not move the share of the work that is done.
+            first = number + len(histories)
+            histories.append([])
+            return self._iterated(trial, trial.problem, first, number + 1, histories[-1])
+
+        solved = self.solver.solved_once_or_twice(measurement, solve)
+        history = histories[solved.residual == "misfit"]
+        self.history += history
+        if solved.shrinkage is not None:
+            settings["stages"] = [*settings["stages"], "misfit"]
+        settings["shrinkage"] = 0.0 if solved.shrinkage is None else float(solved.shrinkage.mean())
+        # Whether the residual is one that the solver leaves, whatever the model.
+        settings["underfitted"] = solved.residual == "underfitted" or "misfit" in self.solver.skips
+
+        measurement, step = solved.measurement, solved.step
+        shown, x = on_pixels(solved.shown), measurement.conserved(step.x)
         if not isinstance(shown, Fusion) and x.requires_grad:
             self.changes.append(change(shown.restored(x)))
         with torch.no_grad():
             self.maps.append((shown.scene(x), *chain(*shown.over_sensors(x))))
             settings |= {k: plain(v) for k, v in step.settings.items()} | measurement.goodness(x)
-        settings["iterations"] = progress.iteration
+        settings["iterations"] = len(history)
         settings["converged"] = step.converged and step.accurate
         settings["applications"] = measurement.problem.model.tally["applications"]
         if self.uncertainty:
@@ -123,11 +125,16 @@ class Run:
     def _bootstrapped(self, measurement: Measurement | Fusion, problem: Problem) -> Tensor:
         solve = next(self.finished)
         with held_notes():  # The first solve has said all that there is to say.
-            return self._iterated(measurement, problem, solve, solve + 1).step.x
+            return self._iterated(measurement, problem, solve, solve + 1, []).x
 
     def _iterated(
-        self, measurement: Measurement | Fusion, problem: Problem, first: int, last: int
-    ) -> Progress:
+        self,
+        measurement: Measurement | Fusion,
+        problem: Problem,
+        first: int,
+        last: int,
+        history: list[Record],
+    ) -> Step:
         """Run the algorithm, while the number of finished solves goes from first to last."""
 
         def scene(x: Tensor) -> np.ndarray:
@@ -148,11 +155,10 @@ class Run:
                 step=step,
                 estimate=partial(scene, step.x),
             )
-            if problem is measurement.problem:
-                self.history.append(Record(*(getattr(progress, f.name) for f in fields(Record))))
+            history.append(Record(*(getattr(progress, f.name) for f in fields(Record))))
             if self.callback is not None:
                 self.callback(progress)
-        return progress
+        return step
 
     def _unpacked(self, layout: Layout, *planes: np.ndarray) -> Any:
         return layout.unpack(np.concatenate(planes).reshape(self.batch, -1, *planes[0].shape[1:]))

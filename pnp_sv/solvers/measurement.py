@@ -1,8 +1,9 @@
 """From a sample and its conditions to a `Problem` in standard units, and from a solution back."""
 
+import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -46,6 +47,8 @@ class Measurement:
     nonnegative: bool = True
     resolution: tuple[float, ...] | None = None
     textbook: bool = False
+    #: Over the scene, the share of the result that is the measurement itself.
+    shrinkage: Tensor | None = None
 
     @property
     def model(self) -> Model:
@@ -92,6 +95,11 @@ class Measurement:
     @cached_property
     def reading(self) -> Reading:
         return read(self.sample, self.conditions.camera)
+
+    @property
+    def starlight(self) -> Tensor:
+        """The light of the points, which the problem's y is without, in its units."""
+        return self.model.tensor(self.sample.starlight / plain(self.unit))
 
     @cached_property
     def problem(self) -> Problem:
@@ -168,7 +176,23 @@ class Measurement:
         scene = self.span * x[0].cpu().double()
         if self.conditions.camera.correlation.colours:
             scene = with_measured_colour(scene, self.reading.picture)
-        return self.scale.low + canvas.drawn(scene, widths, points)
+        image = canvas.drawn(scene, widths, points)
+        if self.shrinkage is not None:
+            share = canvas.interpolated(self.shrinkage[0].cpu().double())
+            image = image.lerp(canvas.interpolated(self._unrestored()), share)
+        return self.scale.low + image
+
+    def shrunk(self, shrinkage: Tensor) -> Self:
+        """A copy with this ``shrinkage``, which keeps all that has been computed."""
+        other = copy.copy(self)
+        vars(other)["shrinkage"] = shrinkage
+        return other
+
+    def _unrestored(self) -> Tensor:
+        """The measurement with its points, as a ``(C, *space)`` scene above the scale's low end."""
+        stars = torch.from_numpy(self.sample.starlight) / plain(self.model.gain)
+        picture = self.images[1] + stars - (self.scale.low - self.conditions.camera.offset)
+        return self.model.lift(self.model.tensor(picture))[0].cpu().double()
 
     def scene(self, x: Tensor) -> np.ndarray:
         """The user's image of a solution ``x``."""

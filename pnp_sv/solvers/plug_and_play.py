@@ -11,7 +11,6 @@ from pnp_sv.denoisers.prior import Denoiser, Prior, as_prior
 from pnp_sv.denoisers.registry import check_denoiser, named_denoiser
 from pnp_sv.devices import sent
 from pnp_sv.physics.model import described
-from pnp_sv.physics.power import aspect
 from pnp_sv.solvers.base import Solver
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.volume import VolumeProblem
@@ -46,12 +45,16 @@ class PlugAndPlay(Solver):
         """The denoiser for images of this many channels, or for volumes whose voxels have this
         ``aspect``. Weights are read once.
         """
-        key = channels, aspect is not None
-        if not callable(self.denoiser) and key not in self._loaded:
+        prior = self._prior(channels, aspect is not None)
+        return prior if aspect is None else prior.for_volumes(aspect)
+
+    def _prior(self, channels: int, volume: bool) -> Prior:
+        if callable(self.denoiser):
+            return as_prior(self.denoiser)
+        if (key := (channels, volume)) not in self._loaded:
             assert self.denoiser is not None
             self._loaded[key] = as_prior(named_denoiser(self.denoiser, *key, self.weights))
-        own = as_prior(self.denoiser) if callable(self.denoiser) else self._loaded[key]
-        return own if aspect is None else own.for_volumes(aspect)
+        return self._loaded[key]
 
     def prior_of(self, problem: Problem) -> Prior:
         return self.prior(problem.start.shape[1], problem.aspect)
@@ -59,12 +62,8 @@ class PlugAndPlay(Solver):
     def portable(self, channels: int) -> Self:
         other, physics = super().portable(channels), described(self.physics)
         volume = len(physics.shape or ()) == 3
-        key, other._loaded = (1 if volume else channels, volume), {}
-        if self.denoiser is not None:
-            self.prior(key[0], aspect(physics.voxel_size) if volume else None)
-            other._loaded[key] = (
-                as_prior(self.denoiser) if callable(self.denoiser) else self._loaded[key]
-            )
+        key = 1 if volume else channels, volume
+        other._loaded = {} if self.denoiser is None else {key: self._prior(*key)}
         return other
 
     def identity(self) -> dict[str, Any]:

@@ -28,6 +28,8 @@ def verdicts(parts: Sequence[Mapping[str, Any]], overlapping: bool = False) -> I
         worst = max(poor, key=lambda part: part["residual"])
         confirmed = "misfit" in worst["stages"]
         done = ", so it was counted as noise" if confirmed else ""
+        if (shrinkage := worst["shrinkage"]) >= 0.01:
+            done += f", and {shrinkage:.0%} of the result is the measurement itself"
         prior = "" if confirmed else "a prior that smooths too much, "
         yield (
             f"{_MISFIT}{among(poor)}: the residual is {worst['residual']:.1f} times the noise"

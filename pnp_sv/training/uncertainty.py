@@ -15,7 +15,6 @@ from torch import Tensor
 from pnp_sv.filters import FWHM, smooth, space
 from pnp_sv.notes import held_notes
 from pnp_sv.solvers.alignment import MismatchError
-from pnp_sv.solvers.misfit import is_confirmed
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.unbinned import on_pixels
 from pnp_sv.solvers.uncertainty import Doubt, clues
@@ -89,20 +88,18 @@ def _sampled(rng: Generator, case: Case) -> Tensor:
     def solve(problem: Problem) -> Tensor:
         return case.solver.solved(problem).x
 
-    measurement = next(case.solver.measurements(case.y))
-    step = case.solver.solved(measurement.problem)
-    x = step.x
-    if revised := case.solver.revised(measurement, step):
-        second = solve(revised.problem)
-        if is_confirmed(measurement.problem, x, revised.problem, second):
-            measurement, x = revised, second
+    solver = case.solver
+    first = next(solver.measurements(case.y))
+    solved = solver.solved_once_or_twice(first, lambda trial: solver.solved(trial.problem))
+    measurement, x = solved.measurement, solved.step.x
     found, noise = clues(measurement, x, solve)
     # A perfect result is the scene at the stated resolution. Each bin has its middle pixel's error.
     sigmas = np.divide(measurement.widths, FWHM)
     truth = ndimage.gaussian_filter(case.truth, sigmas, axes=space(case.truth))
     bins = zip(measurement.binning, noise.shape[1:], strict=True)
     middles = (..., *(slice(factor // 2, factor * n, factor) for factor, n in bins))
-    error = abs(on_pixels(measurement).scene(measurement.conserved(x)) - truth)[middles] / noise
+    image = on_pixels(solved.shown).scene(measurement.conserved(x))
+    error = abs(image - truth)[middles] / noise
     rows = np.concatenate([found, np.log(error + 1e-4)[None]]).reshape(len(found) + 1, -1).T
     known = np.broadcast_to(~measurement.untouched, error.shape)
     kinds = (own & known for own in _places(truth[middles]))

@@ -85,6 +85,17 @@ def test_a_misfit_is_told_and_counted_as_noise_so_rings_stay_whole():
     assert along[0].std() / along[0].mean() < along[1].std() / along[1].mean()
 
 
+@pytest.mark.parametrize("frames", [1, 2])
+def test_a_scene_that_is_already_sharp_stays_near_its_measurement(frames):
+    scene = blurred(RINGS, gaussian(15, 0.9)) + 2
+    physics, rng = ps.ShiftVaryingBlur(MISFIT[1], scene.shape), np.random.default_rng(1)
+    ys = [rng.poisson(scene) for _ in range(frames)]
+    result, trusting = (ps.DPIR([physics] * frames, skip=skip).solve(ys) for skip in ((), "misfit"))
+    assert np.std(result.image - scene) < 0.5 * np.std(trusting.image - scene)
+    assert result.image.sum() == pytest.approx(scene.sum(), rel=0.03)
+    assert f"{result.settings['shrinkage']:.0%} of the result" in result.notes[-1]
+
+
 @pytest.mark.parametrize("kind", [ps.DPIR, ps.RichardsonLucy, ps.FISTA, ps.Wiener])
 def test_a_right_model_gets_no_note(kind):
     result = solve(Y, kind=kind)
