@@ -1,20 +1,32 @@
 """Writing that is safe against crashes and against a second writer."""
 
+import errno
 import os
 import shutil
 import threading
+import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 
 StrPath = str | os.PathLike[str]
-Witness = Callable[[Path], object]
+Publisher = Callable[[Path], object]
 
-# What each thread has claimed, with the witness of each claim.
-_claims: dict[tuple[int, Path], Witness | None] = {}
+# What a file system answers that has no locks, or cannot flush a file.
+_UNSUPPORTED = {errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL}
+
+
+class _Claim(NamedTuple):
+    partial: Path
+    publisher: Publisher | None
+
+
+# What each thread has claimed.
+_claims: dict[tuple[int, Path], _Claim] = {}
 
 
 def located(path: StrPath) -> Path:
@@ -30,16 +42,18 @@ def beside(path: StrPath, ending: str) -> Path:
 
 
 @contextmanager
-def claimed(path: StrPath, *, wait: bool = False, witness: Witness | None = None) -> Iterator[None]:
+def claimed(
+    path: StrPath, *, wait: bool = False, publisher: Publisher | None = None
+) -> Iterator[None]:
     """Be the only writer of ``path``. The system ends the claim of a process that dies.
 
-    ``witness`` is shown each finished file just before `atomic` gives it that name.
+    A ``publisher`` is handed each file that `atomic` finishes, and moves it on in its own time.
     """
     key = threading.get_ident(), located(path)
     if key in _claims:
         yield
         return
-    file = beside(path, "lock")
+    file, partial = beside(path, "lock"), beside(path, "partial")
     new_folders = [folder for folder in file.parents if not folder.exists()]
     with ExitStack() as stack:
         try:
@@ -48,14 +62,17 @@ def claimed(path: StrPath, *, wait: bool = False, witness: Witness | None = None
         except filelock.Timeout:
             raise ValueError(f"another run is writing {path}; choose another output") from None
         except OSError as error:
-            raise _unwritable(path, error) from error
-        _claims[key] = witness
+            if error.errno not in _UNSUPPORTED:
+                raise _unwritable(path, error) from error
+            # Two writers cannot be kept apart, but each still has a whole file of its own.
+            partial = beside(path, f"{uuid.uuid4().hex[:8]}.partial")
+        _claims[key] = _Claim(partial, publisher)
         try:
             yield
         finally:
             del _claims[key]
             with suppress(OSError):  # A folder that holds anything stays.
-                file.unlink()
+                file.unlink(missing_ok=True)
                 for folder in new_folders:
                     folder.rmdir()
 
@@ -66,25 +83,40 @@ def atomic(path: StrPath) -> Iterator[Path]:
 
     The block makes a file there, or a folder.
     """
-    target, partial, old = located(path), beside(path, "partial"), beside(path, "old")
     with claimed(path, wait=True):
+        partial, publisher = _claims[threading.get_ident(), located(path)]
         try:
             remove(partial)  # A killed run may have left one.
             yield partial
-            if witness := _claims[threading.get_ident(), target]:
-                witness(partial)
             if partial.is_file():
-                with partial.open("r+b") as file:
-                    os.fsync(file.fileno())
-            if os.path.lexists(target) and (partial.is_dir() or target.is_dir()):
-                remove(old)
-                target.rename(old)  # Only a file can be renamed over a file.
-            partial.replace(target)
-            remove(old)
+                _flush(partial)
+            if publisher:
+                publisher(partial)
+            else:
+                move(partial, path)
         except OSError as error:
             raise _unwritable(path, error) from error
         finally:
             remove(partial)
+
+
+def move(source: Path, path: StrPath) -> None:
+    """Rename a file or a folder over whatever is at ``path``."""
+    target, old = located(path), beside(path, "old")
+    if os.path.lexists(target) and (source.is_dir() or target.is_dir()):
+        remove(old)
+        target.rename(old)  # Only a file can be renamed over a file.
+    source.replace(target)
+    remove(old)
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        try:
+            os.fsync(file.fileno())
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
 
 
 def remove(path: Path) -> None:

@@ -171,7 +171,13 @@ def _operator(
     report = {"channels": [channel.summary for channel in channels]}
     with warnings.catch_warnings(action="ignore", category=PSFWarning):
         return ShiftVaryingBlur(
-            psfs, shape, positions=positions, voxel_size=voxel, error=error, report=report
+            psfs,
+            shape,
+            positions=positions,
+            voxel_size=voxel,
+            error=error,
+            report=report,
+            pedestal=0,
         )
 
 

@@ -14,7 +14,8 @@ from pnp_sv.filters import fill
 from pnp_sv.physics import Mosaic, ShiftVaryingBlur
 from pnp_sv.physics.model import model_of
 from pnp_sv.sensor import PoissonGaussian, noise_of
-from pnp_sv.sensor.defects import clipping_level, faultiness
+from pnp_sv.sensor.clipping import clipping_level
+from pnp_sv.sensor.defects import faultiness
 from pnp_sv.sensor.sample import find_faults
 
 _SIGNIFICANT = 6
@@ -137,7 +138,7 @@ def read_mosaic(
     model = model_of(finest, torch.ones(1, 1, *pixels.shape))
     planes = np.broadcast_to(pixels, model.sites.shape)
     noise = noise_of(planes, model)
-    spikes = find_faults(fill(planes, model.sites & known), model) > 0
+    spikes = find_faults(fill(planes, model.sites & known), model.sites & known, model) > 0
     planes = fill(planes, model.sites & known & ~spikes)
     return [
         _searched(plane, index, known | ~own, saturated & own, spikes & own, noise, own)

@@ -12,6 +12,7 @@ import typer
 
 from pnp_sv.cli import bench, images, info, operators, pictures, train
 from pnp_sv.cli.messages import OneLineErrors
+from pnp_sv.resources import usable_cores
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -43,6 +44,8 @@ def main() -> None:
     # PyTorch then asks Linux for huge pages, without which each large tensor is slow to first use.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     os.environ.setdefault("PNP_SV_WITHOUT_DEEPINV", "1")
+    if (cores := usable_cores()) < (os.cpu_count() or 1):  # Torch would start a thread for each.
+        os.environ.setdefault("OMP_NUM_THREADS", str(cores))
     # Imports make many objects and no garbage. Searching them for it, then and again at the exit,
     # would slow a short run.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -32,7 +32,9 @@ def options(
         blur("Where on the sensor a cropped image begins.", metavar="ROW,COL|PLANE,ROW,COL"),
     ] = None,
     binning: Annotated[int, blur("Sensor pixels, each way, in one pixel of the image.", min=1)] = 1,
-    psf_background: Annotated[float, blur("A level to take off the PSFs.")] = 0,
+    psf_background: Annotated[
+        float | None, blur("A level to take off the PSFs. By default any pedestal is found.")
+    ] = None,
     centre_psf: Annotated[
         bool, blur("Move the PSF's core to the centre of its box.", "--centre-psf")
     ] = False,
@@ -55,7 +57,14 @@ def options(
         str | None, scope(f"A confocal's laser, in µm. {_EACH}", metavar="µM,…")
     ] = None,
     depth: Annotated[float | None, scope("From the coverslip to the nearest plane, in µm.")] = None,
-    outward: Annotated[bool, scope("The stack runs towards the coverslip.", "--outward")] = False,
+    outward: Annotated[
+        bool | None,
+        scope(
+            "Whether the stack runs towards the coverslip. By default the file says.",
+            "--outward/--inward",
+            show_default=False,
+        ),
+    ] = None,
     psf_size: Annotated[
         str | None,
         scope(
@@ -115,7 +124,8 @@ def _optics(ctx: typer.Context) -> dict[str, Any]:
     given = o.values(ctx, "na", "immersion", "sample", "depth", "f_number")
     for name in "wavelength", "excitation", "pinhole":
         given[name] = o.numbers(name, ctx.params[name])
-    given |= {"inward": False if ctx.params["outward"] else None, "voxel_size": voxel(ctx)}
+    outward = ctx.params["outward"]
+    given |= {"inward": None if outward is None else not outward, "voxel_size": voxel(ctx)}
     if (text := ctx.params["seidel"]) is not None:
         try:
             given["seidel"] = o.named_numbers(text)

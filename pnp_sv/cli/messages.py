@@ -1,5 +1,6 @@
 """What the command says: one line for each event, and progress bars for long work."""
 
+import io
 import logging
 import sys
 import threading
@@ -12,6 +13,8 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from typer.core import TyperGroup
+
+from pnp_sv.resources import memory_errors
 
 
 def say(message: object, *, error: bool = False) -> None:
@@ -29,20 +32,21 @@ class _Lines(logging.Handler):
 class OneLineErrors(TyperGroup):
     """Bad input ends a command with one line and a failing status, not with a traceback."""
 
+    def main(self, *arguments: Any, **settings: Any) -> Any:
+        """A character that the output's code page lacks is escaped, as it is on standard error."""
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        return super().main(*arguments, **settings)
+
     def invoke(self, ctx: Any) -> Any:
         logger, handler = logging.getLogger("pnp_sv"), _Lines()
         logger.addHandler(handler)
         try:
-            with warnings.catch_warnings():
+            with memory_errors(), warnings.catch_warnings():
                 warnings.showwarning = lambda text, *_, **__: say(f"warning: {text}", error=True)
                 return super().invoke(ctx)
         except (ValueError, OSError, MemoryError) as error:
             say(f"error: {str(error) or 'out of memory'}", error=True)
-            raise typer.Exit(1) from None
-        except RuntimeError as error:
-            if not isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
-                raise
-            say("error: the GPU ran out of memory; ask for less, or give --device cpu", error=True)
             raise typer.Exit(1) from None
         finally:
             logger.removeHandler(handler)

@@ -1,7 +1,6 @@
 """The commands that make an operator from data."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain, tee
 from pathlib import Path
@@ -65,18 +64,20 @@ def calibrate(
     """
     from pnp_sv.pipeline import targets
     from pnp_sv.pipeline.batch import images_among
-    from pnp_sv.pipeline.keeping import save_operator
+    from pnp_sv.pipeline.keeping import check_operator_name, save_operator
+    from pnp_sv.pipeline.outputs import Guard, side_files
     from pnp_sv.reports.figures import save_figure
 
     reports = _method(ctx)[1]
     others = [path for path in (sources, exclude) if path]
     files = images_among(images, others)
-    report, table = output.with_suffix(".report.png"), output.with_suffix(".sources.csv")
+    check_operator_name(output)
+    report, table = side_files(output).values()
     written = [output, report, table] if target == "points" else [output, report]
-    with _writing(written, overwrite, [*files, *others]):
+    with Guard([*files, *others], overwrite=overwrite).writing(*written):
         with progress_bar("Calibrating") as progress:
             result, frames = calibrated(ctx, files, progress)
-        save_operator(result.physics, output, frames.metadata.row_order)
+        save_operator(result.physics, output, frames.metadata)
         save_figure(reports.figure(result), report)
         if table in written:
             targets.write_sources(table, result.table(), frames)
@@ -119,17 +120,19 @@ def learn(
 ) -> None:
     """Learn the operator from pairs of sharp and blurred images."""
     from pnp_sv.pipeline.datasets import each_pair
-    from pnp_sv.pipeline.keeping import save_operator
+    from pnp_sv.pipeline.keeping import check_operator_name, save_operator
+    from pnp_sv.pipeline.outputs import Guard
 
+    check_operator_name(output)
     settings = o.values(ctx, "rank", "max_parameters", "method", "layers", "downsample", "seconds")
-    with _writing([output], overwrite, ps.io.find_images([sharp, blurred])):
+    with Guard(ps.io.find_images([sharp, blurred]), overwrite=overwrite).writing(output):
         pairs = each_pair(sharp, blurred, axes=axes, linearize=linearize)
         first = next(pairs)
         lights = tee((x.light[0], y.light[0]) for x, y in chain([first], pairs))
         x, y = (x for x, _ in lights[0]), (y for _, y in lights[1])
         with progress_bar("Learning") as progress:
             physics = ps.learn_operator(x, y, psf_size, seed=seed, progress=progress, **settings)
-        save_operator(physics, output, first[1].metadata.row_order)
+        save_operator(physics, output, first[1].metadata)
     report = physics.report
     say("{pairs} pairs, rank {rank}, {parameters} parameters".format_map(report))
     say("held-out MSE {held_out_mse:.3g}, of which noise {noise_variance:.3g}".format_map(report))
@@ -185,11 +188,3 @@ def _frames(ctx: typer.Context, files: list[Path]) -> tuple[Any, dict[str, Any]]
             raise ValueError(f"{unknown}, which --bead-diameter needs; give --voxel-size Z,Y,X")
         say(f"{unknown}, so the operator fits only stacks of the same Z step; see --voxel-size")
     return frames, {"volume": True, "voxel_size": voxel or frames.voxel_size}
-
-
-def _writing(paths: list[Path], overwrite: bool, inputs: list[Path]) -> AbstractContextManager:
-    from pnp_sv.pipeline.keeping import check_operator_name
-    from pnp_sv.pipeline.outputs import Guard
-
-    check_operator_name(paths[0])
-    return Guard(inputs, overwrite=overwrite).writing(*paths)

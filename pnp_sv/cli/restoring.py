@@ -17,6 +17,7 @@ from pnp_sv.notes import held_notes
 from pnp_sv.pipeline.batch import Job
 from pnp_sv.pipeline.blocks import in_bytes
 from pnp_sv.pipeline.estimation import Pixels, summary
+from pnp_sv.pipeline.outputs import side_files
 from pnp_sv.pipeline.workers import Workers
 from pnp_sv.registry import SOLVERS, make_solver, solver_class
 
@@ -95,10 +96,9 @@ class Restoring:
 
     def extras(self, target: Path) -> dict[str, Path]:
         """The further outputs that were asked for, and that the result's own file cannot hold."""
-        endings = {"preview": "png", "report": "html", "uncertainty": "tif"}
         held = FORMATS[ending].keeps if (ending := extension(target)) else frozenset()
-        wanted = (name for name in endings if self.given[name] and name not in held)
-        return {name: Path(f"{target}.{name}.{endings[name]}") for name in wanted}
+        sides = side_files(target) if ending else {}
+        return {name: path for name, path in sides.items() if self.given[name] and name not in held}
 
     def _built(self, physics: Any) -> ps.Solver:
         return make_solver(self.given["solver"], physics, **self.settings)

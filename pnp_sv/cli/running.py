@@ -9,18 +9,22 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import typer
+from PIL.ExifTags import Base
 
 import pnp_sv as ps
 from pnp_sv.atomic import beside, remove
 from pnp_sv.cli import blur
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
-from pnp_sv.io.writing import check_writable
+from pnp_sv.io.exif import exif_tags, orientation_alone
+from pnp_sv.io.lazy import mapped
+from pnp_sv.io.writing import check_writable, value_scale
 from pnp_sv.pipeline.assembly import outline
-from pnp_sv.pipeline.batch import Batch, Extras, Job, images_among
+from pnp_sv.pipeline.batch import Batch, Extras, Job, check_suffix, images_among
 from pnp_sv.pipeline.estimation import summary
-from pnp_sv.pipeline.keeping import keeping
+from pnp_sv.pipeline.keeping import check_operator_name, keeping, save_operator
 from pnp_sv.pipeline.operators import OperatorSource
 from pnp_sv.pipeline.outputs import Guard
 
@@ -46,12 +50,15 @@ def each_image(
     """Give each image a result of its own. ``inputs`` are other files that decide it."""
     given, read = ctx.params, partial(_read, ctx, large=large)
     inputs = inputs | {"psf": _file(source), "positions": source.positions}
+    if kept := given["save_psf"] and Path(given["save_psf"]):
+        check_operator_name(kept)
     batch = Batch(
         list(map(Path, given["images"])),
         Path(given["output"]),
         others={name: path for name, path in inputs.items() if path},
         settings=o.values(ctx, *given.keys() - _PLACES),
         extras=extras,
+        operator=kept,
         **o.values(ctx, "overwrite", "suffix"),
     )
     files = threading.Lock()  # Threads solve side by side, but read and write one at a time.
@@ -64,11 +71,13 @@ def each_image(
             record = source.record(image)
         result = transform(job, image, physics, record)
         with files:
+            if "operator" in job.extras:
+                save_operator(physics, job.extras["operator"], image.metadata)
             _write(ctx, job, result)
 
-    kept = None if given["save_psf"] is None else Path(given["save_psf"])
-    build = partial(_operator, source, batch.jobs[0].source.name if batch.single else "all images")
-    with keeping(kept, batch, source, read, build) if kept else nullcontext() as one:
+    build = partial(_operator, source, "all images")
+    shared = None if batch.single else kept
+    with keeping(shared, batch, source, read, build) if shared else nullcontext() as one:
         batch.run(work, at_once)
     if kept and batch.count["failed"] < len(batch.jobs):
         say(f"the operator is in {kept}")
@@ -101,6 +110,7 @@ def all_images(
         )
     if given["save_psf"] is not None:
         raise ValueError("--save-psf keeps one operator, and --fuse has one for each image")
+    check_suffix(target, given["suffix"])
     job = Job(paths[0], target, extras(target))
     with Guard([*paths, *others], overwrite=given["overwrite"]).writing(
         target, *job.extras.values()
@@ -142,17 +152,24 @@ def _operator(source: OperatorSource, name: str, *images: ps.Image) -> ps.BlurOp
 def _write(ctx: typer.Context, job: Job, result: ps.Image) -> None:
     # The guard has decided what may be replaced.
     if apart := job.extras.get("uncertainty"):
-        spread, result = result.uncertainty, replace(result, uncertainty=None)
-        ps.write_image(apart, _as_errors(result, spread), overwrite=True)
+        scale = value_scale(result, job.target, ctx.params["dtype"])
+        ps.write_image(apart, _as_errors(result, scale), overwrite=True)
+        result = replace(result, uncertainty=None)
     ps.write_image(job.target, result, dtype=ctx.params["dtype"], overwrite=True)
     remove(beside(job.target, "blocks"))
     say(f"wrote {', '.join(map(str, [job.target, *job.extras.values()]))}")
 
 
-def _as_errors(result: ps.Image, spread: Any) -> ps.Image:
-    """Standard deviations with the result's geometry, and without its encoding and its header."""
+def _as_errors(result: ps.Image, scale: float) -> ps.Image:
+    """Standard deviations with the result's geometry, and without its encoding and its header.
+
+    They are in the units of the result's file, whose values are multiplied by ``scale``.
+    """
+    spread = mapped(result.uncertainty, np.float32, lambda values: values * scale)
     history = *result.metadata.history, "pnp-sv: one standard deviation of that result"
     plain: dict[str, Any] = {"srgb": False, "curve": None, "icc_profile": None, "black": None}
+    orientation = exif_tags(result.metadata.exif).get(Base.Orientation)
+    plain |= {"exif": orientation_alone(orientation), "white": result.white * scale}
     native = {k: v for k, v in result.metadata.native.items() if not k.startswith("fits")}
     return ps.Image(
         spread, result.axes, replace(result.metadata, history=history, native=native, **plain)

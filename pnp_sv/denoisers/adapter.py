@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from pnp_sv.denoisers.prior import Guide, Prior, as_prior
+from pnp_sv.denoisers.prior import Guide, Prior, as_prior, warn_if_wrapped
 from pnp_sv.gradients import refuse_gradient
 
 # Large images are denoised in overlapping tiles, which bounds memory and keeps work in cache.
@@ -45,6 +45,8 @@ class NetworkDenoiser(nn.Module, Prior):
         self.unrolled, self.guidable = unrolled, as_prior(network).guidable
 
     def forward(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:
+        if self.unrolled and guide is None:
+            warn_if_wrapped()
         images = self._regrouped(x)
         levels = noise_levels(x, sigma).to(images).clamp_min(1e-12)
         if x.shape[1] != self.channels:

@@ -31,6 +31,7 @@ class Trainable(nn.Module, Prior):
 
     @classmethod
     @cache
+    @torch.inference_mode(False)  # A later caller may want gradients through it.
     def bundled(cls, path: StrPath) -> Self:
         """Frozen, and shared by all callers. Building it draws on no one's random numbers."""
         weights, settings = load_tensors(path, "denoiser")

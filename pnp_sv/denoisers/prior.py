@@ -1,6 +1,8 @@
 """What a solver may ask of any prior."""
 
+import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +10,8 @@ import torch
 from torch import Tensor
 
 Denoiser = Callable[[Tensor, float], Tensor]
+
+_IN_A_FUNCTION: ContextVar[bool] = ContextVar("in a function", default=False)
 
 
 class Guide(NamedTuple):
@@ -64,7 +68,11 @@ class Function(Prior):
     denoise: Denoiser
 
     def __call__(self, x: Tensor, sigma: float) -> Tensor:
-        result = self.denoise(x.clone(), sigma)
+        token = _IN_A_FUNCTION.set(True)
+        try:
+            result = self.denoise(x.clone(), sigma)
+        finally:
+            _IN_A_FUNCTION.reset(token)
         if not isinstance(result, Tensor) or result.shape != x.shape:
             raise ValueError(
                 f"the denoiser returned {type(result).__name__} of shape "
@@ -100,4 +108,18 @@ class Volumetric(Function):
 
 
 def as_prior(denoiser: Denoiser) -> Prior:
-    return denoiser if isinstance(denoiser, Prior) else Function(denoiser)
+    """One of ours under `torch.compile` is taken out again: it has compiled kernels of its own."""
+    for candidate in denoiser, getattr(denoiser, "_orig_mod", None):
+        if isinstance(candidate, Prior):
+            return candidate
+    return Function(denoiser)
+
+
+def warn_if_wrapped() -> None:
+    """For a prior that needs a `Guide`, which a solver cannot pass through a user's function."""
+    if not torch.compiler.is_compiling() and _IN_A_FUNCTION.get():
+        warnings.warn(
+            "the default prior is wrapped in a function, so the solver cannot guide it and the "
+            "result is poorer; give the prior itself as the denoiser",
+            stacklevel=1,
+        )

@@ -16,8 +16,8 @@ from pnp_sv.io.metadata import Metadata
 HISTORY, RECORD = "pnp_sv_history", "pnp_sv_metadata"
 #: The longest text of ours that is read beside an array, in bytes.
 MOST_TEXT = 2**27
-# These containers cannot be read a plane at a time.
-_MOST_VALUES_AT_ONCE = 2**31
+#: These containers cannot be read a plane at a time.
+MOST_VALUES_AT_ONCE = 2**31
 
 
 def read_npy(path: Path, array: str | None, large: bool = False) -> Image:
@@ -65,7 +65,7 @@ def _npy_header(file: Any) -> tuple[tuple[int, ...], np.dtype]:
 def check_whole(shape: tuple[int, ...], dtype: Any, axes: str) -> None:
     """Refuse an array that is too large to be read at once."""
     check_declared(shape, dtype, axes)
-    if math.prod(shape) > _MOST_VALUES_AT_ONCE:
+    if math.prod(shape) > MOST_VALUES_AT_ONCE:
         raise ValueError(f"it declares a shape of {shape}; this format's limit is 2³¹ values")
 
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
-import PIL.Image
 from PIL import ExifTags
+
+from pnp_sv.io.exif import exif_tags
 
 logger = logging.getLogger("pnp_sv")
 
@@ -78,12 +79,6 @@ def _profile_curve(profile: bytes) -> np.ndarray:
         logger.warning("an ICC profile is damaged, so the values are taken to be linear")
         return _VALUES
     return xyz[0, :, 1].astype(float) / xyz[0, -1, 1]
-
-
-def exif_tags(exif: bytes | None) -> PIL.Image.Exif:
-    tags = PIL.Image.Exif()
-    tags.load(exif or b"")
-    return tags
 
 
 def hex_colour(rgb: Any) -> str:

@@ -84,7 +84,7 @@ def read_image(
     with _reading(file):
         read = kind.function("read")
         image = read(file, array, large) if kind.streams else read(file, array)
-        image = replace(image, data=loaded_if_small(image.data), axes=(axes or image.axes).upper())
+        image = image.viewed(loaded_if_small, axes=(axes or image.axes).upper())
     if mosaic is not None:
         pattern = None if mosaic.lower() == "none" else mosaic.upper()
         if pattern and image.size("S") > 1:

@@ -5,32 +5,43 @@ import gzip
 import shutil
 import tempfile
 import warnings
-from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from astropy.io import fits
 from astropy.utils.exceptions import AstropyWarning
 
-from pnp_sv.io.fits_cards import described, header_for
-from pnp_sv.io.fits_errors import deviations, error_header, errors_of, is_auxiliary
+from pnp_sv.io import fits_errors
+from pnp_sv.io.fits_cards import described, for_new_values, header_for, printable
 from pnp_sv.io.image import MAX_SAMPLES, Image, check_declared, choose
-from pnp_sv.io.lazy import loaded_if_small, mapped, pieces, scratch, stored, write_values
+from pnp_sv.io.lazy import Array, mapped, pieces, scratch, stored, write_values
+from pnp_sv.notes import note
 
 _WRAPPERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
 
 
-class Neighbours(NamedTuple):
-    """The bytes of the other extensions, which are written back as they are.
+class Errors(NamedTuple):
+    """An extension that held the image's errors: a result has its own there, or else NaN.
 
-    The image's own errors are not among them. ``science`` says whether it is the file's main one.
+    ``power`` is that of the standard deviation which it holds. It is None for a part of the error.
     """
 
-    before: np.ndarray
-    after: np.ndarray
+    header: fits.Header
+    power: int | None
+
+
+class Extensions(NamedTuple):
+    """All that a file holds, in its order. Programs find an extension by its place or its name.
+
+    Attributes:
+        parts: None for the image itself, its `Errors`, and the bytes of each other extension.
+        science: Whether the image is the file's main one.
+    """
+
+    parts: list[np.ndarray | Errors | None]
     science: bool = True
 
 
@@ -40,17 +51,51 @@ def read(path: Path, array: str | None) -> Image:
         warnings.filterwarnings("error", "File may have been truncated")
         with fits.open(path, memmap=False, do_not_scale_image_data=True) as file:
             index, science = _chosen(file, array)
-            own, errors = file[index], errors_of(file, index, science)
-            header, uncertainty = own.header.copy(), None
-            data, (before, after) = _physical(own, header), _neighbours(file, index, errors)
-            for i, power in errors.items():
-                if power and uncertainty is None and file[i].shape == data.shape:
-                    stated = _physical(file[i], file[i].header.copy())
-                    uncertainty = mapped(stated, float, partial(deviations, power=power))
-    image = described(data, header, native={"fits neighbours": Neighbours(before, after, science)})
-    if uncertainty is None or image.data.shape != data.shape:
-        return image
-    return replace(image, uncertainty=loaded_if_small(uncertainty))
+            data, errors = _physical(file[index]), fits_errors.errors_of(file, index, science)
+            uncertainty = None
+            if best := next((i for i, power in errors.items() if power), None):
+                deviations = partial(fits_errors.deviations, power=errors[best] or 1)
+                uncertainty = mapped(_physical(file[best]), float, deviations)
+            weights = _weights(file, index, science, data, graded=uncertainty is None)
+            extensions = Extensions(_parts(file, index, errors), science)
+            header = printable(file[index].header)
+    image = described(data, header, native={"fits extensions": extensions})
+    return replace(image, uncertainty=uncertainty, weights=weights)
+
+
+def _weights(
+    file: fits.HDUList, index: int, science: bool, data: np.ndarray, *, graded: bool
+) -> Array | None:
+    """0 where the file flags a pixel. A weight map is only ``graded`` if there are no errors."""
+    flags = fits_errors.flags_of(file, index, science)
+    maps = fits_errors.weights_of(file, index, science)
+    if not (flags or maps):
+        return None
+    weights = scratch(data.shape, np.float32)
+    weights[...] = 1
+    for i in *maps, *flags:
+        stated, lit, spoiled = _physical(file[i]), 0, 0
+
+        def factor(box: Any, i: int = i, stated: np.ndarray = stated) -> np.ndarray:
+            values = np.nan_to_num(stated[box], nan=i in flags, posinf=0)
+            if i in flags:
+                return np.ceil(values).astype(np.int64) & flags[i] == 0
+            return values.clip(0) if graded else values > 0
+
+        for box in pieces(data.shape):
+            has_light = np.nan_to_num(data[box]) != 0
+            lit += int(has_light.sum())
+            spoiled += int((has_light & (factor(box) == 0)).sum())
+        # Some programs write 1 for a good pixel, and some write an extension that they never fill.
+        if spoiled == lit or (file[i].name.upper().endswith("MASK") and spoiled > lit / 2):
+            note(
+                f"{file.filename()}: its {file[i].name} is not used, since it would leave out most "
+                "of the image; if it marks the good pixels, give it as --mask"
+            )
+            continue
+        for box in pieces(data.shape):
+            weights[box] *= factor(box)
+    return weights
 
 
 def _chosen(file: fits.HDUList, array: str | None) -> tuple[int, bool]:
@@ -61,19 +106,27 @@ def _chosen(file: fits.HDUList, array: str | None) -> tuple[int, bool]:
             check_declared(hdu.shape, float, "Q" * (len(hdu.shape) - 2) + "YX")
             images.append(i)
     names = [hdu.name for hdu in file]
-    keys = {names[i] if names[i] and names.count(names[i]) == 1 else str(i): i for i in images}
+    versions = [f"{hdu.name},{hdu.ver}" for hdu in file]
+
+    def label(i: int) -> str:
+        unique = (kind[i] for kind in (names, versions) if names[i] and kind.count(kind[i]) == 1)
+        return next(unique, str(i))
+
+    keys = {label(i): i for i in images}
     # By convention the science frame comes with error and quality frames beside it.
-    plain = [i for i in images if not is_auxiliary(file[i])]
+    plain = [i for i in images if not fits_errors.is_auxiliary(file[i])]
     science = [i for i in plain if names[i] == "SCI"] or plain
-    known = {str(i): i for i in images}
+    known = {name: i for i in reversed(images) for name in (str(i), label(i), versions[i])}
     if array is None and len(science) == 1:
         return science[0], True
-    index = known[array] if array in known else keys[choose(list(keys), array)]
+    wanted = (array or "").upper().replace(" ", "")
+    index = known[wanted] if wanted in known else keys[choose(list(keys), array)]
     return index, index in science and (names[index] == "SCI" or index == science[0])
 
 
-def _physical(hdu: Any, header: fits.Header) -> np.ndarray:
+def _physical(hdu: Any) -> np.ndarray:
     """BZERO + BSCALE · stored, and NaN for BLANK. Unsigned integers stay integers."""
+    header = hdu.header
     bits, zero, scale = header["BITPIX"], header.get("BZERO", 0), header.get("BSCALE", 1)
     blank = header.get("BLANK") if bits > 0 else None
     kind = np.dtype(f"{'f' if bits < 0 else 'u' if bits == 8 else 'i'}{abs(bits) // 8}")
@@ -92,24 +145,28 @@ def _physical(hdu: Any, header: fits.Header) -> np.ndarray:
     return data
 
 
-def _neighbours(file: fits.HDUList, index: int, without: Collection[int]) -> list[np.ndarray]:
-    """The bytes before and after one extension."""
+def _parts(
+    file: fits.HDUList, index: int, errors: dict[int, int | None]
+) -> list[np.ndarray | Errors | None]:
+    """Those of `Extensions`."""
     places = [hdu.fileinfo() for hdu in file]
-    spans = {i: (at["hdrLoc"], at["datLoc"] + at["datSpan"]) for i, at in enumerate(places)}
-    stream, end = places[0]["file"], spans[len(spans) - 1][1]
+    spans = [(at["hdrLoc"], at["datLoc"] + at["datSpan"]) for at in places]
+    stream, end = places[0]["file"], spans[-1][1]
     if end > 8 * MAX_SAMPLES:
         raise ValueError(f"it declares {end} bytes; the limit is 2³⁵ values")
-    parts = []
-    for side in range(index), range(index + 1, len(spans)):
-        kept = [spans[i] for i in side if i not in without]
-        parts.append(room := scratch([sum(stop - start for start, stop in kept)], np.uint8))
-        for start, stop in kept:
-            stream.seek(start)
-            copy, room = room[: stop - start], room[stop - start :]
-            for (span,) in pieces(copy.shape):
-                if len(chunk := stream.read(span.stop - span.start)) < span.stop - span.start:
-                    raise ValueError("it is truncated inside an extension")
-                copy[span] = np.frombuffer(chunk, np.uint8)
+    copied = {i: span for i, span in enumerate(spans) if i != index and i not in errors}
+    room = scratch([sum(stop - start for start, stop in copied.values())], np.uint8)
+    parts: list[np.ndarray | Errors | None] = [None] * len(spans)
+    for i, power in errors.items():
+        parts[i] = Errors(printable(file[i].header), power)
+    for i, (start, stop) in copied.items():
+        stream.seek(start)
+        copy, room = room[: stop - start], room[stop - start :]
+        for (span,) in pieces(copy.shape):
+            if len(chunk := stream.read(span.stop - span.start)) < span.stop - span.start:
+                raise ValueError("it is truncated inside an extension")
+            copy[span] = np.frombuffer(chunk, np.uint8)
+        parts[i] = copy
     stream.seek(end)
     # Astropy stops in silence at a header that is not whole.
     if (rest := stream.read(8)) and b"XTENSION".startswith(rest):
@@ -121,29 +178,52 @@ def write(path: Path, image: Image, name: str) -> None:
     meta, suffix = image.metadata, Path(name).suffix.lower()
     if "fits header" not in meta.native:
         image = image.arranged("QTZCSYX" if image.rows == "Y" else "QTYCSZX")
-    empty = np.empty(0, np.uint8)
-    before, after, science = meta.native.get("fits neighbours", Neighbours(empty, empty))
+    parts, science = meta.native.get("fits extensions", Extensions([None]))
     checksum = any(card in meta.native.get("fits header", ()) for card in ("CHECKSUM", "DATASUM"))
-    data, header = stored(image.data), header_for(image)
+    header = header_for(image)
+    has_room = any(isinstance(part, Errors) and part.power for part in parts)
+    if image.uncertainty is not None and not has_room:
+        parts = [*parts, Errors(fits_errors.error_header(header, science), 1)]
     # Compressed without the usual rounding of floats.
     packed = partial(fits.CompImageHDU, compression_type="GZIP_2", quantize_level=0)
     extension = packed if suffix == ".fz" else fits.ImageHDU
-    own = (extension if len(before) or suffix == ".fz" else fits.PrimaryHDU)(data, header)
-    hdus = fits.HDUList([own] if isinstance(own, fits.PrimaryHDU) else [fits.PrimaryHDU(), own])
-    if image.uncertainty is not None:
-        errors = stored(mapped(image.uncertainty, np.promote_types(data.dtype, "f4"), np.asarray))
-        hdus.append(extension(errors, error_header(header, science)))
-    if len(after):
-        hdus[0].header.set("EXTEND", True, after=f"NAXIS{hdus[0].header['NAXIS'] or ''}")
-    if not (len(before) or len(after) or suffix in _WRAPPERS):
-        hdus.writeto(path, output_verify="silentfix+ignore", checksum=checksum)
+
+    def hdus(part: Errors | None, first: bool) -> fits.HDUList:
+        if part is not None:
+            values = stored(_errors(image, part.power))
+            return fits.HDUList([fits.PrimaryHDU(), extension(values, for_new_values(part.header))])
+        if not first or suffix == ".fz":
+            return fits.HDUList([fits.PrimaryHDU(), extension(stored(image.data), header)])
+        primary = fits.PrimaryHDU(stored(image.data), header)
+        if len(parts) > 1:
+            primary.header.set("EXTEND", True, after=f"NAXIS{primary.header['NAXIS']}")
+        return fits.HDUList([primary])
+
+    options = {"output_verify": "silentfix+ignore", "checksum": checksum}
+    if len(parts) == 1 and suffix not in _WRAPPERS:
+        hdus(None, first=True).writeto(path, **options)
         return
-    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
-        hdus.writeto(
-            alone := Path(folder, "own"), output_verify="silentfix+ignore", checksum=checksum
-        )
-        with alone.open("rb") as own, _WRAPPERS.get(suffix, open)(path, "wb") as file:
-            own.seek(len(hdus[0].header.tostring()) if len(before) else 0)
-            write_values(before, file)
-            shutil.copyfileobj(own, file)
-            write_values(after, file)
+    with _WRAPPERS.get(suffix, open)(path, "wb") as file:
+        for i, part in enumerate(parts):
+            if isinstance(part, np.ndarray):
+                write_values(part, file)
+            else:
+                _append(file, hdus(part, first=i == 0), path.parent, options, whole=i == 0)
+
+
+def _errors(image: Image, power: int | None) -> Array:
+    dtype = np.promote_types(image.data.dtype, np.float32)
+    if image.uncertainty is None or power is None:
+        return mapped(np.broadcast_to(np.nan, image.data.shape), dtype, np.asarray)
+    return mapped(image.uncertainty, dtype, partial(fits_errors.stated_errors, power=power))
+
+
+def _append(
+    file: IO[bytes], hdus: fits.HDUList, folder: Path, options: dict[str, Any], *, whole: bool
+) -> None:
+    """Astropy writes only whole files, so an extension comes after an empty primary header."""
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as temporary:
+        hdus.writeto(alone := Path(temporary, "part"), **options)
+        with alone.open("rb") as written:
+            written.seek(0 if whole else len(hdus[0].header.tostring()))
+            shutil.copyfileobj(written, file)

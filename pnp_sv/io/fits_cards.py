@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 import numpy as np
-from astropy.io.fits import Header
+from astropy.io.fits import Card, Header
 from astropy.wcs import WCS
 
 from pnp_sv.io.image import Image, recorded
@@ -22,6 +22,8 @@ _CARDS = {
 }
 # Cards that describe the stored values, and would be wrong for the new ones.
 _STALE = ("BZERO", "BSCALE", "BLANK", "DATAMIN", "DATAMAX", "CHECKSUM", "DATASUM")
+# The cards of a WCS that give its scale. Tables of distortion lie in other extensions.
+_LINEAR = re.compile(r"C(DELT|ROTA|UNIT)[12]|(CD|PC)[12]_[12]")
 _AXES, _RECORD = "PNPAXES", "PNPMETA"
 
 
@@ -37,12 +39,34 @@ def described(data: Array, header: Header, axes: str | None = None, **given: Any
     return recorded(data, axes or _axes(header, data.shape), metadata, record)
 
 
+def printable(header: Header) -> Header:
+    """A copy with spaces for tabs and the like, which programs write though FITS forbids them."""
+    # A card's public image is verified first, and that refuses such characters.
+    images = (card._image if card._image and not card._modified else None for card in header.cards)
+    return Header(
+        [
+            Card.fromstring(re.sub("[^ -~]", " ", image)) if image else card
+            for card, image in zip(header.cards, images, strict=True)
+        ],
+        copy=True,
+    )
+
+
+def for_new_values(header: Header) -> Header:
+    """A copy without the cards that describe the stored values."""
+    header = header.copy()
+    for card in _STALE:
+        header.remove(card, ignore_missing=True, remove_all=True)
+    return header
+
+
 def _axes(header: Header, shape: tuple[int, ...]) -> str:
     """Three planes are colour, as stacking programs save it, unless a card says what they are."""
     if len(str(header.get(_AXES, ""))) == len(shape):
         return header[_AXES]
     third = str(header.get("CTYPE3", "")).strip().upper()
-    if shape[:-2] == (3,) and third in ("", "RGB") and "DET_YX0" not in header:
+    psf_library = "DET_YX0" in header or "NXPSFS" in header
+    if shape[:-2] == (3,) and third in ("", "RGB") and not psf_library:
         return "SYX"
     return "Q" * (len(shape) - 2) + "YX"
 
@@ -53,6 +77,7 @@ def _stated(header: Header, rows: int) -> dict[str, Any]:
     return {
         "pixel_size": pair(positive(header.get("YPIXSZ")), positive(header.get("XPIXSZ"))),
         "sky_scale": _wcs_scale(header) or pair(scale, scale),
+        "white": positive(header.get("SATURATE")) if header.get("BITPIX", 0) > 0 else None,
         "row_order": order if order in ("top-down", "bottom-up") else None,
         "mosaic": _mosaic(header, rows if order == "bottom-up" else None),
     }
@@ -61,9 +86,12 @@ def _stated(header: Header, rows: int) -> dict[str, Any]:
 def _wcs_scale(header: Header) -> tuple[float, float] | None:
     if not any(name in header for name in ("CDELT1", "CD1_1", "CD1_2", "PC1_1")):
         return None
+    linear = {card: header[card] for card in header if _LINEAR.fullmatch(card)}
+    # At the reference point, every projection has the scale of the tangent plane.
+    linear |= {card: f"{str(header.get(card))[:5]}TAN" for card in ("CTYPE1", "CTYPE2")}
     try:
         with warnings.catch_warnings(action="ignore"):
-            across, down = WCS(header, naxis=2).celestial.proj_plane_pixel_scales()
+            across, down = WCS(Header(linear), naxis=2).celestial.proj_plane_pixel_scales()
         return pair(positive(down.to_value("arcsec")), positive(across.to_value("arcsec")))
     except (ValueError, LookupError, MemoryError):  # No usable WCS. Its cards are still kept.
         return None
@@ -88,12 +116,12 @@ def _as_stored(pattern: str, offset: list[int], upturned_rows: int | None) -> st
 def header_for(image: Image) -> Header:
     """The input's header, with the cards rewritten whose subject has changed."""
     meta, rows = image.metadata, image.data.shape[-2]
-    header = meta.native.get("fits header", Header()).copy()
+    header = for_new_values(meta.native.get("fits header", Header()))
     before = _stated(header, rows)
     if before["row_order"] != meta.row_order:
         before["mosaic"] = ""
     changed = {name for name in _CARDS if before[name] != getattr(meta, name)}
-    for card in *_STALE, _AXES, _RECORD, *(card for name in changed for card in _CARDS[name]):
+    for card in _AXES, _RECORD, *(card for name in changed for card in _CARDS[name]):
         header.remove(card, ignore_missing=True, remove_all=True)
     if "pixel_size" in changed and meta.pixel_size:
         header["YPIXSZ"], header["XPIXSZ"] = meta.pixel_size

@@ -1,7 +1,7 @@
 """An image with what its file said about it, and the limits on what a file may declare."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from pnp_sv.channels import channels_last
 from pnp_sv.io.colour import LINEAR, SRGB, Curve, tabulated
-from pnp_sv.io.lazy import Array, Box, flipped, part, with_last_axis
+from pnp_sv.io.lazy import Array, Box, flipped, part, pieces, with_last_axis
 from pnp_sv.io.metadata import FIELDS, Metadata, pair
 
 #: The side of the largest square plane, and of the largest that is restored block by block.
@@ -39,7 +39,8 @@ class Image:
     ``metadata`` says of channels or planes that the data do not have is dropped.
 
     ``uncertainty`` has the standard deviation of each value: a FITS file's own, or a result's.
-    A copy with other ``data`` does not inherit it.
+    A copy with other ``data`` does not inherit it. ``weights`` has the trust that the file puts in
+    each value, and is 0 where it flags one as bad.
 
     In the view that `as_volumes` gives, ``depth`` names an axis that is part of each "plane".
     """
@@ -49,6 +50,7 @@ class Image:
     metadata: Metadata = field(default_factory=Metadata)
     depth: str = field(default="", kw_only=True)
     uncertainty: Any = field(default=None, kw_only=True)
+    weights: Any = field(default=None, kw_only=True)
     # The data and the uncertainty that came together, which `dataclasses.replace` hands on.
     _pair: tuple[Any, Any] | None = field(default=None, kw_only=True, repr=False, compare=False)
 
@@ -57,6 +59,8 @@ class Image:
             object.__setattr__(self, "uncertainty", None)
         together = None if self.uncertainty is None else (self.data, self.uncertainty)
         object.__setattr__(self, "_pair", together)
+        if self.weights is not None and self.weights.shape != self.data.shape:
+            object.__setattr__(self, "weights", None)
         known = self.axes.replace("Q", "")
         valid = len(set(known)) == len(known) and set(known) <= set(AXES)
         if not valid or len(self.axes) != self.data.ndim or {self.rows, "X"} - set(known):
@@ -191,9 +195,22 @@ class Image:
             return values.astype(np.promote_types(values.dtype, np.float32))
         return self.white * curve.decode(values / self.white)
 
-    def opaque(self, index: Index, box: Box = WHOLE) -> Any:
-        """Which pixels of that part were measured: all but the transparent ones."""
-        return self.size("S") == self.colours or self.plane(index)[self.colours, *box] != 0
+    def trust(self, index: Index, box: Box = WHOLE) -> Any:
+        """The file's weights for that part. They are 0 for transparent and for flagged pixels."""
+        opaque = self.size("S") == self.colours or self.plane(index)[self.colours, *box] != 0
+        if self.weights is None:
+            return opaque
+        return opaque * self.stacked(self.weights)[*index, : self.colours, *box]
+
+    def measured(self, index: Index, box: Box = WHOLE) -> Any:
+        """Which pixels of that part have any `trust`."""
+        return self.trust(index, box) > 0
+
+    def flagged_count(self) -> int:
+        """How many values have a weight of 0."""
+        if self.weights is None:
+            return 0
+        return sum(int(np.sum(self.weights[box] == 0)) for box in pieces(self.data.shape))
 
     def arranged(self, order: str) -> "Image":
         """A view with the axes sorted as in ``order``."""
@@ -204,7 +221,7 @@ class Image:
 
     def transposed(self, permutation: Sequence[int]) -> "Image":
         axes = "".join(self.axes[i] for i in permutation)
-        return self._viewed(lambda array: array.transpose(permutation), axes)
+        return self._with_axes(lambda array: array.transpose(permutation), axes)
 
     def in_row_order(self, order: str | None) -> "Image":
         """A view turned upside down, if its file states the opposite `Metadata.row_order`."""
@@ -212,25 +229,28 @@ class Image:
             return self
         if self.metadata.mosaic:
             raise ValueError(f"got mosaics whose rows run both ways; make all {order}")
-        turn = partial(flipped, axis=self.axes.index(self.rows))
-        errors = None if self.uncertainty is None else turn(self.uncertainty)
-        metadata = replace(self.metadata, row_order=order)
-        return replace(self, data=turn(self.data), metadata=metadata, uncertainty=errors)
+        turned = self.viewed(partial(flipped, axis=self.axes.index(self.rows)))
+        return replace(turned, metadata=replace(self.metadata, row_order=order))
 
     def including(self, axis: str) -> "Image":
         """A view that has this axis, if only of length 1."""
-        return self if axis in self.axes else self._viewed(with_last_axis, self.axes + axis)
+        return self if axis in self.axes else self._with_axes(with_last_axis, self.axes + axis)
 
     def record(self, without: Collection[str] = ()) -> dict[str, Any]:
         """The layout and the `Metadata.record`, for a writer to keep beside the values."""
         return {"axes": self.axes, "shape": self.data.shape, **self.metadata.record(without)}
 
-    def _viewed(self, view: Any, axes: str) -> "Image":
+    def viewed(self, view: Callable[[Any], Any], **changes: Any) -> "Image":
+        """With one ``view`` of the data, of their uncertainty and of their weights."""
+        arrays = {name: getattr(self, name) for name in ("data", "uncertainty", "weights")}
+        views = {name: view(array) for name, array in arrays.items() if array is not None}
+        return replace(self, _pair=None, **views, **changes)
+
+    def _with_axes(self, view: Callable[[Any], Any], axes: str) -> "Image":
         meta = self.metadata
         if meta.stamps is not None:
             meta = replace(meta, stamps=view(meta.stamps))
-        errors = None if self.uncertainty is None else view(self.uncertainty)
-        return Image(view(self.data), axes, meta, depth=self.depth, uncertainty=errors)
+        return self.viewed(view, axes=axes, metadata=meta)
 
 
 def recorded(data: Array, axes: str, stated: Metadata, record: Mapping[str, Any]) -> Image:

@@ -1,14 +1,16 @@
 """What ImageJ keeps in a TIFF: fields of text, labels and colour tables."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pnp_sv.io.colour import display, tables_of
 from pnp_sv.io.image import Image
-from pnp_sv.io.metadata import pair, positive
+from pnp_sv.io.metadata import magnitude, pair, positive
 from pnp_sv.io.units import MICROMETRES, SECONDS
+from pnp_sv.notes import note
 
 #: The `Metadata` fields that it has a place for.
 MAPPED = {"pixel_size", "z_step", "time_step"}
@@ -25,11 +27,19 @@ def read(given: dict[str, Any], resolution: tuple[float, float] | None) -> dict[
     tables = np.reshape(given.get("LUTs", np.empty(0, np.uint8)), (-1, 3, 256))
     return {
         "pixel_size": pair(positive(height, down), positive(width, across)),
-        "z_step": positive(kept.get("spacing"), deep),
+        "z_step": magnitude(kept.get("spacing"), deep),
         "time_step": positive(kept.get("finterval"), time),
         "native": {"imagej": (kept, resolution)},
         **display(list(tables)),
     }
+
+
+def implied_step(given: dict[str, Any], path: Path) -> float | None:
+    """ImageJ leaves a stack's ``spacing`` out where it is 1 unit. This is that step, in µm."""
+    if "spacing" in given or (step := _units(given)[2]) is None:
+        return None
+    note(f"{path} is an ImageJ stack with no spacing, which means a Z step of {step:g} µm")
+    return float(step)
 
 
 def holds(image: Image) -> bool:
@@ -62,6 +72,8 @@ def options(image: Image, origins: np.ndarray) -> dict[str, Any]:
             fields[key] = positive(step, 1 / unit)
         elif unit:
             fields.pop(key, None)
+    if deep and not meta.z_step and image.size("Z") > 1:
+        fields["zunit"] = "pixel"  # With a length as its unit, no spacing would mean 1.
 
     described = {k: _escaped(v) for k, v in fields.items() if k.islower() and isinstance(v, str)}
     fields |= described | {"axes": image.axes}

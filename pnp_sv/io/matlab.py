@@ -103,6 +103,12 @@ def _chosen(
     names = [name for name, shape in numbers.items() if min(shape) > 1 or name == wanted]
     counts = {name: math.prod(s) for name, s in cells.items() if 0 < math.prod(s) <= _MOST_CELLS}
     name = (wanted or "").partition("{")[0]
+    for large in cells.keys() - counts.keys():
+        if math.prod(cells[large]) and (large == name or not (wanted or names or counts)):
+            raise ValueError(
+                f"its cell array {large} has {math.prod(cells[large])} cells, and the limit is "
+                f"{_MOST_CELLS}; save them as one numeric array"
+            )
     if name in counts and wanted != name:
         members = _members(name, counts[name])
         return name, members.index(choose(members, wanted))

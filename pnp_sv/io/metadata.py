@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from pnp_sv.io.exif import without_position
+
 #: When and where a plane was taken: seconds from the start, and the stage's position in µm.
 STAMP = np.dtype([("time", float), ("z", float), ("y", float), ("x", float)])
 
@@ -23,9 +25,13 @@ class Metadata:
     Attributes:
         pixel_size: A pixel's height and width, at the sample or on the sensor.
         sky_scale: The same as angles on the sky.
+        z_direction: ``"inward"`` if a stack runs from the coverslip into the specimen, or
+            ``"outward"`` if it runs towards the coverslip.
         dpi: The print resolution across and down, which says nothing about the optics.
         stamps: An array of `STAMP` with the axes of the data, of length 1 within a plane. What is
             not known is NaN.
+        modes: How each channel was acquired, such as ``"wide-field"``, ``"confocal"``,
+            ``"two-photon"``, ``"STED"`` or ``"transmitted light"``.
         pinholes: Diameters as the instrument states them, in its own image plane.
         immersion: The refractive index that the objective is immersed in.
         mosaic: The colour filters of a square tile, row by row from the array's first pixel.
@@ -46,11 +52,13 @@ class Metadata:
     pixel_size: tuple[float, float] | None = _about("pixel size", "µm")
     sky_scale: tuple[float, float] | None = _about("sky scale", "arcsec")
     z_step: float | None = _about("Z step", "µm")
+    z_direction: str | None = _about("Z direction")
     time_step: float | None = _about("time step", "s")
     dpi: tuple[float, float] | None = _about("print resolution", "dpi")
     stamps: np.ndarray | None = _about("planes' times and positions")
 
     channel_names: tuple[str, ...] | None = _about("channel names", each=True)
+    modes: tuple[str | None, ...] | None = _about("acquisition modes", each=True)
     excitations: Numbers | None = _about("excitation wavelengths", "µm", each=True)
     emissions: Numbers | None = _about("emission wavelengths", "µm", each=True)
     pinholes: Numbers | None = _about("pinhole diameters", "µm", each=True)
@@ -82,7 +90,10 @@ class Metadata:
 
     def record(self, without: Collection[str] = ()) -> dict[str, Any]:
         """Values that fit JSON, for the fields that a format has no place of its own for."""
-        return {k: _plain(v) for k, v in self.stated().items() if k not in without}
+        stated = self.stated()
+        if self.exif:  # A private tag would hide a place from the programs that remove it.
+            stated["exif"] = without_position(self.exif)
+        return {k: _plain(v) for k, v in stated.items() if k not in without}
 
     def completed(self, record: Mapping[str, Any]) -> Self:
         """With a `record` filling in what is not stated."""
@@ -131,6 +142,11 @@ def positive(value: Any, unit: float | None = 1.0) -> float | None:
     except (TypeError, ValueError):
         return None
     return float(f"{number:.15g}") if 0 < number < np.inf else None
+
+
+def magnitude(value: Any, unit: float | None = 1.0) -> float | None:
+    """The same for a step, whose sign only says in which order the planes were taken."""
+    return positive(value, unit) or positive(value, unit and -unit)
 
 
 def pair(down: float | None, across: float | None) -> tuple[float, float] | None:

@@ -2,13 +2,15 @@
 
 import math
 import re
+from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, fromstring, tostring
 
 import numpy as np
 
 from pnp_sv.io.image import Image
-from pnp_sv.io.metadata import STAMP, each, pair, positive, stamps
+from pnp_sv.io.metadata import STAMP, each, magnitude, pair, positive, stamps
+from pnp_sv.io.microscopy import acquisition_mode, immersion_index, mode_of, z_direction
 from pnp_sv.io.units import MICROMETRES, SECONDS
 
 #: OME has three axes of planes. Any other stacks are folded into time, by its Modulo annotation.
@@ -28,7 +30,8 @@ _LENGTHS = {
 }
 _PLANE = {"time": "DeltaT", "z": "PositionZ", "y": "PositionY", "x": "PositionX"}
 # Attributes that only OME has, and that still hold for the result.
-_KEPT = ("Fluor", "AcquisitionMode", "ContrastMethod", "IlluminationType", "NDFilter")
+_OF_THE_MODE = "AcquisitionMode", "ContrastMethod", "IlluminationType"
+_KEPT = ("Fluor", "NDFilter", *_OF_THE_MODE)
 
 
 def other_files(xml: str) -> list[str]:
@@ -38,10 +41,14 @@ def other_files(xml: str) -> list[str]:
     return list(dict.fromkeys(filter(None, (element.get("FileName") for element in named))))
 
 
-def read(xml: str, index: int, axes: str, shape: tuple[int, ...]) -> dict[str, Any]:
-    """The `Metadata` fields of one image, which is read with these ``axes`` and this ``shape``."""
+def read(xml: str, folder: Path, index: int, axes: str, shape: tuple[int, ...]) -> dict[str, Any]:
+    """The `Metadata` fields of one image, which is read with these ``axes`` and this ``shape``.
+
+    The ``index`` counts only the images that have planes, in this file or in the ``folder``.
+    """
     root = fromstring(xml)
     images = root.findall("{*}Image")
+    images = [image for image in images if _has_planes(image, root, folder)] or images
     if index >= len(images) or (pixels := images[index].find("{*}Pixels")) is None:
         return {"native": {"ome": {}}}
     image, channels = images[index], pixels.findall("{*}Channel")
@@ -52,19 +59,39 @@ def read(xml: str, index: int, axes: str, shape: tuple[int, ...]) -> dict[str, A
     down, across, deep = (_length(pixels, f"PhysicalSize{axis}", "µm") for axis in "YXZ")
     native = {"Name": image.get("Name"), "AcquisitionDate": image.findtext("{*}AcquisitionDate")}
     kept = [{name: c.get(name) for name in _KEPT} for c in channels]
+    places = _stamps(pixels, axes, shape)
+    medium = immersion_index(settings.get("Medium"), objective.get("Immersion"))
     return {
         "pixel_size": pair(down, across),
         "z_step": deep,
+        "z_direction": _direction(places, axes),
+        "modes": each(mode_of(*map(channel.get, _OF_THE_MODE)) for channel in channels),
         "time_step": positive(_value(pixels, "TimeIncrement", "s", SECONDS)),
-        "stamps": _stamps(pixels, axes, shape),
+        "stamps": places,
         "channel_names": each(channel.get("Name", "") for channel in channels),
         "colours": each(_colour(channel.get("Color")) for channel in channels),
         **{k: each(_length(c, *attribute) for c in channels) for k, attribute in _LENGTHS.items()},
         "na": positive(objective.get("LensNA")),
         "magnification": positive(objective.get("NominalMagnification")),
-        "immersion": positive(settings.get("RefractiveIndex")),
+        "immersion": positive(settings.get("RefractiveIndex")) or medium,
         "native": {"ome": native | {"channels": kept}},
     }
+
+
+def _has_planes(image: Element, root: Element, folder: Path) -> bool:
+    files = (planes.find("{*}UUID") for planes in image.iterfind("{*}Pixels/{*}TiffData"))
+    return any(
+        file is None
+        or file.text == root.get("UUID")
+        or (folder / file.get("FileName", "")).is_file()
+        for file in files
+    )
+
+
+def _direction(places: np.ndarray | None, axes: str) -> str | None:
+    if places is None or "Z" not in axes:
+        return None
+    return z_direction(places["z"][*(slice(None) if axis == "Z" else 0 for axis in axes)])
 
 
 def _attributes(element: Element | None) -> dict[str, str]:
@@ -76,7 +103,7 @@ def _value(element: Element, name: str, unit: str, units: dict[str, float]) -> f
 
 
 def _length(element: Element, name: str, unit: str) -> float | None:
-    return positive(_value(element, name, unit, MICROMETRES))
+    return magnitude(_value(element, name, unit, MICROMETRES))
 
 
 def _colour(packed: str | None) -> str | None:
@@ -160,6 +187,9 @@ def _channel(image: Image, index: int) -> dict[str, Any]:
     kept = meta.native.get("ome", {}).get("channels", [])
     given = dict(kept[index]) if len(kept) == image.size("C") else {}
     given |= {"ID": f"Channel:0:{index}", "SamplesPerPixel": image.size("S")}
+    if meta.modes and mode_of(*map(given.get, _OF_THE_MODE)) != meta.modes[index]:
+        given |= dict.fromkeys(_OF_THE_MODE)
+        given["AcquisitionMode"] = acquisition_mode(meta.modes[index])
     given["Name"] = (meta.channel_names and meta.channel_names[index]) or None
     for name, (attribute, unit) in _LENGTHS.items():
         if values := getattr(meta, name):

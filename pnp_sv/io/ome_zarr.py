@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pnp_sv.io.image import Image, check_declared, choose, guess_axes, recorded
+from pnp_sv.io.image import Image, check_declared, choose, guess_axes, known_axes, recorded
 from pnp_sv.io.lazy import Box, LazyArray, pieces
 from pnp_sv.io.metadata import Metadata, each, pair, positive
 from pnp_sv.io.units import MICROMETRES, SECONDS
@@ -17,6 +17,7 @@ _CHUNK, _LARGEST_CHUNK_BYTES = 1024, 2**31
 _TOP_OF_PYRAMID = 256
 _ORDER, _TYPES = "TCZYX", {"T": "time", "C": "channel"}
 _OWN = "pnp_sv"
+_VERSIONS = "0.1", "0.2", "0.3", "0.4", "0.5"
 
 
 def is_store(path: Path) -> bool:
@@ -27,13 +28,14 @@ def read(path: Path, array: str | None, large: bool = False) -> Image:
     import zarr  # Here, since it takes long to import and most files are of other kinds.
 
     node: Any = zarr.open(path.absolute(), mode="r")
-    if isinstance(node, zarr.Group) and (array or "multiscales" not in _ome(node)):
+    level = array if array in _levels(node) else None
+    if isinstance(node, zarr.Group) and not level and (array or "multiscales" not in _ome(node)):
         node = node[choose(sorted(name for name in node if name != "OME"), array)]
     record = node.attrs.get(_OWN, {})
     if isinstance(node, zarr.Array):
-        axes, metadata = guess_axes(node.shape), Metadata()
+        axes, metadata = _named_axes(node) or guess_axes(node.shape), Metadata()
     elif "multiscales" in _ome(node):
-        node, axes, metadata = _full_resolution(node)
+        node, axes, metadata = _level(node, level)
     else:
         raise ValueError("it holds a group of images; name the folder of one of them")
 
@@ -49,16 +51,38 @@ def _ome(group: Any) -> Any:
     return group.attrs.get("ome", group.attrs)
 
 
-def _full_resolution(group: Any) -> tuple[Any, str, Metadata]:
+def _levels(node: Any) -> list[str]:
+    """The names of the levels of an image's pyramid, from the finest."""
+    return [level["path"] for s in _ome(node).get("multiscales", [])[:1] for level in s["datasets"]]
+
+
+def _named_axes(array: Any) -> str | None:
+    """Those of a bare array, if it names its dimensions as Zarr 3 or xarray does."""
+    names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
+    letters = known_axes([str(name).upper() for name in names or ()])
+    return letters if {"Y", "X"} <= set(letters) else None
+
+
+def _level(group: Any, name: str | None) -> tuple[Any, str, Metadata]:
+    """One level of the pyramid, by default the finest."""
     ome = _ome(group)
     scales = ome["multiscales"][0]
-    data = group[scales["datasets"][0]["path"]]
-    listed = scales.get("axes", _ORDER.lower()[-data.ndim :])
+    version = str(ome.get("version", scales.get("version", _VERSIONS[0])))
+    level = scales["datasets"][_levels(group).index(name) if name else 0]
+    data = group[level["path"]]
+    # The first two versions name no axes, and always have five.
+    listed = scales.get("axes", _ORDER.lower())
+    if version not in _VERSIONS or len(listed) != data.ndim:
+        cause = "does not name its axes" if version in _VERSIONS else f"is of version {version}"
+        raise ValueError(
+            f"its OME-Zarr description {cause}, and we read {_VERSIONS[0]} to {_VERSIONS[-1]}; "
+            f"name its folder {level['path']} instead, and give --axes and --voxel-size"
+        )
     described = [{"name": axis} if isinstance(axis, str) else axis for axis in listed]
     axes = _letters(described)
 
     scale, shift = np.ones(data.ndim), np.zeros(data.ndim)
-    for owner in scales["datasets"][0], scales:
+    for owner in level, scales:
         for step in owner.get("coordinateTransformations", []):
             factor = step.get("scale", 1)
             scale, shift = scale * factor, shift * factor + step.get("translation", 0)

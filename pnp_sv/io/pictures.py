@@ -47,12 +47,13 @@ def read(path: Path, array: str | None) -> Image:
         {"srgb": True} if "srgb" in info and not icc else encoding(icc, exif, info.get("gamma"))
     )
     has_dpi = "dpi" in info and not record.keys() & {"pixel_size", "dpi"}
+    shown = {"photograph": picture.format in ("JPEG", "MPO", "WEBP")}  # These never hold counts.
     metadata = Metadata(
         dpi=(float(info["dpi"][0]), float(info["dpi"][1])) if has_dpi else None,
         icc_profile=icc,
         exif=exif,
         history=tuple(comment.splitlines()),
-        native={"png": text, "gamma": info.get("gamma"), "xmp": info.get("xmp")},
+        native={"png": text, "gamma": info.get("gamma"), "xmp": info.get("xmp")} | shown,
         **declared,
     )
     return recorded(data, "YXS"[: data.ndim], metadata, record)

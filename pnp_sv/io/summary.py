@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pnp_sv.io.exif import position
 from pnp_sv.io.image import Image
 from pnp_sv.io.metadata import FIELDS
 
@@ -19,6 +20,10 @@ def summary(image: Image) -> Iterator[tuple[str, str]]:
     yield "type", image.data.dtype.name
     if image.uncertainty is not None:
         yield "uncertainty", "yes"
+    if image.weights is not None:
+        yield "flagged pixels", str(image.flagged_count())
+    if place := position(image.metadata.exif):
+        yield "GPS position", place
     for name, value in image.metadata.stated().items():
         about = FIELDS[name]
         if name == "stamps":

@@ -12,20 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import PIL.Image
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from pnp_sv.io import imagej, lazy, ome_xml
-from pnp_sv.io.colour import display, encoding, exif_tags, tables_of
+from pnp_sv.io import exif, imagej, lazy, ome_xml
+from pnp_sv.io.colour import display, encoding, tables_of
 from pnp_sv.io.image import Image, check_declared, choose, known_axes, recorded
 from pnp_sv.io.lazy import Box, LazyArray, scratch, write_values
 from pnp_sv.io.metadata import Metadata
 
 # A resolution tag that makes pixels larger than this, in µm, is meant for a printer.
 _LARGEST_SENSOR_PIXEL = 30
-# Make, model, date, artist and copyright: the texts that EXIF shares with TIFF.
-_EXIF_TEXTS, _ORIENTATION = (271, 272, 306, 315, 33432), 274
+# Beyond this many bytes of values, a file is a BigTIFF, for which we write no EXIF directories.
+_LARGEST_CLASSIC = 2**32 - 2**25
 _OWN_TAG = 65123  # In the range that TIFF leaves for private use. It holds JSON.
 _PLAIN = "generic", "uniform", "shaped"  # The kinds of series that no instrument's software made.
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,)
@@ -43,7 +42,11 @@ def read(path: Path, array: str | None, large: bool = False) -> Image:
         data, record = _values(series), json.loads(page.tags.valueof(_OWN_TAG, "{}"))
         fields, table = _fields(file, page, record), _table(page)
         if file.is_ome:
-            fields |= _known(ome_xml.read(file.ome_metadata, int(index), axes, series.shape))
+            ome = ome_xml.read(file.ome_metadata, path.parent, int(index), axes, series.shape)
+            # Our record has the fields that OME can only hint at.
+            fields |= {name: value for name, value in _known(ome).items() if name not in record}
+        if file.is_imagej and not record and "Z" in axes and "z_step" not in fields:
+            fields["z_step"] = imagej.implied_step(file.imagej_metadata, path)
 
     inverted = page.photometric == PHOTOMETRIC.MINISWHITE
     # An instrument's values are measurements, whatever their display.
@@ -169,14 +172,12 @@ def _unmultiplied(image: Image, page: Any) -> Image:
 
 def _fields(file: Any, page: Any, record: dict[str, Any]) -> dict[str, Any]:
     """The `Metadata` in the tags."""
-    exif = PIL.Image.Exif()
-    texts = {code: page.tags[code].value for code in _EXIF_TEXTS if code in page.tags}
-    exif.update({code: text.encode() for code, text in texts.items() if isinstance(text, str)})
-    if page.tags.valueof(_ORIENTATION, 1) != 1:
-        exif[_ORIENTATION] = int(page.tags[_ORIENTATION].value)
+    recorded_exif = bytes.fromhex(record.get("exif", ""))
+    tags = exif.read_from_tiff(Path(file.filehandle.path), page, recorded_exif)
     icc = page.tags.valueof(34675)
-    packed = None if "exif" in record or not exif else exif.tobytes()
-    fields: dict[str, Any] = {"icc_profile": icc, "exif": packed, **encoding(icc, None)}
+    # Our record states the encoding, which is linear if it says nothing.
+    declared = encoding(icc, None if record else tags)
+    fields: dict[str, Any] = {"icc_profile": icc, "exif": tags, **declared}
     if page.dtype.kind == "u" and page.bitspersample not in (8, 16, 32, 64):
         fields["white"] = 2**page.bitspersample - 1
 
@@ -222,11 +223,8 @@ def write(path: Path, image: Image, name: str) -> None:
             options["colormap"] = tables[0].astype(np.uint16) * 257
 
     tags: list[Any] = [(_OWN_TAG, "s", 0, json.dumps(image.record(mapped_fields)), True)]
-    exif = exif_tags(meta.exif)
-    # Pillow hands over the bytes of a text as Latin-1.
-    texts = {code: exif[code] for code in _EXIF_TEXTS if isinstance(exif.get(code), str)}
-    tags += [(code, "s", 0, text.encode("latin-1"), True) for code, text in texts.items()]
-    tags += [(_ORIENTATION, "H", 1, int(exif[_ORIENTATION]), True)] if _ORIENTATION in exif else []
+    classic = image.data.nbytes <= _LARGEST_CLASSIC
+    tags += [tag for tag in exif.tiff_tags(meta.exif) if classic or tag[1] != "I"]
     # tifffile lays out an empty file, into which the values then go piece by piece.
     offset, _ = tifffile.imwrite(
         path,
@@ -245,3 +243,6 @@ def write(path: Path, image: Image, name: str) -> None:
     with path.open("r+b") as file:
         file.seek(offset)
         write_values(image.data, file)
+    if meta.exif:
+        with tifffile.TiffFile(path) as written:
+            exif.append_directories(path, written.pages.first, meta.exif)

@@ -11,8 +11,11 @@ import numpy as np
 
 from pnp_sv.atomic import StrPath, atomic, claimed, located
 from pnp_sv.io import image as limits
+from pnp_sv.io.arrays import MOST_VALUES_AT_ONCE
+from pnp_sv.io.colour import LINEAR
+from pnp_sv.io.exif import position
 from pnp_sv.io.files import is_folder
-from pnp_sv.io.formats import MAT, NPY, ZARR, Format, format_of
+from pnp_sv.io.formats import FORMATS, MAT, NPY, TIFF, ZARR, Format, format_of
 from pnp_sv.io.image import Image, guess_axes
 from pnp_sv.io.lazy import mapped
 from pnp_sv.io.metadata import FIELDS
@@ -44,6 +47,8 @@ def check_writable(path: Path, image: Image, dtype: str | None = None) -> None:
         stored_axes(image)
     if kind is MAT and image.data.size * np.dtype(dtype or kind.dtypes[0]).itemsize >= 2**31:
         raise ValueError(f"{path} can hold at most 2 GiB an array; write TIFF or NPY")
+    if kind is FORMATS[".npz"] and image.data.size > MOST_VALUES_AT_ONCE:
+        raise ValueError(f"{path} can hold at most 2³¹ values; write TIFF, OME-Zarr or NPY")
     if not kind.streams and math.prod(image.shape) > limits.MAX_SIDE**2:
         raise ValueError(f"{path} cannot be written piece by piece; write TIFF, OME-Zarr or NPY")
     if not kind.alpha and image.size("S") in (2, 4):
@@ -55,8 +60,9 @@ def write_image(
 ) -> None:
     """Write an `Image`, or a bare array, in the format that the extension names.
 
-    Scientific formats get float32 in the image's own units. An integer ``dtype`` rounds, and
-    clipped pixels are counted in a message. The file appears whole or not at all.
+    Scientific formats get float32 in the image's own units, but a photograph in TIFF gets the full
+    scale of its type. An integer ``dtype`` rounds, and clipped pixels are counted in a message.
+    The file appears whole or not at all.
     """
     path = Path(path)
     if not isinstance(image, Image):
@@ -90,6 +96,8 @@ def _lost(image: Image, kind: Format) -> list[str]:
     }
     if "icc_profile" in held and "icc_profile" in kind.keeps:
         held.pop("curve", None)
+    if "exif" in kind.keeps and not (kind.picture or kind is TIFF) and position(meta.exif):
+        held["position"] = "GPS position"
     if "fits header" in meta.native:
         held["fits header"] = "FITS header"
     if image.uncertainty is not None:
@@ -103,13 +111,11 @@ def _converted(
     image: Image, kind: Format, dtype: str | None, path: Path, clipped: list[int]
 ) -> Image:
     """As each piece is written, the number of its ``clipped`` values is added to that list."""
-    scale, white = 1.0, image.white
-    if kind.picture:
-        dtype = dtype or ("uint8" if 1 < white <= 255 else kind.dtypes[-1])
-        scale = _picture_scale(image, np.iinfo(dtype).max)
-        if scale != 1:
-            logger.warning("%s holds the values times %.6g, to fit its integers", path, scale)
-    target = np.dtype(dtype or kind.dtypes[0])
+    scale, white = value_scale(image, path, dtype), image.white
+    target = _stored_type(image, kind, dtype)
+    if scale != 1:
+        reason = "to make white 1" if target.kind == "f" else "to fit its integers"
+        logger.warning("%s holds the values times %.6g, %s", path, scale, reason)
     black = image.metadata.black
     metadata = replace(image.metadata, white=white * scale, black=black and black * scale)
     if target == image.data.dtype and scale == 1:
@@ -126,6 +132,25 @@ def _converted(
 
     values = mapped(image.data, target, convert)
     return Image(values, image.axes, metadata, uncertainty=image.uncertainty)
+
+
+def value_scale(image: Image, path: Path, dtype: str | None) -> float:
+    """The factor on the values that are written. Measurements keep their units where they can.
+
+    A viewer shows a picture's white only at the full scale of its type, which is 1 for floats.
+    """
+    kind = format_of(path)
+    target = _stored_type(image, kind, dtype)
+    top = 1 if target.kind == "f" else np.iinfo(target).max
+    for_display = image.curve() is not LINEAR or image.metadata.native.get("photograph")
+    if (kind.picture or kind is TIFF) and for_display and image.white > 1:
+        return top / image.white
+    return _picture_scale(image, top) if kind.picture else 1.0
+
+
+def _stored_type(image: Image, kind: Format, dtype: str | None) -> np.dtype:
+    usual = "uint8" if 1 < image.white <= 255 else kind.dtypes[-1]
+    return np.dtype(dtype or (usual if kind.picture else kind.dtypes[0]))
 
 
 def _picture_scale(image: Image, top: int) -> float:

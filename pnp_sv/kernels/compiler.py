@@ -3,23 +3,24 @@
 import ctypes
 import hashlib
 import inspect
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, wraps
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
 import platformdirs
 import torch
-from llvmlite import __version__ as llvmlite_version
-from llvmlite import binding as llvm
 from torch import Tensor
 
 from pnp_sv.atomic import atomic
 from pnp_sv.kernels.language import TRACE, Index, Machine, Pointer, Trace, Value, shared_loop
+from pnp_sv.notes import note
 
 #: The annotations of a kernel's arguments: tensors of float32 and of int64, and one integer.
 Floats = Annotated[Pointer, "float"]
@@ -28,6 +29,17 @@ Integer = Value
 
 _COMPILING = threading.Lock()
 _ENABLED: ContextVar[bool] = ContextVar("enabled", default=True)
+_FAILED = threading.Event()
+# A kernel's result must be that of torch to within this share of its largest value.
+_TOLERANCE = 1e-4
+
+# GNU OpenMP's threads do not survive a fork, and a child that waited for them would hang.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
+class KernelError(RuntimeError):
+    """A kernel could not be compiled or loaded, and has not run. All kernels are now off."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,11 @@ class Kernel:
     write: Callable[..., None]
 
     def __call__(self, *arguments: Tensor | int | None, **constants: Any) -> None:
-        address, _ = _compiled(self.write, machine(), tuple(sorted(constants.items())))
+        try:
+            address, _ = _compiled(self.write, machine(), tuple(sorted(constants.items())))
+        except Exception as error:  # LLVM and the system refuse with errors of every kind.
+            _turn_off(error)
+            raise KernelError(str(error)) from error
         words = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
         # The first two words count the threads that have begun, and the tasks that are taken.
         block = (ctypes.c_int64 * (len(words) + 2))(0, 0, *words)
@@ -67,9 +83,51 @@ def serves(*tensors: Tensor) -> bool:
         and all(t.is_cpu and t.dtype == torch.float32 and t.numel() > 0 for t in tensors)
         and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         and not (torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu"))
-        and _ENABLED.get()
+        and switched_on()
+        and not _FAILED.is_set()
         and _team() is not None
     )
+
+
+def switched_on() -> bool:
+    """False under `torch_only`, and where the environment has ``PNP_SV_KERNELS=0``."""
+    return _ENABLED.get() and os.environ.get("PNP_SV_KERNELS") != "0"
+
+
+def first_use_check(compare: Callable[..., Iterator[tuple[Tensor, Tensor]]]) -> Callable[..., bool]:
+    """Decorates a function that yields results of some kernels, each with that of torch.
+
+    The decorated one runs it once in a process, and says whether they agree. If they do not, or if
+    anything fails, all kernels are turned off.
+    """
+
+    @cache
+    @wraps(compare)
+    def agrees(*arguments: Any) -> bool:
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                for result, expected in compare(*arguments):
+                    if not (result - expected).abs().max() < _TOLERANCE * expected.abs().max():
+                        raise KernelError("their results differ from those of torch")
+        except Exception as error:
+            _turn_off(error)
+            return False
+        return True
+
+    return agrees
+
+
+def trial_values(*shape: int) -> Tensor:
+    """Random ones for a check, which leave the user's generator alone."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def _turn_off(cause: Exception) -> None:
+    if not _FAILED.is_set():
+        _FAILED.set()
+        reason = str(cause).partition("\n")[0] or type(cause).__name__
+        note(f"the compiled kernels do not work here ({reason}), so torch's slower ones are used")
 
 
 @contextmanager
@@ -83,7 +141,14 @@ def torch_only() -> Iterator[None]:
 
 
 @cache
+def _llvm() -> Any:
+    """Loaded on first use, so that all else works on a machine where it cannot be."""
+    return import_module("llvmlite.binding")
+
+
+@cache
 def machine() -> Machine:
+    llvm = _llvm()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features()
@@ -98,7 +163,10 @@ def _team() -> Any:
 
     Threads of our own would compete with those, which go on spinning after each operation.
     """
-    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    try:
+        return ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
 
 
 @cache
@@ -106,7 +174,8 @@ def _compiled(
     write: Callable[..., None], target: Machine, constants: tuple[tuple[str, Any], ...]
 ) -> tuple[int, object]:
     """The kernel's address, and the engine that owns that memory."""
-    identity = _sources(), llvmlite_version, write.__module__, write.__name__, target, constants
+    llvm, version = _llvm(), import_module("llvmlite").__version__
+    identity = _sources(), version, write.__module__, write.__name__, target, constants
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     path = platformdirs.user_cache_path("pnp-sv") / "kernels" / name
     _keep_freed_memory()
@@ -166,6 +235,7 @@ def _instructions(write: Callable[..., None], target: Machine, constants: dict[s
 
 
 def _machine_code(instructions: str, target: Machine) -> bytes:
+    llvm = _llvm()
     module, processor = llvm.parse_assembly(instructions), _processor(target)
     module.triple, module.data_layout = processor.triple, str(processor.target_data)
     module.verify()
@@ -177,6 +247,7 @@ def _machine_code(instructions: str, target: Machine) -> bytes:
     return processor.emit_object(module)
 
 
-def _processor(target: Machine) -> llvm.TargetMachine:
+def _processor(target: Machine) -> Any:
+    llvm = _llvm()
     family = llvm.Target.from_triple(llvm.get_process_triple())
     return family.create_target_machine(target.name, target.features, opt=2, jit=True)

@@ -1,5 +1,7 @@
 """A network's convolution with its activation and its skip, by the fastest route there is."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pnp_sv.kernels import winograd
-from pnp_sv.kernels.compiler import serves
+from pnp_sv.kernels.compiler import KernelError, first_use_check, serves, trial_values
 from pnp_sv.kernels.winograd import Layer
 
 
@@ -25,16 +27,34 @@ def convolve(
     overwritten, so it must not be x.
     """
     given = [part for part in (x, weight, bias, onto) if part is not None]
-    if not serves(*given):
+    if not (serves(*given) and _convolutions_work(x.ndim - 2)):
         return _by_torch(x, weight, bias, onto, slope)
     if len(weight) % 16 or weight.shape[1] % 16:
         wide = _whole_vectors(_whole_vectors(weight, 0), 1)
         offset = None if bias is None else _whole_vectors(bias, 0)
         result = convolve(_whole_vectors(x, 1), wide, offset, slope=slope)[:, : len(weight)]
         return result if onto is None else result + onto
-    if torch.is_grad_enabled() and any(part.requires_grad for part in given):
-        return _Fused.apply(x, weight, bias, onto, slope)
-    return _fused(x, weight, bias, slope, onto, "add", in_place=True)
+    try:
+        if torch.is_grad_enabled() and any(part.requires_grad for part in given):
+            return _Fused.apply(x, weight, bias, onto, slope)
+        return _fused(x, weight, bias, slope, onto, "add", in_place=True)
+    except KernelError:
+        return _by_torch(x, weight, bias, onto, slope)
+
+
+@first_use_check
+def _convolutions_work(axes: int) -> Iterator[tuple[Tensor, Tensor]]:
+    x, onto = trial_values(2, 1, 16, *(3, 9, 7)[-axes:])
+    weight, bias = trial_values(16, 16, *(3,) * axes), trial_values(16)
+    yield _fused(x, weight, bias, 0.1, onto, "add"), _by_torch(x, weight, bias, onto, 0.1)
+
+
+@first_use_check
+def _gradients_work(axes: int) -> Iterator[tuple[Tensor, Tensor]]:
+    x, gradient = trial_values(2, 1, 16, *(3, 9, 7)[-axes:])
+    weight = trial_values(16, 16, *(3,) * axes)
+    given = x, weight, gradient, 0.1
+    yield from zip(_gradients(*given, (True, True)), _gradients_by_torch(*given), strict=True)
 
 
 class Conv(nn.Conv2d):
@@ -71,17 +91,29 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), slope, needs = ctx.saved_tensors, ctx.slope, ctx.needs_input_grad
-        space = list(range(2, x.ndim))
-        if torch.is_grad_enabled():  # The gradient is to be differentiated in its turn.
-            _, back = torch.func.vjp(lambda x, w: _by_torch(x, w, None, None, slope), x, weight)[:2]
-            of_x, of_weight = back(gradient)
-        else:
-            turned, signs = weight.transpose(0, 1).flip(space), None if slope == 1 else x
-            of_x = _fused(gradient, turned, None, 1.0, signs, slope) if needs[0] else None
-            of_weight = _weight_gradient(x, gradient, slope) if needs[1] else None
-        of_bias = gradient.sum([0, *space]) if needs[2] else None
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        given, found = (x, weight, gradient, ctx.slope), None
+        # A gradient that is to be differentiated in its turn is left to torch.
+        if not torch.is_grad_enabled() and serves(gradient) and _gradients_work(x.ndim - 2):
+            with suppress(KernelError):
+                found = _gradients(*given, needs)
+        of_x, of_weight = found or _gradients_by_torch(*given)
+        of_bias = gradient.sum([0, *range(2, x.ndim)]) if needs[2] else None
         return of_x, of_weight, of_bias, gradient if needs[3] else None, None
+
+
+def _gradients(
+    x: Tensor, weight: Tensor, gradient: Tensor, slope: float, needs: tuple[bool, ...]
+) -> tuple[Any, Any]:
+    """Those of x and of the weight, where they are needed."""
+    turned, signs = weight.transpose(0, 1).flip(list(range(2, x.ndim))), None if slope == 1 else x
+    of_x = _fused(gradient, turned, None, 1.0, signs, slope) if needs[0] else None
+    return of_x, _weight_gradient(x, gradient, slope) if needs[1] else None
+
+
+def _gradients_by_torch(x: Tensor, weight: Tensor, gradient: Tensor, slope: float) -> Any:
+    _, back = torch.func.vjp(lambda x, w: _by_torch(x, w, None, None, slope), x, weight)[:2]
+    return back(gradient)
 
 
 def _fused(

@@ -10,6 +10,7 @@ import numpy as np
 
 from pnp_sv.io import Image, read_image
 from pnp_sv.io.formats import extension
+from pnp_sv.io.image import SeveralArraysError
 from pnp_sv.io.lazy import LazyArray
 
 #: A layer as napari takes it: the data, the settings and the kind.
@@ -31,7 +32,15 @@ class Origin(NamedTuple):
 
 def reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None:
     def read(path: str) -> list[LayerData]:
-        return layers_of(read_image(path, large=True), Path(path).name, path=path)
+        try:
+            return layers_of(read_image(path, large=True), Path(path).name, path=path)
+        except SeveralArraysError as error:
+            scenes = {f"{path}::{name}": f"{Path(path).name} {name}" for name in error.names}
+        return [
+            layer
+            for scene, name in scenes.items()
+            for layer in layers_of(read_image(scene, large=True), name, path=scene)
+        ]
 
     return read if isinstance(path, str) and extension(Path(path)) else None
 

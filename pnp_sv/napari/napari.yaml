@@ -15,5 +15,8 @@ contributions:
     - command: pnp-sv.read
       accepts_directories: true
       filename_patterns:
-        ["*.tif", "*.tiff", "*.zarr", "*.nd2", "*.czi", "*.lif", "*.xisf", "*.dng",
-         "*.fits", "*.fit", "*.fts", "*.fits.fz", "*.fits.gz"]
+        ["*.tif", "*.tiff", "*.btf", "*.tf8", "*.zarr", "*.nd2", "*.czi", "*.lif", "*.xisf",
+         "*.dng", "*.cr2", "*.cr3", "*.crw", "*.nef", "*.nrw", "*.arw", "*.raf", "*.orf", "*.rw2",
+         "*.pef", "*.srw", "*.3fr", "*.iiq",
+         "*.fits", "*.fits.fz", "*.fits.gz", "*.fits.bz2", "*.fit", "*.fit.fz", "*.fit.gz",
+         "*.fit.bz2", "*.fts", "*.fts.fz", "*.fts.gz", "*.fts.bz2"]

@@ -121,7 +121,7 @@ class Request:
                     "calibrate", self._calibrating(str(picture), psf := str(operator))
                 )
                 fit, frames = calibrated(context, [picture], progress)
-                save_operator(fit.physics, operator, frames.metadata.row_order)
+                save_operator(fit.physics, operator, frames.metadata)
                 table = fit.table() if self.target == "points" else None
             context = _context("deblur", self._deblurring(psf))
             (name,) = context.params["psf"] or [None]

@@ -44,7 +44,8 @@ def frame_shape(shape: Any, axes: Collection[int] = (2,)) -> Shape:
         wanted = " or ".join(_SIDES[count] for count in axes)
         raise ValueError(f"got shape={shape!r}; give the frame's {wanted} in pixels")
     if math.prod(sides.tolist()) > MAX_FRAME_PIXELS:
-        raise ValueError(f"got a frame of {by(sides)}; the limit is 131072×131072 pixels")
+        limit = "131072×131072 pixels" if len(sides) == 2 else "2³⁴ voxels"
+        raise ValueError(f"got a frame of {by(sides)}; the limit is {limit}")
     return tuple(sides.tolist())
 
 
@@ -87,26 +88,33 @@ def check_light(psfs: Tensor) -> None:
 
 
 def check_unwrapped(psfs: Tensor) -> None:
-    """Refuse ``(n, C, *taps)`` PSFs whose light is split between the corners of their box."""
+    """Refuse ``(n, C, *taps)`` PSFs whose core is split between the two ends of any axis."""
     light = psfs.detach().abs().sum((0, 1))
-    if min(light.shape) < 7:
+    if min(light.shape[-2:]) < 7:
         return  # A small kernel fills its box by design.
-    ends = []
-    for axis, n in enumerate(light.shape):
-        profile, quarter = light.movedim(axis, 0).reshape(n, -1).sum(1) / light.sum(), n // 4
-        rims = profile[:quarter].sum() + profile[-quarter:].sum()
-        ends.append(
-            rims > 0.75 and profile.argmax() in (0, 1, n - 1) and profile[-1] + profile[0] > 0
+    # Squaring favours the core over a pedestal, and over the cone of a 3-D PSF.
+    core = (light - light.median()).clamp_min(0) ** 2
+    at_an_end, split = [], []
+    for axis, n in enumerate(core.shape):
+        profile = core.movedim(axis, 0).reshape(n, -1).sum(1)
+        ends = profile.roll(n // 4)[: 2 * (n // 4) + 1].sum()
+        at_an_end.append(
+            n > 4 and ends > 0.85 * profile.sum() and profile.argmax() in (0, 1, n - 1)
         )
-    if all(ends) and light[(0,) * light.ndim] > 0.5 * light.max():
+        # The two ends are the sides of one core if they are lit in the same places.
+        first, last = core.select(axis, 0), core.select(axis, -1)
+        split.append(at_an_end[-1] and torch.minimum(first, last).sum() > 1e-4 * profile.max())
+    in_the_corner = all(at_an_end) and core[(0,) * core.ndim] > 0.25 * core.max()
+    if axes := [axis - core.ndim for axis, found in enumerate(split) if found or in_the_corner]:
+        where = "in the corner" if len(axes) == core.ndim else "at the edge of its box"
         raise ValueError(
-            "the PSF has its peak in the corner, as FFT code stores it; its centre must be at "
-            "index size // 2, so apply numpy.fft.fftshift"
+            f"the PSF has its peak {where}, as FFT code stores it; its centre must be at index "
+            f"size // 2, so apply numpy.fft.fftshift with axes={axes}"
         )
 
 
 def warn_if_suspicious(psfs: Tensor) -> None:
-    """Warn of ``(n, C, *taps)`` PSFs that are far off centre, on a pedestal or cut off."""
+    """Warn of ``(n, C, *taps)`` PSFs that are far off centre or cut off."""
     kernels, taps = psfs.detach().flatten(0, 1).cpu().numpy(), psfs.shape[2:]
     axes = tuple(range(1, kernels.ndim))
     kernels = kernels[kernels.sum(axes) > 0]
@@ -114,23 +122,16 @@ def warn_if_suspicious(psfs: Tensor) -> None:
         return  # A small kernel fills its box by design.
     total, peak = kernels.sum(axes), kernels.max(axes)
     rim = np.hstack([kernels.take([0, -1], axis).reshape(len(kernels), -1) for axis in axes])
-    # A cone may fill the box of a 3-D PSF, but a pedestal also shows around its plane in focus.
-    plane = kernels[:, taps[0] // 2] if len(taps) == 3 else kernels
-    around = np.hstack([plane[:, 0], plane[:, -1], plane[:, :, 0], plane[:, :, -1]])
-    floor = np.quantile(around, 0.25, axis=1)
     shift = [
         abs(kernels.sum(tuple({*axes} - {axis})) @ (np.arange(n) - n // 2)) / total / n
         for axis, n in enumerate(taps, 1)
     ]
-    flat_rim = np.quantile(around, 0.75, axis=1) < 2 * floor
-    pedestal = flat_rim & (floor * math.prod(taps) > 0.1 * total) & (floor < 0.1 * peak)
     findings = {
         "far off centre, which shifts the result; the centre is index size // 2": (
             np.max(shift, 0) > 0.2
         ),
-        "on a pedestal that holds over a tenth of the light; subtract the background": pedestal,
         "cut off by the box, with over a tenth of the peak at its edge; use a larger box": (
-            rim.max(1) - floor * pedestal > 0.1 * peak
+            rim.max(1) > 0.1 * peak
         ),
     }
     for finding, found in findings.items():

@@ -1,7 +1,7 @@
 """A `StripFilter` for the CPU, in which windows, transforms, products and sums are one kernel."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +9,18 @@ import torch
 from torch import Tensor
 
 from pnp_sv.kernels import overlap_add
-from pnp_sv.kernels.compiler import machine, serves
+from pnp_sv.kernels.compiler import first_use_check, machine, serves, trial_values
 from pnp_sv.kernels.fourier import places
 from pnp_sv.kernels.overlap_add import Window, axis_tables
 from pnp_sv.physics.boundary import Shape
-from pnp_sv.physics.strips import Band, Segment, Span, StripFilter
+from pnp_sv.physics.strips import (
+    Band,
+    Segment,
+    Span,
+    StripFilter,
+    convolution_segment,
+    strip_filter,
+)
 
 
 class _Axis(NamedTuple):
@@ -110,9 +117,30 @@ class FusedFilter:
 
 def fastest(strips: StripFilter) -> StripFilter | FusedFilter:
     """The fused form of a filter with real spectra, where that serves."""
-    if not serves(spectra := strips.bands[0].spectra[0]) or spectra.requires_grad:
+    spectra = strips.bands[0].spectra[0]
+    if spectra.requires_grad or not (serves(spectra) and filters_work(2, True)):
         return strips
     return FusedFilter(strips.rows, strips.bands, strips.source_shape, strips.target_shape)
+
+
+@first_use_check
+def filters_work(axes: int, real: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
+    """It runs every kernel that a filter with such spectra needs, so none is compiled later."""
+    taps, frame = (3, 5, 7)[-axes:], (4, 20, 41)[-axes:]
+    scene = tuple(n + k - 1 for n, k in zip(frame, taps, strict=True))
+    kernel = trial_values(1, *taps)
+    sides = zip(scene, taps, frame, strict=True)
+    whole = [[convolution_segment(0, 0, np.ones(n), k, size, kernel)] for n, k, size in sides]
+
+    def spectra(knots: Shape, cols: list[int], size: Shape) -> Tensor:
+        spectrum = torch.fft.rfftn(kernel[None], size)
+        return spectrum.abs() if real else spectrum
+
+    fused = strip_filter(FusedFilter, whole, spectra, (scene, frame), kernel)
+    plain = strip_filter(StripFilter, whole, spectra, (scene, frame), kernel)
+    for shape, transpose in (scene, False), (frame, True):
+        x = trial_values(1, 1, *shape)
+        yield fused(x, transpose=transpose), plain(x, transpose=transpose)
 
 
 class _Linear(torch.autograd.Function):

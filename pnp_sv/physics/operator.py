@@ -6,6 +6,7 @@ import json
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from pnp_sv.kernels.compiler import serves
 from pnp_sv.physics.boundary import PAD_MODES, Boundary, Margin, Shape, ending
 from pnp_sv.physics.checks import PSFWarning, frame_shape
 from pnp_sv.physics.data_step import proximal
+from pnp_sv.physics.fused import filters_work
 from pnp_sv.physics.lineage import LinearPhysics, ZeroNoise
 from pnp_sv.physics.nodes import corner_to_corner
 from pnp_sv.physics.power import LocalPower, Power, VolumePower
@@ -29,7 +31,8 @@ T = TypeVar("T")
 #: The classes that can be saved and loaded, by name. `pnp_sv.physics.loading` lists ours.
 OPERATORS: dict[str, type["BlurOperator"]] = {}
 # What our blurs and deepinv's call their PSFs. Such a keyword is never meant for a noise model.
-_PSF_KEYWORDS = {"psfs", "kernel", "kernels", "filter", "filters"}
+_PSF_KEYWORDS = {"psf", "psfs", "kernel", "kernels", "filter", "filters"}
+_ALIKE = 0.8  # A keyword that is this similar to one of ours is a misspelling of it.
 # A PSF that is computed from the optics' numbers lacks the instrument's own aberrations. One that
 # was measured has them, as they were on another day or at another place.
 _COMPUTED_ERROR, _MEASURED_ERROR = 0.08, 0.04
@@ -115,18 +118,22 @@ class BlurOperator(LinearPhysics, ABC):
 
         Keywords such as ``psfs=`` hold for this call alone, here and in the methods below.
         """
-        own = self.changed(**kwargs)
+        if torch.compiler.is_dynamo_compiling():  # The filters are compiled kernels already.
+            return torch.compiler.disable(BlurOperator.A)(self, x, **kwargs)
+        own = self._with(kwargs)
         return own.observe(own.margin.extend(own._checked(x), PAD_MODES[own.boundary]))
 
     def A_adjoint(self, y: Tensor, **kwargs: Any) -> Tensor:
         """The exact transpose of `A`."""
-        own = self.changed(**kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(BlurOperator.A_adjoint)(self, y, **kwargs)
+        own = self._with(kwargs)
         return own.margin.fold(own.backproject(own._checked(y)), PAD_MODES[own.boundary])
 
     def A_dagger(self, y: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """deepinv's least-squares solution."""
         rest = {name: kwargs[name] for name in kwargs.keys() - self._own(kwargs).keys()}
-        return LinearPhysics.A_dagger(self.changed(**kwargs), y, *args, **rest)
+        return LinearPhysics.A_dagger(self._with(kwargs), y, *args, **rest)
 
     def prox_l2(
         self,
@@ -139,7 +146,7 @@ class BlurOperator(LinearPhysics, ABC):
         **kwargs: Any,
     ) -> Tensor:
         """Minimise γ/2 ‖Ax − y‖² + ½ ‖x − z‖², at any scale of the data, with gradients."""
-        if (own := self.changed(**kwargs)) is not self:
+        if (own := self._with(kwargs)) is not self:
             return own.prox_l2(z, y, gamma, solver, max_iter, tol)
         z = z if isinstance(z, Tensor) else torch.full_like(y, z or 0)
         rho = 1 / torch.as_tensor(gamma).to(y)
@@ -204,11 +211,8 @@ class BlurOperator(LinearPhysics, ABC):
         return self.rebuild(arguments)
 
     def changed(self, **keywords: Any) -> Self:
-        """The operator with other values of its constructor's arguments, such as ``psfs=``.
-
-        Other keywords are ignored, since deepinv also passes those of the noise model.
-        """
-        if not (changes := self._own(keywords)):
+        """The operator with other values of its constructor's arguments, such as ``psfs=``."""
+        if not (changes := self._own(keywords, strict=True)):
             return self
         # The tensors themselves, so that those which are being trained go on being trained.
         arguments = self.arguments()
@@ -221,7 +225,7 @@ class BlurOperator(LinearPhysics, ABC):
 
     def update_parameters(self, **kwargs: Any) -> None:
         """Become the `changed` operator, as deepinv's ``update`` asks. The noise model stays."""
-        if (other := self.changed(**kwargs)) is self:
+        if (other := self._with(kwargs)) is self:
             return
         other.noise_model, other.sensor_model = self.noise_model, self.sensor_model
         other._device_holder = self._device_holder
@@ -273,7 +277,7 @@ class BlurOperator(LinearPhysics, ABC):
 
     def fuses(self, like: Tensor) -> bool:
         """Whether compiled kernels can filter ``like``. They give no gradient to the operator."""
-        return serves(like) and not self._learning()
+        return serves(like) and not self._learning() and filters_work(len(self.shape))
 
     def keep(self, name: str, tensor: Tensor) -> None:
         """Hold a tensor as a parameter if it is one, and as a buffer otherwise."""
@@ -287,6 +291,12 @@ class BlurOperator(LinearPhysics, ABC):
         if not has_double(fn(torch.empty(0)).device):
             super()._apply(lambda part: part.float() if part.dtype == torch.float64 else part)
         return super()._apply(fn, recurse)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A new value of a setting, such as ``boundary``, outdates all that was built with it."""
+        super().__setattr__(name, value)
+        if name in ("boundary", "normalize", "voxel_size"):
+            self._cache = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cache": {}}
@@ -307,18 +317,28 @@ class BlurOperator(LinearPhysics, ABC):
             )
         return np.array([position], float)
 
-    def _own(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of the ``keywords`` that name an argument or a tensor of this operator."""
+    def _with(self, keywords: Mapping[str, Any]) -> Self:
+        """`changed`, for deepinv's calls, which also pass the keywords of noise and other parts."""
+        return self.changed(**self._own(keywords)) if keywords else self
+
+    def _own(self, keywords: Mapping[str, Any], *, strict: bool = False) -> dict[str, Any]:
+        """Those of the ``keywords`` that name an argument or a tensor of this operator.
+
+        Any other is refused if the call is ``strict``, and always if it looks like one of them.
+        """
         if not keywords:
             return {}
         parameters = inspect.signature(type(self)).parameters
         names = {*self.arguments(), *parameters, *self.state_dict()}
         given = {name: value for name, value in keywords.items() if value is not None}
-        if misnamed := sorted(given.keys() & (_PSF_KEYWORDS - names)):
-            raise ValueError(
-                f"got {misnamed[0]}=, which a {type(self).__name__} does not have; give an "
-                f"argument of its constructor: {', '.join(parameters)}"
-            )
+        for name in sorted(given.keys() - names):
+            near = get_close_matches(name, names, 1, _ALIKE)
+            if strict or near or name in _PSF_KEYWORDS:
+                advice = f"an argument of its constructor: {', '.join(parameters)}"
+                raise ValueError(
+                    f"got {name}=, which a {type(self).__name__} does not have; give "
+                    + (f"{near[0]}=" if near else advice)
+                )
         return {name: value for name, value in given.items() if name in names}
 
     @torch.no_grad()

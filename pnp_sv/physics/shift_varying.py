@@ -1,8 +1,9 @@
 """Blur by PSFs that are known at some positions and mixed in between."""
 
+import inspect
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Boundary, Place, Shape
 from pnp_sv.physics.nodes import Blur, corner_to_corner, nodes_at
 from pnp_sv.physics.operator import BlurOperator
+from pnp_sv.physics.pedestal import without_pedestal
 from pnp_sv.physics.power import aspect
 from pnp_sv.physics.resampling import bin_psfs, resample_psfs
 
@@ -43,6 +45,8 @@ class ShiftVaryingBlur(BlurOperator):
         voxel_size: The frame's ``(z, y, x)`` or ``(y, x)`` spacing. Priors use its aspect.
         psf_voxel_size: That of the PSFs, if it differs. They are resampled to the frame's.
         normalize: Scale each PSF to unit sum. False keeps vignetting.
+        pedestal: A level to take off the PSFs. By default any is found, as under a bead that was
+            cut out with its camera offset. With 0, or with gradients, they are used as given.
         place: Set by `cropped`, for a part of a circular frame.
 
     See `BlurOperator` for ``boundary`` and the other settings.
@@ -59,6 +63,7 @@ class ShiftVaryingBlur(BlurOperator):
         *,
         positions: Any = None,
         normalize: bool = True,
+        pedestal: float | None = None,
         voxel_size: Sequence[float] | None = None,
         psf_voxel_size: Sequence[float] | None = None,
         place: Place | None = None,
@@ -66,6 +71,12 @@ class ShiftVaryingBlur(BlurOperator):
     ) -> None:
         psfs, shape = checks.real_tensor(psfs, "PSFs"), checks.frame_shape(shape, (2, 3))
         places, counts = _arrange(tuple(psfs.shape), shape, positions)
+        if pedestal != 0:
+            checks.check_unwrapped(psfs.reshape(*counts, *psfs.shape[-len(shape) :]))
+            if not (psfs.requires_grad or isinstance(psfs, torch.nn.Parameter)):
+                psfs = torch.from_numpy(without_pedestal(psfs.numpy(), len(shape), pedestal))
+            elif pedestal:
+                raise ValueError("got a pedestal for PSFs that are learned; take it off first")
         voxel = checks.voxel_sides(voxel_size, "voxel_size", len(shape))
         if own := checks.voxel_sides(psf_voxel_size, "psf_voxel_size", len(shape)):
             if voxel is None:
@@ -107,8 +118,14 @@ class ShiftVaryingBlur(BlurOperator):
         shape = checks.frame_shape(shape, (2, 3))
         field = lens.psf_field(shape, grid=grid, size=psf_size, centred=centred)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(pedestal|off centre)", checks.PSFWarning)
-            return cls(shape=shape, boundary=boundary, **vars(field))
+            warnings.filterwarnings("ignore", ".*off centre", checks.PSFWarning)
+            return cls(shape=shape, boundary=boundary, pedestal=0, **vars(field))
+
+    @classmethod
+    def rebuild(cls, arguments: Mapping[str, Any]) -> Self:
+        """The PSFs are used as given, since any pedestal came off in the first building."""
+        takes_pedestal = "pedestal" in inspect.signature(cls).parameters
+        return super().rebuild({"pedestal": 0, **arguments} if takes_pedestal else arguments)
 
     @property
     def positions(self) -> np.ndarray:

@@ -21,7 +21,12 @@ from pnp_sv.pipeline.tasks import as_json
 
 
 def outline(image: Image) -> Image:
-    """The layout and the description of a result, without its values. A mosaic becomes colour."""
+    """The layout and the description of a result, without its values.
+
+    A mosaic becomes colour, and the axis that is solved as depth becomes Z.
+    """
+    if image.depth:
+        image = replace(image, axes=image.axes.replace(image.depth, "Z"), depth="Z")
     mosaic = image.metadata.mosaic
     if mosaic and "S" not in image.axes:
         at, last = image.axes.index(image.rows), len(image.axes)

@@ -16,6 +16,7 @@ from pnp_sv.io.files import files_of, find_images, is_folder, split_path
 from pnp_sv.io.formats import extension, format_of, stem
 from pnp_sv.io.writing import writable_format
 from pnp_sv.pipeline.outputs import Guard
+from pnp_sv.resources import memory_errors
 
 logger = logging.getLogger("pnp_sv")
 
@@ -38,6 +39,7 @@ class Batch:
         settings: All else that decides a result.
         suffix: The extension of the results in a folder.
         extras: From the path of a result to those of its further outputs.
+        operator: A file for the operator. Of a single result, it is one more further output.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Batch:
         overwrite: bool = False,
         suffix: str | None = None,
         extras: Extras = lambda target: {},
+        operator: Path | None = None,
     ) -> None:
         files = images_among(sources, others.values())
         into_folder = not output.suffix or is_folder(located(output))
@@ -59,13 +62,16 @@ class Batch:
                 f"got {len(files)} images and the output {output}; name a folder for them"
             )
 
+        if self.single:
+            check_suffix(output, suffix)
+        kept = {"operator": operator} if self.single and operator else {}
         self.guard, self.jobs = Guard([*files, *others.values()], overwrite=overwrite), []
         taken: dict[str, Path] = {}
         for source in files:
             target = output if self.single else output / _result_name(source, suffix)
             if self.single or suffix:
                 writable_format(target, settings.get("dtype"))
-            self.jobs.append(Job(source, target, extras(target)))
+            self.jobs.append(Job(source, target, extras(target) | kept))
             for path in target, *self.jobs[-1].extras.values():
                 self.guard.check(path)
                 # Without case, since some file systems ignore it.
@@ -82,7 +88,7 @@ class Batch:
 
         If it ``decides`` the results, they count as done only with the same sources.
         """
-        identity = self._common and digest(self._common, list(map(_content, sources)))
+        identity = digest(self._common, list(map(_content, sources)))
         self._common = identity if decides else self._common
         with self.guard.writing(path, job=identity) as done:
             yield done
@@ -99,7 +105,8 @@ class Batch:
 
         def attempt(job: Job) -> str:
             try:
-                return do(job)
+                with memory_errors():
+                    return do(job)
             except (ValueError, OSError, MemoryError) as error:
                 named = str(split_path(job.source)[0]) in str(error)
                 logger.error("%s", error if named else f"{job.source}: {error}")
@@ -113,6 +120,16 @@ class Batch:
             self.count.update(pool.map(attempt, self.jobs))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # An interruption must not wait for all.
+
+
+def check_suffix(output: Path, suffix: str | None) -> None:
+    """Refuse a format that is not that of the one ``output``."""
+    ending = f".{(suffix or '').lstrip('.').lower()}"
+    if suffix and not output.name.lower().endswith(ending):
+        raise ValueError(
+            f"got --format {suffix} and the output {output}; a file's name gives its format, so "
+            "leave out --format, or name a folder"
+        )
 
 
 def images_among(sources: Sequence[Path], others: Iterable[Path]) -> list[Path]:

@@ -1,7 +1,6 @@
 """Where to cut a frame so that each part fits in memory, and how the parts join without a seam."""
 
 import logging
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from pnp_sv.physics.joined import Joined
 from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.model import described
 from pnp_sv.pipeline.focus import core
+from pnp_sv.resources import usable_memory
 from pnp_sv.solvers import Solver
 
 logger = logging.getLogger("pnp_sv")
@@ -128,7 +128,7 @@ def cut_frame(
     solver: Solver, frame: tuple[int, ...], colours: int, memory: int | str | None = None
 ) -> list[Block]:
     """The fewest blocks, row by row, of which each can be solved in ``memory``."""
-    physics, machine = described(solver.physics), _machine_memory()
+    physics, machine = described(solver.physics), usable_memory()
     memory = DEFAULT_MEMORY[len(frame)] if memory is None else memory
     budget, counts = min(in_bytes(memory), machine / 2), [1] * len(frame)
     operators = [described(own.physics) for own in solver.frames()]
@@ -154,7 +154,7 @@ def cut_frame(
     what = "block" if max(map(len, axes)) > 1 else "plane" if len(frame) == 2 else "volume"
     cause = f"a {by(sides)} {what} needs about {needed / 2**30:.2g} GiB"
     if needed > machine:
-        raise ValueError(f"{cause}, and this machine has {machine / 2**30:.0f}; crop it")
+        raise ValueError(f"{cause}, and this machine allows {machine / 2**30:.3g}; crop it")
     if needed > budget:
         logger.warning("%s, and this operator and solver cannot be cut smaller", cause)
     blocks = [Block(frame, *zip(*spans, strict=True)) for spans in product(*axes)]
@@ -169,10 +169,14 @@ def cut_frame(
 def needed_bytes(solver: Solver, sides: Sequence[int], colours: int) -> float:
     if solver.others:
         return _FUSING * sum(needed_bytes(own, sides, colours) for own in solver.frames())
-    physics, axes = described(solver.physics), len(sides)
-    scene, frame = np.add(sides, physics.psf_shape).prod(dtype=float), np.prod(sides, dtype=float)
-    held = _BYTES_IN_SCENE[axes] * scene + _BYTES_IN_FRAME[axes] * frame
-    return colours * held + physics.footprint(tuple(sides))
+    physics = described(solver.physics)
+    return colours * image_bytes(sides, physics.psf_shape) + physics.footprint(tuple(sides))
+
+
+def image_bytes(sides: Sequence[int], psf_shape: Sequence[int]) -> float:
+    """What a solve of one colour holds, apart from its operator."""
+    scene, frame = np.add(sides, psf_shape).prod(dtype=float), np.prod(sides, dtype=float)
+    return float(_BYTES_IN_SCENE[len(sides)] * scene + _BYTES_IN_FRAME[len(sides)] * frame)
 
 
 def _halos(physics: Any) -> list[int]:
@@ -194,12 +198,6 @@ def _halos(physics: Any) -> list[int]:
         unexplained = 0 if explains else taps // 2
         reach = np.minimum(reach, _CORE_WIDTHS * widths + unexplained)
     return (GRAIN * -(-reach // GRAIN)).tolist()
-
-
-def _machine_memory() -> float:
-    if not hasattr(os, "sysconf"):
-        return np.inf
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _spans(n: int, count: int, halo: int, wraps: bool) -> list[tuple[slice, slice]]:

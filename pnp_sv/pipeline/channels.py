@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pnp_sv.io import Image
+from pnp_sv.io.microscopy import TRANSMITTED
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 
 
@@ -62,3 +63,26 @@ def part(physics: BlurOperator, channel: int) -> BlurOperator:
         own = {name: values.tolist()[channel % len(values)] for name, values in lights.items()}
         report = report | {"microscope": scope | own}
     return physics.channel(channel).changed(report=report)
+
+
+def unblurred_channels(physics: Any) -> set[int]:
+    """The channels for which a microscope has no emission wavelength."""
+    reports = getattr(physics, "report", {})
+    lights = [
+        light
+        for report in reports.get("parts", [reports])
+        for light in np.ravel(report.get("microscope", {}).get("wavelength", 1))
+    ]
+    return {channel for channel, light in enumerate(lights) if light is None}
+
+
+def passed_through(image: Image, physics: Any) -> set[int]:
+    """The channels that stay as they are, since the blur is not theirs.
+
+    One PSF for several channels is that of the fluorescent ones, and not of transmitted light.
+    """
+    modes = image.metadata.modes or ()
+    transmitted = {channel for channel, mode in enumerate(modes) if mode == TRANSMITTED}
+    if physics.channels == 1 and 0 < len(transmitted) < len(modes):
+        return transmitted
+    return unblurred_channels(physics)

@@ -51,7 +51,7 @@ def each_frame(
         if image.depth_axis and image.depth_axis in depth:
             image = image.as_volumes()
         planes = (
-            np.where(image.opaque(index), image.light(index, linearize=linearize), np.nan)
+            np.where(image.measured(index), image.light(index, linearize=linearize), np.nan)
             for index in image.indices()
         )
         voxel = image.voxel_size if image.depth else None

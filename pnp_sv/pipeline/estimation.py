@@ -14,7 +14,8 @@ from pnp_sv.io import Image
 from pnp_sv.io.image import MAX_SIDE, Index
 from pnp_sv.physics import BlurOperator
 from pnp_sv.physics.checks import by
-from pnp_sv.pipeline.channels import joined, part
+from pnp_sv.pipeline.channels import joined, part, unblurred_channels
+from pnp_sv.pipeline.levels import stated_saturation
 from pnp_sv.pipeline.masks import map_over
 
 logger = logging.getLogger("pnp_sv")
@@ -40,8 +41,8 @@ class Pixels:
         whole = tuple(slice(0, n) for n in image.shape)
         light = image.light(index, linearize=self.linearize)
         trust = map_over(image, 1 if self.weights is None else self.weights, "weights")
-        used = (trust(index, whole) > 0) & image.opaque(index)
-        used = used & (light < (self.saturation or np.inf))
+        used = (trust(index, whole) > 0) & image.measured(index)
+        used = used & (light < (self.saturation or stated_saturation(image, index) or np.inf))
         return np.where(used, light, np.nan).astype(np.float32)
 
 
@@ -77,7 +78,7 @@ def estimated(
     parts = []
     for channel in range(count):
         own = start and (part(start, channel) if count > 1 else start)
-        if own and not _blurs(own):
+        if own and unblurred_channels(own):
             parts.append(own)
             continue
         frames = [(i, at) for i in images for at in _frames(i, channel if count > 1 else None)]
@@ -94,13 +95,8 @@ def summary(physics: BlurOperator) -> list[str]:
 
     if "parts" not in physics.report:
         return summary(physics)
-    parts = {c: part(physics, c) for c in range(physics.channels)}
-    return [f"channel {c}: {line}" for c in parts if _blurs(parts[c]) for line in summary(parts[c])]
-
-
-def _blurs(physics: BlurOperator) -> bool:
-    """A microscope leaves a channel alone that has no emission wavelength."""
-    return physics.report.get("microscope", {}).get("wavelength", 1) is not None
+    channels = sorted(set(range(physics.channels)) - unblurred_channels(physics))
+    return [f"channel {c}: {line}" for c in channels for line in summary(part(physics, c))]
 
 
 def _frames(image: Image, channel: int | None) -> Iterator[Index]:

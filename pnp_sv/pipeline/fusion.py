@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from pnp_sv.io import Image
 from pnp_sv.pipeline.blocks import Block
 from pnp_sv.pipeline.survey import Plan
 from pnp_sv.pipeline.tasks import Task
-from pnp_sv.sensor import NoDataError
+from pnp_sv.sensor import NoDataError, Sample
 from pnp_sv.solvers import Result, Solver
 from pnp_sv.solvers.alignment import Alignment, FaintError, MismatchError, align
 from pnp_sv.solvers.frames import Frame, note_faint
@@ -52,11 +53,15 @@ def check_images(images: Sequence[Image]) -> None:
 
 
 class Other(NamedTuple):
-    """What frame ``k``, counted from 0, has of a block. ``alignment`` is that of the whole."""
+    """What frame ``k``, counted from 0, has of a block. ``alignment`` is that of the whole.
+
+    ``offset`` is what each of its channels shows beyond the gain times the first frame.
+    """
 
     k: int
     task: Task
     alignment: Alignment
+    offset: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -71,13 +76,39 @@ class FusedTask(Task):
         except NoDataError:
             frames = common.frames()
             usable = [other for other in self.others if _has_data(other.task, frames[other.k])]
+            if usable and not _has_data(self, frames[0]):
+                return self._without_first(common, usable, callback)
             return self._solve(common, usable, callback)
 
-    def _solve(self, common: Solver, others: Sequence[Other], callback: Any) -> Result:
+    def _without_first(self, common: Solver, others: Sequence[Other], callback: Any) -> Result:
+        """Solved on the next frame's pixels, and then moved to the first's pixels and units."""
+        lead, *rest = others
+        shift, gain = map(np.array, lead.alignment)
+        for i, other in enumerate(rest):
+            apart, ratio = other.alignment.shift - shift, other.alignment.gain / gain
+            rest[i] = other._replace(alignment=Alignment(tuple(apart), tuple(ratio)))
+        task = FusedTask(**vars(replace(lead.task, maps=self.maps)), others=tuple(rest))
+        result = task._solve(common, rest, callback, lead.k)
+        within, each = shift + _apart(self.block, lead.task.block), (-1, *(1 for _ in shift))
+
+        def converted(values: np.ndarray, offset: Any) -> np.ndarray:
+            moved = _moved(values[0], within, self.y.shape, order=5, mode="nearest")
+            scaled = (moved - np.reshape(offset, each)) / gain.reshape(each)
+            return scaled[None].astype(values.dtype)
+
+        spread = None if result.uncertainty is None else converted(result.uncertainty, 0).clip(0)
+        settings = {name: v for name, v in result.settings.items() if name not in PER_FRAME}
+        image, unseen = converted(result.image, lead.offset), np.nan * self.y[None]
+        return replace(result, image=image, residual=unseen, parts=[settings], uncertainty=spread)
+
+    def _solve(
+        self, common: Solver, others: Sequence[Other], callback: Any, lead: int = 0
+    ) -> Result:
+        """``lead`` is the frame that this task's pixels are from."""
         singles, frames = common.frames(), []
-        first, trust = self.solver(singles[0])
+        first, trust = self.solver(singles[lead])
         ys, weights = [self.y[None]], [trust]
-        for k, task, (shift, gain) in others:
+        for k, task, (shift, gain), _ in others:
             own, trust = task.solver(singles[k])
             within = Alignment(tuple(np.add(shift, _apart(self.block, task.block)).tolist()), gain)
             frames.append(Frame(own.physics, own.given, own.background, k + 1, within))
@@ -87,7 +118,7 @@ class FusedTask(Task):
         result = fused.solve(ys, weights=weights, callback=callback, uncertainty=wanted)
 
         # The record lists every frame, and counts shifts from the corner of the whole.
-        settings, present = dict(result.settings), [0, *(other.k for other in others)]
+        settings, present = dict(result.settings), [lead, *(other.k for other in others)]
         for name in settings.keys() & set(PER_FRAME):
             found = dict(zip(present, settings[name], strict=True))
             found |= {other.k: other.alignment.shift for other in others if name == "shifts"}
@@ -107,11 +138,13 @@ def fused_tasks(
     unmatched, remaining = set(range(1, len(plans))), sum(map(len, all_series))
     for series in all_series:
         for planes in zip(*(plan.readers(series) for plan in plans), strict=True):
-            reads, found = [read for _, read in planes], {}
+            reads, found, offsets = [read for _, read in planes], {}, {}
             remaining -= 1
             for k in range(1, len(plans)):
                 try:
-                    found[k] = _aligned((plans[0], plans[k]), (reads[0], reads[k]), k + 1)
+                    found[k], offsets[k] = _aligned(
+                        (plans[0], plans[k]), (reads[0], reads[k]), k + 1
+                    )
                 except FaintError:
                     if not remaining and k in unmatched:
                         raise
@@ -126,12 +159,16 @@ def fused_tasks(
                     )
             for block in plans[0].blocks:
                 shown = ((k, _facing(block, plans[k], own.shift)) for k, own in found.items())
-                others = tuple(Other(k, reads[k](box), found[k]) for k, box in shown if box)
+                others = tuple(
+                    Other(k, reads[k](box), found[k], offsets[k]) for k, box in shown if box
+                )
                 yield planes[0][0], block, FusedTask(**vars(reads[0](block)), others=others)
 
 
-def _aligned(plans: Sequence[Plan], reads: Sequence[Reader], number: int) -> Alignment:
-    """From the block nearest to the middle in which both frames show the scene."""
+def _aligned(
+    plans: Sequence[Plan], reads: Sequence[Reader], number: int
+) -> tuple[Alignment, tuple[float, ...]]:
+    """With the offset, from the most central block in which both frames show the scene."""
 
     def distance(block: Block) -> float:
         return float(np.hypot.reduce([s.start + s.stop for s in block.solved] - frame))
@@ -147,7 +184,8 @@ def _aligned(plans: Sequence[Plan], reads: Sequence[Reader], number: int) -> Ali
         try:
             first, second = map(_measured, tasks, (plan.solver for plan in plans))
             shift, gain = align(first, second, number)
-            return Alignment(tuple(np.subtract(shift, _apart(block, other)).tolist()), gain)
+            whole = Alignment(tuple(np.subtract(shift, _apart(block, other)).tolist()), gain)
+            return whole, () if block.whole else _offset(first.sample, second.sample, shift, gain)
         except NoDataError:
             continue
         except FaintError as faint:
@@ -155,6 +193,20 @@ def _aligned(plans: Sequence[Plan], reads: Sequence[Reader], number: int) -> Ali
         except MismatchError as mismatch:
             error, refusals = mismatch, refusals + 1
     raise error
+
+
+def _offset(first: Sample, second: Sample, shift: Any, gain: Sequence[float]) -> tuple[float, ...]:
+    """Blur keeps a mean, so the means of the pixels that both have measured tell the offset."""
+    ours, theirs = (np.where(s.measured, s.y / s.model.gain, np.nan) for s in (first, second))
+    theirs = _moved(theirs, shift, ours.shape, order=0, cval=np.nan)
+    excess = [b - factor * a for a, b, factor in zip(ours, theirs, gain, strict=True)]
+    return tuple(np.ma.masked_invalid(excess).reshape(len(gain), -1).mean(1).filled(0).tolist())
+
+
+def _moved(planes: np.ndarray, shift: Any, shape: tuple[int, ...], **spline: Any) -> np.ndarray:
+    """Another frame's ``planes`` on the first's pixels, which have this ``shape``."""
+    same = np.ones(len(shift))
+    return np.stack([ndimage.affine_transform(p, same, shift, shape[1:], **spline) for p in planes])
 
 
 def _facing(block: Block, plan: Plan, shift: Any) -> Block | None:

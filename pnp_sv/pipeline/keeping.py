@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pnp_sv.digest import content_hash
-from pnp_sv.io import Image
+from pnp_sv.io import Image, Metadata
 from pnp_sv.physics import BlurOperator, load_physics
 from pnp_sv.pipeline.batch import Batch
 from pnp_sv.pipeline.channels import channel_count
@@ -19,9 +19,11 @@ def check_operator_name(path: Path) -> None:
         raise ValueError(f"got the output {path}; an operator's name must end in .safetensors")
 
 
-def save_operator(physics: BlurOperator, path: Path, row_order: str | None) -> None:
-    """With the ``row_order`` of its frames, so that it can be turned over for others."""
-    order = {"row_order": row_order} if row_order else {}
+def save_operator(physics: BlurOperator, path: Path, frames: Metadata) -> None:
+    """With the order of its ``frames``' rows and planes, so that it can be turned for others."""
+    order = {"row_order": frames.row_order} if frames.row_order else {}
+    if frames.z_direction and len(physics.shape) == 3:
+        order["z_direction"] = frames.z_direction
     physics.rebuild(physics.arguments() | {"report": physics.report | order}).save(path)
 
 
@@ -38,14 +40,14 @@ def keeping(
     It is ``build(*images)`` of a few images from all through the batch. The first of them sets
     their kind, and an image of another kind is refused.
     """
-    check_operator_name(file)
     picks = spread([job.source for job in batch.jobs], MOST_FRAMES)
     found: list[tuple[Any, Image, BlurOperator]] = []
 
     def kind(image: Image) -> Any:
         meta, physics = image.metadata, source.stated(image)
         blur = physics and content_hash(physics.arguments())
-        return blur, image.shape, channel_count(image), image.colours, meta.mosaic, meta.row_order
+        layout = image.shape, channel_count(image), image.colours
+        return blur, layout, meta.mosaic, meta.row_order, meta.z_direction
 
     def settle(first: Image, *others: Image) -> None:
         own = kind(first)
@@ -64,7 +66,7 @@ def keeping(
 
     with batch.sharing(file, picks, decides=source.estimates) as saved:
         images = []
-        for path in [] if batch.single else picks:
+        for path in picks:
             with suppress(ValueError, OSError):  # Its own job will say what is wrong with it.
                 source.stated(image := read(path))
                 images.append(image)
@@ -72,4 +74,4 @@ def keeping(
             settle(*images)
         yield operator
         if found and not saved and batch.count["failed"] < len(batch.jobs):
-            save_operator(found[0][2], file, found[0][1].metadata.row_order)
+            save_operator(found[0][2], file, found[0][1].metadata)

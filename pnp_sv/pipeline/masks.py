@@ -58,7 +58,7 @@ def _mask(image: Image, mask: Image) -> Map:
         own = place(index)
         values = np.nan_to_num(mask.plane(own)[: mask.colours, *box]) != 0
         values = values if mask.colours == image.colours else values.any(0, keepdims=True)
-        return values & mask.opaque(own, box)
+        return values & mask.measured(own, box)
 
     return used
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pnp_sv.io.image import Image
+from pnp_sv.io.microscopy import TRANSMITTED
 from pnp_sv.optics.microscope import GLASS, STOKES_RATIO, Microscope, PerChannel
 from pnp_sv.pipeline.channels import each_channel
 
@@ -16,6 +17,9 @@ _OTHER_ROUTES = (
     "give the blur in another way: --psf auto to have deblur estimate it, --fwhm PIXELS for a "
     "Gaussian, --f-number N for a lens, or --psf FILE for PSFs or an operator from pnp-sv calibrate"
 )
+# The modes that a `Microscope` models without a pinhole, and those that it models with one.
+_WIDE_FIELD = {"wide-field", "TIRF"}
+_CONFOCAL = {"confocal", "spinning-disc", "swept-field confocal", "slit-scanning confocal"}
 
 
 def microscope_of(
@@ -29,23 +33,18 @@ def microscope_of(
     sample: float | None = None,
     pinhole: PerChannel = None,
     depth: float | None = None,
-    inward: bool = True,
+    inward: bool | None = None,
 ) -> Microscope:
     """`Microscope` from the image's metadata. The arguments win, and a note lists every value.
 
-    ``pinhole=0`` says wide-field, whatever the file states. A channel without an emission
-    wavelength, as in bright-field, is not sharpened.
+    A mode that is not modelled is refused, unless a ``pinhole`` says what it is: 0 is wide-field.
+    A channel in transmitted light, or without an emission wavelength, is not blurred.
     """
-    if image.rows == "Z":
-        raise ValueError(
-            "the image is a vertical section, and a microscope's PSF needs whole planes; "
-            "give the section's own PSF with --psf FILE"
-        )
     meta, notes = image.metadata, _Notes()
+    if pinhole is None:
+        _check_modes(image)
     na = notes.choose("NA {}", na, meta.na)
-    lights = notes.choose(
-        "emission {} µm", each_channel(image, "wavelength", wavelength), meta.emissions
-    )
+    lights = _emissions(image, each_channel(image, "wavelength", wavelength), notes)
     voxel_size = _voxel(image, voxel_size, notes)
     essentials = {"--na": na, "--wavelength": lights, "--voxel-size": voxel_size}
     if missing := [option for option, value in essentials.items() if value is None]:
@@ -62,7 +61,7 @@ def microscope_of(
         "immersion": immersion,
         "sample": notes.choose("sample index {}", sample),
         "depth": notes.choose("depth {} µm", depth) or 0.0,
-        "inward": inward,
+        "inward": meta.z_direction != "outward" if inward is None else inward,
         "coverslip": glass,
         "design_coverslip": glass,
     }
@@ -81,14 +80,41 @@ def microscope_of(
     if sample is None:
         notes.assumed.append("a sample of the immersion's index (--sample)")
     elif objective.sample != objective.immersion:
-        side = f"the {'first' if inward else 'last'} plane"
-        place = "at the coverslip (--depth)" if depth is None else "nearest the coverslip"
-        notes.assumed.append(f"{side} {place}")
+        source = notes.read if meta.z_direction else notes.assumed
+        side = f"the {'first' if scope.inward else 'last'} plane nearest the coverslip"
+        (source if inward is None else notes.given).append(f"{side} (--inward, --outward)")
+        notes.assumed += ["that plane at the coverslip (--depth)"] * (depth is None)
     names = meta.channel_names or [""] * len(lights)
     dark = [names[c] or f"channel {c}" for c, light in enumerate(lights) if light is None]
-    rest = f"; not sharpened, for lack of an emission wavelength: {', '.join(dark)}" if dark else ""
+    rest = f"; left as they are, for lack of fluorescence: {', '.join(dark)}" if dark else ""
     logger.warning("microscope %s%s", notes, rest)
     return scope
+
+
+def _check_modes(image: Image) -> None:
+    modes = set(image.metadata.modes or ()) - {None, TRANSMITTED, *_WIDE_FIELD, *_CONFOCAL}
+    if modes:
+        raise ValueError(
+            f"the file's acquisition mode is {' and '.join(sorted(map(str, modes)))}, whose PSF we "
+            "cannot compute; give a measured one by --psf FILE (pnp-sv calibrate makes it from "
+            "beads), a Gaussian by --fwhm, or --psf auto. If the file is wrong, give --pinhole in "
+            "Airy units, or 0 for wide-field"
+        )
+
+
+def _emissions(image: Image, given: tuple[Any, ...] | None, notes: "_Notes") -> Any:
+    """A channel in transmitted light has none, unless the user gives one for each channel."""
+    modes = image.metadata.modes or ()
+    lights = given or image.metadata.emissions
+    if TRANSMITTED in modes and len(given or ()) < len(modes):
+        if set(modes) == {TRANSMITTED}:
+            raise ValueError(
+                "the image is in transmitted light, and a microscope's PSF is that of "
+                f"fluorescence; {_OTHER_ROUTES}"
+            )
+        if lights:
+            lights = tuple(None if mode == TRANSMITTED else v for mode, v in _zip(modes, lights))
+    return notes.choose("emission {} µm", given and lights, lights)
 
 
 class _Notes:
@@ -140,23 +166,22 @@ def _pinholes(
     An instrument that can do both may state its pinhole for a camera's image too, so the
     acquisition mode decides where the file has one.
     """
-    meta, count = image.metadata, image.size("C")
+    meta = image.metadata
     if given is not None:
         given = tuple(size or None for size in given)
         notes.given.append(f"pinhole {_numbers(given)} AU" if any(given) else "wide-field")
         return given if any(given) else None
-    described = meta.native.get("ome", {}).get("channels", [])
-    modes = [c.get("AcquisitionMode") for c in described] if len(described) == count else [None]
-    columns = modes, meta.airy_units or [None], meta.pinholes or [None], wide.wavelength
+    stated_sizes = meta.airy_units or [None], meta.pinholes or [None]
+    columns = meta.modes or [None], *stated_sizes, wide.wavelength
     sizes: list[float | None] = []
     words = {}
     for mode, airy_units, diameter, light in _zip(*columns):
-        size, stated = None, mode == "WideField"
+        size, stated = None, mode in _WIDE_FIELD
         if not light:
             sizes.append(None)
             continue
-        if stated or not (airy_units or diameter or "Confocal" in (mode or "")):
-            text = "wide-field" + ("" if stated or not mode else f" for {mode}")
+        if stated or not (airy_units or diameter or mode in _CONFOCAL):
+            text = "wide-field"
         elif airy_units:
             size, text, stated = airy_units, f"pinhole {airy_units:.2g} AU", True
         elif diameter and meta.magnification:
@@ -166,6 +191,8 @@ def _pinholes(
             size, text = 1.0, "pinhole 1 AU"
         sizes.append(size)
         words[text] = stated
+        if size and mode in _CONFOCAL - {"confocal"}:
+            words[f"a single pinhole for the {mode} microscope"] = False
     for text, stated in words.items():
         (notes.read if stated else notes.assumed).append(text + " (--pinhole)" * (not stated))
     return tuple(sizes) if any(sizes) else None

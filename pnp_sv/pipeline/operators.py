@@ -22,7 +22,7 @@ _FOR_A_FILE = "offset", "binning"
 _OF_A_LENS = {"f_number", "seidel"}
 # What the operator of any route can depend on, beside an image's layout.
 _DESCRIPTION = (
-    *("pixel_size", "z_step", "sky_scale", "row_order", "mosaic"),
+    *("pixel_size", "z_step", "sky_scale", "row_order", "z_direction", "mosaic", "modes"),
     *("na", "immersion", "magnification", "emissions", "excitations", "pinholes", "airy_units"),
 )
 
@@ -38,7 +38,7 @@ class OperatorSource:
         fwhm: The width of a Gaussian in pixels: one value, (y, x) or (z, y, x).
         optics: Arguments of `LensRoute` or of `microscope_of`.
         psf_size: The box of their PSFs: one side, (y, x) or (z, y, x).
-        memory: What a block may take to solve, which limits a microscope's default box.
+        memory: What a block may take to solve, which limits the box of a computed PSF.
         refine: Mend the route's operator from the image.
         pixels: How an estimate takes the image's values.
         positions: A table with the place of each PSF of a stack.
@@ -48,7 +48,8 @@ class OperatorSource:
         offset: Where on the sensor a cropped image begins, as (row, col) in unbinned pixels, or as
             (plane, row, col).
         binning: How many sensor pixels each way make one pixel of the image.
-        psf_background: A level to take off the PSFs, whose values then stop at zero.
+        psf_background: A level to take off the PSFs, whose values then stop at zero. By default
+            any pedestal is found and taken off.
         centre_psf: Move the PSFs' common core to the centre of their box.
         planes: Give a 2-D operator even for a volume: that of a 3-D PSF's plane in focus.
     """
@@ -67,7 +68,7 @@ class OperatorSource:
     normalize: bool = True
     offset: Shape | None = None
     binning: int = 1
-    psf_background: float = 0.0
+    psf_background: float | None = None
     centre_psf: bool = False
     planes: bool = False
 
@@ -160,7 +161,7 @@ class OperatorSource:
         if stack or sensor:
             raise ValueError("got options for a PSF file, but none; name it with --psf")
         if self.fwhm is not None:
-            return routes.WidthRoute(fwhm=self.fwhm, planes=self.planes)
+            return routes.WidthRoute(fwhm=self.fwhm, planes=self.planes, memory=self.memory)
         if "f_number" in self.optics:
             lens = {name: value for name, value in self.optics.items() if name != "voxel_size"}
             return routes.LensRoute(planes=self.planes, psf_size=self.psf_size, **lens)
@@ -184,8 +185,7 @@ class OperatorSource:
 def _description(image: Image) -> tuple[Any, ...]:
     meta, depth = image.metadata, image.size(image.depth_axis or "Z")
     layout = image.axes, image.shape, image.depth_axis, depth, channel_count(image)
-    modes = meta.native.get("ome", {}).get("channels")
-    return layout, modes, [getattr(meta, name) for name in _DESCRIPTION]
+    return layout, [getattr(meta, name) for name in _DESCRIPTION]
 
 
 def _options(names: set[str]) -> str:

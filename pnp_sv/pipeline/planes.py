@@ -18,18 +18,22 @@ from pnp_sv.filters import fill
 from pnp_sv.io import Image
 from pnp_sv.io.image import MAX_SIDE, Index
 from pnp_sv.io.lazy import shape_of
+from pnp_sv.io.metadata import positive
 from pnp_sv.notes import held_notes
 from pnp_sv.physics import BlurOperator, Mosaic
 from pnp_sv.physics.checks import by
 from pnp_sv.physics.model import described
 from pnp_sv.pipeline.assembly import Assembly
 from pnp_sv.pipeline.blocks import Block, cut_frame, needed_bytes
+from pnp_sv.pipeline.channels import passed_through, unblurred_channels
 from pnp_sv.pipeline.errors import with_stated_errors
 from pnp_sv.pipeline.fusion import check_images, fused_tasks
+from pnp_sv.pipeline.levels import with_stated_levels
 from pnp_sv.pipeline.masks import map_over
 from pnp_sv.pipeline.survey import Plan
 from pnp_sv.pipeline.tasks import Shared, Task
 from pnp_sv.pipeline.workers import Workers
+from pnp_sv.resources import DeviceMemoryError, memory_errors
 from pnp_sv.sensor import NoDataError, PoissonGaussian, simulate
 from pnp_sv.sensor.stages import STAGES
 from pnp_sv.solvers import Solver
@@ -98,6 +102,15 @@ def deblur_image(
     )
     singles, readers = map(list, zip(*frames, strict=True))
     maps = ("uncertainty",) * uncertainty + ("residual",) * bool(residual)
+    flagged = sum(own.flagged_count() for own in images)
+    if flagged:
+        logger.warning(
+            "%s: %d pixels that the file flags are left out", name or "the image", flagged
+        )
+    physics = described(solver.physics)
+    if kept := sorted(passed_through(image, physics) - unblurred_channels(physics)):
+        channels = ", ".join(map(str, kept))
+        logger.warning("channel %s is in transmitted light, and is left as it is", channels)
     sensor = replace(image, metadata=replace(image.metadata, mosaic=None))
 
     def restored(blocks: Sequence[Block]) -> Image:
@@ -138,6 +151,7 @@ def deblur_image(
             logger.warning("%s: %s", name or "the image", text)
         settings = {"solver": type(solver).__name__, **(record or {}), "blocks": len(blocks)}
         settings |= {"volumes": True} if image.depth else {}
+        settings |= {"flagged": flagged} if flagged else {}
         from_file = singles[0].given.full_weight is not None
         settings["noise_from"] = "file" if from_file else "user" if solver.given.noise else "image"
         settings["channels"] = [chosen[c] for c in sorted(chosen)]
@@ -150,18 +164,21 @@ def deblur_image(
     blocks = cut_frame(solver, image.shape, colours, memory)
     while True:
         try:
-            with held_notes(BEGINNINGS), held_notes(_OF_A_FRAME) as notes:
+            with memory_errors(), held_notes(BEGINNINGS), held_notes(_OF_A_FRAME) as notes:
                 result = restored(blocks)
             for level, text in dict.fromkeys(notes):
                 logger.log(level, "%s", text)
             return result
-        except torch.OutOfMemoryError:
-            # What a GPU has free depends on its other users, so it can only be found by trying.
-            half = max(needed_bytes(solver, shape_of(b.solved), colours) for b in blocks) / 2
+        except MemoryError as error:
+            # What is free depends on a machine's other users, so it can only be found by trying.
+            on_gpu = isinstance(error, DeviceMemoryError)
+        half = max(needed_bytes(solver, shape_of(b.solved), colours) for b in blocks) / 2
         smaller = cut_frame(solver, image.shape, colours, max(int(half), 10**5))
+        where, advice = ("GPU", "give --device cpu") if on_gpu else ("machine", "crop the image")
         if len(smaller) <= len(blocks):
-            raise MemoryError("the GPU has no room for the smallest block; give --device cpu")
-        logger.warning("the GPU ran out of memory; going on in %d blocks", len(blocks := smaller))
+            raise MemoryError(f"the {where} has no memory for the smallest block; {advice}")
+        blocks = smaller
+        logger.warning("the %s ran out of memory; going on in %d blocks", where, len(blocks))
 
 
 def _reader(
@@ -170,13 +187,15 @@ def _reader(
     """The solver and the ``read`` of a `Plan`, for parts of so many colours ``together``."""
     solver.layout(np.broadcast_to(0, (1, image.colours, *image.shape)))
     trust = map_over(image, 1.0 if weights is None else weights, "weights")
-    solver, trust = with_stated_errors(image, solver, trust)
+    solver, trust = with_stated_errors(image, with_stated_levels(image, solver, linearize), trust)
+    untouched = passed_through(image, described(solver.physics))
     background = map_over(image, solver.background, "background")
 
     def read(part: Part, shared: Shared, block: Block) -> Task:
         index, first = part
         y = block.pixels(lambda box: image.light(index, box, linearize))
-        own = block.pixels(lambda box: trust(index, box) * image.opaque(index, box), _joined)
+        own = block.pixels(lambda box: trust(index, box) * image.trust(index, box), _joined)
+        own = own * (_channel(image, index) not in untouched)  # Without weights, it stays as it is.
         ground = block.pixels(partial(background, index), _joined)
         y, own, ground = (
             values[first : first + together] if np.shape(values) == y.shape else values
@@ -189,9 +208,12 @@ def _reader(
 
 def _for_operator(image: Image, physics: Any) -> Image:
     """The view whose planes or volumes are the operator's frames."""
-    if len(described(physics).shape or ()) == 3:
-        return image.as_volumes()
-    return replace(image, depth="")
+    if len(described(physics).shape or ()) < 3:
+        return replace(image, depth="")
+    meta, voxel = image.metadata, described(physics).voxel_size
+    if voxel and meta.pixel_size and not meta.z_step:  # The result has the step that was assumed.
+        meta = replace(meta, z_step=positive(meta.pixel_size[1] * voxel[0] / voxel[2]))
+    return replace(image, metadata=meta).as_volumes()
 
 
 def _joined(parts: list[Any]) -> Any:
@@ -252,7 +274,7 @@ def blur_image(
     rng = np.random.default_rng(seed)
     for index in image.indices():
         plane = image.light(index, linearize=linearize).astype(float)
-        known = np.isfinite(plane) & image.opaque(index)
+        known = np.isfinite(plane) & image.measured(index)
         scene = torch.from_numpy(fill(plane, known))[None]
         _, y = simulate(operator(_channel(image, index)), scene, noise or PoissonGaussian(0), rng)
         assembly.add(index, whole, np.where(known, y[0].numpy(), plane))

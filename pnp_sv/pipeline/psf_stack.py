@@ -2,19 +2,18 @@
 
 import logging
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-import scipy
 
-from pnp_sv.io import Image, read_image, read_positions
-from pnp_sv.io.metadata import Metadata, positive
+from pnp_sv.io import Image, read_positions
 from pnp_sv.physics.checks import by
+from pnp_sv.physics.pedestal import without_pedestal
 from pnp_sv.physics.resampling import resample_psfs
+from pnp_sv.pipeline.psf_library import read_psfs
 
 logger = logging.getLogger("pnp_sv")
 
@@ -43,17 +42,14 @@ class PSFStack:
     ) -> Self:
         if grid and table:
             raise ValueError("got both a grid and positions; give one of them")
-        image = read_image(path, axes=axes)
+        image, listed = read_psfs(path, axes)
         if image.metadata.mosaic:
             raise ValueError(f"{path} is a colour mosaic; make an operator of it with calibrate")
         light = image.white * image.curve().decode(np.asarray(image.data, float) / image.white)
         image = replace(image, data=light)
         if set(image.stack_axes) == {"Q"}:  # MATLAB has the rows and columns of a grid last.
             image = image.arranged("QYXS")
-        places = None if table is None else _positions(table)
-        if library := _psf_library(image.metadata):
-            image = _on_detector_pixels(image, library[1])
-            places = places if grid or table else library[0]
+        places = _positions(table) if table else None if grid else listed
         return cls(path, image, places, table, grid)
 
     @property
@@ -63,12 +59,22 @@ class PSFStack:
             math.prod(self.grid) if self.grid else None if self.places is None else len(self.places)
         )
 
+    @property
+    def may_be_mislabelled(self) -> bool:
+        """Whether its colours may be depths. tifffile saves any three or four planes as colour."""
+        planar = self.image.axes == "SYX" and self.count is None
+        return planar and bool(np.ptp(self.image.data[:3], axis=0).any())
+
     def interpreted(self, channels: int, volume: bool) -> Self:
         """The stack for an image of so many ``channels``, which may be a ``volume``.
 
         Where it holds 3-D PSFs, its ``image`` is a view of volumes.
         """
         image = self.image
+        if volume and self.may_be_mislabelled and image.size("S") != channels:
+            axes = "ZYX" if image.size("S") == 3 else "QYX"
+            logger.warning("took the %d colours of %s as planes", image.size("S"), self.path)
+            return replace(self, image=replace(image, axes=axes)).interpreted(channels, volume)
         if not self._is_deep(channels, volume):
             return replace(self, places=read_positions(self.table)) if self.table else self
         if "Z" not in image.stack_axes:
@@ -81,14 +87,14 @@ class PSFStack:
         grid = self.grid and (1, *self.grid)[-3:]
         return replace(self, image=replace(image, depth="Z"), places=places, grid=grid)
 
-    def for_image(self, image: Image, channels: int, binning: int, background: float) -> np.ndarray:
+    def for_image(
+        self, image: Image, channels: int, binning: int, background: float | None
+    ) -> np.ndarray:
         """The PSFs as ``(n, C, *taps)`` if they have `places`, and else with a grid's axes."""
         stack = self.image.in_row_order(image.metadata.row_order)
         if stack is not self.image:
             logger.warning("turned the PSF over: its rows run the other way than the image's")
-        psfs = self._arranged(stack, channels)
-        if background:
-            psfs = np.maximum(psfs - background, 0)
+        psfs = without_pedestal(self._arranged(stack, channels), len(stack.space), background)
         # An angle is compared with an angle, or else a length with a length.
         angles = self.image.metadata.sky_scale, image.metadata.sky_scale, "arcsec"
         own, wanted, unit = angles if all(angles) else (self.image.spacing, image.spacing, "µm")
@@ -145,7 +151,7 @@ class PSFStack:
             return stack.data.reshape(-1, *stack.data.shape[-axes - 1 :])
         stack = stack.arranged("QTZCSYX")
         psfs = np.stack(
-            [stack.plane(i)[: stack.colours] * stack.opaque(i) for i in stack.indices()]
+            [stack.plane(i)[: stack.colours] * stack.measured(i) for i in stack.indices()]
         )
         if stack.colours == 3:
             return psfs if channels == 3 else psfs.mean(1, keepdims=True)
@@ -224,35 +230,3 @@ def _through_focus(planes: np.ndarray) -> bool:
         for step in (1, row)
     )
     return bool((far < near / 2).all())
-
-
-def _on_detector_pixels(library: Image, factor: float) -> Image:
-    """An oversampled library is already integrated over a detector pixel, so it is only sampled.
-
-    Anderson and King, "Toward High-Precision Astrometry with WFPC2", call that an effective PSF.
-    It is centred on the middle of its box, between two samples if their number is even.
-    """
-    psfs, meta = library.data, library.metadata
-    if factor == 1 or not np.isfinite(psfs).all():
-        return library
-    for axis in (-2, -1):
-        middle = (psfs.shape[axis] - 1) / 2
-        places = middle + factor * np.arange(-(middle // factor), middle // factor + 1)
-        psfs = factor * scipy.interpolate.CubicSpline(np.arange(psfs.shape[axis]), psfs, axis)(
-            places
-        )
-    scale = meta.sky_scale and (factor * meta.sky_scale[0], factor * meta.sky_scale[1])
-    return Image(psfs, library.axes, replace(meta, sky_scale=scale, pixel_size=None))
-
-
-def _psf_library(metadata: Metadata) -> tuple[np.ndarray, float] | None:
-    """The ``(n, 2)`` rows and columns of a grid from WebbPSF or photutils, and its oversampling."""
-    header = metadata.native.get("fits header", {})
-    places: list[list[str]] = []
-    while (card := f"DET_YX{len(places)}") in header:
-        # Newer writers leave NumPy's spelling in the card: (np.float64(0.0), np.float64(2047.0)).
-        numbers = re.findall(r"(?<![\w.])-?\d+\.?\d*(?:[eE][+-]?\d+)?", str(header[card]))
-        if len(numbers) != 2:
-            raise ValueError(f"got {card} = {header[card]!r}; it should be a position (y, x)")
-        places.append(numbers)
-    return (np.array(places, float), positive(header.get("OVERSAMP")) or 1) if places else None

@@ -1,7 +1,6 @@
 """A quick look at one region of an image, with that region's part of the blur."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -39,5 +38,4 @@ def restored_region(
 
 
 def _cut(image: Image, box: Box) -> Image:
-    errors = None if image.uncertainty is None else np.asarray(image.uncertainty[box])
-    return replace(image, data=np.asarray(image.data[box]), uncertainty=errors)
+    return image.viewed(lambda array: np.asarray(array[box]))

@@ -131,11 +131,12 @@ def agree(
         own, weights = window.solver(solver)
         if len(window.block.frame) == 3:  # A volume's operator is large, so equal ones are shared.
             own = own.through(operators.setdefault(_blur_of(solver, window.block), own.physics))
-        with suppress(NoDataError):
+        with suppress(NoDataError), solver.computing():
             samples += own.samples(window.y[None], weights)
     if not samples:
         return shared
-    found = estimate(samples, shared.given)
+    with solver.computing():
+        found = estimate(samples, shared.given)
     given = replace(shared.given, camera=found.camera, scale=found.scale if one_scene else None)
     if not solver.stops_early or solver.iterations or shared.iterations:
         return Shared(given, shared.iterations)

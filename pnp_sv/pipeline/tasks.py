@@ -1,7 +1,6 @@
 """One block of a plane or volume: the work that a worker gets, and that survives a restart."""
 
 import json
-import os
 import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
@@ -17,6 +16,7 @@ from pnp_sv.io.lazy import Box, LazyArray
 from pnp_sv.physics import Mosaic
 from pnp_sv.physics.model import described
 from pnp_sv.pipeline.blocks import Block
+from pnp_sv.resources import usable_cores
 from pnp_sv.sensor import Given, NoDataError
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.results import Progress, Result
@@ -123,7 +123,7 @@ def solve_task(
 @cache
 def _seats() -> threading.Semaphore:
     """More solves at once than the cores can serve would only multiply the memory."""
-    return threading.Semaphore(max((os.cpu_count() or 1) // torch.get_num_threads(), 1))
+    return threading.Semaphore(max(usable_cores() // torch.get_num_threads(), 1))
 
 
 def name_of(solver: Solver) -> str:

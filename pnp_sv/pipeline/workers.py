@@ -86,16 +86,19 @@ class Cluster(Workers):
     ) -> Iterator[tuple[Tag, Done]]:
         from distributed import KilledWorker
 
-        shared = self._shared(solver)
+        with self._connection():
+            shared = self._shared(solver)
         pending: dict[Any, Tag] = {}
         ended: SimpleQueue[Any] = SimpleQueue()
         self._count(1)
         try:
             while True:
                 # Asked each time, since workers come and go.
-                room = 2 * sum(self.client.nthreads().values()) // self._running
+                with self._connection():
+                    room = 2 * sum(self.client.nthreads().values()) // self._running
                 while len(pending) < max(room, 1) and (item := next(tasks, None)):
-                    future = self.client.submit(_solve_far_away, shared, item[1], pure=False)
+                    with self._connection():
+                        future = self.client.submit(_solve_far_away, shared, item[1], pure=False)
                     pending[future] = item[0]
                     future.add_done_callback(ended.put)
                 if not pending:
@@ -105,18 +108,30 @@ class Cluster(Workers):
                 except Empty:
                     continue
                 # If the worker that holds the result has died since, this waits for another's.
-                done, notes = future.result()
+                with self._connection():
+                    done, notes = future.result()
                 for level, text in notes:
                     logger.log(level, "%s", text)
                 yield pending.pop(future), done
         except KilledWorker as error:
             raise MemoryError("workers keep dying on one block; give a smaller --memory") from error
-        except CancelledError as error:
-            raise ConnectionError(
-                "lost the cluster; run the same command again to go on"
-            ) from error
         finally:
             self._count(-1)
+
+    @contextmanager
+    def _connection(self) -> Iterator[None]:
+        """Dask tells of a lost scheduler by errors of many kinds, depending on when it notices."""
+        from distributed.comm import CommClosedError
+
+        try:
+            yield
+        except Exception as error:
+            closed = isinstance(error, CancelledError | CommClosedError)
+            if not closed and self.client.status == "running":
+                raise
+            raise ConnectionError(
+                "lost the cluster's scheduler; run the same command again to go on"
+            ) from error
 
     def _count(self, change: int) -> None:
         with self._lock:

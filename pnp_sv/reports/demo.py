@@ -21,7 +21,9 @@ def demo(progress: Callable[[float], object]) -> tuple[Figure, dict[str, float]]
     case = problem("quarter-f5")
     physics = case.physics
     sharp, y = case.measure(np.moveaxis(skimage.data.astronaut(), -1, 0) / 255)
-    centre = ShiftVaryingBlur(physics.psf_at(*np.array(physics.shape) / 2), physics.shape)
+    centre = ShiftVaryingBlur(
+        physics.psf_at(*np.array(physics.shape) / 2), physics.shape, pedestal=0
+    )
     images = {
         "Measurement": y,
         "Centre PSF only": DPIR(centre).solve(y, callback=lambda p: progress(p.fraction / 2)).image,

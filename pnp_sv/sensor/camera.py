@@ -54,8 +54,24 @@ def fit_camera(
     noise: PoissonGaussian | None,
     stages: Collection[str],
     full_weight: float | None = None,
+    black: float | None = None,
 ) -> Camera:
-    """Without any ``stages``, only white noise is sought, and only if none is given."""
+    """Without any ``stages``, only white noise is sought, and only if none is given.
+
+    A ``black`` level is the offset and the darkness, unless the ``noise`` has an offset.
+    """
+    camera = _fitted(samples, noise, stages, full_weight)
+    if black is None or (noise and noise.offset):
+        return camera
+    return replace(camera, offset=black, darkness=black)
+
+
+def _fitted(
+    samples: Sequence[Sample],
+    noise: PoissonGaussian | None,
+    stages: Collection[str],
+    full_weight: float | None,
+) -> Camera:
     given, model = noise or PoissonGaussian(0), samples[0].model
     weights = np.concatenate([sample.weights[sample.weights > 0] for sample in samples])
     camera = Camera(

@@ -59,11 +59,13 @@ class Given:
 
     The frames of a series are given their common ``camera``, and the blocks of a frame their
     common ``scale`` and ``binning`` too. ``full_weight`` is as in `Camera`, and by default the
-    median weight. The ``stages`` are those that may act.
+    median weight. ``black`` is the value of darkness that a file states. The ``stages`` are those
+    that may act.
     """
 
     noise: PoissonGaussian | None = None
     saturation: float | None = None
+    black: float | None = None
     stages: frozenset[str] = frozenset(STAGES)
     data_range: tuple[float, float] | None = None
     full_weight: float | None = None
@@ -76,7 +78,9 @@ class Given:
 def estimate(samples: Sequence[Sample], given: Given) -> Conditions:
     """Fit the model of a measurement to ``samples``, for all that is not ``given``."""
     noise = given.noise and given.noise.scaled(1 / math.prod(samples[0].binning))
-    camera = given.camera or fit_camera(samples, noise, given.stages, given.full_weight)
+    camera = given.camera or fit_camera(
+        samples, noise, given.stages, given.full_weight, given.black
+    )
     readings = ((sample, read(sample, camera)) for sample in samples)
     views = ((s, reading, s.model, torch.from_numpy(reading.picture)) for s, reading in readings)
     return Conditions(camera, given.scale or scale_of(views, camera, given.data_range))

@@ -5,6 +5,7 @@ step over several pixels, and a fault of the sensor does not.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,17 +21,23 @@ _SIGNIFICANT = 6
 _MARGIN = 3
 # Noise does not repeat one value this many times in a row.
 _RUN = 9
+# In a recorded plane, at least this share of the pixels differ from their neighbours.
+_RECORDED = 0.02
 
 
-def roughness(y: np.ndarray) -> np.ndarray:
+def roughness(y: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
     """The standard deviation of white noise that would be as rough as ``y`` is around each pixel.
 
     It is a mean of square roots, which a few wild pixels hardly move, and at least the step in
-    which the values are rounded or counted.
+    which the values are rounded or counted. Only the ``known`` pixels have noise to count.
     """
     axes = [axis for axis in space(y) if y.shape[axis] > 2] or space(y)
     steps = (np.sqrt(abs(ndimage.correlate1d(y, [1, -2, 1], axis))) for axis in axes)
-    mean = ndimage.uniform_filter(sum(steps) / len(axes), 15, axes=space(y))
+    mean, averaged = sum(steps) / len(axes), partial(ndimage.uniform_filter, size=15, axes=space(y))
+    if known is None or known.all():
+        mean = averaged(mean)
+    else:
+        mean = averaged(mean * known) / averaged(known.astype(np.float32)).clip(1e-4)
     # E √|n| is 0.822 for unit Gaussian noise, and a second difference has a variance of 6.
     return np.maximum((mean / 0.822) ** 2 / 6**0.5, max(quantum(y) / 2, 1e-5 * np.ptp(y)))
 
@@ -46,7 +53,9 @@ def quantum(y: np.ndarray) -> float:
     return float(steps.min()) if len(steps) > 2 else 0.0
 
 
-def faultiness(y: np.ndarray, psfs: np.ndarray, least: float = 0.0) -> np.ndarray:
+def faultiness(
+    y: np.ndarray, psfs: np.ndarray, least: float = 0.0, known: np.ndarray | None = None
+) -> np.ndarray:
     """From 0 to 1, how surely each pixel is a hot or dead one, or part of a line or a cosmic ray.
 
     It rises from 0 where a pixel stands out by all that noise and the ``(n, *taps)`` PSFs
@@ -54,7 +63,7 @@ def faultiness(y: np.ndarray, psfs: np.ndarray, least: float = 0.0) -> np.ndarra
     """
     scale = float(np.ptp(y)) or 1.0
     y = ((y - y.mean()) / scale).astype(np.float32)
-    worst, deviation = np.zeros_like(y), np.maximum(roughness(y), least / scale + 1e-30)
+    worst, deviation = np.zeros_like(y), np.maximum(roughness(y, known), least / scale + 1e-30)
     for run, limit in zip(_runs(y), _sharpness(psfs), strict=True):
         allowed = _SIGNIFICANT * deviation + _MARGIN * limit * (run.shoulder + deviation)
         excess = np.maximum(run.rise, run.fall) / allowed
@@ -64,11 +73,17 @@ def faultiness(y: np.ndarray, psfs: np.ndarray, least: float = 0.0) -> np.ndarra
 
 
 def with_lines(
-    faults: np.ndarray, y: np.ndarray, psfs: np.ndarray, least: float, sites: np.ndarray
+    faults: np.ndarray,
+    y: np.ndarray,
+    psfs: np.ndarray,
+    least: float,
+    sites: np.ndarray,
+    known: np.ndarray,
 ) -> np.ndarray:
     """Adds the `faultiness` of whole rows and columns, whose means show a far smaller fault.
 
-    The means are over the ``sites``, which leave out the holes in a mosaic's planes.
+    The means are over the ``sites``, which leave out the holes in a mosaic's planes. A line
+    without a ``known`` pixel has no mean of its own, by which its neighbours could be judged.
     """
     worst = faults
     for axis in space(y):
@@ -76,7 +91,8 @@ def with_lines(
         # A few hot pixels must not condemn their line.
         lone = (faults == 1) & (faults.mean(along, keepdims=True) < 0.05)
         counts = sites.sum(along)
-        profile = fill((fill(y, ~lone) * sites).sum(along) / counts.clip(1), counts > 0)
+        profile = (fill(y, ~lone) * sites).sum(along) / counts.clip(1)
+        profile = fill(profile, (known & sites).any(along))
         means = faultiness(profile, psfs.sum(along), least)
         worst = np.maximum(worst, np.expand_dims(means, along))
     return worst
@@ -128,6 +144,23 @@ def blank_pixels(y: np.ndarray, known: np.ndarray, least: float = 0.0) -> np.nda
 
     Darkness has one value too, but light fades into it. Steps up to ``least`` are noise.
     """
+    return _blank_regions(y, known, least) | _beside_lone_planes(y, known)
+
+
+def _beside_lone_planes(y: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """The planes of a volume that were never recorded, where those that were lie singly.
+
+    Such a plane has no neighbour of its kind by which to judge how fast light fades.
+    """
+    if y.ndim < 4:
+        return np.zeros(y.shape, bool)
+    changes = np.mean((y != shifted(y, 1, 3)) & known, (2, 3), keepdims=True)
+    empty, recorded = changes == 0, changes > _RECORDED
+    lone = recorded & shifted(empty, 1, 1) & shifted(empty, -1, 1)
+    return known & empty & lone.any(1, keepdims=True)
+
+
+def _blank_regions(y: np.ndarray, known: np.ndarray, least: float) -> np.ndarray:
     flat = np.zeros(y.shape, bool)
     for axis in space(y):
         same = known & (y == shifted(y, 1, axis)) & (y == shifted(y, -1, axis))
@@ -152,16 +185,3 @@ def _within_channels(ndim: int) -> np.ndarray:
     structure = ndimage.generate_binary_structure(ndim, 1)
     structure[[0, 2]] = False
     return structure
-
-
-def clipping_level(values: np.ndarray, suspected: float = np.inf) -> float:
-    """The largest value, if it is the ``suspected`` level or pixels pile up there. Else infinity.
-
-    The counts of a noisy image fall towards its largest value. Three pixels at the top, and over
-    twice as many as at any of the next three levels, are therefore a pile.
-    """
-    top = values.max(initial=-np.inf)
-    piled, below = np.sum(values == top), values[values < top]
-    if top == suspected or piled < 3 or not len(below):
-        return suspected if top == suspected else np.inf
-    return float(top) if piled > 2 * np.unique(below, return_counts=True)[1][-3:].max() else np.inf

@@ -9,6 +9,7 @@ from torch import Tensor
 from pnp_sv.filters import fill, smooth
 from pnp_sv.physics.model import Model
 from pnp_sv.sensor import colours, defects
+from pnp_sv.sensor.clipping import clipping_level
 from pnp_sv.sensor.patterns import compression_deviation
 from pnp_sv.sensor.points import find_points
 
@@ -74,6 +75,11 @@ class Sample:
         known, screen = wanted & ~missing, screen and model.carries_light
         if not known.any():
             raise NoDataError
+        if (largest := np.abs(raw).max(where=known, initial=0)) > np.finfo(np.float32).max:
+            raise ValueError(
+                f"the image has values of up to {largest:.3g}, beyond single precision; scale it "
+                "down, or make them NaN if they mark missing pixels"
+            )
         y, blank, faults = fill(raw, known), np.zeros_like(known), np.zeros(raw.shape)
         blocking = compression_deviation(colours.gray(y, model))
         if screen:
@@ -81,15 +87,17 @@ class Sample:
             blank = blank & model.sites
             if blank.any():
                 y, known = fill(y, model.sites & ~blank), known & ~blank
-            faults = known * find_faults(y, model, blocking)
+            faults = known * find_faults(y, known, model, blocking)
             # The operator's own shading, as at a dark boundary, is no fault of the sensor.
             if faults.any() and np.ptp(flat := model.interpolated(model.array(model.flat))) > 0.01:
-                faults = np.minimum(faults, find_faults(y / flat.clip(0.05), model, blocking))
+                faults = np.minimum(
+                    faults, find_faults(y / flat.clip(0.05), known, model, blocking)
+                )
             if faults.any():
                 y = model.interpolated(y + faults * (fill(y, known & (faults == 0)) - y))
         sound = known & (faults < 1)
         if saturation is None:
-            saturation = defects.clipping_level(raw[sound], suspected) if screen else np.inf
+            saturation = clipping_level(raw[sound], suspected) if screen else np.inf
         clipped = sound & (raw >= saturation)
         if not (sound & ~clipped).any():
             raise NoDataError
@@ -141,11 +149,12 @@ class Sample:
         return self.model.interpolated(self.model.array(self.model.A(self.points)))
 
 
-def find_faults(y: np.ndarray, model: Model, least: float = 0.0) -> np.ndarray:
+def find_faults(y: np.ndarray, known: np.ndarray, model: Model, least: float = 0.0) -> np.ndarray:
     """The `faultiness` of single pixels and of whole lines."""
     psfs = model.psfs.reshape(-1, *model.psfs.shape[1 - y.ndim :])
     if model.tile is None:
-        return defects.with_lines(defects.faultiness(y, psfs, least), y, psfs, least, model.sites)
+        faults = defects.faultiness(y, psfs, least, known)
+        return defects.with_lines(faults, y, psfs, least, model.sites, known)
     least = max(least, defects.quantum(y[model.sites]) / 2)
     faults = defects.faultiness(colours.gray(y, model), psfs, least) * colours.unconfirmed(y, model)
-    return defects.with_lines(faults * model.sites, y, psfs, least, model.sites).max(0)
+    return defects.with_lines(faults * model.sites, y, psfs, least, model.sites, known).max(0)

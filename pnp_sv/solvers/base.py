@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
 from itertools import chain, product
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from pnp_sv.devices import has_double, pick_device
 from pnp_sv.gradients import wants_gradient
+from pnp_sv.kernels.compiler import switched_on, torch_only
 from pnp_sv.notes import held_notes, note
 from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.model import Model, described, model_of
@@ -40,6 +42,8 @@ _STRONGEST = 1e6
 _COARSEST = 1e4  # A resolution, in pixels, that leaves nothing of any frame.
 _NEAR_ONE = 0.1, 4  # A scene whose peak lies between these suits a range of 0 to 1.
 _OWN = "physics", "noise", "saturation", "background"  # The settings that each frame has.
+# The settings that are checked and combined when a solver is built, and not read again.
+_FIXED = "noise", "saturation", "screen", "skip", "textbook", "data_range"
 
 
 @dataclass(eq=False)
@@ -81,6 +85,7 @@ class Solver(ABC):
     fuses: ClassVar[bool] = True
     #: The stages that do not suit it.
     skips: ClassVar[frozenset[str]] = frozenset()
+    _kernels = True
 
     physics: LinearPhysics
     _: KW_ONLY
@@ -133,6 +138,13 @@ class Solver(ABC):
             checked = tuple(map(width, np.ravel(widths).tolist()))
             self.resolution = checked if np.ndim(widths) else checked[0]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and "given" in vars(self):
+            raise AttributeError(
+                f"a solver's {name} is fixed when it is built; build another with {name}=…"
+            )
+        super().__setattr__(name, value)
+
     @abstractmethod
     def iterate(self, problem: Problem) -> Iterator[Step]:
         """Yield ever better estimates. The loop ends at convergence or at the `budget`."""
@@ -172,7 +184,7 @@ class Solver(ABC):
         """
         ys = measured(y, self.others)
         gradients = torch.is_grad_enabled() and self._carries_gradients(ys)
-        with torch.set_grad_enabled(gradients), held_notes(said=True) as notes:
+        with self.computing(gradients), held_notes(said=True) as notes:
             result = Run(self, y, callback, uncertainty).result(weights)
             for text in verdicts(result.parts):
                 note(text)
@@ -266,13 +278,32 @@ class Solver(ABC):
     def changed(self, **attributes: Any) -> Self:
         """A copy with other values of its attributes."""
         other = copy.copy(self)
-        vars(other).update(attributes)
+        for name, value in attributes.items():
+            if not hasattr(self, name):
+                raise TypeError(f"got {name}=, which a {type(self).__name__} does not have")
+            setattr(other, name, value)
         return other
 
     def portable(self, channels: int) -> Self:
         """A copy for a worker: with any weights read in, and without what each task brings."""
         others = self.others and tuple(Frame(frame.physics, Given()) for frame in self.others)
-        return self.changed(background=0.0, given=Given(), others=others)
+        return self.changed(background=0.0, given=Given(), others=others, _kernels=switched_on())
+
+    @contextmanager
+    def computing(self, gradients: bool = False) -> Iterator[None]:
+        """The modes of torch that a solve needs, whichever the caller is in.
+
+        Its precision is its ``dtype``, and what it keeps may serve a later solve with gradients.
+        The compiled kernels are off if they were where the solver was made `portable`.
+        """
+        with ExitStack() as modes:
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.set_grad_enabled(gradients))
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+                modes.enter_context(torch.autocast(device, enabled=False))
+            if not self._kernels:
+                modes.enter_context(torch_only())
+            yield
 
     def identity(self) -> dict[str, Any]:
         """All that decides the results of a `portable` solver."""

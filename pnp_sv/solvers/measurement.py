@@ -11,7 +11,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from pnp_sv.devices import sent
-from pnp_sv.filters import smooth
+from pnp_sv.filters import fill, smooth
 from pnp_sv.gradients import plain, through
 from pnp_sv.physics.model import Model
 from pnp_sv.sensor import Conditions, Given, Sample
@@ -190,8 +190,11 @@ class Measurement:
 
     def _unrestored(self) -> Tensor:
         """The measurement with its points, as a ``(C, *space)`` scene above the scale's low end."""
-        stars = torch.from_numpy(self.sample.starlight) / plain(self.model.gain)
-        picture = self.images[1] + stars - (self.scale.low - self.conditions.camera.offset)
+        sample = self.sample
+        # The reading's picture is smooth under the points, so with them it would hold more light.
+        light = self.images[0] + torch.from_numpy(sample.starlight)
+        flattened = fill(light / torch.from_numpy(sample.flat.clip(0.05)), ~sample.model.blind)
+        picture = flattened / self.model.gain - (self.scale.low - self.conditions.camera.offset)
         return self.model.lift(self.model.tensor(picture))[0].cpu().double()
 
     def scene(self, x: Tensor) -> np.ndarray:

@@ -41,6 +41,11 @@ class PlugAndPlay(Solver):
             raise ValueError("got weights without the name of a pretrained denoiser")
         self._loaded: dict[tuple[int, bool], Prior] = {}
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("denoiser", "weights"):
+            self._loaded = {}
+
     def prior(self, channels: int, aspect: float | None = None) -> Prior:
         """The denoiser for images of this many channels, or for volumes whose voxels have this
         ``aspect``. Weights are read once.

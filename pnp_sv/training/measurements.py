@@ -55,7 +55,9 @@ class Measurements:
         scene = scene / (scene.max() or 1) + log_uniform(rng, 1e-3, 3) * (rng.random() < 0.3)
         fields = [_field(rng) for _ in range(1 + (rng.random() < 0.04))]
         return _case(
-            rng, scene, [ShiftVaryingBlur(f, (_FRAME,) * 2, normalize=False) for f in fields]
+            rng,
+            scene,
+            [ShiftVaryingBlur(f, (_FRAME,) * 2, normalize=False, pedestal=0) for f in fields],
         )
 
     def volume(self, rng: Generator) -> Case:

@@ -225,3 +225,11 @@ def test_a_small_image_of_noise_gives_next_to_no_blur(shape):
 def test_bad_input_is_refused(y, settings, message):
     with pytest.raises(ValueError, match=message):
         ps.estimate_blur(y, **settings)
+
+
+def test_stars_in_one_corner_alone_give_a_warning():
+    rng = np.random.default_rng(0)
+    stars = np.pad(star_field(128, (1e4, 1e5), rng)[0], (0, 128))
+    y = rng.poisson(50 + blurred(stars, gaussian(13, 1.4)))
+    with pytest.warns(ps.calibration.CoverageWarning):
+        assert ps.estimate_blur(y).report["estimate"]["evidence"] == "points"

@@ -91,3 +91,12 @@ def test_real_beads_get_smaller_without_rings(run, shared):
         before, after = (image[row - 10 : row + 11, col - 10 : col + 11] for image in (y, x))
         assert (after > after.max() / 2).sum() < 0.8 * (before > before.max() / 2).sum()
         assert ndimage.label(after > 0.05 * after.max())[1] == 1
+
+
+def test_a_real_psfs_pedestal_is_found_and_keeping_it_loses_no_light(run, shared):
+    fibre = shared / "real" / "fibre"
+    command = "deblur", fibre / "Beads.tif", "--psf", fibre / "Beads_mean_psf.tif", "-o"
+    assert "took a pedestal of 0.001" in run(*command, "clean.tif").output
+    assert "does not fit" in run(*command, "kept.tif", "--psf-background", 0).output
+    light = tifffile.imread(fibre / "Beads.tif").sum()
+    assert tifffile.imread("kept.tif").sum() == pytest.approx(light, rel=0.01)

@@ -71,7 +71,7 @@ def test_under_a_curve_it_is_in_the_encoded_values(deblur):
     PIL.Image.fromarray(np.uint8(y + 0.5 + GRAIN[..., None])).save("y.png", icc_profile=profile)
     deblur("y.png", "x.tif", "--uncertainty", "--resolution", 0)
     x, spread = map(ps.read_image, ("x.tif", "x.tif.uncertainty.tif"))
-    assert 0.85 < np.mean(abs(x.data - encoded(truth)) < 2 * spread.data) < 0.995
+    assert 0.85 < np.mean(abs(x.data - encoded(truth) / 255) < 2 * spread.data) < 0.995
     assert (x.metadata.srgb, spread.metadata.srgb) == (True, False)
 
 
@@ -104,14 +104,17 @@ def test_a_files_errors_weigh_its_pixels_and_are_not_passed_on(deblur, name, pow
     )
     np.testing.assert_allclose(ps.read_image("a.fits").uncertainty, ERRORS)
     deblur("a.fits", "x.fits", "--resolution", 0)  # By default each noise has another.
-    assert names("x.fits") == ["PRIMARY", "SCI", "DQ"]
+    assert names("x.fits") == names("a.fits")
+    assert np.isnan([fits.getdata("x.fits", stale) for stale in (name, "VAR_POISSON")]).all()
     np.testing.assert_array_equal(fits.getdata("x.fits", "DQ"), quality)
     # Each half is as good as if the whole image had its noise.
     for half, noise in (np.s_[:, :40], 3), (np.s_[:, 56:], 40):
         even = ps.DPIR(ps.ShiftVaryingBlur(PSF, Y.shape), noise=noise, resolution=0).reconstruct(
             LIGHT + noise * GRAIN
         )
-        scores = [psnr(x[half] / 1000, SHARP[half] / 1000) for x in (fits.getdata("x.fits"), even)]
+        scores = [
+            psnr(x[half] / 1000, SHARP[half] / 1000) for x in (fits.getdata("x.fits", "SCI"), even)
+        ]
         assert scores[0] > scores[1] - 0.7
 
 
@@ -137,7 +140,7 @@ def test_in_python_they_stay_with_their_values_alone(tmp_path):
     np.testing.assert_array_equal(fits.getdata(tmp_path / "same.fits", "ERR"), ERRORS)
     for k, other in enumerate([SHARP, SHARP[:10]]):
         ps.write_image(tmp_path / f"{k}.fits", replace(image, data=other))
-        assert names(tmp_path / f"{k}.fits") == ["PRIMARY", "SCI"]
+        np.testing.assert_array_equal(fits.getdata(tmp_path / f"{k}.fits", "ERR"), np.nan * other)
 
 
 def test_astropys_own_files_are_read_by_their_type(tmp_path):

@@ -339,7 +339,9 @@ def test_the_public_samples_come_back_unchanged(shared, through):
         source = f"{path}::kernels{{3}}" if path.suffix == ".mat" else path
         before, after = ps.read_image(source), ps.read_image(through(source, path.name))
         assert sorted(after.axes) == sorted(before.axes), path
-        error = abs(after.stack - before.stack.astype(float))
+        # A TIFF of floats holds a picture from 0 to 1.
+        scale = before.white / after.white if before.metadata.icc_profile else 1
+        error = abs(scale * after.stack - before.stack.astype(float))
         assert (
             error.mean() < 1
             if path.suffix == ".jpg"

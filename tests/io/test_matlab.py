@@ -49,3 +49,9 @@ def test_a_cell_that_unpacks_beyond_the_limit_is_refused_before_it_is_loaded(tmp
     monkeypatch.delattr("scipy.io.loadmat")
     with pytest.raises(ValueError, match="exceeds the limit"):
         ps.read_image(f"{tmp_path}/a.mat::k{{1}}")
+
+
+def test_too_many_cells_are_named_as_the_cause(tmp_path):
+    scipy.io.savemat(tmp_path / "a.mat", {"psfs": cells(4097, of=lambda at: np.ones((2, 2)))})
+    with pytest.raises(ValueError, match="4097 cells, and the limit is 4096"):
+        ps.read_image(tmp_path / "a.mat")

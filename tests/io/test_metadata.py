@@ -57,6 +57,10 @@ def images(draw, plane):
             st.tuples(size, *[st.none() | size] * (channels - 1)),
         ),
         "mosaic": st.sampled_from(["RGGB", "GBRG", "GGRGGBGGBGGRBRGRBGGGBGGRGGRGGBRBGBRG"]),
+        "modes": st.tuples(
+            *[st.sampled_from(["confocal", "Airyscan", "transmitted light"])] * channels
+        ),
+        "z_direction": st.sampled_from(["inward", "outward"]),
         "row_order": st.sampled_from(["top-down", "bottom-up"]),
         "white": st.just(200.0),
         "white_balance": st.tuples(size, size, size),
@@ -92,18 +96,28 @@ def test_everything_passes_through_every_pair_of_formats_or_is_named_as_lost(
             ps.write_image(tmp_path / str(folder) / name, after, overwrite=True)
         after = ps.read_image(tmp_path / str(folder) / name)
 
+    # A picture takes the full scale of another type.
+    rescaled = "to make white 1" in caplog.text or "to fit its integers" in caplog.text
+    scale = float(np.mean(after.stack) / np.mean(before.stack)) if rescaled else 1
     if "the axes" in caplog.text:
         assert "a.npy" in (first, second)
-        np.testing.assert_array_equal(np.sort(after.data, None), np.sort(before.data, None))
+        values = np.sort(after.data, None) / scale, np.sort(before.data, None)
+        np.testing.assert_allclose(*values, rtol=1e-5 * rescaled)
         return
     before, after = before.arranged("QTZCYXS"), after.arranged("QTZCYXS")
     assert after.axes == before.axes or "a.webp" in (first, second)  # It has no gray.
     lossy = "a.jpg" in (first, second)
-    np.testing.assert_allclose(after.stack[..., :1, :, :], before.stack, atol=3 * lossy)
+    if rescaled:
+        assert before.metadata.srgb or before.metadata.curve or {first, second} & {*NAMES[-3:-1]}
+    np.testing.assert_allclose(
+        after.stack[..., :1, :, :] / scale, before.stack, atol=3 * lossy + 0.6 * rescaled
+    )
     for name, value in before.metadata.stated().items():
         kept = getattr(after.metadata, name)
         if not all(name in kind.keeps for kind in kinds):
             assert FIELDS[name]["label"] in caplog.text or name in ("dpi", "white")
+        elif name in ("white", "black") and rescaled:
+            assert kept == pytest.approx(scale * value, rel=0.03)
         elif name == "stamps":
             np.testing.assert_allclose(kept.tolist(), value.tolist())
         elif name == "dpi":
@@ -209,7 +223,8 @@ def test_a_profiles_curves_decide_and_not_its_name(run):
     ):
         stripes.save("in.png", **declared)
         run("simulate", "in.png", "--psf", "pair.npy", "-o", "out.tif", "--overwrite")
-        np.testing.assert_allclose(tifffile.imread("out.tif"), 255 * 0.5 ** (1 / power), atol=0.1)
+        shown = tifffile.imread("out.tif") * (1 if power == 1 else 255)  # Linear values keep units.
+        np.testing.assert_allclose(shown, 255 * 0.5 ** (1 / power), atol=0.1)
 
 
 def test_a_description_of_channels_that_are_not_there_is_dropped():

@@ -134,3 +134,51 @@ def test_a_set_over_several_files_is_one_input(run, through):
     assert "1 skipped" in run(*command, "set", "-o", "out").output
     write_set([*planes[:3], GRAY])
     run(*command, "set", "-o", "out", refused="not from these inputs")
+
+
+@pytest.mark.parametrize(("fields", "step"), [({}, 1), ({"spacing": -0.4}, 0.4)])
+def test_imagejs_spacing_is_one_unit_if_it_is_left_out(tmp_path, caplog, fields, step):
+    metadata = {"axes": "ZYX", "unit": "um"} | fields
+    tifffile.imwrite(tmp_path / "a.tif", np.stack([GRAY] * 5), imagej=True, metadata=metadata)
+    assert ps.read_image(tmp_path / "a.tif").metadata.z_step == step
+    assert ("no spacing" in caplog.text) == (not fields)
+
+
+def test_our_own_stack_without_a_step_does_not_gain_one(tmp_path):
+    image = ps.Image(np.stack([GRAY] * 5), "ZYX", ps.io.Metadata(pixel_size=(0.1, 0.1)))
+    ps.write_image(tmp_path / "a.tif", image)
+    assert ps.read_image(tmp_path / "a.tif").metadata.z_step is None
+
+
+def ome_image(number, planes, before="", size=0.1):
+    return (
+        f'<Image ID="Image:{number}" Name="well {number}">{before}<Pixels ID="Pixels:{number}" '
+        f'Type="uint8" SizeX="11" SizeY="9" SizeZ="1" SizeC="1" SizeT="1" PhysicalSizeX="{size}" '
+        f'PhysicalSizeY="{size}" DimensionOrder="XYCZT"><Channel ID="Channel:{number}:0" '
+        f'SamplesPerPixel="1"/>{planes}</Pixels></Image>'
+    )
+
+
+def read_ome(path, elements):
+    xml = f'<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06">{elements}</OME>'
+    ome_types.validate_xml(xml)
+    tifffile.imwrite(path, GRAY, description=xml, metadata=None, ome=False)
+    return ps.read_image(path).metadata
+
+
+@pytest.mark.parametrize(
+    ("immersion", "medium", "index"),
+    [("WaterDipping", "", 1.333), ("Oil", "", 1.518), ("Multi", 'Medium="Glycerol"', 1.46)],
+)
+def test_omes_words_for_the_immersion_give_its_index(tmp_path, immersion, medium, index):
+    lens = f'<Objective ID="Objective:0" LensNA="0.8" Immersion="{immersion}"/>'
+    used = f'<ObjectiveSettings ID="Objective:0" {medium}/>'
+    elements = f'<Instrument ID="Instrument:0">{lens}</Instrument>'
+    stated = read_ome(tmp_path / "a.ome.tif", elements + ome_image(0, "<TiffData/>", used))
+    assert (stated.na, stated.immersion) == (0.8, index)
+
+
+def test_the_only_image_with_planes_has_its_own_description(tmp_path):
+    elements = ome_image(0, "<MetadataOnly/>") + ome_image(1, "<TiffData/>", size=0.25)
+    stated = read_ome(tmp_path / "a.ome.tif", elements)
+    assert (stated.pixel_size, stated.native["ome"]["Name"]) == ((0.25, 0.25), "well 1")

@@ -1,6 +1,5 @@
 """Instruments' files: small ones that are made here, and public ones beside their own readers."""
 
-import struct
 import sys
 import tracemalloc
 from pathlib import Path
@@ -17,78 +16,9 @@ from pylibCZIrw import czi
 
 import pnp_sv as ps
 from tests.helpers import gaussian
+from tests.io.vendors import write_czi, write_dng, write_lif
 
 STACK = np.random.default_rng(0).integers(1, 4096, (3, 2, 24, 30)).astype(np.uint16)
-
-
-def write_czi(path, scenes):
-    with czi.create_czi(str(path)) as file:
-        for scene, stack in enumerate(scenes):
-            for z, c in np.ndindex(stack.shape[:2]):
-                place = {"location": (5000 * scene - 7, 3), "plane": {"Z": z, "C": c}}
-                file.write(stack[z, c], scene=scene, **place)
-        file.write_metadata(
-            channel_names={0: "a", 1: "b"}, scale_x=1e-7, scale_y=2e-7, scale_z=3e-7
-        )
-
-
-def write_lif(path, **scenes):
-    """``(Z, C, Y, X)`` stacks, with two detectors in two passes."""
-
-    def text(value):
-        return struct.pack("<BI", 0x2A, len(value)) + value.encode("utf-16-le")
-
-    def scan(detector, laser):
-        return (
-            f'<ATLConfocalSettingDefinition Pinhole="{detector}e-4"><DetectorList><Detector '
-            f'Channel="{detector}" IsActive="1" Name="PMT {detector}"/></DetectorList>'
-            f'<LaserLineSetting LaserLine="{laser}" IntensityDev="2"/>'
-            "</ATLConfocalSettingDefinition>"
-        )
-
-    elements, blocks = "", b""
-    for name, stack in scenes.items():
-        channels = (
-            f'<ChannelDescription DataType="0" ChannelTag="0" Resolution="12" Min="0" Max="4095" '
-            f'NameOfMeasuredQuantity="" Unit="" LUTName="{colour}" IsLUTInverted="0" BitInc="0" '
-            f'BytesInc="{i * stack.strides[1]}"/>'
-            for i, colour in enumerate(["Green", "Red"])
-        )
-        sides = (
-            f'<DimensionDescription DimID="{i}" NumberOfElements="{stack.shape[axis]}" Origin="0" '
-            f'Length="{(stack.shape[axis] - 1) * i}e-7" Unit="m" BitInc="0" '
-            f'BytesInc="{stack.strides[axis]}"/>'
-            for i, axis in enumerate([3, 2, 0], 1)
-        )
-        elements += (
-            f'<Element Name="{name}"><Data><Image><ImageDescription><Channels>{"".join(channels)}'
-            f"</Channels><Dimensions>{''.join(sides)}</Dimensions></ImageDescription>"
-            '<Attachment Name="HardwareSetting"><ATLConfocalSettingDefinition NumericalAperture='
-            '"1.4"><MultiBand Channel="1" LeftWorld="500" RightWorld="540"/><MultiBand Channel="2" '
-            'LeftWorld="600" RightWorld="700"/></ATLConfocalSettingDefinition>'
-            "<LDM_Block_Sequential>"
-            f"<LDM_Block_Sequential_List>{scan(2, 561)}{scan(1, 488)}</LDM_Block_Sequential_List>"
-            f'</LDM_Block_Sequential></Attachment></Image></Data><Memory Size="{stack.nbytes}" '
-            f'MemoryBlockID="{name}"/></Element>'
-        )
-        blocks += struct.pack("<IIBQ", 0x70, 0, 0x2A, stack.nbytes) + text(name) + stack.tobytes()
-    header = text(
-        f'<LMSDataContainerHeader Version="2"><Element Name="all"><Children>{elements}</Children>'
-        "</Element></LMSDataContainerHeader>"
-    )
-    Path(path).write_bytes(struct.pack("<II", 0x70, len(header)) + header + blocks)
-
-
-def write_dng(path, counts, pattern, orientation=1):
-    tags = [
-        (274, "H", 1, orientation),
-        (33421, "H", 2, (2, 2)),
-        (33422, "B", 4, ["RGB".index(colour) for colour in pattern]),
-        (50706, "B", 4, (1, 4, 0, 0)),
-        (50714, "H", 1, 64),
-        (50717, "H", 1, 4095),
-    ]
-    tifffile.imwrite(path, counts, photometric="cfa", extratags=tags, metadata=None)
 
 
 def test_czi_scenes_are_chosen_and_colour_is_red_first(tmp_path):
@@ -128,7 +58,7 @@ def test_a_raw_file_gives_the_sensors_counts_as_it_lay(tmp_path, pattern):
     np.testing.assert_array_equal(image.data, STACK[0, 0])
     meta = image.metadata
     assert (meta.mosaic, meta.black, meta.white) == (pattern, 64, 4095)
-    assert ps.io.colour.exif_tags(meta.exif)[274] == 6
+    assert ps.io.exif.exif_tags(meta.exif)[274] == 6
 
 
 def test_xisf_becomes_fits_with_its_keywords(through):
@@ -185,8 +115,7 @@ def test_nd2_positions_are_chosen_and_frames_read_when_asked_for(shared, monkeyp
 
 @pytest.mark.parametrize("name", ["example-zstack.nd2", "CD_s_1_t_3_c_2_z_5.czi"])
 def test_a_cameras_stack_says_that_it_is_wide_field(shared, name):
-    channels = ps.read_image(shared / "formats" / name).metadata.native["ome"]["channels"]
-    assert {channel["AcquisitionMode"] for channel in channels} == {"WideField"}
+    assert set(ps.read_image(shared / "formats" / name).metadata.modes) == {"wide-field"}
 
 
 def by_its_own_reader(path, scene):

@@ -156,3 +156,26 @@ def test_only_those_who_work_in_blocks_get_planes_past_the_usual_limit(tmp_path,
     with pytest.raises(ValueError, match="10×10"):
         ps.read_image(tmp_path / "a.tif")
     np.testing.assert_array_equal(ps.read_image(tmp_path / "a.tif", large=True).data, STACK[0, 0])
+
+
+def test_a_level_of_the_pyramid_has_the_axes_and_its_own_scale(tmp_path):
+    store(tmp_path / "a.zarr")
+    image = ps.read_image(f"{tmp_path}/a.zarr::s1")
+    np.testing.assert_array_equal(image.data, STACK[..., ::2, ::2])
+    assert (image.axes, image.voxel_size) == ("CZYX", (2, 0.5, 0.5))
+
+
+def test_an_unknown_version_is_refused_by_name(tmp_path):
+    store(tmp_path / "a.zarr", version="0.9")
+    with pytest.raises(ValueError, match=r"version 0\.9"):
+        ps.read_image(tmp_path / "a.zarr")
+
+
+def test_an_early_version_has_five_axes_that_it_does_not_name(tmp_path):
+    scales = [{"version": "0.2", "datasets": [{"path": "0"}]}]
+    group = zarr.create_group(
+        tmp_path / "a.zarr", zarr_format=2, attributes={"multiscales": scales}
+    )
+    group.create_array("0", data=STACK[None])
+    image = ps.read_image(tmp_path / "a.zarr").including("T").arranged("TCZYX")
+    np.testing.assert_array_equal(image.data, STACK[None])

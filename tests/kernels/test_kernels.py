@@ -167,3 +167,49 @@ def test_a_cache_that_is_damaged_or_cannot_be_written_does_no_harm(tmp_path):
         path.write_bytes(code[:-100])
     assert run(tmp_path) == kept
     assert run(next(iter(kept))) == kept
+
+
+FAULTY = """
+import sys, numpy as np, pnp_sv as ps
+from pnp_sv.kernels import compiler, convolution, winograd
+from pnp_sv.physics.fused import FusedFilter
+def broken(*arguments, **constants):
+    raise OSError("no executable memory")
+{fault}
+y = np.random.default_rng(0).random((40, 40)).cumsum(0)
+solver = ps.DPIR(ps.ShiftVaryingBlur(np.ones((3, 3)), y.shape))
+result = solver.reconstruct(y)
+with compiler.torch_only():
+    np.testing.assert_allclose(result, solver.reconstruct(y), atol=2e-3)
+"""
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "sys.modules['llvmlite.binding'] = None",
+        "good = FusedFilter.filtered; FusedFilter.filtered = lambda *a: 1.01 * good(*a)",
+        "good = convolution._fused; convolution._fused = lambda *a, **k: good(*a, **k).flip(-1)",
+        # The checks pass, and a later kernel cannot be compiled.
+        "convolution._convolutions_work(2); good = compiler._compiled\n"
+        "compiler._compiled = lambda w, *a: (broken if w.__name__ == 'convolve' else good)(w, *a)",
+    ],
+)
+def test_kernels_that_fail_or_are_wrong_give_way_to_torch(fault):
+    program = FAULTY.format(fault=fault)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("the compiled kernels do not work here") == 1
+
+
+def test_one_switch_turns_them_off_on_workers_too(monkeypatch):
+    y = random(40, 40).cumsum(0).numpy()
+    solver = ps.DPIR(ps.ShiftVaryingBlur(np.ones((3, 3)), y.shape))
+    expected, calls = solver.reconstruct(y), []
+    monkeypatch.setattr(compiler.Kernel, "__call__", lambda *a, **k: calls.append(a))
+    with monkeypatch.context() as patch:
+        patch.setenv("PNP_SV_KERNELS", "0")
+        here, lazy = solver.reconstruct(y), ps.reconstruct_blocks(solver, y)
+    for result in here, lazy.compute():  # The workers' environment lacks the variable.
+        np.testing.assert_allclose(result, expected, atol=5e-3)
+    assert not calls

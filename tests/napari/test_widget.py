@@ -14,7 +14,9 @@ import pytest
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
 from pnp_sv.io import Metadata
+from pnp_sv.napari.layers import file_of
 from tests.helpers import blurred, gaussian, photo, star_field
+from tests.io.vendors import write_lif
 
 RNG = np.random.default_rng(0)
 SHARP, PSF = 1000 * photo(96), gaussian(13, 1.3)
@@ -216,3 +218,21 @@ def test_it_docks_and_works_in_a_real_window(application, tmp_path):
     shown = ps.read_image(tmp_path / "shown.png").data[..., 0]
     missed = [1 - np.corrcoef(image.ravel(), SHARP.ravel())[0, 1] for image in (shown, Y)]
     assert missed[0] < 0.6 * missed[1]
+
+
+def test_each_scene_of_a_file_gets_its_layers(viewer):
+    stack = np.arange(2 * 2 * 8 * 9, dtype=np.uint16).reshape(2, 2, 8, 9)
+    write_lif("a.lif", one=stack, two=stack // 2)
+    layers = viewer.open("a.lif", plugin="pnp-sv")
+    assert [layer.name.split()[1] for layer in layers] == ["one", "one", "two", "two"]
+    np.testing.assert_array_equal(layers[3].data, stack[:, 1] // 2)
+    assert file_of(layers[3]).endswith("a.lif::two")
+
+
+def test_the_reader_is_offered_for_every_format_that_napari_lacks(viewer):
+    from npe2 import PluginManager
+
+    for ending, kind in ps.io.formats.FORMATS.items():
+        readers = PluginManager.instance().iter_compatible_readers([f"a{ending}"])
+        if kind.output or kind is ps.io.formats.FITS:
+            assert "pnp-sv.read" in [reader.command for reader in readers], ending

@@ -263,7 +263,6 @@ def test_bad_psfs_are_refused_with_the_cause(psfs, settings, cause):
     ("psf", "finding"),
     [
         (np.roll(gaussian(31, 1.5), 9, 1), "off centre"),
-        (gaussian(31, 1.5) + 5e-4, "pedestal"),
         (gaussian(9, 3), "cut off"),
     ],
 )

@@ -1,6 +1,5 @@
 """The values of 3-D operators, against SciPy and matrices that are built entry by entry."""
 
-import warnings
 from functools import cache
 
 import numpy as np
@@ -133,11 +132,3 @@ def test_operators_for_images_refuse_a_volume():
         ps.RingConvolution([np.ones((5, 5))], (4, 8, 8), radii=[0])
     with pytest.raises(ValueError, match="3-D blur"):
         ps.Mosaic(ps.ShiftVaryingBlur(np.ones((3, 3, 3)), (4, 8, 8)), "RGGB")
-
-
-def test_a_cone_that_fills_the_box_is_no_pedestal():
-    cone = np.stack([spot((15, 15), 0.8 + 2 * abs(z)) for z in range(-8, 9)])
-    with warnings.catch_warnings(action="error"):
-        ps.ShiftVaryingBlur(cone, (4, 8, 8))
-    with pytest.warns(UserWarning, match="pedestal"):
-        ps.ShiftVaryingBlur(cone + 0.002, (4, 8, 8))

@@ -152,3 +152,13 @@ def test_a_lazy_array_outlives_a_worker_and_tells_its_notes(cluster, tmp_path):
     assert (tmp_path / "killed").exists()
     arrivals = [path.read_text() for pid in workers for path in tmp_path.glob(f"arrived-{pid}")]
     assert set(arrivals) == {"x"}
+
+
+def test_a_lost_scheduler_is_named(cluster):
+    client, _ = cluster
+    with workers_at(client.scheduler.address) as workers:
+        pid = client.run_on_scheduler(lambda: os.getpid())
+        threading.Timer(1, os.kill, (pid, signal.SIGKILL)).start()
+        for _ in range(2):  # While a task waits, and before the next image.
+            with pytest.raises(ConnectionError, match="lost the cluster's scheduler"):
+                ps.pipeline.deblur_image(ps.Image(Y, "YX"), ps.Wiener(PHYSICS), workers=workers)

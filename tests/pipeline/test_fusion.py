@@ -79,3 +79,14 @@ def test_images_that_do_not_belong_together_are_refused():
     ]:
         with pytest.raises(ValueError, match=cause):
             deblur_image([ours, *others], solver((64, 64)))
+
+
+def test_a_block_that_the_first_frame_lacks_is_restored_from_the_others():
+    shape = 96, 288
+    sharp, *ys = frames(shape)
+    ys[0][:, 140:] = np.nan
+    images = [ps.Image(ys[0], "YX"), ps.Image(ys[1] + 0.3, "YX")]
+    whole, cut = (deblur_image(images, solver(shape), memory=size) for size in (None, "17MB"))
+    assert record(cut)["blocks"] > 2
+    errors = [np.mean((own.data - sharp)[:80, 220:] ** 2) for own in (cut, whole)]
+    assert errors[0] < 1.05 * errors[1]

@@ -13,7 +13,7 @@ import pytest
 
 import pnp_sv as ps
 from pnp_sv.pipeline.batch import Batch
-from tests.helpers import gaussian, photo
+from tests.helpers import blurred, gaussian, photo, star_field
 
 SIMULATE = "simulate", "--psf", "psf.npy"
 DEBLUR = "deblur", "--psf", "psf.npy", "--solver", "wiener"
@@ -145,7 +145,7 @@ def test_a_batch_that_stopped_between_preview_and_result_goes_on(run, monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(ps, "write_image", interrupted)
         assert run(*DEBLUR, "night1", "-o", "out", "--preview", refused=...).exit_code
-    assert [path.name for path in Path("out").glob("0*")] == ["001.tif.preview.png"]
+    assert not list(Path("out").glob("0*"))
     assert "1 written" in run(*DEBLUR, "night1", "-o", "out", "--preview").output
     assert "1 skipped" in run(*DEBLUR, "night1", "-o", "out", "--preview").output
 
@@ -199,3 +199,100 @@ def test_a_full_disk_is_named(run, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "posix_fallocate", full, raising=False)
     run(*SIMULATE, "y.fits", "-o", "x.tif", refused="night2, which TMPDIR chooses: No space")
     assert everything() == before
+
+
+KILLED = """
+import os, sys
+from pnp_sv.cli import main
+replace, left = os.replace, int(sys.argv.pop())
+def dying(source, target):
+    global left
+    if os.path.basename(target)[0] != "." and os.getcwd() in str(target) and (left := left - 1) < 0:
+        os._exit(9)
+    replace(source, target)
+os.replace = dying
+main()
+"""
+WITH_SIDE_FILES = *DEBLUR, "night1/001.tif", "-o", "out/x.tif", "--preview", "--uncertainty"
+WITH_SIDE_FILES += "--save-psf", "out/scope.safetensors"
+
+
+@pytest.mark.parametrize("published", [0, 3])
+def test_the_same_command_goes_on_after_a_kill_between_its_files(run, published):
+    killed = subprocess.run([sys.executable, "-c", KILLED, *WITH_SIDE_FILES, str(published)])
+    assert killed.returncode == 9
+    assert len(list(Path("out").glob("[!.]*"))) == published
+    run(*WITH_SIDE_FILES)
+    names = "scope.safetensors", "x.tif", "x.tif.preview.png", "x.tif.uncertainty.tif"
+    assert sorted(path.name for path in Path("out").iterdir()) == list(names)
+    run(*WITH_SIDE_FILES, refused="exists")
+
+
+@pytest.mark.filterwarnings("ignore::pnp_sv.calibration.CoverageWarning")
+@pytest.mark.parametrize(
+    "command", [WITH_SIDE_FILES, ("calibrate", "stars.npy", "-o", "out/scope.safetensors")]
+)
+def test_a_disk_that_fills_at_a_later_file_leaves_none(run, monkeypatch, command):
+    def filling(descriptor):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    rng, room = np.random.default_rng(0), iter(range(2))
+    np.save(
+        "stars.npy", rng.poisson(10 + blurred(star_field(80, (1e4, 1e5), rng)[0], gaussian(9, 1)))
+    )
+    before = everything()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", filling)
+        run(*command, refused="No space left")
+    assert everything() == before
+    run(*command)
+
+
+def test_no_side_file_outlives_its_result(run):
+    run(*DEBLUR, "night1/001.tif", "-o", "x.tif", "--uncertainty", "--report", "--preview")
+    before = everything()
+    run(*DEBLUR, "missing.tif", "-o", "x.tif", "--overwrite", refused="does not exist")
+    assert everything() == before
+    run(*DEBLUR, "night2/001.tif", "-o", "x.tif", "--overwrite", "--preview")
+    assert sorted(map(str, Path().glob("x.*"))) == ["x.tif", "x.tif.preview.png"]
+    Path("x.tif").unlink()
+    run(*DEBLUR, "night1/001.tif", "-o", "x.tif", refused="x.tif.preview.png exists")
+
+
+def test_a_side_file_that_is_an_input_stays(run):
+    ps.write_image("x.tif.uncertainty.tif", np.ones((24, 24)))
+    run(*DEBLUR, "night1/001.tif", "--mask", "x.tif.uncertainty.tif", "-o", "x.tif", "--overwrite")
+    assert Path("x.tif.uncertainty.tif").exists()
+
+
+def test_a_format_that_is_not_the_outputs_is_refused(run):
+    refused = {"refused": "--format png"}
+    run(*DEBLUR, "night1/001.tif", "--format", "png", "-o", "z.tif", **refused)
+    run(*DEBLUR, "night1", "night2", "--fuse", "--format", "png", "-o", "z.tif", **refused)
+    run(*DEBLUR, "night1/001.tif", "--format", "tif", "-o", "z.TIF")
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP])
+def test_a_file_system_without_locks_flushes_or_inodes(run, monkeypatch, code):
+    def unsupported(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    def without_inode(path, **options):
+        status = stat(path, **options)
+        return os.stat_result((status[0], 0, *status[2:]), status.__reduce__()[1][1])
+
+    stat = os.stat
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", unsupported)
+    monkeypatch.setattr(os, "fsync", unsupported)
+    monkeypatch.setattr(os, "stat", without_inode)
+    run(*WITH_SIDE_FILES)
+    assert len(list(Path("out").iterdir())) == 4
+    Path("linked").symlink_to("night1")
+    run(*DEBLUR, "night1/001.tif", "-o", "linked/001.tif", "--overwrite", refused="is an input")
+
+
+def test_what_npz_cannot_hold_is_refused_before_any_value_is_read():
+    huge = ps.Image(np.broadcast_to(np.uint8(0), (9, 16384, 16384)), "TYX")
+    with pytest.raises(ValueError, match="2³¹ values"):
+        ps.write_image("x.npz", huge)

@@ -5,7 +5,8 @@ import pytest
 import skimage
 from scipy import ndimage
 
-from pnp_sv.sensor.defects import blank_pixels, clipping_level, faultiness
+from pnp_sv.sensor.clipping import clipping_level
+from pnp_sv.sensor.defects import blank_pixels, faultiness
 from tests.helpers import blurred, gaussian, photo, sampled, star_field
 
 PSF = gaussian(15, 1.4)
@@ -115,3 +116,10 @@ def test_a_point_between_pixels_keeps_its_centroid():
 )
 def test_extended_things_have_no_points(scene):
     assert not points_of(blurred(scene, PSF) + 0.1 + 0.003 * GRAIN, PSF).any()
+
+
+def test_a_lone_recorded_plane_is_neither_blank_nor_faulty():
+    y = np.zeros((1, 9, 24, 24))
+    y[:, 4] = np.random.default_rng(0).poisson(200, (24, 24))
+    sample, _ = sampled(y[0], np.multiply.outer([0.25, 0.5, 0.25], gaussian(7, 1)))
+    np.testing.assert_array_equal(sample.measured, y > 0)

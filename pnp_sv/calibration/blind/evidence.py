@@ -16,7 +16,8 @@ from pnp_sv.calibration.blind.judge import SIDE, bundled_judge
 from pnp_sv.calibration.blind.shapes import Shapes
 from pnp_sv.filters import smooth
 from pnp_sv.physics.mosaic import tile_of, tiled
-from pnp_sv.sensor.defects import blank_pixels, clipping_level
+from pnp_sv.sensor.clipping import clipping_level
+from pnp_sv.sensor.defects import blank_pixels
 
 # A block's sides in an image and in a volume. Smaller ones follow a changing scene more closely,
 # and larger ones resolve more of a PSF's spectrum.

@@ -53,4 +53,6 @@ def as_psfs(physics: BlurOperator) -> ShiftVaryingBlur:
     counts = np.ceil(np.divide(physics.shape, physics.variation_length())) + 1
     places = corner_to_corner(tuple(counts.clip(max=_MOST_NODES).astype(int)), physics.shape)
     settings = BlurOperator.arguments(physics)
-    return ShiftVaryingBlur(physics.psfs_at(places), positions=places, normalize=False, **settings)
+    return ShiftVaryingBlur(
+        physics.psfs_at(places), positions=places, normalize=False, pedestal=0, **settings
+    )

@@ -7,6 +7,7 @@ from scipy import ndimage
 
 from pnp_sv.calibration.beads import fit_beads
 from pnp_sv.calibration.blind.cuts import Cuts
+from pnp_sv.calibration.coverage import CoverageWarning
 from pnp_sv.calibration.sources import Verdict
 from pnp_sv.physics import ShiftVaryingBlur
 
@@ -25,7 +26,7 @@ def from_points(y: np.ndarray, cuts: Cuts, mosaic: str | None) -> ShiftVaryingBl
     if _spottiness(cuts) < _SPOTTY:
         return None
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(record=True, action="always") as warned:
             physics = fit_beads(y, mosaic=mosaic).physics
     except ValueError:
         return None
@@ -35,6 +36,10 @@ def from_points(y: np.ndarray, cuts: Cuts, mosaic: str | None) -> ShiftVaryingBl
     misfit = max(own["misfit"] for own in channels)
     if used < max(_FEWEST, unlike) or misfit > _MISFIT:
         return None
+    # Only now is the calibration used, and do its warnings concern the user.
+    for warning in warned:
+        if issubclass(warning.category, CoverageWarning):
+            warnings.warn(warning.message, stacklevel=2)
     # Wings that are too strong leave a dark ring around a bright star, so they are weakened by as
     # much as the sources differ from the field.
     found = {"evidence": "points", "points": used, "doubt": misfit}

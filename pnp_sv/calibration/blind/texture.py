@@ -54,7 +54,12 @@ def from_texture(
     error, doubt = uncertainty(fit, np.ones(2))
     found = {"evidence": "texture", "blocks": len(fit.weights), "doubt": doubt, "corrected": share}
     return ShiftVaryingBlur(
-        _trimmed(psfs), shape, positions=positions, error=share * error, report={"estimate": found}
+        _trimmed(psfs),
+        shape,
+        positions=positions,
+        error=share * error,
+        report={"estimate": found},
+        pedestal=0,
     )
 
 

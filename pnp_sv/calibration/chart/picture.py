@@ -10,7 +10,7 @@ from pnp_sv.calibration.chart.edges import Edges, Verdict, find_edges
 from pnp_sv.calibration.chart.tiles import Tiles
 from pnp_sv.calibration.chart.view import View
 from pnp_sv.physics.mosaic import tile_of, tiled
-from pnp_sv.sensor.defects import clipping_level
+from pnp_sv.sensor.clipping import clipping_level
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Nikon's ND2, through ``nd2``."""
 
 import weakref
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,34 @@ from pnp_sv.io.colour import hex_colour
 from pnp_sv.io.image import Image, check_declared, choose_scene, known_axes
 from pnp_sv.io.lazy import by_frames
 from pnp_sv.io.metadata import Metadata, each, pair, positive, stamps
+from pnp_sv.io.microscopy import TRANSMITTED
 
-# OME's acquisition mode for each of Nikon's flags. The first that a channel has counts, so a camera
-# means wide-field only without any of the others.
+_MAGIC, _ENDING = bytes.fromhex("dacebe0a"), b"ND2 CHUNK MAP SIGNATURE"
+# The mode for each of Nikon's flags. A channel has several, such as a two-photon one that is also a
+# laser-scanning one, and the first that is listed here counts.
 _MODES = {
-    "laserScanConfocal": "LaserScanningConfocalMicroscopy",
-    "spinningDiskConfocal": "SpinningDiskConfocal",
-    "sweptFieldConfocalPinhole": "SweptFieldConfocal",
-    "sweptFieldConfocalSlit": "SlitScanConfocal",
-    "multiphoton": "MultiPhotonMicroscopy",
+    **dict.fromkeys(
+        ["brightfield", "phaseContrast", "diContrast", "transmitDetector"], TRANSMITTED
+    ),
+    "multiphoton": "two-photon",
+    "SIM": "SIM",
+    "iSIM": "iSIM",
+    "sora": "SoRa",
+    "liveSR": "Live-SR",
+    "RCM": "re-scan confocal",
+    "VCS": "VideoConfocal",
+    "laserScanConfocal": "confocal",
+    "spinningDiskConfocal": "spinning-disc",
+    "dsdConfocal": "spinning-disc",
+    "sweptFieldConfocalPinhole": "swept-field confocal",
+    "sweptFieldConfocalSlit": "slit-scanning confocal",
     "TIRF": "TIRF",
-    "SIM": "StructuredIllumination",
-    "camera": "WideField",
+    "camera": "wide-field",
 }
 
 
 def read(path: Path, array: str | None) -> Image:
+    _check_whole(path)
     file = nd2.ND2File(path)
 
     def frame(at: tuple[int, ...]) -> np.ndarray:
@@ -46,16 +59,20 @@ def read(path: Path, array: str | None) -> Image:
     data = by_frames(shape, file.dtype, numbers.ndim, frame)
     image = Image(data, axes)
     fields: dict[str, Any] = {}
-    native: dict[str, Any] = {"Name": path.stem}
     if not file.is_legacy:  # The reader has no description of the oldest files.
         fields = _optics(file) | {"stamps": _stamps(file, numbers, image)}
-        native["channels"] = [
-            {"AcquisitionMode": next((_MODES[flag] for flag in _MODES if flag in flags), None)}
-            for flags in (c.microscope.modalityFlags for c in file.metadata.channels or ())
-        ]
     if file.dtype.kind == "u":
         fields["white"] = 2**file.attributes.bitsPerComponentSignificant - 1
-    return Image(data, axes, Metadata(**fields, native={"ome": native}))
+    return Image(data, axes, Metadata(**fields, native={"ome": {"Name": path.stem}}))
+
+
+def _check_whole(path: Path) -> None:
+    """All but the oldest files end with a signature, and with the place of their chunks' map."""
+    with path.open("rb") as file:
+        is_modern = file.read(4) == _MAGIC
+        file.seek(max(path.stat().st_size - 40, 0))
+        if is_modern and not file.read().startswith(_ENDING):
+            raise ValueError("it is truncated: the map of its contents is missing from its end")
 
 
 def _position_names(file: nd2.ND2File, count: int) -> list[str | None]:
@@ -70,9 +87,11 @@ def _optics(file: nd2.ND2File) -> dict[str, Any]:
         return {}
     volume, scope = channels[0].volume, channels[0].microscope
     across, down, deep = map(positive, volume.axesCalibration, volume.axesCalibrated)
-    periods = set()
+    periods, direction = set(), None
     for loop in file.experiment:
-        if loop.type == "TimeLoop":
+        if loop.type == "ZStackLoop":
+            direction = "inward" if loop.parameters.bottomToTop else "outward"
+        elif loop.type == "TimeLoop":
             periods.add(loop.parameters.periodMs)
         elif loop.type == "NETimeLoop":
             periods |= {phase.periodMs for phase in loop.parameters.periods}
@@ -80,6 +99,8 @@ def _optics(file: nd2.ND2File) -> dict[str, Any]:
     return {
         "pixel_size": pair(down, across),
         "z_step": deep if "Z" in file.sizes else None,
+        "z_direction": direction,
+        "modes": each(_mode(channel.microscope.modalityFlags) for channel in channels),
         "time_step": positive(periods.pop(), 1e-3) if len(periods) == 1 else None,
         "channel_names": each(channel.name for channel in light),
         "colours": each(hex_colour(channel.color[:3]) for channel in light),
@@ -90,6 +111,10 @@ def _optics(file: nd2.ND2File) -> dict[str, Any]:
         "immersion": positive(scope.immersionRefractiveIndex),
         "magnification": positive(scope.objectiveMagnification),
     }
+
+
+def _mode(flags: Collection[str]) -> str | None:
+    return next((mode for flag, mode in _MODES.items() if flag in flags), None)
 
 
 def _stamps(file: nd2.ND2File, numbers: np.ndarray, image: Image) -> np.ndarray | None:

@@ -1,6 +1,7 @@
 """PixInsight's XISF, through ``xisf``."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,17 @@ from pnp_sv.io.fits_cards import described
 from pnp_sv.io.image import Image, check_declared, choose_scene
 from pnp_sv.io.lazy import by_frames
 from pnp_sv.io.metadata import pair, positive
+from pnp_sv.notes import note
 
 # Cards that described the array of the FITS file which this one was made from.
-_LAYOUT = ("SIMPLE", "XTENSION", "BITPIX", "NAXIS", "EXTEND", "BZERO", "BSCALE", "END")
+_LAYOUT = r"SIMPLE|XTENSION|BITPIX|NAXIS\d*|EXTEND|BZERO|BSCALE|END"
+# The cards of an earlier astrometric solution, and FITS's code for each projection of a new one.
+_WCS = (
+    r"C(TYPE|RVAL|RPIX|DELT|ROTA|UNIT)[12]|(CD|PC|PV)[12]_\d+|L(ON|AT)POLE|[AB]P?_(ORDER|\d+_\d+)"
+)
+_PROJECTIONS = {"Gnomonic": "TAN", "Stereographic": "STG", "Orthographic": "SIN"}
+_PROJECTIONS |= {"ZenithalEqualArea": "ZEA", "PlateCarree": "CAR", "Mercator": "MER"}
+_PROJECTIONS |= {"HammerAitoff": "AIT"}
 
 
 def read(path: Path, array: str | None) -> Image:
@@ -48,7 +57,10 @@ def read(path: Path, array: str | None) -> Image:
     pitch = (positive(properties.get(f"Instrument:Sensor:{axis}PixelSize")) for axis in "YX")
     data = by_frames(shape, about["dtype"], 0, whole)
     mosaic = filters.get("pattern") if square else None
-    return described(data, _header(node), axes, pixel_size=pair(*pitch), mosaic=mosaic)
+    header = _header(node)
+    header["ROWORDER"] = "TOP-DOWN"  # The format has no other, whatever a copied card says.
+    _add_solution(header, properties, path)
+    return described(data, header, axes, pixel_size=pair(*pitch), mosaic=mosaic)
 
 
 def _header(node: Any) -> fits.Header:
@@ -60,8 +72,37 @@ def _header(node: Any) -> fits.Header:
         )
         if name in ("HISTORY", "COMMENT"):
             header[name] = comment or value
-        elif name and not name.startswith(_LAYOUT):
+        elif name and not re.fullmatch(_LAYOUT, name):
             card = fits.Card.fromstring(f"VALUE   = {value}")
             card.verify("silentfix+ignore")
             header.append((name, card.value, comment))
     return header
+
+
+def _add_solution(header: fits.Header, properties: dict[str, Any], path: Path) -> None:
+    """Write the linear part of any astrometric solution as the cards of a WCS."""
+    prefix = "AstrometricSolution:"
+    solution = {name.partition(prefix)[2]: v for name, v in properties.items() if prefix in name}
+    if "LinearTransformationMatrix" not in solution:
+        return
+    projection = solution.get("ProjectionSystem") or "Gnomonic"
+    if projection not in _PROJECTIONS:
+        note(f"{path}: its astrometric solution is left out, since {projection} is not known")
+        return
+    if any("Spline" in name or "Distortion" in name for name in solution):
+        note(f"{path}: of its astrometric solution, the WCS has all but the distortion")
+    for name in set(filter(re.compile(_WCS).fullmatch, header)):
+        header.remove(name, remove_all=True)
+    for i, axis in enumerate(["RA---", "DEC--"]):
+        header[f"CTYPE{i + 1}"] = axis + _PROJECTIONS[projection]
+        header[f"CRVAL{i + 1}"] = float(solution["ReferenceCelestialCoordinates"][i])
+        # The centre of the first pixel is at 0.5 in XISF, and at 1 in FITS.
+        header[f"CRPIX{i + 1}"] = float(solution["ReferenceImageCoordinates"][i]) + 0.5
+    for (i, j), degrees in np.ndenumerate(solution["LinearTransformationMatrix"]):
+        header[f"CD{i + 1}_{j + 1}"] = float(degrees)
+    if (native := solution.get("ReferenceNativeCoordinates")) is not None:
+        header["PV1_1"], header["PV1_2"] = map(float, native)
+    if (pole := solution.get("CelestialPoleNativeCoordinates")) is not None:
+        header["LONPOLE"], header["LATPOLE"] = map(float, pole)
+    system = properties.get("Observation:CelestialReferenceSystem")
+    header["RADESYS"] = solution.get("CelestialReferenceSystem") or system or "ICRS"

@@ -44,7 +44,8 @@ class Route(ABC):
             raise ValueError(f"{self.name} is 3-D, and a vertical section needs a PSF of Z by X")
         if self.planes:  # Any volume of these planes will do. The PSF keeps its own Z step.
             blank = np.broadcast_to(0, (image.size("Z"), *image.shape))
-            return Image(blank, "ZYX", replace(image.metadata, z_step=None), depth="Z")
+            flat = replace(image.metadata, z_step=None, z_direction=None)
+            return Image(blank, "ZYX", flat, depth="Z")
         if not image.depth_axis:
             raise self.not_a_volume(image)
         if image.metadata.mosaic:

@@ -1,11 +1,13 @@
 """A blur from a file belongs to a sensor, which an image may crop, bin or show upside down."""
 
+import logging
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch.nn.functional as F
 
 from pnp_sv.io import Image
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
@@ -13,6 +15,8 @@ from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.checks import by
 from pnp_sv.pipeline import focus
 from pnp_sv.pipeline.routes.base import Route
+
+logger = logging.getLogger("pnp_sv")
 
 
 @dataclass(kw_only=True)
@@ -72,6 +76,32 @@ class FileRoute(Route):
         step, pixel = image.metadata.z_step or (own and own[0]), image.metadata.pixel_size
         sides = (pixel[0] / self.binning, pixel[1] / self.binning) if pixel else own and own[1:]
         return (step, *sides) if step and sides else None
+
+    def along_depth(
+        self, physics: ShiftVaryingBlur, image: Image, step: float | None, direction: str | None
+    ) -> ShiftVaryingBlur:
+        """Turned over, if the file's PSFs were recorded in the other ``direction`` than the image.
+
+        ``step`` is the Z step that the file states.
+        """
+        meta = image.metadata
+        if bool(step) != bool(meta.z_step) and not self.planes:
+            message = "only %s states a Z step, of %.4g µm, so both are taken to have that one"
+            logger.warning(message, self.path if step else "the image", step or meta.z_step)
+        if len({direction, meta.z_direction} - {None}) < 2:
+            return physics
+        logger.warning("turned the PSF over: its planes run the other way than the image's")
+        arguments, places = physics.arguments(), physics.positions
+        places[:, 0] = physics.shape[0] - 1 - places[:, 0]
+        # An even box gains a plane, so that its centre stays at index size // 2.
+        psfs = F.pad(arguments["psfs"], (0, 0, 0, 0, 0, 1 - physics.psf_shape[0] % 2)).flip(-3)
+        report = without_optics(physics.report, "microscope") | {"z_direction": meta.z_direction}
+        return physics.rebuild(arguments | {"psfs": psfs, "positions": places, "report": report})
+
+
+def without_optics(report: dict[str, Any], optics: str) -> dict[str, Any]:
+    """The report, less the numbers of ``optics`` that no longer give the operator's PSFs."""
+    return {name: value for name, value in report.items() if name not in (optics, "parts")}
 
 
 def of_psfs(physics: BlurOperator, task: str) -> ShiftVaryingBlur:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pnp_sv.io import Image
 from pnp_sv.optics import SeidelLens
-from pnp_sv.optics.microscope import PerChannel
+from pnp_sv.optics.microscope import Microscope, PerChannel
 from pnp_sv.optics.seidel import COEFFICIENTS
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
@@ -35,18 +35,38 @@ class MicroscopeRoute(Route):
         if self.planes and not meta.z_step:
             optics.setdefault("voxel_size", meta.pixel_size)
         scope = microscope_of(image, **optics)
+        if image.rows == "Z":
+            return self._section(scope, image)
         if may_be_deep(image) and not self.planes:
             if len(scope.voxel_size) == 3:
                 image = self.volumes(image)
             elif image.depth_axis == "Z":
                 raise ValueError("the Z step is not known; give --voxel-size Z,Y,X, or --planes")
-        box = scope.psf_size(image.shape, in_bytes(self.memory or DEFAULT_MEMORY[3]))
+        return self._over(scope, image.shape)
+
+    def _over(self, scope: Microscope, shape: Shape) -> ShiftVaryingBlur:
+        box = scope.psf_size(shape, in_bytes(self.memory or DEFAULT_MEMORY[3]))
         if (given := self.psf_size) is not None:
             if len(given) > len(box):
                 raise ValueError("got --psf-size with a depth for a 2-D image; give a side, or Y,X")
             across = given * 2 if len(given) == 1 else given
             box = (*box[: -len(across)], *across)
-        return ShiftVaryingBlur.from_lens(scope, image.shape, psf_size=box)
+        return ShiftVaryingBlur.from_lens(scope, shape, psf_size=box)
+
+    def _section(self, scope: Microscope, image: Image) -> BlurOperator:
+        """The PSFs of a volume summed along Y, which is exact for a specimen that is even there."""
+        if len(scope.voxel_size) < 3:
+            raise ValueError("the section's Z step is not known; give --voxel-size Z,Y,X")
+        logger.warning("the image is a vertical section, so the PSF is summed along Y")
+        depth, width = image.shape
+        volume = self._over(scope, (depth, width, width))
+        section = {
+            "psfs": volume.kernels.sum(-2),
+            "shape": image.shape,
+            "positions": volume.positions[:, ::2],
+            "voxel_size": scope.voxel_size[::2],
+        }
+        return volume.rebuild(volume.arguments() | section)
 
     def record(self, physics: BlurOperator) -> dict[str, Any]:
         return {"microscope": physics.report["microscope"]}

@@ -32,7 +32,7 @@ class PSFRoute(FileRoute):
     grid: Shape | None = None
     psf_axes: str | None = None
     normalize: bool = True
-    psf_background: float = 0.0
+    psf_background: float | None = None
     centre_psf: bool = False
 
     def __post_init__(self) -> None:
@@ -60,13 +60,14 @@ class PSFRoute(FileRoute):
         shape = usual if shape is None else tuple(shape)
         blank = np.broadcast_to(0, (channels, *shape))
         axes = "C" + "ZYX"[-len(shape) :]
-        image = Image(blank, axes, Metadata(), depth=axes[1:-2])
+        image = Image(blank, axes, Metadata(z_step=own.metadata.z_step), depth=axes[1:-2])
         if len(shape) != len(space):
             raise self._too_deep(stack, image)
         return self.binned(self._over(stack, image, channels), shape)
 
     def note_planes(self, image: Image) -> None:
-        if image.depth_axis and len(self.stack.image.planes) > 3 and not self.stack.count:
+        several = len(self.stack.image.planes) > 3 or self.stack.may_be_mislabelled
+        if image.depth_axis and several and not self.stack.count:
             message = "took %s as 2-D PSFs, and the image plane by plane; if it is 3-D, give %s"
             logger.warning(message, self.path, "--psf-axes, such as ZYX")
         else:
@@ -93,7 +94,7 @@ class PSFRoute(FileRoute):
             nodes = focus.centred(nodes)
             psfs = nodes.reshape(*psfs.shape[:-axes], *nodes.shape[2:])
         physics = ShiftVaryingBlur(
-            psfs, shape, positions=places, normalize=self.normalize, voxel_size=voxel
+            psfs, shape, positions=places, normalize=self.normalize, voxel_size=voxel, pedestal=0
         )
         if image.depth and not self.planes and focus.core(nodes).any(1).all():
             logger.warning(
@@ -101,7 +102,10 @@ class PSFRoute(FileRoute):
                 "shifts the result; --centre-psf moves it there",
                 *focus.off_centre(nodes),
             )
-        return physics
+        if not image.depth:
+            return physics
+        stated = stack.image.metadata
+        return self.along_depth(physics, image, stated.z_step, stated.z_direction)
 
     def _placed(self, stack: PSFStack, places: np.ndarray, image: Image) -> np.ndarray:
         """The stack's ``places``, counted from the image's first pixel."""

@@ -10,7 +10,7 @@ from pnp_sv.io import Image
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_physics
 from pnp_sv.physics.checks import check_crop
 from pnp_sv.pipeline.psf_stack import resampled
-from pnp_sv.pipeline.routes.measured import FileRoute, of_psfs, opposite, turned
+from pnp_sv.pipeline.routes.measured import FileRoute, of_psfs, opposite, turned, without_optics
 
 logger = logging.getLogger("pnp_sv")
 
@@ -41,7 +41,7 @@ class SavedRoute(FileRoute):
             raise ValueError(f"{self.path} is for frames whose rows run {order}")
         logger.warning("turned the operator over: its rows run the other way than the image's")
         arguments, places = saved.arguments(), turned(saved.positions, saved.shape)
-        report = _without(saved.report, "lens") | {"row_order": image.metadata.row_order}
+        report = without_optics(saved.report, "lens") | {"row_order": image.metadata.row_order}
         changes = {"psfs": arguments["psfs"].flip(-2), "positions": places, "report": report}
         return saved.rebuild(arguments | changes)
 
@@ -52,7 +52,11 @@ class SavedRoute(FileRoute):
         """
         if not isinstance(saved, ShiftVaryingBlur):
             return saved
-        arguments, own, meta = saved.arguments(), saved.voxel_size, image.metadata
+        own, meta = saved.voxel_size, image.metadata
+        saved = self.along_depth(
+            saved, image, own[0] if own else None, saved.report.get("z_direction")
+        )
+        arguments = saved.arguments()
         places, shape = saved.positions - self.corner(3), self.sensor(image.shape)
         if len(np.unique(places[:, 1:], axis=0)) > 1:
             if self.offset:
@@ -67,10 +71,5 @@ class SavedRoute(FileRoute):
             arguments |= {"place": None} | ({"boundary": "open"} if self.offset else {})
         voxel = self.voxel(image, own)
         if self.corner(3)[0] or (own and voxel and not np.allclose(voxel, own)):
-            arguments["report"] = _without(saved.report, "microscope")
+            arguments["report"] = without_optics(saved.report, "microscope")
         return saved.rebuild(arguments | {"shape": shape, "positions": places, "voxel_size": voxel})
-
-
-def _without(report: dict[str, Any], optics: str) -> dict[str, Any]:
-    """The report, less the numbers of ``optics`` that no longer give the operator's PSFs."""
-    return {name: value for name, value in report.items() if name not in (optics, "parts")}

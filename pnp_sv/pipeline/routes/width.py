@@ -11,6 +11,9 @@ import numpy as np
 
 from pnp_sv.io import Image
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
+from pnp_sv.physics.boundary import Shape
+from pnp_sv.physics.checks import by
+from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, image_bytes, in_bytes
 from pnp_sv.pipeline.routes.base import Route
 
 logger = logging.getLogger("pnp_sv")
@@ -29,6 +32,7 @@ class WidthRoute(Route):
     """
 
     fwhm: Sequence[float]
+    memory: int | str | None = None
     name = "the Gaussian"
 
     def __post_init__(self) -> None:
@@ -43,9 +47,9 @@ class WidthRoute(Route):
         if len(self.fwhm) == 3 and not self.planes:
             image = self.volumes(image)
         widths = (self.fwhm[0], *self.fwhm)[-len(image.shape) :]
-        psf = reduce(np.multiply.outer, map(_profile, widths))
+        psf = reduce(np.multiply.outer, map(_profile, widths, self._reach(widths, image.shape)))
         voxel = image.voxel_size if image.depth else None
-        return ShiftVaryingBlur(psf, image.shape, voxel_size=voxel)
+        return ShiftVaryingBlur(psf, image.shape, voxel_size=voxel, pedestal=0)
 
     def record(self, physics: BlurOperator) -> dict[str, Any]:
         return {"fwhm": list(self.fwhm)}
@@ -54,7 +58,20 @@ class WidthRoute(Route):
         if image.depth_axis == "Z":
             logger.warning("the Z stack is taken plane by plane; for 3-D give --fwhm Z,Y,X")
 
+    def _reach(self, widths: Sequence[float], shape: Shape) -> list[int]:
+        """From the centre to the end of the box. To fit the memory, it can shrink to the frame."""
+        reach = np.round(_REACH * np.array(widths) / math.sqrt(8 * math.log(2))).astype(int)
+        # The operator and its copies take about as much again as the images.
+        needed = 2 * image_bytes(np.minimum(shape, reach).tolist(), 2 * reach + 1)
+        if needed <= in_bytes(self.memory or DEFAULT_MEMORY[len(shape)]) or (reach < shape).all():
+            return reach.tolist()
+        reach = np.minimum(reach, np.subtract(shape, 1))
+        logger.warning(
+            "to fit the memory, the Gaussian is cut to %s, which spans the image each way",
+            by(2 * reach + 1),
+        )
+        return reach.tolist()
 
-def _profile(fwhm: float) -> np.ndarray:
-    half = round(_REACH * fwhm / math.sqrt(8 * math.log(2)))
-    return 0.5 ** (2 * np.arange(-half, half + 1) / fwhm) ** 2
+
+def _profile(fwhm: float, reach: int) -> np.ndarray:
+    return 0.5 ** (2 * np.arange(-reach, reach + 1) / fwhm) ** 2
