@@ -170,7 +170,9 @@ def _as_errors(result: ps.Image, scale: float) -> ps.Image:
     plain: dict[str, Any] = {"srgb": False, "curve": None, "icc_profile": None, "black": None}
     orientation = exif_tags(result.metadata.exif).get(Base.Orientation)
     plain |= {"exif": orientation_alone(orientation), "white": result.white * scale}
-    native = {k: v for k, v in result.metadata.native.items() if not k.startswith("fits")}
+    native = {
+        k: v for k, v in result.metadata.native.items() if not k.startswith(("fits", "photo"))
+    }
     return ps.Image(
         spread, result.axes, replace(result.metadata, history=history, native=native, **plain)
     )

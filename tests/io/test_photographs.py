@@ -55,3 +55,10 @@ def test_the_position_is_only_in_the_results_standard_exif(run):
         assert sum(map(content.count, hidden)) == 0
         assert ("GPS" in run("info", name).output) == copies
     assert ps.io.exif.exif_tags(ps.read_image("x.tif.uncertainty.tif").metadata.exif) == {274: 6}
+
+
+def test_the_uncertainty_is_in_the_units_of_the_results_file(run):
+    command = "deblur", "a.jpg", "--fwhm", 2, "--solver", "wiener", "--uncertainty", "-o"
+    run(*command, "x.npy"), run(*command, "x.tif", "--dtype", "uint16")
+    plain, scaled = (tifffile.imread(f"{name}.uncertainty.tif") for name in ("x.npy", "x.tif"))
+    np.testing.assert_allclose(scaled, 257 * plain, rtol=1e-5)
