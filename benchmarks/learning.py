@@ -18,8 +18,8 @@ from matplotlib.figure import Figure
 from measuring import timed
 
 import pnp_sv as ps
-from pnp_sv.calibration.adam import Recipe
-from pnp_sv.calibration.pairs import checked_pairs
+from pnp_sv.calibration.pairs.adam import Recipe
+from pnp_sv.calibration.pairs.learn import checked_pairs
 from pnp_sv.evaluation import catalogue, problem, psnr
 from pnp_sv.evaluation.problems import ReferenceProblem
 from pnp_sv.io.files import read_planes

@@ -21,8 +21,8 @@ from skimage.registration import phase_cross_correlation
 
 import pnp_sv as ps
 from pnp_sv.calibration import fit_beads, simulate_beads
-from pnp_sv.calibration.seidel_fit import FITTED
-from pnp_sv.calibration.sources import read_plane
+from pnp_sv.calibration.lens_fit import FITTED
+from pnp_sv.calibration.points.sources import read_plane
 from pnp_sv.denoisers.registry import TRAINING_FREE
 from pnp_sv.evaluation import problem, psnr
 from pnp_sv.evaluation.metrics import spot_shapes

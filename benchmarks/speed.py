@@ -25,7 +25,7 @@ from measuring import WITH_PEAK, timed
 import pnp_sv as ps
 from pnp_sv.evaluation import problem, psnr
 from pnp_sv.kernels.compiler import torch_only
-from pnp_sv.physics import strips
+from pnp_sv.physics.engines import strips
 
 LENS = ps.SeidelLens.zemax_f5()
 CASES = [(256, 41), (512, 15), (512, 41), (512, 129), (1024, 41), (2048, 41), (4096, 41)]

@@ -19,7 +19,7 @@ from skimage import restoration
 
 import pnp_sv as ps
 from pnp_sv.evaluation import phantom
-from pnp_sv.pipeline.blocks import cut_frame
+from pnp_sv.pipeline.blocks.cut import cut_frame
 from pnp_sv.reports.figures import save_figure, views_figure
 
 VOXEL = 0.25, 0.1, 0.1

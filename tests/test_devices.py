@@ -6,8 +6,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import pnp_sv as ps
+from pnp_sv.base.devices import pick_device
 from pnp_sv.denoisers.registry import TRAINING_FREE
-from pnp_sv.devices import pick_device
 from pnp_sv.training import Schedule, train_denoiser
 from tests.helpers import photo
 from tests.physics.test_operators import OPERATORS, make, noise

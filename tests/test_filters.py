@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from pnp_sv.filters import largest, largest_neighbour
+from pnp_sv.base.filters import largest_neighbour, maximum_filter
 
 SHAPES = [(2, 9), (1, 1, 7), (3, 12, 17), (1, 4, 6, 5)]
 
@@ -12,9 +12,9 @@ SHAPES = [(2, 9), (1, 1, 7), (3, 12, 17), (1, 4, 6, 5)]
 def test_the_largest_within_reach_is_scipys(shape, reach):
     image, size = np.random.default_rng(0).standard_normal(shape), 2 * reach + 1
     expected = ndimage.maximum_filter(image, size, mode="nearest")
-    np.testing.assert_array_equal(largest(image, reach), expected)
+    np.testing.assert_array_equal(maximum_filter(image, reach), expected)
     expected = ndimage.maximum_filter1d(image > 1, size, 1, mode="nearest")
-    np.testing.assert_array_equal(largest(image > 1, reach, [1]), expected)
+    np.testing.assert_array_equal(maximum_filter(image > 1, reach, [1]), expected)
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import pnp_sv as ps
+from pnp_sv.base.storage import load_tensors
 from pnp_sv.networks import Trained
-from pnp_sv.storage import load_tensors
 from pnp_sv.training import Schedule, train_denoiser
 from pnp_sv.training.images import Patches
 

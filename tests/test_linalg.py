@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pnp_sv.linalg import eigh
+from pnp_sv.base.linalg import eigh
 
 
 @pytest.mark.parametrize("rank", [0, 1, 3, 36])

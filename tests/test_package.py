@@ -11,8 +11,7 @@ from tests.helpers import blurred, gaussian, photo
 
 PACKAGE = Path(ps.__file__).parent
 LAYERS = [
-    *("atomic", "channels", "devices", "digest", "gradients", "filters", "linalg", "storage"),
-    *("notes", "resources", "kernels"),
+    *("base", "digest", "kernels"),
     *("optics", "physics", "sensor", "denoisers", "solvers", "networks", "registry", "calibration"),
     *("training", "evaluation", "reports", "io", "pipeline", "cli", "napari"),
 ]

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import pnp_sv as ps
-from pnp_sv import resources
+from pnp_sv.base import resources
 from pnp_sv.pipeline import OperatorSource
-from pnp_sv.pipeline.blocks import cut_frame, needed_bytes
+from pnp_sv.pipeline.blocks.cut import cut_frame, needed_bytes
 from tests.helpers import gaussian, photo
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from pnp_sv.channels import channels_last
+from pnp_sv.base.channels import channels_last
 from pnp_sv.physics.boundary import Shape
-from pnp_sv.physics.checks import by, real_tensor
+from pnp_sv.physics.checks import format_shape, real_tensor
 
 MAX_PSF_SIZE = 129
 
@@ -47,7 +47,7 @@ def as_masks(exclude: Any, count: int, shape: Shape) -> list[np.ndarray]:
         if mask.dtype != bool or mask.shape not in (shape, shape[-2:]):
             raise ValueError(
                 f"got exclude of type {mask.dtype} and shape {mask.shape}; give a boolean mask of "
-                f"{by(shape)} that is True at the pixels to leave out"
+                f"{format_shape(shape)} that is True at the pixels to leave out"
             )
     if any(mask.all() for mask in masks):
         raise ValueError("got exclude that is True everywhere; it marks the pixels to leave out")
@@ -68,7 +68,7 @@ def as_places(sources: Any, count: int, shape: Shape) -> list[np.ndarray]:
         if outside.any():
             raise ValueError(
                 f"got a source at {tuple(places[outside][0].tolist())}, outside the picture of "
-                f"{by(shape)}; give ({order}) in pixels"
+                f"{format_shape(shape)}; give ({order}) in pixels"
             )
         lists.append(np.unique(places, axis=0))
     return lists

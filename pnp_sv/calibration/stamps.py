@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import fft, ndimage
 
-from pnp_sv.filters import space
+from pnp_sv.base.filters import spatial_axes
 from pnp_sv.physics.boundary import Shape
 
 #: Even the brightest source differs from the smooth field by about this share of its PSF.
@@ -84,20 +84,20 @@ def reboxed(stamps: np.ndarray, box: Shape) -> np.ndarray:
 
 def each(values: np.ndarray | list, stamps: np.ndarray) -> np.ndarray:
     """One value a stamp, shaped to broadcast against them."""
-    return np.asarray(values, stamps.dtype).reshape(-1, *(1 for _ in space(stamps)))
+    return np.asarray(values, stamps.dtype).reshape(-1, *(1 for _ in spatial_axes(stamps)))
 
 
 def energy(stamps: np.ndarray) -> np.ndarray:
-    return np.square(stamps).sum(space(stamps), float)
+    return np.square(stamps).sum(spatial_axes(stamps), float)
 
 
 def smoothed(stamps: np.ndarray, width: float) -> np.ndarray:
-    return ndimage.gaussian_filter(stamps, width, axes=space(stamps))
+    return ndimage.gaussian_filter(stamps, width, axes=spatial_axes(stamps))
 
 
 def profiles(stamps: np.ndarray) -> list[np.ndarray]:
     """For each axis, the ``(n, side)`` sums over all the others."""
-    axes = space(stamps)
+    axes = spatial_axes(stamps)
     return [stamps.sum(tuple(other for other in axes if other != axis)) for axis in axes]
 
 

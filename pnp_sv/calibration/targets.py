@@ -4,8 +4,8 @@ from collections.abc import Callable
 from inspect import signature
 from typing import Any
 
-from pnp_sv.calibration.beads import fit_beads
 from pnp_sv.calibration.chart.fit import fit_chart
+from pnp_sv.calibration.points.fit import fit_beads
 from pnp_sv.physics import ShiftVaryingBlur
 
 _FITS: dict[str, Callable[..., Any]] = {"points": fit_beads, "edges": fit_chart}

@@ -10,9 +10,9 @@ from typing import Any
 
 import typer
 
+from pnp_sv.base.resources import usable_cores
 from pnp_sv.cli import bench, images, info, operators, pictures, train
 from pnp_sv.cli.messages import OneLineErrors
-from pnp_sv.resources import usable_cores
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 

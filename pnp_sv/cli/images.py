@@ -114,7 +114,7 @@ def deblur(
     """
     from pnp_sv.cli.restoring import Restoring
     from pnp_sv.cli.running import all_images, each_image
-    from pnp_sv.pipeline.workers import workers_at
+    from pnp_sv.pipeline.blocks.executors import workers_at
 
     names: list[Any] = psf or [None]
     if len(names) > 1 and not fuse:
@@ -153,7 +153,7 @@ def simulate(
     **_: Any,
 ) -> None:
     """Blur sharp images and volumes by PSFs, a Gaussian, a lens or a microscope."""
-    from pnp_sv.atomic import located
+    from pnp_sv.base.atomic import located
     from pnp_sv.cli.running import each_image
 
     if psf == "auto":

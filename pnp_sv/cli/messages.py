@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from typer.core import TyperGroup
 
-from pnp_sv.resources import memory_errors
+from pnp_sv.base.resources import memory_errors
 
 
 def say(message: object, *, error: bool = False) -> None:

@@ -8,17 +8,17 @@ import numpy as np
 import typer
 
 import pnp_sv as ps
-from pnp_sv.atomic import beside
+from pnp_sv.base.atomic import beside
+from pnp_sv.base.notes import collected_notes
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar
 from pnp_sv.io.formats import FORMATS, extension
 from pnp_sv.io.lazy import part
-from pnp_sv.notes import held_notes
 from pnp_sv.pipeline.batch import Job
-from pnp_sv.pipeline.blocks import in_bytes
+from pnp_sv.pipeline.blocks.cut import in_bytes
+from pnp_sv.pipeline.blocks.executors import Workers
 from pnp_sv.pipeline.estimation import Pixels, summary
 from pnp_sv.pipeline.outputs import side_files
-from pnp_sv.pipeline.workers import Workers
 from pnp_sv.registry import SOLVERS, make_solver, solver_class
 
 
@@ -58,7 +58,7 @@ class Restoring:
     ) -> ps.Image:
         """With lists of images and operators, the frames are fused."""
         residuals: list[ps.Image] = []
-        with progress_bar(job.source.name) as progress, held_notes(said=True) as notes:
+        with progress_bar(job.source.name) as progress, collected_notes(log=True) as notes:
             result = self.deblur(
                 image,
                 physics,
@@ -75,7 +75,7 @@ class Restoring:
                 _preview(first, result, blur, path)
             if path := job.extras.get("report"):
                 # A page is passed around, so it names the file and not its folders.
-                told = [text.replace(str(job.source), job.source.name) for _, text in notes]
+                told = [text.replace(str(job.source), job.source.name) for text in notes]
                 told = self.found(blur, record) + told
                 shown = first, result, residuals[0], blur
                 ps.pipeline.write_report(path, *shown, name=job.source.name, notes=told)

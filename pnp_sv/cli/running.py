@@ -14,15 +14,15 @@ import typer
 from PIL.ExifTags import Base
 
 import pnp_sv as ps
-from pnp_sv.atomic import beside, remove
+from pnp_sv.base.atomic import beside, remove
 from pnp_sv.cli import blur
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
 from pnp_sv.io.exif import exif_tags, orientation_alone
 from pnp_sv.io.lazy import mapped
 from pnp_sv.io.writing import check_writable, value_scale
-from pnp_sv.pipeline.assembly import outline
 from pnp_sv.pipeline.batch import Batch, Extras, Job, check_suffix, images_among
+from pnp_sv.pipeline.blocks.assembly import outline
 from pnp_sv.pipeline.estimation import summary
 from pnp_sv.pipeline.keeping import check_operator_name, keeping, save_operator
 from pnp_sv.pipeline.operators import OperatorSource

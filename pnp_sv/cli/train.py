@@ -177,7 +177,7 @@ def shivanet(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train a network for one operator, for use with --solver shivanet --weights FILE."""
-    from pnp_sv.devices import pick_device
+    from pnp_sv.base.devices import pick_device
     from pnp_sv.io.files import read_planes
     from pnp_sv.pipeline.datasets import read_pairs
     from pnp_sv.training.pairs import NOISE, MeasuredPairs, Pairs, SimulatedPairs, random_lenses
@@ -223,7 +223,7 @@ def _training(
     ctx: typer.Context, rate: float, inputs: Sequence[Path | None]
 ) -> Iterator[dict[str, Any]]:
     """Yields the keywords that all trainers take, from the options that all commands have."""
-    from pnp_sv.atomic import located
+    from pnp_sv.base.atomic import located
     from pnp_sv.pipeline.outputs import Guard
     from pnp_sv.training.trainer import Report, Schedule, Team
 

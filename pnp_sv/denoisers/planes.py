@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pnp_sv.denoisers.adapter import in_tiles, noise_levels
-from pnp_sv.devices import sent
-from pnp_sv.gradients import refuse_gradient
+from pnp_sv.base.devices import tensor_like
+from pnp_sv.base.gradients import refuse_gradient
+from pnp_sv.denoisers.networks.adapter import in_tiles, noise_levels
 
 #: Luminance and two colour differences. Orthonormal, so white noise stays white.
 OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
@@ -54,4 +54,4 @@ def mix_colours(x: Tensor, matrix: Tensor) -> Tensor:
     if x.shape[1] != 3:
         return x
     with torch.autocast(x.device.type, enabled=False):  # Its rounding would exceed faint noise.
-        return torch.einsum("oc,bchw->bohw", sent(matrix, x), x)
+        return torch.einsum("oc,bchw->bohw", tensor_like(matrix, x), x)

@@ -19,12 +19,12 @@ class Guide(NamedTuple):
 
     Attributes:
         change: What the data step has just added to x. Its shape tells of the local blur.
-        beyond: 1 where x lies outside the sensor's frame, else 0. It has the shape of x.
+        margin_mask: 1 where x lies outside the sensor's frame, else 0. It has the shape of x.
         noise: The standard deviation of the measurement's noise.
     """
 
     change: Tensor
-    beyond: Tensor
+    margin_mask: Tensor
     noise: float
     iteration: int
     last: bool

@@ -5,22 +5,22 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from pnp_sv.atomic import StrPath
-from pnp_sv.denoisers import borrowed
-from pnp_sv.denoisers.adapter import NetworkDenoiser
-from pnp_sv.denoisers.ftransform import ftransform
-from pnp_sv.denoisers.hosvd import hosvd
-from pnp_sv.denoisers.ksvd import ksvd
+from pnp_sv.base.atomic import StrPath
+from pnp_sv.denoisers.classical import borrowed
+from pnp_sv.denoisers.classical.ftransform import ftransform
+from pnp_sv.denoisers.classical.hosvd import hosvd
+from pnp_sv.denoisers.classical.ksvd import ksvd
+from pnp_sv.denoisers.classical.proximal import L1, NonNegative, TotalVariation
+from pnp_sv.denoisers.classical.shearlet import shearlet
+from pnp_sv.denoisers.classical.wavelet import Wavelet
+from pnp_sv.denoisers.classical.wnnm import wnnm
+from pnp_sv.denoisers.networks.adapter import NetworkDenoiser
+from pnp_sv.denoisers.networks.pretrained import PRETRAINED
+from pnp_sv.denoisers.networks.volume_net import VolumeNet
+from pnp_sv.denoisers.networks.volumes import VolumeDenoiser
 from pnp_sv.denoisers.planes import PlaneDenoiser
-from pnp_sv.denoisers.pretrained import PRETRAINED
 from pnp_sv.denoisers.prior import Denoiser, as_prior
-from pnp_sv.denoisers.proximal import L1, NonNegative, TotalVariation
-from pnp_sv.denoisers.shearlet import shearlet
 from pnp_sv.denoisers.trainable import load_network
-from pnp_sv.denoisers.volume_net import VolumeNet
-from pnp_sv.denoisers.volumes import VolumeDenoiser
-from pnp_sv.denoisers.wavelet import Wavelet
-from pnp_sv.denoisers.wnnm import wnnm
 
 ENTRY_POINTS = "pnp_sv.denoisers"
 _BUNDLED = Path(__file__).with_name("weights")

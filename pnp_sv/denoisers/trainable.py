@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from pnp_sv.atomic import StrPath
-from pnp_sv.denoisers.band_net import BandNet
+from pnp_sv.base.atomic import StrPath
+from pnp_sv.base.storage import load_tensors
+from pnp_sv.denoisers.classical.wnnm import LearnedThresholds
 from pnp_sv.denoisers.layers import LAYERS
-from pnp_sv.denoisers.network import Trainable
-from pnp_sv.denoisers.unet import UNet
-from pnp_sv.denoisers.volume_net import VolumeNet
-from pnp_sv.denoisers.wnnm import LearnedThresholds
+from pnp_sv.denoisers.networks.band_net import BandNet
+from pnp_sv.denoisers.networks.network import Trainable
+from pnp_sv.denoisers.networks.unet import UNet
+from pnp_sv.denoisers.networks.volume_net import VolumeNet
 from pnp_sv.kernels.convolution import as_kernels_read
-from pnp_sv.storage import load_tensors
 
 #: Layers that work on the image, and so need no backbone.
 WHOLE = {"svt": LearnedThresholds}

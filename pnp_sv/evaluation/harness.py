@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from pnp_sv.base.storage import load_tensors, save_tensors
 from pnp_sv.calibration import learn_operator
-from pnp_sv.calibration.pairs import best_single_psf
+from pnp_sv.calibration.pairs.learn import best_single_psf
 from pnp_sv.digest import digest
 from pnp_sv.evaluation import catalogue
 from pnp_sv.evaluation.catalogue import Images
@@ -29,7 +30,6 @@ from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_physics
 from pnp_sv.registry import make_solver
 from pnp_sv.sensor import PoissonGaussian
 from pnp_sv.solvers import Solver
-from pnp_sv.storage import load_tensors, save_tensors
 
 
 def run_suite(

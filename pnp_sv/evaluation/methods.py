@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from pnp_sv.base.storage import load_tensors, save_tensors
 from pnp_sv.digest import digest
 from pnp_sv.evaluation import catalogue
 from pnp_sv.evaluation.catalogue import Images
@@ -21,7 +22,6 @@ from pnp_sv.networks import ShiVaNet
 from pnp_sv.physics import BlurOperator
 from pnp_sv.registry import make_solver, solver_class
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
-from pnp_sv.storage import load_tensors, save_tensors
 from pnp_sv.training import Schedule, SimulatedPairs, train_denoiser, train_shivanet
 from pnp_sv.training.images import Patches
 from pnp_sv.training.pairs import NOISE

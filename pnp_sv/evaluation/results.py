@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from pnp_sv.base.storage import load_tensors
 from pnp_sv.evaluation.suite import Suite
-from pnp_sv.storage import load_tensors
 
 Scored = TypeVar("Scored")
 

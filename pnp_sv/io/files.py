@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pnp_sv.atomic import StrPath
+from pnp_sv.base.atomic import StrPath
 from pnp_sv.io.formats import TIFF, ZARR, extension, format_of
 from pnp_sv.io.image import Image, SeveralArraysError
 from pnp_sv.io.lazy import Box, LazyArray, loaded_if_small

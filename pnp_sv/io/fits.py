@@ -14,11 +14,11 @@ import numpy as np
 from astropy.io import fits
 from astropy.utils.exceptions import AstropyWarning
 
+from pnp_sv.base.notes import note
 from pnp_sv.io import fits_errors
 from pnp_sv.io.fits_cards import described, for_new_values, header_for, printable
 from pnp_sv.io.image import MAX_SAMPLES, Image, check_declared, choose
 from pnp_sv.io.lazy import Array, mapped, pieces, scratch, stored, write_values
-from pnp_sv.notes import note
 
 _WRAPPERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
 

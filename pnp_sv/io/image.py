@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pnp_sv.channels import channels_last
+from pnp_sv.base.channels import channels_last
 from pnp_sv.io.colour import LINEAR, SRGB, Curve, tabulated
 from pnp_sv.io.lazy import Array, Box, flipped, part, pieces, with_last_axis
 from pnp_sv.io.metadata import FIELDS, Metadata, pair

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from pnp_sv.base.notes import note
 from pnp_sv.io.colour import display, tables_of
 from pnp_sv.io.image import Image
 from pnp_sv.io.metadata import magnitude, pair, positive
 from pnp_sv.io.units import MICROMETRES, SECONDS
-from pnp_sv.notes import note
 
 #: The `Metadata` fields that it has a place for.
 MAPPED = {"pixel_size", "z_step", "time_step"}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import charset_normalizer
 import numpy as np
 
-from pnp_sv.atomic import StrPath
+from pnp_sv.base.atomic import StrPath
 
 MAX_TEXT_BYTES = 2**24
 # Digits, delimiters and column names are the same in every Windows code page, so Latin-1, which

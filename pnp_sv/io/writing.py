@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pnp_sv.atomic import StrPath, atomic, claimed, located
+from pnp_sv.base.atomic import StrPath, atomic, claimed, located
 from pnp_sv.io import image as limits
 from pnp_sv.io.arrays import MOST_VALUES_AT_ONCE
 from pnp_sv.io.colour import LINEAR

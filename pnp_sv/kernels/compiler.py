@@ -18,9 +18,9 @@ import platformdirs
 import torch
 from torch import Tensor
 
-from pnp_sv.atomic import atomic
+from pnp_sv.base.atomic import atomic
+from pnp_sv.base.notes import note
 from pnp_sv.kernels.language import TRACE, Index, Machine, Pointer, Trace, Value, shared_loop
-from pnp_sv.notes import note
 
 #: The annotations of a kernel's arguments: tensors of float32 and of int64, and one integer.
 Floats = Annotated[Pointer, "float"]

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pnp_sv.base.notes import collected_notes
 from pnp_sv.cli import blur, command
 from pnp_sv.digest import digest
 from pnp_sv.io import Image, write_image
 from pnp_sv.io.files import files_of
 from pnp_sv.io.formats import FITS, FORMATS, extension
 from pnp_sv.io.lazy import Box
-from pnp_sv.notes import held_notes
 
 Progress = Callable[[str, float], object]
 
@@ -83,7 +83,7 @@ class Request:
 
         context, image = _context("deblur", self._deblurring(None)), self.given.image
         image = replace(image, axes=(context.params["axes"] or image.axes).upper())
-        with held_notes() as notes:
+        with collected_notes() as notes:
             restoring, image = Restoring(context), described(context, image)
             if known is None or known.data is not image.data or known.key != self._key():
                 known = self._blur(image, restoring.pixels, partial(progress, "Finding the blur"))
@@ -96,7 +96,7 @@ class Request:
                 result, corner = restore(image, known.physics), (0,) * image.data.ndim
             else:
                 result, corner = restored_region(image, known.physics, region, restore)
-        said = [*restoring.found(known.physics, known.record), *(text for _, text in notes)]
+        said = [*restoring.found(known.physics, known.record), *notes]
         return Outcome(result, corner, known, list(dict.fromkeys(said)))
 
     def _key(self) -> str:

@@ -15,9 +15,9 @@ from pnp_sv.denoisers.layers.channel_attention import (
     TransposedAttention,
 )
 from pnp_sv.physics.boundary import Margin, Shape
+from pnp_sv.physics.engines.tiles import fast_length
 from pnp_sv.physics.nodes import grid_positions, hats
 from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.physics.tiles import fast_length
 
 _SIDE, _MAP_SIDE = 4, 16
 FILTERS = _SIDE**2

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pnp_sv.atomic import StrPath
-from pnp_sv.devices import normal
-from pnp_sv.gradients import plain
+from pnp_sv.base.atomic import StrPath
+from pnp_sv.base.devices import white_noise
+from pnp_sv.base.gradients import without_gradient
+from pnp_sv.base.notes import note
 from pnp_sv.networks.restorer import Restorer
 from pnp_sv.networks.weights import Trained
-from pnp_sv.notes import note
 from pnp_sv.physics.lineage import LinearPhysics
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.solvers import Solver, Step
@@ -81,7 +81,7 @@ class ShiVaNet(Solver):
     def iterate(self, problem: Problem) -> Iterator[Step]:
         if self.trained is not None and problem.sigma > 3 * self.trained.noise + 1e-3:
             note(
-                f"the noise is {plain(problem.sigma):.2g} of the image's range, and the network "
+                f"the noise is {without_gradient(problem.sigma):.2g} of the image's range, and the network "
                 f"was trained for {self.trained.noise:.2g}; train it for this level, or use DPIR"
             )
         x = self._restore(problem.y, problem.model.flat)
@@ -92,21 +92,21 @@ class ShiVaNet(Solver):
             )
         if harm := self._harm(problem, x):
             note(f"the network's result may be worse than its input: {harm}; use DPIR")
-        yield Step(problem.project(problem.model.lift(x)), converged=True)
+        yield Step(problem.project(problem.model.to_scene(x)), converged=True)
 
     @torch.no_grad()
     def _harm(self, problem: Problem, x: Tensor) -> str | None:
         """How the result ``x`` shows itself to be further from the scene than y is, if it does."""
-        y, sigma, model = problem.y, plain(problem.sigma), problem.model
+        y, sigma, model = problem.y, without_gradient(problem.sigma), problem.model
         if not x.isfinite().all():
             return None  # The solver's loop refuses it.
         before, after = (
             rms(problem.residual(scene) * (problem.weights > 0))
-            for scene in (problem.start, model.lift(x))
+            for scene in (problem.start, model.to_scene(x))
         )
         if after**2 > before**2 + 4 * sigma**2:
             return "through the blur, it is less like the measurement than that itself is"
-        probe = _PROBE * sigma * normal(np.random.default_rng(0), y)
+        probe = _PROBE * sigma * white_noise(np.random.default_rng(0), y)
         noise = (self._restore(y + probe, model.flat) - x) / _PROBE
         # What is not noise in the change is taken to lie along y's error, which exceeds y − A y.
         change = rms(x - model.crop(problem.start)) ** 2 - rms(noise - probe / _PROBE) ** 2

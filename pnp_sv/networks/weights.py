@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.atomic import StrPath
+from pnp_sv.base.atomic import StrPath
+from pnp_sv.base.storage import load_tensors, save_tensors
 from pnp_sv.networks.restorer import Restorer
 from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.storage import load_tensors, save_tensors
 
 # Operators whose PSFs differ by less than this share count as the same.
 _SAME = 0.01

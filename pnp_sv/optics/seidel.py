@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from pnp_sv.gradients import plain
+from pnp_sv.base.gradients import without_gradient
 from pnp_sv.optics.lens import Lens
 
 COEFFICIENTS = ("defocus", "spherical", "coma", "astigmatism", "field_curvature", "distortion")
@@ -53,7 +53,7 @@ class SeidelLens(Lens):
 
     def _report(self, fields: np.ndarray, centred: bool) -> dict[str, Any]:
         report = {
-            "lens": {k: plain(v) for k, v in vars(self).items()},
+            "lens": {k: without_gradient(v) for k, v in vars(self).items()},
             "fields": fields.tolist(),
             "centred": centred,
         }

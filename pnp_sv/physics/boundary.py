@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 PAD_MODES = {"open": "reflect", "zero": "constant", "reflect": "reflect", "circular": "wrap"}
 
 
-def ending(index: Iterable[Any]) -> tuple[Any, ...]:
+def trailing_index(index: Iterable[Any]) -> tuple[Any, ...]:
     """An index into the last axes of an array."""
     return ..., *index
 
@@ -64,7 +64,7 @@ class Margin:
         return tuple(slice(w[0], w[0] + n) for n, w in zip(self.frame, self.widths, strict=True))
 
     def crop(self, scene: Tensor) -> Tensor:
-        return scene[ending(self.box)]
+        return scene[trailing_index(self.box)]
 
     def extend(self, frame: Tensor, mode: Any) -> Tensor:
         """As ``numpy.pad``, whose margins, unlike torch's, may be wider than the frame."""

@@ -45,11 +45,11 @@ def frame_shape(shape: Any, axes: Collection[int] = (2,)) -> Shape:
         raise ValueError(f"got shape={shape!r}; give the frame's {wanted} in pixels")
     if math.prod(sides.tolist()) > MAX_FRAME_PIXELS:
         limit = "131072×131072 pixels" if len(sides) == 2 else "2³⁴ voxels"
-        raise ValueError(f"got a frame of {by(sides)}; the limit is {limit}")
+        raise ValueError(f"got a frame of {format_shape(sides)}; the limit is {limit}")
     return tuple(sides.tolist())
 
 
-def by(sides: Iterable[int]) -> str:
+def format_shape(sides: Iterable[int]) -> str:
     """A shape as it is written in a message: 3×4."""
     return "×".join(map(str, sides))
 
@@ -144,6 +144,6 @@ def check_crop(offset: Shape, shape: Shape, frame: Shape) -> None:
     alike = len(offset) == len(shape) == len(frame)
     if not alike or min(offset) < 0 or (np.add(offset, shape) > frame).any():
         raise ValueError(
-            f"a {by(shape)} crop at {tuple(offset)} does not fit the {by(frame)} frame of the "
+            f"a {format_shape(shape)} crop at {tuple(offset)} does not fit the {format_shape(frame)} frame of the "
             "operator"
         )

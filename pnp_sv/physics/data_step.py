@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from pnp_sv.gradients import spare
+from pnp_sv.base.gradients import overwritable
 from pnp_sv.physics.power import Linear, Power
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def conjugate_gradients(
     u, residual = torch.zeros_like(b), b.clone()
     if start is not None:
         image = system(start)
-        length = ratio(dot(start, b), dot(start, image))
+        length = safe_ratio(dot(start, b), dot(start, image))
         u, residual = length * start, residual.addcmul_(length, image, value=-1)
     direction, previous = torch.zeros_like(b), b.new_zeros(())
     earlier: list[tuple[Tensor, Tensor]] = []
@@ -65,12 +65,12 @@ def conjugate_gradients(
         if not unfinished.any() or step == steps:
             break
         if step < room:
-            earlier.append((ratio(residual, energy), preconditioned.clone()))
-        direction = preconditioned.addcmul(ratio(energy, previous), direction)
+            earlier.append((safe_ratio(residual, energy), preconditioned.clone()))
+        direction = preconditioned.addcmul(safe_ratio(energy, previous), direction)
         image = system(direction)
-        length = ratio(energy, dot(direction, image)) * unfinished
+        length = safe_ratio(energy, dot(direction, image)) * unfinished
         u.addcmul_(length, direction)
-        residual = spare(residual).addcmul_(length, image, value=-1)
+        residual = overwritable(residual).addcmul_(length, image, value=-1)
         for along, measure in earlier:
             residual = residual - along * dot(residual, measure)
         previous = energy
@@ -84,7 +84,7 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(tuple(range(1, a.ndim)), keepdim=True)
 
 
-def ratio(a: Tensor, b: Tensor) -> Tensor:
+def safe_ratio(a: Tensor, b: Tensor) -> Tensor:
     """a / b, or 0 where an iteration has nothing left to divide."""
     return a / torch.where(b > 0, b, torch.inf)
 

@@ -1,12 +1,12 @@
 """Open a saved operator."""
 
-from pnp_sv.atomic import StrPath
+from pnp_sv.base.atomic import StrPath
+from pnp_sv.base.storage import load_tensors
 from pnp_sv.physics.neural import ShiftVaryingNeuralOperator
 from pnp_sv.physics.operator import OPERATORS, BlurOperator
 from pnp_sv.physics.product_convolution import MaskedMotionBlur, ProductConvolution
 from pnp_sv.physics.ring import RingConvolution
 from pnp_sv.physics.shift_varying import ShiftVaryingBlur
-from pnp_sv.storage import load_tensors
 
 OPERATORS |= {
     kind.__name__: kind

@@ -12,20 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.filters import fill
-from pnp_sv.gradients import plain, recomputed, scalar
-from pnp_sv.physics.boundary import ending
+from pnp_sv.base.filters import inpaint
+from pnp_sv.base.gradients import recomputed, scalar, without_gradient
+from pnp_sv.physics.boundary import trailing_index
+from pnp_sv.physics.engines.low_rank import cheapest
 from pnp_sv.physics.lineage import LinearPhysics
-from pnp_sv.physics.low_rank import cheapest
-from pnp_sv.physics.mosaic import Mosaic, tiled
+from pnp_sv.physics.mosaic import Mosaic
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.power import Linear, LocalPower, Power, VolumePower, aspect
+from pnp_sv.physics.sampling import ColourFilter, Sampling
 
 # PSFs are sampled at no more than this many places along each axis, of an image and a volume.
 _MOST_SAMPLES = {2: 7, 3: 2}
 
 
-class Model:
+class ForwardModel:
     """An operator about which nothing is known but ``A`` and ``A_adjoint``.
 
     ``like`` is a ``(1, C, *space)`` measurement of the working precision and device. The typical
@@ -40,15 +41,12 @@ class Model:
     circular = False
     #: About how far the operator carries light, in pixels.
     reach = 8
-    #: Of a mosaic, the ``(C, n, n)`` pixels of each colour in its repeating tile.
-    tile: np.ndarray | None = None
     #: Of a volume, a voxel's depth over its width.
     aspect = aspect(None)
 
     def __init__(self, physics: LinearPhysics, like: Tensor) -> None:
         self.physics, self.like = physics, like
-        #: The entries of a map over the sensor that stand for a pixel: all, except in a mosaic.
-        self.sites = np.broadcast_to(True, like.shape[1:])
+        self.sampling = Sampling(like.shape[1:])
         #: The work done so far, for the record. It has no effect on any result.
         self.tally: Counter[str] = Counter()
         try:
@@ -96,18 +94,14 @@ class Model:
         """The place of that part, widened by up to so many pixels along each axis."""
         return ()
 
-    def lift(self, image: Tensor) -> Tensor:
+    def to_scene(self, image: Tensor) -> Tensor:
         """Carry a map over the sensor to the scene, without sharpening it."""
         if not self.carries_light:
             return self.At(image)
         light = self.At(self.flat)
         seen = light > 1e-3 * light.max()
         ratio = self.At(image * self.flat) / light.where(seen, torch.inf)
-        return fill(ratio[0], self.array(seen) > 0)[None]
-
-    def interpolated(self, planes: np.ndarray) -> np.ndarray:
-        """A map over the sensor, with each colour of a mosaic continued between its pixels."""
-        return planes
+        return inpaint(ratio[0], self.array(seen) > 0)[None]
 
     def preconditioner(self, damping: Tensor, spectrum: Linear | None = None) -> Linear | None:
         """An approximate inverse of A C Aᵀ + ``damping``, if A is locally a convolution."""
@@ -118,10 +112,6 @@ class Model:
         if not isinstance(self.power, VolumePower):
             return 0.0
         return scalar((self.power.power / (self.power.power + rho) ** 2).mean().sqrt())
-
-    def merged(self, planes: np.ndarray) -> np.ndarray:
-        """A map over the sensor in the layout of the user's y."""
-        return planes
 
     def squared_norm(self, weights: Tensor | float = 1.0) -> float:
         """An upper bound on ‖√weights · A‖²."""
@@ -211,7 +201,7 @@ class Model:
     def _patch(self) -> Tensor:
         """A scene that is dark but for a few pixels off its centre."""
         scene = torch.zeros_like(self.ones)
-        scene[ending(slice(3 * n // 8, 3 * n // 8 + 2) for n in scene.shape[2:])] = 1
+        scene[trailing_index(slice(3 * n // 8, 3 * n // 8 + 2) for n in scene.shape[2:])] = 1
         return scene
 
     def _lean(self, apply: Linear, image: Tensor) -> Tensor:
@@ -243,7 +233,7 @@ class Model:
         return self.tensor(np.random.default_rng(0).standard_normal(self.ones.shape[1:]))
 
 
-class BlurModel(Model):
+class BlurModel(ForwardModel):
     """One of our operators. With an open boundary, the unknown includes the margin."""
 
     def __init__(self, physics: BlurOperator, like: Tensor) -> None:
@@ -258,7 +248,7 @@ class BlurModel(Model):
 
     def simplified(self, error: float) -> Self:
         other = copy.copy(self)
-        other.applied = cheapest(self.physics, self.like, plain(error * self.gain))
+        other.applied = cheapest(self.physics, self.like, without_gradient(error * self.gain))
         return self if other.applied is self.physics else other
 
     def crop(self, x: Tensor) -> Tensor:
@@ -268,7 +258,7 @@ class BlurModel(Model):
         spans = zip(self.physics.margin.box, halo, strict=True)
         return tuple(slice(max(s.start - n, 0), s.stop + n) for s, n in spans if self.open)
 
-    def lift(self, image: Tensor) -> Tensor:
+    def to_scene(self, image: Tensor) -> Tensor:
         return self.physics.margin.extend(image, "edge") if self.open else image
 
     @cached_property
@@ -314,29 +304,23 @@ class MosaicModel(BlurModel):
     No map over the sensor then has a checkerboard, and the weights of the data term are the mask.
     """
 
-    tile: np.ndarray
+    sampling: ColourFilter
     power: LocalPower
 
     def __init__(self, mosaic: Mosaic, like: Tensor) -> None:
         super().__init__(mosaic.blur, like.expand(-1, 3, -1, -1))
-        self.tile, self.sites = mosaic.tile, tiled(mosaic.tile, mosaic.shape)
-
-    def interpolated(self, planes: np.ndarray) -> np.ndarray:
-        return fill(planes, self.sites)
-
-    def merged(self, planes: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(planes, self.sites.argmax(0)[None], 0)
+        self.sampling = ColourFilter(mosaic.tile, mosaic.shape)
 
     def preconditioner(self, damping: Tensor, spectrum: Linear | None = None) -> Linear:
-        return self.power.aliased(self.tile, spectrum).inverse(damping)
+        return self.power.aliased(self.sampling.tile, spectrum).inverse(damping)
 
     @cached_property
     def blind(self) -> np.ndarray:
-        return ~self.sites
+        return ~self.sampling.sites
 
 
 @dataclass(frozen=True)
-class Foreign:
+class ForeignOperator:
     """Answers for another library's operator what a `BlurOperator` says of itself."""
 
     physics: LinearPhysics
@@ -351,11 +335,11 @@ class Foreign:
         return self.physics
 
 
-def described(physics: LinearPhysics) -> BlurOperator | Mosaic | Foreign:
-    return physics if isinstance(physics, BlurOperator | Mosaic) else Foreign(physics)
+def operator_info(physics: LinearPhysics) -> BlurOperator | Mosaic | ForeignOperator:
+    return physics if isinstance(physics, BlurOperator | Mosaic) else ForeignOperator(physics)
 
 
-def model_of(physics: LinearPhysics, like: Tensor) -> Model:
+def forward_model(physics: LinearPhysics, like: Tensor) -> ForwardModel:
     if isinstance(physics, Mosaic):
         return MosaicModel(physics, like)
-    return (BlurModel if isinstance(physics, BlurOperator) else Model)(physics, like)
+    return (BlurModel if isinstance(physics, BlurOperator) else ForwardModel)(physics, like)

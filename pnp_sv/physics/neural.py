@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Boundary, Margin, Place, Shape
+from pnp_sv.physics.engines.terms import Terms, responses
 from pnp_sv.physics.nodes import Blur, GridNodes, corner_to_corner
 from pnp_sv.physics.operator import BlurOperator
-from pnp_sv.physics.terms import Terms, responses
 
 # Measured for each pixel: a term's two maps and its spectrum, at the peak while they are made.
 _BYTES_A_TERM = 42

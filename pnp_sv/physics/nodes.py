@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.fft import rfftn
 
 from pnp_sv.physics.boundary import Boundary, Margin, Place, Shape
-from pnp_sv.physics.fused import FusedFilter
-from pnp_sv.physics.strips import StripFilter, convolution_segment, strip_filter
-from pnp_sv.physics.tiles import TiledFilter, Window
+from pnp_sv.physics.engines.fused import FusedFilter
+from pnp_sv.physics.engines.strips import StripFilter, convolution_segment, strip_filter
+from pnp_sv.physics.engines.tiles import TiledFilter, Window
 
 #: A window along one axis: its knot, the pixel where it begins, and its weights from there.
 Hat = tuple[int, int, np.ndarray]

@@ -14,17 +14,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pnp_sv.atomic import StrPath
-from pnp_sv.devices import has_double
+from pnp_sv.base.atomic import StrPath
+from pnp_sv.base.devices import has_double
+from pnp_sv.base.storage import save_tensors
 from pnp_sv.kernels.compiler import serves
-from pnp_sv.physics.boundary import PAD_MODES, Boundary, Margin, Shape, ending
+from pnp_sv.physics.boundary import PAD_MODES, Boundary, Margin, Shape, trailing_index
 from pnp_sv.physics.checks import PSFWarning, frame_shape
 from pnp_sv.physics.data_step import proximal
-from pnp_sv.physics.fused import filters_work
+from pnp_sv.physics.engines.fused import filters_work
 from pnp_sv.physics.lineage import LinearPhysics, ZeroNoise
 from pnp_sv.physics.nodes import corner_to_corner
 from pnp_sv.physics.power import LocalPower, Power, VolumePower
-from pnp_sv.storage import save_tensors
 
 T = TypeVar("T")
 
@@ -172,9 +172,9 @@ class BlurOperator(LinearPhysics, ABC):
         responses = self._device_holder.new_zeros(len(pixels), self.channels, *self.psf_shape)
         for response, pixel in zip(responses, pixels, strict=True):
             scene = response.new_zeros(1, self.channels, *self.margin.scene)
-            scene[ending(pixel + before)] = 1
+            scene[trailing_index(pixel + before)] = 1
             padded = F.pad(self.observe(scene).detach(), padding)
-            response.copy_(padded[0][ending(map(slice, pixel, pixel + self.psf_shape))])
+            response.copy_(padded[0][trailing_index(map(slice, pixel, pixel + self.psf_shape))])
         return responses
 
     def psf_grid(self, grid: Shape) -> Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from pnp_sv.notes import note
+from pnp_sv.base.notes import note
 
 # A pedestal is taken off if it holds more than this share of the light in the box.
 _NOTABLE = 0.03

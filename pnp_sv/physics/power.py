@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.fft import irfft2, irfftn, rfft2, rfftn
 
 from pnp_sv.physics.boundary import Shape
-from pnp_sv.physics.fused import fastest
-from pnp_sv.physics.nodes import corner_to_corner, grid_positions, hats, trimmed
-from pnp_sv.physics.strips import (
+from pnp_sv.physics.engines.fused import fastest
+from pnp_sv.physics.engines.strips import (
     Band,
     Segment,
     StripFilter,
@@ -23,7 +22,8 @@ from pnp_sv.physics.strips import (
     strip_length,
     windowed_span,
 )
-from pnp_sv.physics.tiles import fast_length
+from pnp_sv.physics.engines.tiles import fast_length
+from pnp_sv.physics.nodes import corner_to_corner, grid_positions, hats, trimmed
 
 if TYPE_CHECKING:
     from pnp_sv.physics.operator import BlurOperator

@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fft import irfft2, rfft2
 
-from pnp_sv.linalg import eigh
+from pnp_sv.base.linalg import eigh
 from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Shape
+from pnp_sv.physics.engines.terms import FusedTerms, Terms, responses
+from pnp_sv.physics.engines.tiles import fast_length
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.shift_varying import ShiftVaryingBlur
-from pnp_sv.physics.terms import FusedTerms, Terms, responses
-from pnp_sv.physics.tiles import fast_length
 
 
 class ProductConvolution(BlurOperator):

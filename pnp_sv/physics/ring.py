@@ -11,10 +11,10 @@ from torch import Tensor
 from pnp_sv.optics import Lens
 from pnp_sv.physics import checks
 from pnp_sv.physics.boundary import Margin, Shape
+from pnp_sv.physics.engines.tiles import fast_length
 from pnp_sv.physics.nodes import hats
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.spline import SplineSampler, prefilter
-from pnp_sv.physics.tiles import fast_length
 
 _GUARD = 8  # Pixels around the scene, into which its spline coefficients fade.
 _RINGS_A_BAND = 32

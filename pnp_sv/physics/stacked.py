@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.physics.boundary import Boundary, Shape
-from pnp_sv.physics.model import BlurModel, Model
+from pnp_sv.physics.model import BlurModel, ForwardModel
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.power import Linear, Power, VolumePower
 
@@ -106,7 +106,7 @@ class StackedModel(BlurModel):
     """
 
     def __init__(
-        self, models: Sequence[Model], parts: Sequence[Moved], precisions: np.ndarray
+        self, models: Sequence[ForwardModel], parts: Sequence[Moved], precisions: np.ndarray
     ) -> None:
         first, self.count = models[0], len(models)
         like = torch.cat([first.like] * self.count, 1)
@@ -123,10 +123,10 @@ class StackedModel(BlurModel):
         self.sigma = float(self.spot_area * (precisions / areas).sum()) ** -0.5
         self.weights = precisions * self.sigma**2
 
-    def lift(self, image: Tensor) -> Tensor:
+    def to_scene(self, image: Tensor) -> Tensor:
         """A map of one frame's channels, or the mean of those of all."""
         channels = self.ones.shape[1]
-        return super().lift(image[0].unflatten(0, (-1, channels)).mean(0, keepdim=True))
+        return super().to_scene(image[0].unflatten(0, (-1, channels)).mean(0, keepdim=True))
 
     def own(self, index: int, x: Tensor) -> Tensor:
         """The unknown as the model of one frame has it."""

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pnp_sv.atomic import located
+from pnp_sv.base.atomic import located
+from pnp_sv.base.resources import memory_errors
 from pnp_sv.digest import digest
 from pnp_sv.io.files import files_of, find_images, is_folder, split_path
 from pnp_sv.io.formats import extension, format_of, stem
 from pnp_sv.io.writing import writable_format
 from pnp_sv.pipeline.outputs import Guard
-from pnp_sv.resources import memory_errors
 
 logger = logging.getLogger("pnp_sv")
 

@@ -11,7 +11,7 @@ import numpy as np
 from pnp_sv.io import Metadata, find_images, read_image
 from pnp_sv.io.files import is_folder
 from pnp_sv.io.formats import stem
-from pnp_sv.physics.checks import by
+from pnp_sv.physics.checks import format_shape
 
 
 class Frames(NamedTuple):
@@ -116,5 +116,7 @@ def _joined(frames: Iterable[Frames]) -> Frames:
 def _kind(frames: Frames) -> str:
     channels, *shape = frames.light.shape[1:]
     mosaic, voxel = frames.metadata.mosaic, frames.voxel_size
-    kind = f"{by(shape)} with " + (f"the mosaic {mosaic}" if mosaic else f"{channels} channel(s)")
+    kind = f"{format_shape(shape)} with " + (
+        f"the mosaic {mosaic}" if mosaic else f"{channels} channel(s)"
+    )
     return kind + (" and voxels of {:.3g}×{:.3g}×{:.3g} µm".format(*voxel) if voxel else "")

@@ -13,7 +13,7 @@ import pnp_sv as ps
 from pnp_sv.io import Image
 from pnp_sv.io.image import MAX_SIDE, Index
 from pnp_sv.physics import BlurOperator
-from pnp_sv.physics.checks import by
+from pnp_sv.physics.checks import format_shape
 from pnp_sv.pipeline.channels import joined, part, unblurred_channels
 from pnp_sv.pipeline.levels import stated_saturation
 from pnp_sv.pipeline.masks import map_over
@@ -66,7 +66,7 @@ def estimated(
     first, mosaic = images[0], images[0].metadata.mosaic
     if math.prod(first.shape) > MAX_SIDE**2:
         raise ValueError(
-            f"got a frame of {by(first.shape)}, and a blur is estimated from at most 2²⁸ pixels; "
+            f"got a frame of {format_shape(first.shape)}, and a blur is estimated from at most 2²⁸ pixels; "
             "estimate it on a part, or give the blur by --psf FILE"
         )
     most = min(max(_MOST_VALUES // (first.colours * math.prod(first.shape)), 1), MOST_FRAMES)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from pnp_sv.atomic import StrPath, atomic, beside, claimed, located, move, remove
+from pnp_sv.base.atomic import StrPath, atomic, beside, claimed, located, move, remove
 from pnp_sv.digest import content_hash
 from pnp_sv.io.files import files_of, is_folder
 

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from pnp_sv.io import Image, read_positions
-from pnp_sv.physics.checks import by
+from pnp_sv.physics.checks import format_shape
 from pnp_sv.physics.pedestal import without_pedestal
 from pnp_sv.physics.resampling import resample_psfs
 from pnp_sv.pipeline.psf_library import read_psfs
@@ -169,7 +169,9 @@ class PSFStack:
         if math.prod(grid) == count:
             return grid
         if self.grid:
-            raise ValueError(f"{self.path} has {count} PSFs, which do not fill a {by(grid)} grid")
+            raise ValueError(
+                f"{self.path} has {count} PSFs, which do not fill a {format_shape(grid)} grid"
+            )
         if image.depth:
             raise ValueError(
                 f"{self.path} has {count} 3-D PSFs; give their places by --grid DxRxC or "

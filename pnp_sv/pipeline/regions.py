@@ -7,7 +7,7 @@ import numpy as np
 from pnp_sv.io import Image
 from pnp_sv.io.lazy import Box
 from pnp_sv.physics import BlurOperator
-from pnp_sv.pipeline.blocks import GRAIN, Block, within
+from pnp_sv.pipeline.blocks.cut import GRAIN, Block, within
 
 _TILE = 12  # A box that begins at a multiple of this keeps the pattern of any colour mosaic.
 

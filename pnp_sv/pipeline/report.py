@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pnp_sv.atomic import StrPath, atomic
+from pnp_sv.base.atomic import StrPath, atomic
 from pnp_sv.io import Image
 from pnp_sv.io.image import Index
 from pnp_sv.io.lazy import Array, LazyArray, part

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from pnp_sv.atomic import atomic
-from pnp_sv.calibration.sources import Verdict
+from pnp_sv.base.atomic import atomic
+from pnp_sv.calibration.points.sources import Verdict
 from pnp_sv.io.tables import read_table
-from pnp_sv.physics.checks import by
+from pnp_sv.physics.checks import format_shape
 from pnp_sv.pipeline.datasets import Frames, read_frames
 from pnp_sv.reports.tables import csv_text
 
@@ -74,8 +74,8 @@ def read_excluded(path: Path, frames: Frames) -> list[np.ndarray]:
     mask = read_frames([path], depth=depth, row_order=order, linearize=False).light
     if list(mask.shape[2:]) not in (shape, shape[-2:]) or len(mask) not in (1, count):
         raise ValueError(
-            f"{path} has {len(mask)} mask(s) of {by(mask.shape[2:])}, for {count} picture(s) of "
-            f"{by(shape)}; give one of their size, or one for each"
+            f"{path} has {len(mask)} mask(s) of {format_shape(mask.shape[2:])}, for {count} picture(s) of "
+            f"{format_shape(shape)}; give one of their size, or one for each"
         )
     return list(np.nan_to_num(mask).any(1)) * (count // len(mask))
 

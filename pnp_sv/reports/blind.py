@@ -1,6 +1,6 @@
 """What `estimate_blur` found, in words."""
 
-from pnp_sv.calibration.seidel_fit import FITTED
+from pnp_sv.calibration.lens_fit import FITTED
 from pnp_sv.physics import ShiftVaryingBlur
 from pnp_sv.reports.calibration import psf_sizes
 

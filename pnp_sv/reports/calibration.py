@@ -4,14 +4,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pnp_sv.calibration.beads import Calibration
-from pnp_sv.calibration.channel import ChannelFit
-from pnp_sv.calibration.seidel_fit import FITTED
-from pnp_sv.calibration.sources import Verdict
+from pnp_sv.calibration.lens_fit import FITTED
+from pnp_sv.calibration.points.channel import ChannelFit
+from pnp_sv.calibration.points.fit import Calibration
+from pnp_sv.calibration.points.sources import Verdict
 from pnp_sv.calibration.stamps import fwhm, reboxed
 from pnp_sv.evaluation.metrics import spot_shapes
 from pnp_sv.physics import ShiftVaryingBlur
-from pnp_sv.physics.checks import by
+from pnp_sv.physics.checks import format_shape
 from pnp_sv.reports.figures import draw_field, draw_psfs, label, mosaic, panels
 
 # One for each Verdict.
@@ -37,7 +37,7 @@ def summary(calibration: Calibration) -> list[str]:
         own = ["sources: " + ", ".join(counts), f"PSFs: {psf_sizes(physics, index)}"]
         if "varies" in found:
             changes = " and ".join(_CHANGES[name] for name in found["varies"])
-            nodes = f"{by(channel.nodes)} nodes"
+            nodes = f"{format_shape(channel.nodes)} nodes"
             own.append(
                 f"the PSF changes {changes}: {nodes}" if changes else "one PSF fits all the beads"
             )
@@ -62,7 +62,7 @@ def psf_sizes(physics: ShiftVaryingBlur, channel: int) -> str:
         return f"{kernels.shape[1]} pixels across, FWHM {_span(spot_shapes(kernels)[0], 1)}"
     axial, lateral = _widths(kernels, physics)
     return (
-        f"{by(physics.psf_shape)} voxels, FWHM {_span(lateral, 2)} across and {_span(axial, 2)} "
+        f"{format_shape(physics.psf_shape)} voxels, FWHM {_span(lateral, 2)} across and {_span(axial, 2)} "
         f"along Z, in {_unit(physics)}"
     )
 

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pnp_sv.atomic import atomic
+from pnp_sv.base.atomic import atomic
 from pnp_sv.physics import BlurOperator, ShiftVaryingNeuralOperator
-from pnp_sv.physics.checks import by
+from pnp_sv.physics.checks import format_shape
 from pnp_sv.physics.nodes import corner_to_corner
 
 # A view is thinned to at most this many pixels each way.
@@ -112,7 +112,7 @@ def _volume_field_figure(physics: BlurOperator, count: int) -> Figure:
     size = max(side, 5) * physics.channels, side * heights.sum() + 1.2
     figure = Figure(size, layout="constrained")
     axes = figure.subplots(2, physics.channels, squeeze=False, height_ratios=heights)
-    figure.suptitle(f"{by(physics.shape)} volume, {by(physics.psf_shape)} PSFs")
+    figure.suptitle(f"{format_shape(physics.shape)} volume, {format_shape(physics.psf_shape)} PSFs")
     for row, view, name, place, aspect in zip(
         axes, views, ("XY", "XZ"), layout, aspects, strict=True
     ):

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, ndimage, special
 
-from pnp_sv.filters import smooth
+from pnp_sv.base.filters import smooth
 
 _SIDE = 32
 # A right model stays below these, in units of the noise, however large the image: the rms of all

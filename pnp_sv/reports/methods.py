@@ -8,7 +8,7 @@ import numpy as np
 
 from pnp_sv.evaluation.metrics import spot_shapes
 from pnp_sv.physics import BlurOperator
-from pnp_sv.physics.checks import by
+from pnp_sv.physics.checks import format_shape
 from pnp_sv.sensor.stages import STAGES
 
 Record = Mapping[str, Any]
@@ -121,7 +121,7 @@ def _blur(record: Record) -> str:
 
 
 def _psfs(physics: BlurOperator) -> str:
-    size = f"The point spread functions had {by(physics.psf_shape)}"
+    size = f"The point spread functions had {format_shape(physics.psf_shape)}"
     if len(physics.shape) == 3:
         return f"{size} voxels"
     widths = spot_shapes(physics.psf_grid((3, 3)).flatten(0, 2).detach().cpu().numpy())[0]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from pnp_sv.filters import largest
+from pnp_sv.base.filters import maximum_filter
 from pnp_sv.physics import BlurOperator
 from pnp_sv.reports import pages
 from pnp_sv.reports.figures import field_figure
@@ -143,7 +143,7 @@ def _maps(view: View) -> Iterator[str]:
     text = f"the data less the blurred result, from −{_RESIDUAL} (blue) to {_RESIDUAL} σ of noise."
     yield figure(coloured(0.5 + residual / (2 * _RESIDUAL), "RdBu_r"), "Residual", text)
     unused = np.isnan(view.residual).any(0)
-    marked = largest(unused, max(unused.shape) // 400)  # So that single pixels can be seen.
+    marked = maximum_filter(unused, max(unused.shape) // 400)  # So that single pixels can be seen.
     text = "in black." if unused.any() else "none here."
     yield figure(1.0 - marked[..., None], "Pixels left out", text)
     if view.uncertainty is not None:

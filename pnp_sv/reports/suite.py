@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from pnp_sv.atomic import atomic
+from pnp_sv.base.atomic import atomic
 from pnp_sv.evaluation.ranking import Standing, ranking
 from pnp_sv.evaluation.results import Case, Results, grouped
 from pnp_sv.reports.figures import mosaic

@@ -6,19 +6,19 @@ with some pixels clipped and some simply wrong. x is extended light plus points.
 """
 
 from pnp_sv.sensor.camera import Camera
-from pnp_sv.sensor.conditions import Conditions, Given, Scale, estimate, noise_of
+from pnp_sv.sensor.conditions import Assumptions, Conditions, Scale, estimate_conditions, noise_of
 from pnp_sv.sensor.noise import PoissonGaussian, simulate
 from pnp_sv.sensor.sample import NoDataError, Sample
 
 __all__ = [
+    "Assumptions",
     "Camera",
     "Conditions",
-    "Given",
     "NoDataError",
     "PoissonGaussian",
     "Sample",
     "Scale",
-    "estimate",
+    "estimate_conditions",
     "noise_of",
     "simulate",
 ]

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pnp_sv.filters import ramp, space
-from pnp_sv.notes import note
+from pnp_sv.base.filters import ramp, spatial_axes
+from pnp_sv.base.notes import note
 from pnp_sv.sensor import colours, defects, operator_error, patterns
 from pnp_sv.sensor.correlation import Correlation
 from pnp_sv.sensor.likelihood import INDEPENDENT, Fit, first_guess, fit_spectra
@@ -79,7 +79,7 @@ def _fitted(
         offset=given.offset,
         darkness=given.offset,
         saturation=min(sample.saturation for sample in samples),
-        operator_error=operator_error.stated(samples) if "operator_error" in stages else 0.0,
+        operator_error=operator_error.stated_error(samples) if "operator_error" in stages else 0.0,
         full_weight=full_weight or float(np.median(weights)),
     )
     screening = not SCREENING.isdisjoint(stages)
@@ -102,7 +102,7 @@ def _fitted(
     rounding = max(defects.quantum(sample.y[sample.measured]) for sample in samples) ** 2 / 12
     white = max(rounding, float(np.median([sample.blocking for sample in samples])) ** 2)
     # Nothing has smoothed the noise of a raw frame, and its colours do not share pixels.
-    processed = model.tile is None
+    processed = model.sampling.tile is None
     start = first_guess(blocks) if processed else first_guess(blocks)._replace(decays=())
     fit = fit_spectra(
         blocks, start, ("floor", "gain", "decays"), rounding + stripes**2 @ blocks.stripes
@@ -140,7 +140,7 @@ def _fitted(
 
 def _stripes(samples: Sequence[Sample]) -> np.ndarray:
     """The standard deviation of the offsets of the lines across each axis."""
-    axes, psfs = space(samples[0].y), samples[0].model.psfs
+    axes, psfs = spatial_axes(samples[0].y), samples[0].model.psfs
     psfs = psfs.reshape(-1, *psfs.shape[-len(axes) :])
     lines = ([colours.lines(s.y, s.model, axis) for s in samples] for axis in axes)
     return np.array(

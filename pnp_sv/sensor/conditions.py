@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pnp_sv.filters import slope, smooth
-from pnp_sv.gradients import scalar, through
+from pnp_sv.base.filters import fitted_plane, smooth
+from pnp_sv.base.gradients import scalar, self_adjoint
 from pnp_sv.physics.lineage import LinearPhysics
-from pnp_sv.physics.model import Model, model_of
+from pnp_sv.physics.model import ForwardModel, forward_model
 from pnp_sv.sensor.camera import Camera, fit_camera
 from pnp_sv.sensor.noise import PoissonGaussian
 from pnp_sv.sensor.reading import Reading, read
@@ -34,7 +34,7 @@ class Scale:
     Attributes:
         low, high: The values that a prior sees as 0 and 1.
         floor: The scene is nowhere darker than this.
-        deviation: The standard deviation of a typical pixel, in the units of y.
+        typical_noise: The standard deviation of a typical pixel, in the units of y.
         contrast: The share of the range that is detail, and not an even slope across the frame.
         resolution: The FWHM that the optics and the noise support, in pixels along each axis.
     """
@@ -42,7 +42,7 @@ class Scale:
     low: float
     high: float
     floor: float
-    deviation: float
+    typical_noise: float
     contrast: float = 1.0
     resolution: tuple[float, ...] = ()
 
@@ -54,7 +54,7 @@ class Conditions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Given:
+class Assumptions:
     """What is known beforehand. `Solver` documents the user's part.
 
     The frames of a series are given their common ``camera``, and the blocks of a frame their
@@ -75,7 +75,7 @@ class Given:
 
 
 @torch.no_grad()
-def estimate(samples: Sequence[Sample], given: Given) -> Conditions:
+def estimate_conditions(samples: Sequence[Sample], given: Assumptions) -> Conditions:
     """Fit the model of a measurement to ``samples``, for all that is not ``given``."""
     noise = given.noise and given.noise.scaled(1 / math.prod(samples[0].binning))
     camera = given.camera or fit_camera(
@@ -86,19 +86,19 @@ def estimate(samples: Sequence[Sample], given: Given) -> Conditions:
     return Conditions(camera, given.scale or scale_of(views, camera, given.data_range))
 
 
-def noise_of(y: np.ndarray, model: Model | None = None) -> PoissonGaussian:
+def noise_of(y: np.ndarray, model: ForwardModel | None = None) -> PoissonGaussian:
     """The noise of a ``(C, *space)`` image. Without a ``model``, its blur is taken to be slight."""
 
     def blur(x: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(smooth(x[0].numpy(), 0.6))[None]
 
     ones = np.ones(y.shape)
-    model = model or model_of(LinearPhysics(blur, blur), torch.ones(1, *y.shape))
+    model = model or forward_model(LinearPhysics(blur, blur), torch.ones(1, *y.shape))
     return fit_camera([Sample.of(model, y, ones, 0 * ones, screen=False)], None, ()).noise
 
 
 def scale_of(
-    views: Iterable[tuple[Sample, Reading, Model, Tensor]],
+    views: Iterable[tuple[Sample, Reading, ForwardModel, Tensor]],
     camera: Camera,
     data_range: tuple[float, float] | None,
 ) -> Scale:
@@ -107,18 +107,22 @@ def scale_of(
     widths = []
     for sample, reading, model, picture in views:
         widths.append(supported_widths(sample, reading))
-        smoothed, used = through(partial(smooth, width=1), picture), sample.measured
-        noise = float(np.median(reading.grain)) ** 0.5 / model.gain
-        relief = smoothed - through(slope, smoothed)
+        smoothed, used = self_adjoint(partial(smooth, width=1), picture), sample.measured
+        noise = float(np.median(reading.extended_variance)) ** 0.5 / model.gain
+        relief = smoothed - self_adjoint(fitted_plane, smoothed)
         least, most, peak = map(scalar, (smoothed.min(), smoothed.max(), picture.max()))
         ends += [least, max(peak - 5 * noise, most)]
         reliefs.append(scalar(relief.max() - relief.min()) + ends[-1] - most)
-        variances.append((reading.grain * sample.usual_weight)[used] / sample.weights[used])
+        variances.append(
+            (reading.extended_variance * sample.usual_weight)[used] / sample.weights[used]
+        )
         floors.append(_floor(sample, camera))
         if used.ndim == 4 and model.carries_light:
             floors[-1] = max(floors[-1], camera.offset + _ground(sample, reading, model, picture))
         gains.append(model.gain)
-        magnitude = max(magnitude, float(abs(sample.y - sample.starlight)[used].max()) / gains[-1])
+        magnitude = max(
+            magnitude, float(abs(sample.y - sample.point_light)[used].max()) / gains[-1]
+        )
     pooled, gain = np.concatenate(variances), max(gains)
     # A few very bright pixels must not set what is typical.
     deviation = float(min(pooled.mean(), 2 * np.median(pooled)) ** 0.5)
@@ -146,7 +150,7 @@ def _floor(sample: Sample, camera: Camera) -> float:
     return camera.offset + (light / float(sample.flat.max()) if light > 0 else light)
 
 
-def _ground(sample: Sample, reading: Reading, model: Model, picture: Tensor) -> float:
+def _ground(sample: Sample, reading: Reading, model: ForwardModel, picture: Tensor) -> float:
     """The darkest that a volume's scene need be, to explain its darkest place of any size.
 
     Only the bound on the scene keeps light from wandering along Z, and neither an offset nor an
@@ -154,7 +158,7 @@ def _ground(sample: Sample, reading: Reading, model: Model, picture: Tensor) -> 
     blurring the picture once more shows how much haze that is.
     """
     picture, used, ends = model.tensor(picture), model.tensor(sample.measured), []
-    again = model.A(model.lift(picture)) / model.flat.clamp_min(0.05)
+    again = model.A(model.to_scene(picture)) / model.flat.clamp_min(0.05)
     noise = model.tensor(reading.noise) / (model.gain * model.flat.clamp_min(0.05)) ** 2
     sums, count = torch.cat([used, used * picture, used * (again - picture), used * noise]), 1
     for _ in range(4):

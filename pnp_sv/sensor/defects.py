@@ -11,7 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from pnp_sv.filters import fill, largest, largest_neighbour, ramp, shifted, space
+from pnp_sv.base.filters import (
+    inpaint,
+    largest_neighbour,
+    maximum_filter,
+    ramp,
+    shifted,
+    spatial_axes,
+)
 
 # Faults are sought that are up to this many pixels across, and of any length.
 _WIDEST = 3
@@ -31,9 +38,12 @@ def roughness(y: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
     It is a mean of square roots, which a few wild pixels hardly move, and at least the step in
     which the values are rounded or counted. Only the ``known`` pixels have noise to count.
     """
-    axes = [axis for axis in space(y) if y.shape[axis] > 2] or space(y)
+    axes = [axis for axis in spatial_axes(y) if y.shape[axis] > 2] or spatial_axes(y)
     steps = (np.sqrt(abs(ndimage.correlate1d(y, [1, -2, 1], axis))) for axis in axes)
-    mean, averaged = sum(steps) / len(axes), partial(ndimage.uniform_filter, size=15, axes=space(y))
+    mean, averaged = (
+        sum(steps) / len(axes),
+        partial(ndimage.uniform_filter, size=15, axes=spatial_axes(y)),
+    )
     if known is None or known.all():
         mean = averaged(mean)
     else:
@@ -86,13 +96,13 @@ def with_lines(
     without a ``known`` pixel has no mean of its own, by which its neighbours could be judged.
     """
     worst = faults
-    for axis in space(y):
-        along = tuple(other for other in space(y) if other != axis)
+    for axis in spatial_axes(y):
+        along = tuple(other for other in spatial_axes(y) if other != axis)
         # A few hot pixels must not condemn their line.
         lone = (faults == 1) & (faults.mean(along, keepdims=True) < 0.05)
         counts = sites.sum(along)
-        profile = (fill(y, ~lone) * sites).sum(along) / counts.clip(1)
-        profile = fill(profile, (known & sites).any(along))
+        profile = (inpaint(y, ~lone) * sites).sum(along) / counts.clip(1)
+        profile = inpaint(profile, (known & sites).any(along))
         means = faultiness(profile, psfs.sum(along), least)
         worst = np.maximum(worst, np.expand_dims(means, along))
     return worst
@@ -111,8 +121,8 @@ class _Run(NamedTuple):
 
 def _runs(y: np.ndarray) -> Iterator[_Run]:
     """A single pixel among all its neighbours, and then the runs of each width along each axis."""
-    axes, high, low = space(y), largest_neighbour(y), -largest_neighbour(-y)
-    beyond = -largest(-y, 2, axes), largest(y, 2, axes)
+    axes, high, low = spatial_axes(y), largest_neighbour(y), -largest_neighbour(-y)
+    beyond = -maximum_filter(-y, 2, axes), maximum_filter(y, 2, axes)
     yield _Run(1, 1, y - high, low - y, np.where(y > high, high - beyond[0], beyond[1] - low))
     for axis in axes:
         at = {step: shifted(y, step, axis) for step in range(-2, _WIDEST + 2)}
@@ -126,12 +136,14 @@ def _runs(y: np.ndarray) -> Iterator[_Run]:
 def _sharpness(psfs: np.ndarray) -> list[float]:
     """For each of the `_runs`, the largest rise over its shoulder in the image of any point."""
     psfs = np.pad(psfs, [(0, 0)] + [(2, 2)] * (psfs.ndim - 1)).astype(np.float32)
-    psfs /= psfs.max(space(psfs), keepdims=True).clip(1e-30)
+    psfs /= psfs.max(spatial_axes(psfs), keepdims=True).clip(1e-30)
     # Only what holds a twentieth of the peak is looked at, which saves time on wide wings.
-    box = ndimage.find_objects(largest(psfs.max(0) > 0.05, 3).astype(int))
+    box = ndimage.find_objects(maximum_filter(psfs.max(0) > 0.05, 3).astype(int))
     psfs = psfs[:, *box[0]] if box else psfs
     # A point between two pixels is the sharpest thing of even width.
-    psfs = np.concatenate([psfs, *((psfs + shifted(psfs, 1, axis)) / 2 for axis in space(psfs))])
+    psfs = np.concatenate(
+        [psfs, *((psfs + shifted(psfs, 1, axis)) / 2 for axis in spatial_axes(psfs))]
+    )
     # The top of any smooth peak is a parabola, for which the ratio is w / (w + 2).
     return [
         max(float((run.rise / (run.shoulder + 3e-3)).max()), run.width / (run.width + 2))
@@ -162,16 +174,16 @@ def _beside_lone_planes(y: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 def _blank_regions(y: np.ndarray, known: np.ndarray, least: float) -> np.ndarray:
     flat = np.zeros(y.shape, bool)
-    for axis in space(y):
+    for axis in spatial_axes(y):
         same = known & (y == shifted(y, 1, axis)) & (y == shifted(y, -1, axis))
         if y.shape[axis] >= _RUN:
-            middles = ~largest(~same, _RUN // 2 - 1, [axis])
-            flat |= largest(middles, _RUN // 2, [axis])
+            middles = ~maximum_filter(~same, _RUN // 2 - 1, [axis])
+            flat |= maximum_filter(middles, _RUN // 2, [axis])
     if not flat.any():
         return flat
     labels, count = ndimage.label(flat, _within_channels(y.ndim))
     excess, step = np.zeros(count + 1), max(quantum(y[known]), least)
-    for axis in space(y):
+    for axis in spatial_axes(y):
         for way in (1, -1):
             near, far = shifted(y, way, axis), shifted(y, 2 * way, axis)
             outside = known & ~flat

@@ -12,9 +12,9 @@ import torch
 from scipy import fft
 from torch import Tensor
 
-from pnp_sv.filters import fill
+from pnp_sv.base.filters import inpaint
 from pnp_sv.physics.lineage import LinearPhysics
-from pnp_sv.physics.model import Model, model_of
+from pnp_sv.physics.model import ForwardModel, forward_model
 from pnp_sv.physics.shift_varying import ShiftVaryingBlur
 from pnp_sv.sensor.sample import NoDataError, Sample
 
@@ -71,13 +71,13 @@ def bin_means(image: Any, factors: Sequence[int]) -> Any:
     return image
 
 
-def binned_model(physics: Any, like: Tensor, factors: tuple[int, ...]) -> Model:
+def binned_model(physics: Any, like: Tensor, factors: tuple[int, ...]) -> ForwardModel:
     """The model of the bins of a ``(1, C, *space)`` measurement."""
     operator = physics.cached(f"bins of {factors}", like, lambda: physics.downsampled(factors))
-    return model_of(operator, like.new_ones(*like.shape[:2], *operator.shape))
+    return forward_model(operator, like.new_ones(*like.shape[:2], *operator.shape))
 
 
-def binned(sample: Sample, model: Model, factors: tuple[int, ...]) -> Sample:
+def binned(sample: Sample, model: ForwardModel, factors: tuple[int, ...]) -> Sample:
     """The ``sample`` on bins, whose operator has this ``model``.
 
     A bin's pixels that were left out count with the smooth continuation of the others. A bin with a
@@ -91,7 +91,7 @@ def binned(sample: Sample, model: Model, factors: tuple[int, ...]) -> Sample:
     clipped = usable & (means(sample.clipped) > 0)
     if not (usable & ~clipped).any():
         raise NoDataError
-    y, usual = fill(means(sample.y), usable), sample.usual_weight
+    y, usual = inpaint(means(sample.y), usable), sample.usual_weight
     return replace(
         sample,
         model=model,

@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from pnp_sv.linalg import matmul
+from pnp_sv.base.linalg import matmul
 from pnp_sv.sensor.correlation import TERMS, spectral_basis
 from pnp_sv.sensor.spectra import Spectra
 

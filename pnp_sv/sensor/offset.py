@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pnp_sv.filters import ramp
+from pnp_sv.base.filters import ramp
 from pnp_sv.sensor.likelihood import INDEPENDENT, robust_weights
 from pnp_sv.sensor.spectra import Spectra
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pnp_sv.filters import ramp, smooth
-from pnp_sv.physics.model import Model
+from pnp_sv.base.filters import ramp, smooth
+from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.likelihood import Terms, fit_spectra
 from pnp_sv.sensor.sample import Sample
 from pnp_sv.sensor.spectra import Spectra
@@ -21,16 +21,16 @@ _PLAUSIBLE_ERROR, _PLAUSIBLE_SHARE = 0.1, 0.3
 _HARM = 0.5
 
 
-def detail(y: np.ndarray, model: Model) -> np.ndarray:
+def detail(y: np.ndarray, model: ForwardModel) -> np.ndarray:
     """What a Gaussian of `detail_width` takes from ``y``."""
     return y - smooth(y, detail_width(model))
 
 
-def detail_width(model: Model) -> float:
+def detail_width(model: ForwardModel) -> float:
     return max(model.spot_radius, 3.0)  # A wide blur leaves no finer detail to see.
 
 
-def stated(samples: Sequence[Sample]) -> float:
+def stated_error(samples: Sequence[Sample]) -> float:
     """An operator states its error for a photograph. A busier image does not make it larger."""
     model = samples[0].model
     if not model.error:
@@ -40,7 +40,7 @@ def stated(samples: Sequence[Sample]) -> float:
     return max(model.error / max(float(power**0.5 / span), _PHOTOGRAPHIC_DETAIL), model.least_error)
 
 
-def fitted(blocks: Spectra, noise: Terms, known: np.ndarray, model: Model) -> float:
+def fitted(blocks: Spectra, noise: Terms, known: np.ndarray, model: ForwardModel) -> float:
     """From the power that the measurement has where the PSF should pass none.
 
     That power is not white. It is counted as the white noise that harms a Wiener filter as much.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import fft
 
-from pnp_sv.filters import ramp, space
+from pnp_sv.base.filters import ramp, spatial_axes
 
 _JPEG = 8
 # The rms error of the coarsest compression in common use, as a share of the range.
@@ -30,7 +30,7 @@ def _common_variance(images: Sequence[np.ndarray], axis: int) -> float:
     """
     sums, differences = [], []
     for y in images:
-        along = max((other for other in space(y) if other != axis), key=lambda a: y.shape[a])
+        along = max((other for other in spatial_axes(y) if other != axis), key=lambda a: y.shape[a])
         if min(y.shape[axis], y.shape[along]) >= 16:
             some = y.take(np.arange(0, y.shape[along], y.shape[along] // 256 + 1), along)
             steps = np.diff(some, 4, axis) / 70**0.5  # This keeps the variance of white offsets.
@@ -51,7 +51,7 @@ def _unblurred_variance(images: Sequence[np.ndarray], psfs: np.ndarray, axis: in
     It is extrapolated from the bands that the PSFs pass least and most, to one that they do not
     pass. The scene is taken to be white, which is the bluest that any is.
     """
-    along = tuple(other for other in space(images[0]) if other != axis)
+    along = tuple(other for other in spatial_axes(images[0]) if other != axis)
     spread, powers, passed = psfs.sum(along), [], []
     for y in images:
         n = y.shape[axis]
@@ -76,7 +76,7 @@ def compression_deviation(y: np.ndarray) -> float:
     half a block further on.
     """
     variances = []
-    for axis in space(y)[-2:]:
+    for axis in spatial_axes(y)[-2:]:
         periods = (y.shape[axis] - 3) // _JPEG
         if periods < 4:
             return 0.0

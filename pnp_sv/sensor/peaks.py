@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from pnp_sv.filters import largest, ramp, smooth
-from pnp_sv.physics.model import Model
+from pnp_sv.base.filters import maximum_filter, ramp, smooth
+from pnp_sv.physics.model import ForwardModel
 
 # Each pair holds the value at which a peak has no share, and that at which it has all.
 # Its height in standard deviations of the texture around it: at first, and with all peaks fitted.
@@ -49,15 +49,17 @@ class Peaks:
     grain: float
 
     @classmethod
-    def through(cls, model: Model, known: np.ndarray, grain: float) -> "Peaks":
+    def through(cls, model: ForwardModel, known: np.ndarray, grain: float) -> "Peaks":
         seen = model.array(model.At(torch.ones_like(model.like))).mean(0)
-        fullest = largest(seen, 2 * round(model.spot_radius) + 1)
+        fullest = maximum_filter(seen, 2 * round(model.spot_radius) + 1)
         measured = np.full(seen.shape, min(model.like.numel() / model.crop(model.ones).numel(), 1))
-        if (known != model.sites).any():
+        if (known != model.sampling.sites).any():
             share = smooth(
-                known.sum(0, keepdims=True) / model.sites.sum(0), 2 * model.spot_radius + 1
+                known.sum(0, keepdims=True) / model.sampling.sites.sum(0), 2 * model.spot_radius + 1
             )
-            measured *= model.array(model.lift(model.tensor(share).expand_as(model.like))).mean(0)
+            measured *= model.array(model.to_scene(model.tensor(share).expand_as(model.like))).mean(
+                0
+            )
         return cls(seen / fullest.clip(1e-6), measured, model.spot_radius, grain)
 
     @property
@@ -72,7 +74,7 @@ class Peaks:
 
     def noticed(self, response: np.ndarray, found: float) -> np.ndarray:
         """The share of each peak before it is fitted, where so many points were ``found``."""
-        tops = response == largest(response, 1)
+        tops = response == maximum_filter(response, 1)
         at = np.nonzero(tops & (response > _NOTICED[0] * self.grain / self.area**0.5))
         ring = _around(response, at, _shell(self.ring, response.ndim))
         fall = 1 - (ring + ring[:, ::-1]).max(1) / 2 / response[at]
@@ -89,7 +91,11 @@ class Peaks:
 
     @staticmethod
     def compact(
-        model: Model, shares: np.ndarray, light: np.ndarray, residual: np.ndarray, known: np.ndarray
+        model: ForwardModel,
+        shares: np.ndarray,
+        light: np.ndarray,
+        residual: np.ndarray,
+        known: np.ndarray,
     ) -> np.ndarray:
         """What remains of the ``shares`` where a point fits better than a small resolved object.
 
@@ -153,7 +159,7 @@ class Peaks:
         return np.maximum(np.ma.filled(spread, 0) / 0.6745, self.grain / self.area**0.5)
 
 
-def _nearest_psfs(model: Model, places: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def _nearest_psfs(model: ForwardModel, places: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """From offsets to the ``(places, offsets)`` values of the PSFs. Places run from 0 to 1."""
     psfs = np.pad(model.psfs.mean(2), [(0, 0), (0, 0), (1, 1), (1, 1)])
     nodes = (places.clip(0, 1) * np.subtract(psfs.shape[:2], 1)).round().astype(int).T[..., None]

@@ -11,8 +11,8 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from pnp_sv.filters import largest, smooth
-from pnp_sv.physics.model import Model
+from pnp_sv.base.filters import maximum_filter, smooth
+from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.peaks import Peaks
 
 # The descent steps of each round. The first fits single pixels, which is quick.
@@ -21,7 +21,7 @@ _STEPS = (4, 8, 10, 10, 10, 10)
 _DIFFUSION, _GROWTH = 0.1, 0.3
 
 
-def ground_width(model: Model) -> float:
+def ground_width(model: ForwardModel) -> float:
     """That of the Gaussian which separates points from the ground under them."""
     return max(0.75 * model.spot_radius, 1.2)
 
@@ -30,7 +30,7 @@ def ground_width(model: Model) -> float:
 class PointFit:
     """Points over a free ground in each small window of ``y``, with ``weights`` of up to 1."""
 
-    model: Model
+    model: ForwardModel
     y: np.ndarray
     weights: np.ndarray
 
@@ -62,7 +62,7 @@ class PointFit:
 
 
 def find_points(
-    model: Model, y: np.ndarray, known: np.ndarray, clipped: np.ndarray, grain: float
+    model: ForwardModel, y: np.ndarray, known: np.ndarray, clipped: np.ndarray, grain: float
 ) -> Tensor | None:
     """The scene of the points in the ``(C, *space)`` image ``y``, if it has any.
 
@@ -80,7 +80,7 @@ def find_points(
 
     def aligned(light: np.ndarray) -> Tensor:
         """One colour of a mosaic has too few pixels to place a point, so all share its shape."""
-        if model.tile is not None:
+        if model.sampling.tile is not None:
             colour = smooth(light, width)
             light = light.sum(0) * colour / colour.sum(0).clip(1e-30)
         return model.tensor(light)
@@ -92,8 +92,8 @@ def find_points(
     for steps in _STEPS:
         # A point's light lies within a pixel of its peak. What a resolved object leaves around
         # itself is no new point.
-        support = largest(heights > 0, 1)
-        resolved = largest((heights > 0) * (1 - shares), round(3 * peaks.ring) // 2)
+        support = maximum_filter(heights > 0, 1)
+        resolved = maximum_filter((heights > 0) * (1 - shares), round(3 * peaks.ring) // 2)
         new = peaks.noticed(response.mean(0), kept.sum()) * ~support * (1 - resolved)
         if not (new.any() or support.any()):
             return None
@@ -102,14 +102,14 @@ def find_points(
         guide = support * grown + (new > 0) * response.clip(0)
         points = fit.refined(aligned(light), aligned(guide), steps)
         last, residual = residual, y - model.array(model.A(points))
-        residual = model.interpolated(np.where(known, residual, fit.ground(residual)))
+        residual = model.sampling.interpolated(np.where(known, residual, fit.ground(residual)))
         response, light = matched(residual), model.array(points)
         shares = shares + peaks.compact(
-            model, new, light, residual, model.interpolated(1.0 * known)
+            model, new, light, residual, model.sampling.interpolated(1.0 * known)
         )
         if not (kept := peaks.confirmed(shares, heights, response.mean(0))).any():
             return None
         if abs(residual - last).max() < grain:
             break
-    light = light * largest(kept, 1)
+    light = light * maximum_filter(kept, 1)
     return model.tensor(scale * smooth(light, peaks.least_size(kept, heights, response.mean(0))))

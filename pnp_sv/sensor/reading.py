@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pnp_sv.filters import fill, smooth
+from pnp_sv.base.filters import inpaint, smooth
 from pnp_sv.sensor.camera import Camera
 from pnp_sv.sensor.operator_error import detail, detail_width
 from pnp_sv.sensor.points import ground_width
@@ -26,18 +26,18 @@ class Reading:
         noise: The variance of the sensor's noise, over the user's weight around the pixel.
         variance: The noise's power at the peak of its spectrum, plus the variance of all that the
             operator gets wrong.
-        grain: The ``variance`` that the extended light would have without the points.
+        extended_variance: The ``variance`` that the extended light would have without the points.
     """
 
     light: np.ndarray
     picture: np.ndarray
     noise: np.ndarray
     variance: np.ndarray
-    grain: np.ndarray
+    extended_variance: np.ndarray
 
 
 def read(sample: Sample, camera: Camera) -> Reading:
-    model, stars = sample.model, sample.starlight
+    model, stars = sample.model, sample.point_light
     noisiness = camera.full_weight / sample.usual_weight
 
     def noise_at(level: np.ndarray) -> np.ndarray:
@@ -50,7 +50,7 @@ def read(sample: Sample, camera: Camera) -> Reading:
     variance = grain = peak * noise
     if sample.points is not None:
         width, level = ground_width(model), sample.level - sample.averaged(stars)
-        ground, noise = fill(light, sample.measured), noise_at(level + stars)
+        ground, noise = inpaint(light, sample.measured), noise_at(level + stars)
         glare = _glare(stars, ground, noise, width, camera.operator_error)
         grain, variance = peak * noise_at(level), peak * noise + glare
         # Where the points dominate the variance, the picture continues from around them.
@@ -60,13 +60,13 @@ def read(sample: Sample, camera: Camera) -> Reading:
         # Light beyond this limit is real.
         limit = np.where(sample.measured, 3 * np.sqrt(variance), np.inf)
         ground = ground + (around != 0) * (1 - trust) * np.clip(around - ground, -limit, limit)
-        ground = model.interpolated(ground)
+        ground = model.sampling.interpolated(ground)
     if camera.operator_error:
         power = smooth(detail(ground, model) ** 2 - grain / peak, detail_width(model)).clip(0)
         variance, grain = (part + camera.operator_error**2 * power for part in (variance, grain))
 
     if model.carries_light:
-        picture = fill(ground / np.maximum(sample.flat, 0.05), ~model.blind)
+        picture = inpaint(ground / np.maximum(sample.flat, 0.05), ~model.blind)
     else:
         picture = model.array(model.At(model.tensor(ground)))
     return Reading(light, picture / model.gain, noise, variance, grain)

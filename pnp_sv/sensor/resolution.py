@@ -14,7 +14,7 @@ from functools import reduce
 import numpy as np
 from scipy import fft
 
-from pnp_sv.filters import FWHM, ramp, smooth
+from pnp_sv.base.filters import FWHM, ramp, smooth
 from pnp_sv.sensor.operator_error import detail, detail_width
 from pnp_sv.sensor.reading import Reading
 from pnp_sv.sensor.sample import Sample
@@ -59,7 +59,7 @@ def supported_widths(sample: Sample, reading: Reading) -> np.ndarray:
     height = max(power - noise, 1e-3 * power) / (signal * highpass).mean()
     # Where the user's weights are uneven, the pixels that were measured best decide.
     trust = np.broadcast_to(sample.usual_weight, used.shape)[used]
-    variance = np.average(reading.variance[used], weights=trust) / model.sites.mean()
+    variance = np.average(reading.variance[used], weights=trust) / model.sampling.sites.mean()
     snr = signal * np.float32(height / (variance + 1e-12 * height + 1e-300))
 
     flatness = 0.0
@@ -70,7 +70,7 @@ def supported_widths(sample: Sample, reading: Reading) -> np.ndarray:
     share = np.interp(flatness, (0, 1), _OF_THE_BAND) if axes == 2 else _OF_A_VOLUMES_BAND
     widths = np.minimum(share * band, _OF_THE_PSF * optics)
     # Each colour of a mosaic has its pixels further apart. No point gets wider than it was.
-    pitch = model.sites.mean() ** -0.5
+    pitch = model.sampling.sites.mean() ** -0.5
     widths = np.minimum(np.hypot(widths, flatness * _WELL_SAMPLED * pitch), optics * pitch)
     common = np.sqrt(widths[-2:].prod())
     widths[-2:] = np.clip(common, widths[-2:] / _ROUNDNESS, widths[-2:] * _ROUNDNESS)
@@ -85,7 +85,7 @@ def _with_balanced_points(sample: Sample, noise: float) -> np.ndarray:
     light = sample.y - sample.background
     if sample.points is None:
         return light
-    stars = sample.starlight
+    stars = sample.point_light
     rest = np.square(smooth(detail(light - stars, sample.model), 1))
     lit = stars**2 > np.maximum(rest, noise)
     # Smoothing leaves a twelfth of white noise's variance, so this is over three deviations.

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from pnp_sv.filters import fill, smooth
-from pnp_sv.physics.model import Model
+from pnp_sv.base.filters import inpaint, smooth
+from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor import colours, defects
 from pnp_sv.sensor.clipping import clipping_level
 from pnp_sv.sensor.patterns import compression_deviation
@@ -40,7 +40,7 @@ class Sample:
         binning: The pixels of that one in each bin, along each axis.
     """
 
-    model: Model
+    model: ForwardModel
     raw: np.ndarray
     y: np.ndarray
     weights: np.ndarray
@@ -57,7 +57,7 @@ class Sample:
     @classmethod
     def of(
         cls,
-        model: Model,
+        model: ForwardModel,
         raw: np.ndarray,
         weights: np.ndarray,
         background: np.ndarray,
@@ -80,21 +80,28 @@ class Sample:
                 f"the image has values of up to {largest:.3g}, beyond single precision; scale it "
                 "down, or make them NaN if they mark missing pixels"
             )
-        y, blank, faults = fill(raw, known), np.zeros_like(known), np.zeros(raw.shape)
+        y, blank, faults = inpaint(raw, known), np.zeros_like(known), np.zeros(raw.shape)
         blocking = compression_deviation(colours.gray(y, model))
         if screen:
-            blank = defects.blank_pixels(model.merged(y), model.merged(known), blocking)
-            blank = blank & model.sites
+            blank = defects.blank_pixels(
+                model.sampling.merged(y), model.sampling.merged(known), blocking
+            )
+            blank = blank & model.sampling.sites
             if blank.any():
-                y, known = fill(y, model.sites & ~blank), known & ~blank
+                y, known = inpaint(y, model.sampling.sites & ~blank), known & ~blank
             faults = known * find_faults(y, known, model, blocking)
             # The operator's own shading, as at a dark boundary, is no fault of the sensor.
-            if faults.any() and np.ptp(flat := model.interpolated(model.array(model.flat))) > 0.01:
+            if (
+                faults.any()
+                and np.ptp(flat := model.sampling.interpolated(model.array(model.flat))) > 0.01
+            ):
                 faults = np.minimum(
                     faults, find_faults(y / flat.clip(0.05), known, model, blocking)
                 )
             if faults.any():
-                y = model.interpolated(y + faults * (fill(y, known & (faults == 0)) - y))
+                y = model.sampling.interpolated(
+                    y + faults * (inpaint(y, known & (faults == 0)) - y)
+                )
         sound = known & (faults < 1)
         if saturation is None:
             saturation = clipping_level(raw[sound], suspected) if screen else np.inf
@@ -107,7 +114,7 @@ class Sample:
         least, most = float(weights[wanted].min()), float(weights[wanted].max())
         usual: np.ndarray | float = most
         if screen and least < most:
-            usual = smooth(fill(weights, wanted).clip(least, most), 1.5)
+            usual = smooth(inpaint(weights, wanted).clip(least, most), 1.5)
         weights = np.where(sound, weights * (1 - faults), 0)
         return cls(
             model, raw, y, weights, usual, background, blocking, saturation, clipped, left_out
@@ -118,7 +125,10 @@ class Sample:
         model = self.model
         if self.y.ndim > 3 or not model.carries_light:
             return self
-        guess = np.maximum(fill(self.y, model.sites & ~self.clipped), self.y) - self.background
+        guess = (
+            np.maximum(inpaint(self.y, model.sampling.sites & ~self.clipped), self.y)
+            - self.background
+        )
         grain = max(defects.grain(colours.gray(self.y, model)), self.blocking)
         return replace(self, points=find_points(model, guess, self.measured, self.clipped, grain))
 
@@ -139,22 +149,26 @@ class Sample:
 
     def averaged(self, image: np.ndarray) -> np.ndarray:
         """A local mean that leaves a fifth of the noise. It is wider where a plane has holes."""
-        return smooth(image, 1.5 / self.model.sites.mean() ** 0.5)
+        return smooth(image, 1.5 / self.model.sampling.sites.mean() ** 0.5)
 
     @cached_property
-    def starlight(self) -> np.ndarray:
+    def point_light(self) -> np.ndarray:
         """What the ``points`` add to ``y``."""
         if self.points is None:
             return np.zeros(self.y.shape)
-        return self.model.interpolated(self.model.array(self.model.A(self.points)))
+        return self.model.sampling.interpolated(self.model.array(self.model.A(self.points)))
 
 
-def find_faults(y: np.ndarray, known: np.ndarray, model: Model, least: float = 0.0) -> np.ndarray:
+def find_faults(
+    y: np.ndarray, known: np.ndarray, model: ForwardModel, least: float = 0.0
+) -> np.ndarray:
     """The `faultiness` of single pixels and of whole lines."""
     psfs = model.psfs.reshape(-1, *model.psfs.shape[1 - y.ndim :])
-    if model.tile is None:
+    if model.sampling.tile is None:
         faults = defects.faultiness(y, psfs, least, known)
-        return defects.with_lines(faults, y, psfs, least, model.sites, known)
-    least = max(least, defects.quantum(y[model.sites]) / 2)
+        return defects.with_lines(faults, y, psfs, least, model.sampling.sites, known)
+    least = max(least, defects.quantum(y[model.sampling.sites]) / 2)
     faults = defects.faultiness(colours.gray(y, model), psfs, least) * colours.unconfirmed(y, model)
-    return defects.with_lines(faults * model.sites, y, psfs, least, model.sites, known).max(0)
+    return defects.with_lines(
+        faults * model.sampling.sites, y, psfs, least, model.sampling.sites, known
+    ).max(0)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
-from pnp_sv.linalg import matmul
+from pnp_sv.base.linalg import matmul
 from pnp_sv.sensor.sample import Sample
 
 # Kaiser's window of this β leaks less than 1e-5 of a frequency's power beyond 2.4 bins.
@@ -52,7 +52,7 @@ class Spectra:
 
 def spectra_of(samples: Sequence[Sample], side: int, darkest: float) -> Spectra | None:
     """Those of the samples, unless they are too small or too even to have any."""
-    tile = samples[0].model.tile
+    tile = samples[0].model.sampling.tile
     sides = tuple(np.min([sample.y.shape[1:] for sample in samples], 0).clip(max=side).tolist())
     most = max(_PIXELS // int(np.prod(sides)) // len(samples), 1)
     frequency = frequencies(sides) if tile is None else _folded(frequencies(sides), tile)
@@ -73,7 +73,7 @@ def spectra_of(samples: Sequence[Sample], side: int, darkest: float) -> Spectra 
 def _windows(sample: Sample, sides: tuple[int, ...]) -> np.ndarray:
     """The ``(C, *sides)`` window of each channel, with a norm of 1."""
     taper = reduce(np.multiply.outer, [np.kaiser(n + 1, _BETA)[:-1] for n in sides])
-    windows = taper * sample.model.sites[:, *map(slice, sides)]
+    windows = taper * sample.model.sampling.sites[:, *map(slice, sides)]
     return np.stack([window / np.linalg.norm(window) for window in windows])
 
 
@@ -97,7 +97,7 @@ def _blocks(
         for room, count in zip(frame - sides, starts, strict=True)
     ]
     # A mosaic's holes are part of each colour's window, so its blocks begin where its tiles do.
-    pitch = 1 if sample.model.tile is None else sample.model.tile.shape[-1]
+    pitch = 1 if sample.model.sampling.tile is None else sample.model.sampling.tile.shape[-1]
     spans = [span // pitch * pitch for span in spans]
     channel, *corner = (a.ravel() for a in np.meshgrid(range(len(y)), *spans, indexing="ij"))
     windows = _windows(sample, sides)

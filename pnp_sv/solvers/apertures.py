@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pnp_sv.filters import FWHM, smooth
-from pnp_sv.gradients import plain, through
+from pnp_sv.base.filters import FWHM, smooth
+from pnp_sv.base.gradients import self_adjoint, without_gradient
 from pnp_sv.solvers.problem import Problem, local_mean
 
 # Each pair holds the value at which something does not count, and that at which it counts in full.
@@ -48,7 +48,7 @@ def with_faint_light(problem: Problem, x: Tensor, has_points: bool, resolution: 
     The result will be seen through a Gaussian whose FWHM is the ``resolution``.
     """
     model = problem.model
-    spread = round(plain(model.spot_radius), 1) / 2  # The σ of a Gaussian PSF.
+    spread = round(without_gradient(model.spot_radius), 1) / 2  # The σ of a Gaussian PSF.
     heights = _heights(problem, max(round(8 * spread), 5))
     peaks, dips = _compact(heights, max(4 * spread, 3))
 
@@ -56,7 +56,7 @@ def with_faint_light(problem: Problem, x: Tensor, has_points: bool, resolution: 
     evidence = _ramp(_excess(heights, peaks, dips, core), *_EXCESS)
     population = evidence.clamp_min(_BESIDE_POINTS * has_points)
     # Gathering the light of a PSF's halo brings much more noise, so it takes evidence.
-    sure = round(plain(evidence), 1)
+    sure = round(without_gradient(evidence), 1)
     size, rho = spread + sure * (core - spread), _RHO * (_LEAST_RHO / _RHO) ** sure
     width, drawn = max(_WIDER * size, _NARROWEST), _DRAWN * size
     width = max(width**2 - (resolution / FWHM) ** 2, width**2 / 2) ** 0.5
@@ -79,7 +79,7 @@ def _heights(problem: Problem, reach: int) -> Tensor:
     response = model.At(detail * problem.weights).sum(1, keepdim=True)
     precision = (problem.weights * _sites(problem)).sum(1, keepdim=True)
     if precision.numel() > 1:
-        precision = model.lift(precision.expand_as(detail))[:, :1].clamp_min(0.1)
+        precision = model.to_scene(precision.expand_as(detail))[:, :1].clamp_min(0.1)
     passed = model.white_power.to(response)
     passed = F.interpolate(passed, response.shape[2:], mode="bilinear", align_corners=True)
     return response / (passed * precision).clamp_min(1e-12).sqrt() / problem.sigma
@@ -87,7 +87,7 @@ def _heights(problem: Problem, reach: int) -> Tensor:
 
 def _sites(problem: Problem) -> Tensor:
     """The share of the pixels that each channel has."""
-    return problem.y.new_tensor(problem.model.sites.mean((1, 2))).view(1, -1, 1, 1)
+    return problem.y.new_tensor(problem.model.sampling.sites.mean((1, 2))).view(1, -1, 1, 1)
 
 
 def _compact(heights: Tensor, reach: float) -> tuple[Tensor, Tensor]:
@@ -124,7 +124,7 @@ def _deblurred(problem: Problem, residual: Tensor, width: float, rho: float) -> 
     # A mosaic's own preconditioner is for a residual with holes, and this one has none left.
     invert = model.power.inverse if model.power else model.preconditioner
     inverse = invert(residual.new_tensor(rho))
-    return model.lift(residual) if inverse is None else (1 + rho) * model.At(inverse(residual))
+    return model.to_scene(residual) if inverse is None else (1 + rho) * model.At(inverse(residual))
 
 
 def _around(share: Tensor, width: float) -> Tensor:
@@ -133,7 +133,7 @@ def _around(share: Tensor, width: float) -> Tensor:
 
 
 def _smooth(image: Tensor, width: float) -> Tensor:
-    return through(partial(smooth, width=width), image[0])[None]
+    return self_adjoint(partial(smooth, width=width), image[0])[None]
 
 
 def _ramp(values: Tensor, start: float, end: float) -> Tensor:

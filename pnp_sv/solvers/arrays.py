@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.channels import channels_last
-from pnp_sv.physics.checks import by
+from pnp_sv.base.channels import channels_last
+from pnp_sv.physics.checks import format_shape
 
 _LAYOUTS = {
     2: "(H, W), (C, H, W), (H, W, C) or (B, C, H, W)",
@@ -36,7 +36,7 @@ class Layout:
         last = len(shape) == axes + 1 and channels_last(shape, frame)
         if frame is not None and not last and shape[-axes:] != frame:
             raise ValueError(
-                f"got y of shape {shape}, but the operator is for {by(frame)} frames; give "
+                f"got y of shape {shape}, but the operator is for {format_shape(frame)} frames; give "
                 f"{_LAYOUTS[axes]} of that size, or build the operator for this one"
             )
         if isinstance(y, Tensor):

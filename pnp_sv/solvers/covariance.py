@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from scipy import ndimage
 from torch import Tensor
 
-from pnp_sv.gradients import plain
+from pnp_sv.base.gradients import without_gradient
 from pnp_sv.sensor.correlation import Correlation
 
 # At least this share of the variance counts as white, since a fitted spectrum is least certain
@@ -57,7 +57,10 @@ def with_measured_colour(scene: Tensor, picture: np.ndarray) -> Tensor:
     share of the covariance allows. A prior would add a tint of its own there.
     """
     gray = scene.mean(0)
-    measured, drawn = picture.var(0).mean() ** 0.5, plain((scene - gray).square().mean().sqrt())
+    measured, drawn = (
+        picture.var(0).mean() ** 0.5,
+        without_gradient((scene - gray).square().mean().sqrt()),
+    )
     return gray + (scene - gray) * min(_COLOUR_GAIN * measured / (drawn + 1e-300), 1)
 
 

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from scipy import spatial
 from torch import Tensor
 
-from pnp_sv.filters import FWHM, largest, ramp, smooth
-from pnp_sv.physics.model import Model
+from pnp_sv.base.filters import FWHM, maximum_filter, ramp, smooth
+from pnp_sv.physics.model import ForwardModel
 
 # A Gaussian is cut off this many standard deviations from its centre.
 _GAUSSIAN_REACH = 3.5
@@ -38,7 +38,9 @@ class Canvas:
     circular: bool = False
 
     @classmethod
-    def over(cls, model: Model, pixels: Sequence[np.ndarray], binning: Sequence[int]) -> Self:
+    def over(
+        cls, model: ForwardModel, pixels: Sequence[np.ndarray], binning: Sequence[int]
+    ) -> Self:
         """For the ``pixels`` of a sensor, whose bins are those of the frame of ``model``."""
         corner = [span.start for span in model.box([0] * len(pixels))] or [0] * len(pixels)
         axes = zip(pixels, binning, corner, strict=True)
@@ -120,7 +122,10 @@ def _sources(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     Each pixel belongs to its nearest peak.
     """
     light = points.sum(0)
-    lit, peaks = np.argwhere(light > 0), np.argwhere((light > 0) & (light == largest(light, 1)))
+    lit, peaks = (
+        np.argwhere(light > 0),
+        np.argwhere((light > 0) & (light == maximum_filter(light, 1))),
+    )
     if not len(lit):
         return np.zeros((len(points), 0)), peaks, np.zeros(0)
     owners, values = spatial.KDTree(peaks).query(lit)[1], points[:, *lit.T]

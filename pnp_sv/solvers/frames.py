@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from pnp_sv.notes import note
+from pnp_sv.base.notes import Topic, note
 from pnp_sv.physics import BlurOperator
 from pnp_sv.physics.lineage import LinearPhysics
-from pnp_sv.sensor import Given, PoissonGaussian
-from pnp_sv.solvers.alignment import Alignment, FaintError, Match, align, match
-from pnp_sv.solvers.fusion import Fusion
+from pnp_sv.sensor import Assumptions, PoissonGaussian
+from pnp_sv.solvers.fusion.alignment import Alignment, FaintError, Match, align, match
+from pnp_sv.solvers.fusion.measurement import Fusion
 from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.numbers import NOISIEST, number
 
@@ -24,7 +24,7 @@ class Frame:
     """What a solver holds for a frame. Messages give its ``number``. Blocks come aligned."""
 
     physics: LinearPhysics
-    given: Given
+    given: Assumptions
     background: Any = 0.0
     number: int = 1
     alignment: Alignment | None = None
@@ -49,7 +49,7 @@ class Frame:
             noise = PoissonGaussian(0, number("noise", noise, zero=True, most=NOISIEST))
         if noise is not None and max(map(abs, astuple(noise))) > NOISIEST:
             raise ValueError(f"got noise={noise}; give terms of at most {NOISIEST:g}")
-        given = Given(noise=noise, saturation=saturation, stages=stages)
+        given = Assumptions(noise=noise, saturation=saturation, stages=stages)
         return cls(physics, given, background, k)
 
 
@@ -117,7 +117,8 @@ def fused(
             if found.disagreement > _NOTABLE:
                 note(
                     f"frame {frame.number} disagrees with the first in places, and counts less "
-                    "there; check its PSFs, and that nothing has moved or turned"
+                    "there; check its PSFs, and that nothing has moved or turned",
+                    Topic.FRAME,
                 )
             unmatched.discard(frame.number)
             matches.append(found)
@@ -125,4 +126,4 @@ def fused(
 
 
 def note_faint(k: int) -> None:
-    note(f"frame {k} is left out of planes that are too faint to be aligned")
+    note(f"frame {k} is left out of planes that are too faint to be aligned", Topic.FRAME)

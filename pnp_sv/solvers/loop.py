@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.gradients import change, plain
-from pnp_sv.notes import held_notes
+from pnp_sv.base.gradients import gradient_carrier, without_gradient
+from pnp_sv.base.notes import collected_notes
 from pnp_sv.solvers.arrays import Layout
 from pnp_sv.solvers.frames import measured
-from pnp_sv.solvers.fusion import Fusion
+from pnp_sv.solvers.fusion.measurement import Fusion
 from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.problem import Problem, rms
 from pnp_sv.solvers.results import Progress, Record, Result, Step
@@ -23,7 +23,7 @@ from pnp_sv.solvers.unbinned import Unbinned, on_pixels
 from pnp_sv.solvers.uncertainty import DRAWS, deviation
 
 if TYPE_CHECKING:
-    from pnp_sv.solvers.base import Solver
+    from pnp_sv.solvers.solver import Solver
 
 # In standard units a scene lies within [0, 1], and a sharpened point within the area of a PSF.
 _DIVERGED = 1e8
@@ -110,10 +110,12 @@ class Run:
         measurement, step = solved.measurement, solved.step
         shown, x = on_pixels(solved.shown), measurement.conserved(step.x)
         if not isinstance(shown, Fusion) and x.requires_grad:
-            self.changes.append(change(shown.restored(x)))
+            self.changes.append(gradient_carrier(shown.restored(x)))
         with torch.no_grad():
             self.maps.append((shown.scene(x), *chain(*shown.over_sensors(x))))
-            settings |= {k: plain(v) for k, v in step.settings.items()} | measurement.goodness(x)
+            settings |= {
+                k: without_gradient(v) for k, v in step.settings.items()
+            } | measurement.goodness(x)
         settings["iterations"] = len(history)
         settings["converged"] = step.converged and step.accurate
         settings["applications"] = measurement.problem.model.tally["applications"]
@@ -124,7 +126,7 @@ class Run:
 
     def _bootstrapped(self, measurement: Measurement | Fusion, problem: Problem) -> Tensor:
         solve = next(self.finished)
-        with held_notes():  # The first solve has said all that there is to say.
+        with collected_notes():  # The first solve has said all that there is to say.
             return self._iterated(measurement, problem, solve, solve + 1, []).x
 
     def _iterated(
@@ -141,7 +143,9 @@ class Run:
             return on_pixels(measurement).scene(measurement.conserved(x))
 
         # A mosaic's holes do not count.
-        unit = plain(measurement.unit) / float(problem.model.sites.mean()) ** 0.5
+        unit = (
+            without_gradient(measurement.unit) / float(problem.model.sampling.sites.mean()) ** 0.5
+        )
         for iteration, (step, done) in enumerate(steps(self.solver, problem), 1):
             residual = problem.residual(step.x) if step.residual is None else step.residual
             progress = Progress(

@@ -10,14 +10,14 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from pnp_sv.devices import sent
-from pnp_sv.filters import fill, smooth
-from pnp_sv.gradients import plain, through
-from pnp_sv.physics.model import Model
-from pnp_sv.sensor import Conditions, Given, Sample
+from pnp_sv.base.devices import tensor_like
+from pnp_sv.base.filters import inpaint, smooth
+from pnp_sv.base.gradients import self_adjoint, without_gradient
+from pnp_sv.physics.model import ForwardModel
+from pnp_sv.sensor import Assumptions, Conditions, Sample
 from pnp_sv.sensor.conditions import Scale
 from pnp_sv.sensor.downsampling import FINEST
-from pnp_sv.sensor.operator_error import detail, detail_width, stated
+from pnp_sv.sensor.operator_error import detail, detail_width, stated_error
 from pnp_sv.sensor.reading import Reading, read
 from pnp_sv.sensor.stages import STAGES
 from pnp_sv.solvers.apertures import with_faint_light
@@ -42,7 +42,7 @@ class Measurement:
 
     sample: Sample
     conditions: Conditions
-    given: Given
+    given: Assumptions
     strength: float = 1.0
     nonnegative: bool = True
     resolution: tuple[float, ...] | None = None
@@ -51,7 +51,7 @@ class Measurement:
     shrinkage: Tensor | None = None
 
     @property
-    def model(self) -> Model:
+    def model(self) -> ForwardModel:
         return self.sample.model
 
     @property
@@ -76,7 +76,7 @@ class Measurement:
     @property
     def deviation(self) -> float:
         """That of a typical pixel's noise, in the units of y. It is never 0."""
-        return (self.scale.deviation**2 + (_SMALLEST_SIGMA * self.unit) ** 2) ** 0.5
+        return (self.scale.typical_noise**2 + (_SMALLEST_SIGMA * self.unit) ** 2) ** 0.5
 
     @property
     def binning(self) -> tuple[int, ...]:
@@ -97,33 +97,33 @@ class Measurement:
         return read(self.sample, self.conditions.camera)
 
     @property
-    def starlight(self) -> Tensor:
+    def point_light(self) -> Tensor:
         """The light of the points, which the problem's y is without, in its units."""
-        return self.model.tensor(self.sample.starlight / plain(self.unit))
+        return self.model.tensor(self.sample.point_light / without_gradient(self.unit))
 
     @cached_property
     def problem(self) -> Problem:
         sample, reading, model = self.sample, self.reading, self.model
         (light, picture), camera, scale = self.images, self.conditions.camera, self.scale
-        low, least = scale.low - camera.offset, plain(_SMALLEST_SIGMA * self.unit) ** 2
-        typical = scale.deviation**2 + least
+        low, least = scale.low - camera.offset, without_gradient(_SMALLEST_SIGMA * self.unit) ** 2
+        typical = scale.typical_noise**2 + least
 
         def relative(variance: np.ndarray) -> np.ndarray:
             return np.maximum((variance + least) / typical, 1 / _HEAVIEST)
 
         trust = sample.weights / sample.usual_weight
         weights = trust / relative(reading.variance)
-        grain = np.sqrt(relative(reading.grain))
+        grain = np.sqrt(relative(reading.extended_variance))
         varies = model.carries_light and np.ptp(grain) > 1e-6
         start = model.tensor((picture - low) / self.span)
         bounded = self.nonnegative and model.carries_light
         floor = (scale.floor - scale.low) / self.span if bounded else -np.inf
-        lower = sent(max(floor, _FAR_BELOW), start)
+        lower = tensor_like(max(floor, _FAR_BELOW), start)
         volume = start.ndim == 5 and model.carries_light
         if volume:
-            start = through(partial(smooth, width=1), start[0])[None].maximum(lower)
+            start = self_adjoint(partial(smooth, width=1), start[0])[None].maximum(lower)
         y = model.tensor((light - low * model.gain * model.flat[0].cpu().double()) / self.unit)
-        correlation, shared = camera.correlation, model.tile is not None
+        correlation, shared = camera.correlation, model.sampling.tile is not None
         share = (correlation.peak * reading.noise + least) / (reading.variance + least)
         problem = (VolumeProblem if volume else Problem)(
             model.simplified(
@@ -134,16 +134,18 @@ class Measurement:
             weights=model.tensor(weights) if np.ptp(weights) > 1e-6 else model.like.new_ones(()),
             grain=model.tensor(grain) if varies else None,
             clipped=model.tensor(sample.clipped) > 0 if sample.clipped.any() else None,
-            start=model.lift(start) if model.carries_light else start,
+            start=model.to_scene(start) if model.carries_light else start,
             lower=lower,
             background=model.tensor(torch.tensor(sample.background) / self.unit),
             contrast=scale.contrast,
             correlation=CorrelatedNoise.of(correlation, model.tensor(share.clip(0, 1))),
-            stripes=Stripes.of(y, np.array([correlation.stripes]) / plain(self.unit), shared),
+            stripes=Stripes.of(
+                y, np.array([correlation.stripes]) / without_gradient(self.unit), shared
+            ),
         )
         if problem.stripes is not None and problem.y.shape == start.shape:
             offsets = y - problem.stripes.removed(y, problem.weights)
-            problem = replace(problem, start=problem.start - model.lift(offsets))
+            problem = replace(problem, start=problem.start - model.to_scene(offsets))
         return reweighted(problem) if "reweighting" in self.given.stages and not volume else problem
 
     def conserved(self, x: Tensor) -> Tensor:
@@ -171,7 +173,7 @@ class Measurement:
             canvas = Canvas.over(self.model, pixels, [1] * len(pixels))
         points = self.sample.points
         if points is not None:
-            points = points[0].detach().cpu().double() / plain(self.model.gain)
+            points = points[0].detach().cpu().double() / without_gradient(self.model.gain)
         widths = np.divide(self.widths, self.binning)
         scene = self.span * x[0].cpu().double()
         if self.conditions.camera.correlation.colours:
@@ -192,10 +194,10 @@ class Measurement:
         """The measurement with its points, as a ``(C, *space)`` scene above the scale's low end."""
         sample = self.sample
         # The reading's picture is smooth under the points, so with them it would hold more light.
-        light = self.images[0] + torch.from_numpy(sample.starlight)
-        flattened = fill(light / torch.from_numpy(sample.flat.clip(0.05)), ~sample.model.blind)
+        light = self.images[0] + torch.from_numpy(sample.point_light)
+        flattened = inpaint(light / torch.from_numpy(sample.flat.clip(0.05)), ~sample.model.blind)
         picture = flattened / self.model.gain - (self.scale.low - self.conditions.camera.offset)
-        return self.model.lift(self.model.tensor(picture))[0].cpu().double()
+        return self.model.to_scene(self.model.tensor(picture))[0].cpu().double()
 
     def scene(self, x: Tensor) -> np.ndarray:
         """The user's image of a solution ``x``."""
@@ -212,10 +214,10 @@ class Measurement:
 
     def misfits(self, x: Tensor) -> list[np.ndarray]:
         """For each frame, y − A x in the units of y."""
-        return [plain(self.unit) * self.model.array(self.problem.residual(x))]
+        return [without_gradient(self.unit) * self.model.array(self.problem.residual(x))]
 
     def judged(self, misfit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return judged(self.sample, misfit, self.reading.noise, plain(self.unit))
+        return judged(self.sample, misfit, self.reading.noise, without_gradient(self.unit))
 
     def goodness(self, x: Tensor) -> dict[str, float]:
         """The rms residual: over the noise, and over the noise with the PSFs' stated error."""
@@ -224,9 +226,9 @@ class Measurement:
     def goodness_of(self, misfit: np.ndarray) -> dict[str, float]:
         sample, model = self.sample, self.sample.model
         used = sample.measured & ~np.isnan(misfit)
-        noise = self.reading.noise + (_SMALLEST_SIGMA * plain(self.unit)) ** 2
+        noise = self.reading.noise + (_SMALLEST_SIGMA * without_gradient(self.unit)) ** 2
         found = {"residual": float(np.mean((misfit**2 / noise)[used]) ** 0.5)}
-        if found["residual"] > 1 and (error := stated([sample])):
+        if found["residual"] > 1 and (error := stated_error([sample])):
             noise = noise + error**2 * smooth(detail(sample.y, model) ** 2, detail_width(model))
         return found | {"misfit": float(np.mean((misfit**2 / noise)[used]) ** 0.5)}
 
@@ -241,14 +243,14 @@ class Measurement:
             "resolution": self.widths,
             "downsampling": self.binning,
             "noise": camera.noise if camera.noise.gain else camera.noise.read_noise,
-            "typical_noise": scale.deviation,
+            "typical_noise": scale.typical_noise,
             "noise_correlation": correlation.neighbours or no_axes,
             "colour_correlation": correlation.colours,
             "stripes": correlation.stripes or no_axes,
             "offset": camera.offset,
             "saturation": sample.saturation if sample.clipped.any() else None,
             "operator_error": float(max(error.mean(), 0) ** 0.5),
-            "light_in_points": float(sample.starlight.sum()),
+            "light_in_points": float(sample.point_light.sum()),
             "strength": self.strength,
             "data_range": (scale.low, scale.high),
             "left_out": {cause: int(pixels.sum()) for cause, pixels in sample.left_out.items()},
@@ -278,7 +280,7 @@ def kept_as_measured(sample: Sample) -> np.ndarray:
     model = sample.model
     if "blank" not in sample.left_out or model.crop(model.ones).shape[1:] != sample.raw.shape:
         return np.array(False)
-    blank = model.merged(sample.left_out["blank"])
+    blank = model.sampling.merged(sample.left_out["blank"])
     wide = ndimage.grey_opening(blank, (1,) + (4,) * (blank.ndim - 1))
     return ndimage.binary_propagation(wide, mask=blank)
 
@@ -288,5 +290,5 @@ def judged(
 ) -> tuple[np.ndarray, np.ndarray]:
     """y − A x over the noise's standard deviation, and the pixels left out, where it is NaN."""
     deviation = np.sqrt(variance).clip(_SMALLEST_SIGMA * unit)
-    used, merged = sample.measured & ~np.isnan(misfit), sample.model.merged
+    used, merged = sample.measured & ~np.isnan(misfit), sample.model.sampling.merged
     return merged(np.where(used, misfit / deviation, np.nan)), merged(~used)

@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pnp_sv.gradients import plain
+from pnp_sv.base.gradients import without_gradient
 from pnp_sv.sensor.operator_error import detail, detail_width
-from pnp_sv.solvers.fusion import Fusion
+from pnp_sv.solvers.fusion.measurement import Fusion
 from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.problem import Problem, local_mean
 from pnp_sv.solvers.results import Step
@@ -81,7 +81,7 @@ def _with_misfit(measurement: Part, x: Tensor) -> Part | None:
     problem = measurement.problem
     with torch.no_grad():
         # A strength above 1 is meant to leave more in the residual.
-        sigma = plain(problem.sigma) / min(measurement.strength, 1)
+        sigma = without_gradient(problem.sigma) / min(measurement.strength, 1)
         residual = problem.residual(x)
         weights = problem.weights_at(residual).expand_as(residual)
         used, reach = (weights > 0).to(residual), _REACH[x.ndim - 2]
@@ -112,7 +112,9 @@ def _is_confirmed(first: Problem, x: Tensor, revised: Problem, second: Tensor) -
     with torch.no_grad():
         residuals = [first.residual(scene) for scene in (x, second)]
         before, after = map(first.data_term, residuals)
-        as_revised = revised.data_term(residuals[0]) / plain(revised.sigma / first.sigma) ** 2
+        as_revised = (
+            revised.data_term(residuals[0]) / without_gradient(revised.sigma / first.sigma) ** 2
+        )
     return after <= before * (before / as_revised) ** _RESPONSE
 
 
@@ -122,15 +124,15 @@ def _shrinkage(measurement: Measurement | Fusion, x: Tensor) -> Tensor:
     problem = measurement.problem
     model, residual = problem.model, problem.residual(x)
     weights = problem.weights_at(residual).expand_as(residual)
-    variance = _CHANCE * plain(problem.sigma) ** 2 / weights
+    variance = _CHANCE * without_gradient(problem.sigma) ** 2 / weights
     excess = torch.where(weights > 0, residual**2 - variance, 0)
-    light = model.interpolated(model.array(problem.y + measurement.starlight))
+    light = model.sampling.interpolated(model.array(problem.y + measurement.point_light))
     power = model.tensor(detail(light, model)).square() * (weights > 0)
     reach = round(_REGION * detail_width(model))
     excess, power = (local_mean(part.mean(1, True), reach) for part in (excess, power))
     unexplained = (excess.clamp_min(0) / (_HALF_TRUSTED**2 * power + 1e-30)).clamp_max(1e3) ** 2
     share = _MOST_MEASURED * unexplained / (1 + unexplained)
-    return model.lift(share.expand_as(residual)).clamp(0, _MOST_MEASURED)
+    return model.to_scene(share.expand_as(residual)).clamp(0, _MOST_MEASURED)
 
 
 def _low_frequencies(residual: Tensor) -> Tensor:

@@ -6,13 +6,13 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
-from pnp_sv.atomic import StrPath
+from pnp_sv.base.atomic import StrPath
+from pnp_sv.base.devices import tensor_like
 from pnp_sv.denoisers.prior import Denoiser, Prior, as_prior
 from pnp_sv.denoisers.registry import check_denoiser, named_denoiser
-from pnp_sv.devices import sent
-from pnp_sv.physics.model import described
-from pnp_sv.solvers.base import Solver
+from pnp_sv.physics.model import operator_info
 from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.solver import Solver
 from pnp_sv.solvers.volume import VolumeProblem
 
 
@@ -65,7 +65,7 @@ class PlugAndPlay(Solver):
         return self.prior(problem.start.shape[1], problem.aspect)
 
     def portable(self, channels: int) -> Self:
-        other, physics = super().portable(channels), described(self.physics)
+        other, physics = super().portable(channels), operator_info(self.physics)
         volume = len(physics.shape or ()) == 3
         key = 1 if volume else channels, volume
         other._loaded = {} if self.denoiser is None else {key: self._prior(*key)}
@@ -90,7 +90,7 @@ class PlugAndPlay(Solver):
         larger σ instead.
         """
         sigma = steady_sigma(problem)
-        share = sent(min(2 * distance / sigma, 1), x)
+        share = tensor_like(min(2 * distance / sigma, 1), x)
         return x.lerp(self.denoise(x, problem.around(x), sigma, 0), share)
 
 

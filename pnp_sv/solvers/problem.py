@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
+from pnp_sv.base.devices import tensor_like, white_noise
+from pnp_sv.base.gradients import piecewise_linear, recomputed, refuse_gradient, scalar
 from pnp_sv.denoisers.prior import Denoiser
-from pnp_sv.devices import normal, sent
-from pnp_sv.gradients import interpolated, recomputed, refuse_gradient, scalar
-from pnp_sv.physics.data_step import Solution, conjugate_gradients, ratio
-from pnp_sv.physics.model import Model
+from pnp_sv.physics.data_step import Solution, conjugate_gradients, safe_ratio
+from pnp_sv.physics.model import ForwardModel
 from pnp_sv.physics.power import Linear
 from pnp_sv.solvers.covariance import CorrelatedNoise, Stripes
 
@@ -62,7 +62,7 @@ class Problem:
     #: How far splitting carries each estimate on, as a share of its last step.
     momentum: ClassVar = 0.0
 
-    model: Model
+    model: ForwardModel
     y: Tensor
     sigma: float
     weights: Tensor
@@ -100,15 +100,17 @@ class Problem:
         """
         model, used = self.model, (self.weights > 0).expand_as(self.y)
         used = used if self.clipped is None else used & ~self.clipped
-        noise = sigma * normal(rng, self.y) * self.weights.clamp_min(_LEAST_WEIGHT).rsqrt()
+        noise = sigma * white_noise(rng, self.y) * self.weights.clamp_min(_LEAST_WEIGHT).rsqrt()
         change = used * (model.A(x) + noise - self.y)
         # The first guess is smooth where the pixels have little weight, and stays so.
         shown = model.array(change * self.trust.clamp_max(1) / model.flat.clamp_min(0.05))
-        return replace(self, y=self.y + change, start=self.started(model.interpolated(shown)))
+        return replace(
+            self, y=self.y + change, start=self.started(model.sampling.interpolated(shown))
+        )
 
     def started(self, change: np.ndarray) -> Tensor:
         """The first guess for a measurement that differs by this map over the sensor."""
-        return self.start + self.model.lift(self.model.tensor(change))
+        return self.start + self.model.to_scene(self.model.tensor(change))
 
     def weights_at(self, residual: Tensor) -> Tensor:
         """The ``weights``, without the clipped pixels that a `censored` residual satisfies."""
@@ -143,7 +145,7 @@ class Problem:
         return self.model.aspect if self.start.ndim == 5 else None
 
     @cached_property
-    def beyond(self) -> Tensor:
+    def margin_mask(self) -> Tensor:
         """1 in the scene's margin, and 0 within the frame."""
         margin = torch.ones_like(self.start[:, :1])
         self.model.crop(margin).zero_()
@@ -181,7 +183,7 @@ class Problem:
     @cached_property
     def _spread(self) -> Tensor:
         assert self.grain is not None
-        return self.model.lift(self.grain)
+        return self.model.to_scene(self.grain)
 
     def project(self, x: Tensor) -> Tensor:
         """Raise x to the lower bound, and take the light that this adds from its surroundings."""
@@ -190,7 +192,7 @@ class Problem:
             return x
         kept = light.clamp_min(0)
         added, held = (local_mean(part, self.model.reach) for part in (kept - light, kept))
-        return x.maximum(self.lower) - kept * ratio(added, held).clamp_max(1)
+        return x.maximum(self.lower) - kept * safe_ratio(added, held).clamp_max(1)
 
     def fit(
         self,
@@ -213,9 +215,9 @@ class Problem:
         uneven: dict[str, Any] = {}
         if self.grain is not None:
             uneven = {"covariance": (self._spread ** (2 * power)).mul, "size": self.grain**power}
-        if tied and self.model.tile is not None:
+        if tied and self.model.sampling.tile is not None:
             s = 1 if self.grain is None else self._spread**power
-            loose = sent(interpolated(self.sigma, _LOOSENING, (0, 1)), z)
+            loose = tensor_like(piecewise_linear(self.sigma, _LOOSENING, (0, 1)), z)
             uneven["covariance"] = lambda x: s * shared_detail(s * x).lerp(s * x, loose)
         step = self.correction(residual, rho, accuracy=accuracy, after=after, **uneven)
         return step._replace(x=z + step.x)
@@ -264,7 +266,7 @@ class Problem:
 
 def over(rho: Tensor | float, weights: Tensor) -> Tensor:
     """ρ / weights. It is infinite where a pixel is left out, and has no gradient there."""
-    return torch.where(weights > 0, ratio(sent(rho, weights), weights), torch.inf)
+    return torch.where(weights > 0, safe_ratio(tensor_like(rho, weights), weights), torch.inf)
 
 
 def shared_detail(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from deepinv.models import Reconstructor
 from torch import Tensor
 
 from pnp_sv.physics.lineage import LinearPhysics
-from pnp_sv.solvers.base import Solver
+from pnp_sv.solvers.solver import Solver
 
 
 class _SolverReconstructor(Reconstructor):

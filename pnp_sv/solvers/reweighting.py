@@ -43,4 +43,6 @@ def reweighted(problem: Problem) -> Problem:
         trust = excess(misfit, fit.x).clamp_min(1) ** -4
         trial = replace(problem, weights=problem.weights * trust)
     # The first guess must not keep what the data term now ignores.
-    return replace(trial, start=problem.start - model.lift((1 - trust) * misfit), reweighted=True)
+    return replace(
+        trial, start=problem.start - model.to_scene((1 - trust) * misfit), reweighted=True
+    )

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.gradients import plain
+from pnp_sv.base.gradients import without_gradient
 from pnp_sv.sensor import Sample
 from pnp_sv.solvers.drawing import Canvas
-from pnp_sv.solvers.fusion import Fusion
+from pnp_sv.solvers.fusion.measurement import Fusion
 from pnp_sv.solvers.measurement import Measurement, judged, kept_as_measured
 
 
@@ -42,15 +42,21 @@ class Unbinned:
     def over_sensors(self, x: Tensor) -> list[tuple[np.ndarray, np.ndarray]]:
         sample, binned, camera = self.sample, self.binned, self.binned.conditions.camera
         model, points = sample.model, binned.sample.points
-        scene = plain(binned.span) * x[0].cpu() + (plain(binned.scale.low) - camera.offset)
-        scene = scene if points is None else scene + points[0].cpu() / plain(binned.model.gain)
+        scene = without_gradient(binned.span) * x[0].cpu() + (
+            without_gradient(binned.scale.low) - camera.offset
+        )
+        scene = (
+            scene
+            if points is None
+            else scene + points[0].cpu() / without_gradient(binned.model.gain)
+        )
         scene = self._canvas(model.physics.margin.coordinates).interpolated(scene)
         light = model.gain * model.array(model.A(model.tensor(scene)))
         variance = self._count * binned.reading.noise
         for axis, (factor, n) in enumerate(zip(self._binning, sample.y.shape[1:], strict=True), 1):
             variance = variance.take(np.arange(n) // factor, axis, mode="clip")
         misfit = sample.y - camera.offset - sample.background - light
-        return [judged(sample, misfit, variance, plain(binned.unit))]
+        return [judged(sample, misfit, variance, without_gradient(binned.unit))]
 
     def settings(self) -> dict[str, Any]:
         """The noise is that of white pixels which would give the bins theirs."""

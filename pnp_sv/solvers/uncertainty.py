@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pnp_sv.denoisers.network import Trainable
-from pnp_sv.filters import largest, smooth, space
-from pnp_sv.solvers.fusion import Fusion
+from pnp_sv.base.filters import maximum_filter, smooth, spatial_axes
+from pnp_sv.denoisers.networks.network import Trainable
+from pnp_sv.solvers.fusion.measurement import Fusion
 from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.problem import Problem, local_mean
 
@@ -31,7 +31,7 @@ _PROBES = 6  # Draws of white detail, by which the PSF's width is measured.
 _PIXELS_AT_ONCE = 2**16
 
 
-class Doubt(Trainable):
+class UncertaintyNet(Trainable):
     """From ``(..., CLUES)`` to the log of the standard deviation over the noise."""
 
     def __init__(self, *, channels: int = 1, width: int = 96) -> None:
@@ -55,7 +55,7 @@ def deviation(
         raise ValueError("an uncertainty needs an operator that only moves light, as a blur does")
     found, noise = clues(measurement, x, solve)
     rows = torch.from_numpy(found).flatten(1).T.split(_PIXELS_AT_ONCE)
-    ratio = torch.cat([Doubt.bundled(WEIGHTS)(own.float()) for own in rows]).exp()
+    ratio = torch.cat([UncertaintyNet.bundled(WEIGHTS)(own.float()) for own in rows]).exp()
     # Far from what it was trained on, a network can say anything. No error is wider than the scene.
     widest = max(float(measurement.span), np.ptp(measurement.scene(x)))
     spread = np.minimum(noise * ratio.numpy().reshape(noise.shape), widest)
@@ -74,7 +74,7 @@ def clues(
         return model.array(model.crop(scene.expand_as(x))).astype(np.float32)
 
     def lifted(image: Tensor) -> np.ndarray:
-        return framed(model.lift(image.expand_as(problem.y)))
+        return framed(model.to_scene(image.expand_as(problem.y)))
 
     grain = lifted(x.new_ones(()) if problem.grain is None else problem.grain)
     noise = sigma * grain / lifted(model.flat).clip(0.05)
@@ -97,14 +97,16 @@ def clues(
         fine, coarse = smooth(light, 1), smooth(light, 2.5)
         yield from _signed((light - fine) / noise, 1, 2.5, wide=True)
         yield from _signed((fine - coarse) / noise, 2, wide=True)
-        slopes = (np.gradient(light, axis=axis) for axis in space(light) if light.shape[axis] > 1)
+        slopes = (
+            np.gradient(light, axis=axis) for axis in spatial_axes(light) if light.shape[axis] > 1
+        )
         yield from _sizes(np.sqrt(sum(map(np.square, slopes), 0 * light)) / noise, 0, 1)
         yield from _sizes(framed(x - problem.start) / noise, 1, 4)
         yield _log(framed(x - problem.lower) / noise).clip(max=6)
         yield from _signed(relative(measurement.conserved(x)), 2)
         points = (empty - measurement.conditions.scale.low) * ~measurement.untouched / level
         yield from _sizes(points, 0, 0.7, 2, wide=True)
-        yield _log(largest(points, 1, space(points)))
+        yield _log(maximum_filter(points, 1, spatial_axes(points)))
 
         # What the data still hold, and how far they are trusted.
         start = framed(problem.start)
@@ -125,7 +127,12 @@ def clues(
         yield from (np.log(100 * lifted(local_mean(p, _WIDE)).clip(1e-6)) / 2 for p in passed)
         seen = framed(model.At(model.flat)) * noise.size / problem.y.numel()
         yield 3 * (1 - seen).clip(-1, 1)
-        yield from (x.ndim == 5, model.tile is not None, x.shape[1] == 3, problem.frames > 1)
+        yield from (
+            x.ndim == 5,
+            model.sampling.tile is not None,
+            x.shape[1] == 3,
+            problem.frames > 1,
+        )
         yield min(measurement.widths[-1] / measurement.binning[-1], 8) / 2
 
     found = np.empty((CLUES, *noise.shape), np.float16)

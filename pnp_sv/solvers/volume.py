@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pnp_sv.base.devices import tensor_like
+from pnp_sv.base.filters import smooth
+from pnp_sv.base.gradients import recomputed, scalar
 from pnp_sv.denoisers.prior import Denoiser, as_prior
-from pnp_sv.devices import sent
-from pnp_sv.filters import smooth
-from pnp_sv.gradients import recomputed, scalar
-from pnp_sv.physics.boundary import ending
-from pnp_sv.physics.data_step import dot, ratio
+from pnp_sv.physics.boundary import trailing_index
+from pnp_sv.physics.data_step import dot, safe_ratio
 from pnp_sv.solvers.problem import Fit, Problem, over
 
 # As shares of the range: the light that even a dark voxel may gain, and that at which s is 1.
@@ -98,7 +98,7 @@ class VolumeProblem(Problem):
         weights = self.weights_at(residual)
         # A s² Aᵀ is about A Aᵀ times the local mean of s², which is the light that A z expects.
         expected = self._relative((self.y - residual).maximum(self.lower))
-        scale, damping = expected.rsqrt(), ratio(sent(rho, weights), weights)
+        scale, damping = expected.rsqrt(), safe_ratio(tensor_like(rho, weights), weights)
         inverse = model.preconditioner(over(rho / expected, weights)) or (lambda r: r)
 
         x, direction, energy = z.clone(), torch.zeros_like(residual), residual.new_zeros(())
@@ -107,10 +107,10 @@ class VolumeProblem(Problem):
             previous, energy = energy, dot(residual, preconditioned)
             if step and energy < accuracy**2 * residual.numel():
                 return Fit(x)
-            direction = preconditioned.addcmul(ratio(energy, previous), direction)
+            direction = preconditioned.addcmul(safe_ratio(energy, previous), direction)
             pull, damped = model.At(direction), self.damped(direction, damping)
             change = variance * pull
-            length = ratio(energy, dot(change, pull) + dot(damped, direction))
+            length = safe_ratio(energy, dot(change, pull) + dot(damped, direction))
             x.addcmul_(length, change)
             model.tally["inner_steps"] += 1
             residual = residual - length * (model.A(change) + damped)
@@ -119,7 +119,7 @@ class VolumeProblem(Problem):
 
     def denoised(self, prior: Denoiser, x: Tensor, sigma: float, power: float = 1.0) -> Tensor:
         """The prior sees Anscombe's transform of the light, linear about the ``centre``."""
-        box = ending(self.model.box(_HALO))
+        box = trailing_index(self.model.box(_HALO))
         z, s = self._centre[box], self._variance[box].sqrt()
         root, sigma = 2 * self._typical * s, sigma * (_SHRINKING if as_prior(prior).convex else 1)
         clean = self.applied(prior, root.addcdiv(x[box] - z, s), sigma)

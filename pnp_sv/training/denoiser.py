@@ -14,10 +14,10 @@ from numpy.random import Generator
 from scipy.optimize import direct
 from torch import Tensor, nn
 
+from pnp_sv.base.devices import pick_device, tensor_like, white_noise
 from pnp_sv.denoisers.layers.adaptive_weights import DensityConv
-from pnp_sv.denoisers.network import Trainable
+from pnp_sv.denoisers.networks.network import Trainable
 from pnp_sv.denoisers.trainable import load_network, new_network
-from pnp_sv.devices import normal, pick_device, sent
 from pnp_sv.training.images import Patches
 from pnp_sv.training.trainer import Report, Schedule, seeded, train, train_and_save
 from pnp_sv.training.unrolled import Unrolled
@@ -76,7 +76,7 @@ def train_denoiser(
     loop = Unrolled(patches.size, psfs, where) if unrolled else None
 
     def error(network: Trainable, rng: Generator, clean: Tensor, sigma: Tensor) -> Tensor:
-        restored = network(clean + sigma.view(-1, 1, 1, 1) * normal(rng, clean), sigma)
+        restored = network(clean + sigma.view(-1, 1, 1, 1) * white_noise(rng, clean), sigma)
         return (restored - clean).square().mean((1, 2, 3))
 
     def loss(network: Trainable, rng: Generator) -> Tensor:
@@ -85,7 +85,7 @@ def train_denoiser(
         # One draw from each slice of the range, uniform in √σ, for σ from 0.004 to 0.26.
         slices = (np.arange(batch) + rng.random(batch)) / batch
         clean = patches.draw(rng, batch, _RIVALS)
-        sigma = sent((0.06 + 0.45 * slices) ** 2, clean)
+        sigma = tensor_like((0.06 + 0.45 * slices) ** 2, clean)
         # The logarithm makes this a PSNR; the floor keeps blank patches from ruling it.
         decibels = (error(network, rng, clean, sigma) / sigma**2 + _FLOOR).log()
         # Nearly clean patches have a far larger contrast in units of σ, and gradients to match.

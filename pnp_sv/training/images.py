@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
 
-from pnp_sv.devices import sent
+from pnp_sv.base.devices import tensor_like
 from pnp_sv.digest import training_digest
 from pnp_sv.training.scenes import DARK_SCENES, dead_leaves, striped, text
 from pnp_sv.training.symmetry import MOVES
@@ -95,11 +95,13 @@ class Patches:
         crops = crops.to(self.device).unflatten(0, chosen.shape)
         # Each wins a race of exponential waits with odds in proportion to its rate.
         rates = sum(crops.diff(dim=axis).abs_().mean((2, 3, 4)) for axis in (3, 4))
-        winners = (rates / sent(rng.exponential(size=chosen.shape), crops)).argmax(0)
+        winners = (rates / tensor_like(rng.exponential(size=chosen.shape), crops)).argmax(0)
         patches = crops[winners, torch.arange(count, device=self.device)]
         for move in MOVES:
-            patches = patches.where(sent(rng.random((count, 1, 1, 1)), crops) < 0.5, move(patches))
-        return _mixed(patches, sent(np.stack([self._mix(rng) for _ in range(count)]), crops))
+            patches = patches.where(
+                tensor_like(rng.random((count, 1, 1, 1)), crops) < 0.5, move(patches)
+            )
+        return _mixed(patches, tensor_like(np.stack([self._mix(rng) for _ in range(count)]), crops))
 
     def _crop(self, image: Tensor, down: float, across: float) -> Tensor:
         image, size = _mirrored(image, self.size), self.size

@@ -13,7 +13,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from pnp_sv.calibration.blind.field import transfer
-from pnp_sv.calibration.blind.judge import SIDE, Judge, sampled
+from pnp_sv.calibration.blind.judge import SIDE, PSFScorer, sampled
 from pnp_sv.calibration.blind.spots import SIZE, softened, spots
 from pnp_sv.training.images import Patches
 from pnp_sv.training.trainer import Report, Schedule, seeded, train_and_save
@@ -35,13 +35,13 @@ def train_judge(
     scenes: int = 60,
     checkpoint: Path | None = None,
     callback: Callable[[Report], None] | None = None,
-) -> Judge:
+) -> PSFScorer:
     """Train on ``(1 or 3, H, W)`` ``images`` and on synthetic scenes, and save the weights.
 
     Each patch is blurred by one of so many ``blurs``, and the loss is the cross-entropy of telling
     that one from 767 others. The score is what a patch says about its blur, in decibels of odds.
     """
-    judge = seeded(Judge, schedule.seed)
+    judge = seeded(PSFScorer, schedule.seed)
     patches = Patches(images, channels=1, size=_SCENE, scenes=scenes)
     psfs = torch.cat([_psfs(np.random.default_rng([2, i])) for i in range(-(-blurs // _AT_ONCE))])
     samples = sampled(psfs)

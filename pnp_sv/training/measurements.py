@@ -8,7 +8,7 @@ import torch
 from numpy.random import Generator
 from scipy import ndimage
 
-from pnp_sv.filters import smooth
+from pnp_sv.base.filters import smooth
 from pnp_sv.optics import Microscope
 from pnp_sv.physics import Mosaic, ShiftVaryingBlur
 from pnp_sv.sensor import PoissonGaussian, simulate

@@ -8,7 +8,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from pnp_sv.devices import normal, sent
+from pnp_sv.base.devices import tensor_like, white_noise
 from pnp_sv.networks.restorer import check_frame
 from pnp_sv.optics.seidel import COEFFICIENTS, SeidelLens
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
@@ -87,7 +87,7 @@ class SimulatedPairs:
             x, y = frames(physics, x)
         span = self.least_noise / self.noise if self.noise else 1
         levels = self.noise * span ** rng.random((len(y), 1, 1, 1))
-        return Frames(x, y + sent(levels, y) * normal(rng, y))
+        return Frames(x, y + tensor_like(levels, y) * white_noise(rng, y))
 
 
 class MeasuredPairs:

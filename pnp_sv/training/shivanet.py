@@ -10,7 +10,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
-from pnp_sv.devices import pick_device
+from pnp_sv.base.devices import pick_device
 from pnp_sv.networks import Restorer, Trained
 from pnp_sv.networks.restorer import GENERATORS, NETWORKS, check_design
 from pnp_sv.networks.weights import fingerprint

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pnp_sv.denoisers.network import Trainable
+from pnp_sv.denoisers.networks.network import Trainable
 
 # Channels move as these places do. The first and last layers have the four pixels of a cell.
 _CELL = torch.arange(4).view(2, 2)

@@ -17,10 +17,10 @@ from numpy.random import Generator
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
-from pnp_sv.denoisers.network import Trainable
-from pnp_sv.devices import has_bfloat16
+from pnp_sv.base.devices import has_bfloat16
+from pnp_sv.base.storage import load_tensors, save_tensors
+from pnp_sv.denoisers.networks.network import Trainable
 from pnp_sv.digest import training_digest
-from pnp_sv.storage import load_tensors, save_tensors
 from pnp_sv.training.muon import optimisers
 from pnp_sv.training.symmetry import symmetric
 

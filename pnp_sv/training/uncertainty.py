@@ -12,12 +12,12 @@ from numpy.random import Generator
 from scipy import ndimage
 from torch import Tensor
 
-from pnp_sv.filters import FWHM, smooth, space
-from pnp_sv.notes import held_notes
-from pnp_sv.solvers.alignment import MismatchError
+from pnp_sv.base.filters import FWHM, smooth, spatial_axes
+from pnp_sv.base.notes import collected_notes
+from pnp_sv.solvers.fusion.alignment import MismatchError
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.unbinned import on_pixels
-from pnp_sv.solvers.uncertainty import Doubt, clues
+from pnp_sv.solvers.uncertainty import UncertaintyNet, clues
 from pnp_sv.training.measurements import Case, Measurements
 from pnp_sv.training.trainer import Report, Schedule, seeded, train_and_save
 
@@ -41,14 +41,14 @@ def train_uncertainty(
     scenes: int = 60,
     checkpoint: Path | None = None,
     callback: Callable[[Report], None] | None = None,
-) -> Doubt:
+) -> UncertaintyNet:
     """Restore so many simulated ``cases``, learn their errors, and save the weights.
 
     The score is the held-out loss in decibels, with its sign turned.
     """
     source = Measurements(images, scenes)
     examples = [own for i in range(cases) if (own := example(source, i)) is not None]
-    doubt, held = seeded(Doubt, schedule.seed), examples[::_HOLD_OUT_EVERY]
+    doubt, held = seeded(UncertaintyNet, schedule.seed), examples[::_HOLD_OUT_EVERY]
     kept = [own for i, own in enumerate(examples) if i % _HOLD_OUT_EVERY]
 
     def loss(rng: Generator) -> Tensor:
@@ -78,7 +78,7 @@ def example(source: Measurements, number: int) -> Tensor | None:
     """``(places, pixels, CLUES + 1)``: the clues, and last the log of the error over the noise."""
     rng = np.random.default_rng([3, number])
     # Some frames show too little to be aligned.
-    with held_notes(), warnings.catch_warnings(action="ignore"), suppress(MismatchError):
+    with collected_notes(), warnings.catch_warnings(action="ignore"), suppress(MismatchError):
         case = (source.image if (number + 1) % _VOLUME_EVERY else source.volume)(rng)
         return _sampled(rng, case)
     return None
@@ -95,7 +95,7 @@ def _sampled(rng: Generator, case: Case) -> Tensor:
     found, noise = clues(measurement, x, solve)
     # A perfect result is the scene at the stated resolution. Each bin has its middle pixel's error.
     sigmas = np.divide(measurement.widths, FWHM)
-    truth = ndimage.gaussian_filter(case.truth, sigmas, axes=space(case.truth))
+    truth = ndimage.gaussian_filter(case.truth, sigmas, axes=spatial_axes(case.truth))
     bins = zip(measurement.binning, noise.shape[1:], strict=True)
     middles = (..., *(slice(factor // 2, factor * n, factor) for factor, n in bins))
     image = on_pixels(solved.shown).scene(measurement.conserved(x))
@@ -109,7 +109,7 @@ def _sampled(rng: Generator, case: Case) -> Tensor:
 
 def _places(truth: np.ndarray) -> list[np.ndarray]:
     """Anywhere, in flat parts, at edges on two scales, and at the sharpest peaks."""
-    axes = space(truth)
+    axes = spatial_axes(truth)
     fine, coarse = (
         np.linalg.norm(np.gradient(x, axis=axes), axis=0) for x in (truth, smooth(truth, 1))
     )
@@ -122,7 +122,7 @@ def _places(truth: np.ndarray) -> list[np.ndarray]:
     return [np.ones(truth.shape, bool), coarse <= np.quantile(coarse, 0.4), *steep]
 
 
-def _loss(doubt: Doubt, examples: Tensor) -> Tensor:
+def _loss(doubt: UncertaintyNet, examples: Tensor) -> Tensor:
     """The pinball loss, which is least at the errors' quantile, and a term for each place alone.
 
     That term is the factor by which the place's deviations are off. Without it, a few scenes with

@@ -17,13 +17,13 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.fft import fft, fftfreq, ifft, irfft2, rfft2, rfftfreq
 
-from pnp_sv.denoisers.network import Trainable
+from pnp_sv.base.devices import has_double, tensor_like, white_noise
+from pnp_sv.denoisers.networks.network import Trainable
 from pnp_sv.denoisers.prior import Denoiser
-from pnp_sv.devices import has_double, normal, sent
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics import motion_kernel
 from pnp_sv.physics.lineage import LinearPhysics
-from pnp_sv.solvers.dpir import DPIR, Turned, few_iterations
+from pnp_sv.solvers.algorithms.dpir import DPIR, Augmented, few_iterations
 from pnp_sv.solvers.problem import Fit, Problem
 from pnp_sv.training.demosaicing import demosaiced
 
@@ -76,7 +76,7 @@ class Periodic:
         return None if self.grain is None else self.grain**power
 
     @cached_property
-    def beyond(self) -> Tensor:
+    def margin_mask(self) -> Tensor:
         return torch.zeros_like(self.start).index_fill(2, self._unseen, 1)
 
     def _explained(self, misfit: Tensor, inverse: Tensor) -> Tensor:
@@ -144,7 +144,7 @@ class Unrolled:
         start = F.pad(frame, (0, 0, margin, margin), "replicate")
         problem: Any = Periodic(start, transfer, level, lower, grain, margin)
         # A frame also has edges at its sides, and an untied network must learn those apart.
-        prior = Turned(network, int(rng.integers(8)))
+        prior = Augmented(network, int(rng.integers(8)))
         iterates = DPIR(LinearPhysics(), prior, iterations=count).iterate(problem)
         for remaining in range(count, 0, -1):
             with torch.set_grad_enabled(torch.is_grad_enabled() and remaining <= _REMEMBERED):
@@ -157,7 +157,7 @@ class Unrolled:
     def _roughened(self, rng: Generator, clean: Tensor) -> Tensor:
         """Now and then the scene has a random texture, as sand, grass and film do."""
         falloff = (self.squared_frequency + 0.01) ** -_sometimes(rng, 1, clean, rng.uniform, 0, 0.8)
-        texture = self._filtered(normal(rng, clean[:, :1]), falloff)
+        texture = self._filtered(white_noise(rng, clean[:, :1]), falloff)
         depth = _sometimes(rng, 0.1, clean, lambda size: 0.01 * 25 ** rng.random(size))
         return clean * torch.exp(depth * texture / texture.std((2, 3), keepdim=True))
 
@@ -167,10 +167,10 @@ class Unrolled:
         Now and then it is partly shared between the colours, or smoothed, or far weaker than the
         estimate, as when that has taken the scene's finest texture for noise.
         """
-        noise = normal(rng, like)
+        noise = white_noise(rng, like)
         if like.shape[1] > 1:
             shared = _sometimes(rng, 0.2, like, rng.random)
-            noise = (1 - shared).sqrt() * noise + shared.sqrt() * normal(rng, like[:, :1])
+            noise = (1 - shared).sqrt() * noise + shared.sqrt() * white_noise(rng, like[:, :1])
         width = _sometimes(rng, 0.1, like, rng.uniform, 1, 16)
         passed = torch.exp(-width * self.squared_frequency) * (1 + 0.1 * width.sign())
         error = _sometimes(rng, 1, like, rng.normal, 0.02, 0.07)
@@ -184,7 +184,7 @@ class Unrolled:
 def _sometimes(rng: Generator, odds: float, batch: Tensor, draw: Any, *law: float) -> Tensor:
     """For each patch of a ``batch``, a random value with these ``odds``, and otherwise zero."""
     shape = len(batch), 1, 1, 1
-    return sent(draw(*law, size=shape) * (rng.random(shape) < odds), batch)
+    return tensor_like(draw(*law, size=shape) * (rng.random(shape) < odds), batch)
 
 
 def _grain(light: Tensor, typical: Tensor, dark: float) -> Tensor:

@@ -9,9 +9,9 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from pnp_sv.base.devices import pick_device, tensor_like, white_noise
+from pnp_sv.denoisers.networks.volume_net import VolumeNet
 from pnp_sv.denoisers.trainable import load_network
-from pnp_sv.denoisers.volume_net import VolumeNet
-from pnp_sv.devices import normal, pick_device, sent
 from pnp_sv.training.stacks import Stacks
 from pnp_sv.training.trainer import Report, Schedule, seeded, train_and_save
 from pnp_sv.training.volumes import log_uniform
@@ -71,9 +71,9 @@ def _denoising(network: VolumeNet, stacks: Stacks, rng: Generator, count: int) -
     draws = [
         (log_uniform(rng, 1e-3, 0.3), rng.random(), log_uniform(rng, 0.08, 2.5)) for _ in clean
     ]
-    ground, chance, level = sent(draws, clean).T[..., None, None, None, None]
+    ground, chance, level = tensor_like(draws, clean).T[..., None, None, None, None]
     clean = torch.where(chance < 0.7, (clean + ground).sqrt(), clean)
     sigma = (clean.std(space, keepdim=True) + 0.01) * level
-    noisy = clean + sigma * normal(rng, clean)
+    noisy = clean + sigma * white_noise(rng, clean)
     restored = network(noisy, sigma, aspect if rng.random() < 0.5 else 3.0)
     return (((restored - clean) / sigma).square().mean(space) + 0.02).log().mean()

@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 
 import pnp_sv as ps
 from pnp_sv.calibration import CoverageWarning, fit_beads, simulate_beads
-from pnp_sv.calibration.seidel_fit import FITTED
+from pnp_sv.calibration.lens_fit import FITTED
 from pnp_sv.evaluation import psnr
 from pnp_sv.evaluation.metrics import spot_shapes
 from pnp_sv.physics.nodes import grid_positions

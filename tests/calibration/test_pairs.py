@@ -113,9 +113,9 @@ def test_psfs_far_wider_than_the_spacing_of_their_nodes_are_learned(noise, limit
 def test_pairs_that_are_streamed_in_small_batches_give_the_same_operator(monkeypatch):
     sharp, blurred = pairs(lens())
     whole = ps.learn_operator(sharp, blurred, 7)
-    monkeypatch.setattr("pnp_sv.calibration.stored._BATCH", 3 * 48**2)
-    monkeypatch.setattr("pnp_sv.calibration.stored._SAMPLE", 4 * 48**2)
-    monkeypatch.setattr("pnp_sv.calibration.least_squares._KEPT", 0)
+    monkeypatch.setattr("pnp_sv.calibration.pairs.stored._BATCH", 3 * 48**2)
+    monkeypatch.setattr("pnp_sv.calibration.pairs.stored._SAMPLE", 4 * 48**2)
+    monkeypatch.setattr("pnp_sv.calibration.pairs.least_squares._KEPT", 0)
     alive = weakref.WeakSet()
 
     def one_by_one(images):

@@ -7,7 +7,7 @@ import torch
 from scipy import ndimage
 
 import pnp_sv as ps
-from pnp_sv.denoisers.adapter import NetworkDenoiser
+from pnp_sv.denoisers.networks.adapter import NetworkDenoiser
 from pnp_sv.denoisers.prior import Guide
 from pnp_sv.denoisers.trainable import new_network
 from pnp_sv.evaluation import psnr
@@ -55,7 +55,7 @@ def test_a_guide_is_cut_into_the_same_tiles_as_the_image():
     x = torch.tensor(PHOTO + 0.05 * GRAIN).float()
     x = x[None, :2, :24].repeat(1, 1, 1, 9)
     guide = Guide(0.03 * x.flip(3), (x > 0.6).float(), 0.02, 1, False)
-    planes = Guide(guide.change.transpose(0, 1), guide.beyond.transpose(0, 1), *guide[2:])
+    planes = Guide(guide.change.transpose(0, 1), guide.margin_mask.transpose(0, 1), *guide[2:])
     whole = denoise.network(x.transpose(0, 1), 0.05, planes)
     assert (denoise(x, 0.05, guide) - whole.transpose(0, 1)).abs().max() < 0.004
     assert (denoise(x, 0.05, guide) - denoise(x, 0.05)).abs().max() > 0.02

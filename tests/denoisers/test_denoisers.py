@@ -14,9 +14,9 @@ import torch
 
 import pnp_sv as ps
 from pnp_sv.denoisers import registry
-from pnp_sv.denoisers.adapter import NetworkDenoiser
-from pnp_sv.denoisers.pretrained import PRETRAINED
-from pnp_sv.denoisers.proximal import TotalVariation
+from pnp_sv.denoisers.classical.proximal import TotalVariation
+from pnp_sv.denoisers.networks.adapter import NetworkDenoiser
+from pnp_sv.denoisers.networks.pretrained import PRETRAINED
 from pnp_sv.evaluation import psnr
 from tests.helpers import lens_blur, observe, photo
 

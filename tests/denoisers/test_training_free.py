@@ -7,13 +7,13 @@ import torch
 from scipy import ndimage
 
 import pnp_sv as ps
-from pnp_sv.denoisers.ftransform import smoothed
-from pnp_sv.denoisers.groups import filter_groups, match
-from pnp_sv.denoisers.ksvd import pursue
+from pnp_sv.denoisers.classical.ftransform import smoothed
+from pnp_sv.denoisers.classical.groups import filter_groups, match
+from pnp_sv.denoisers.classical.ksvd import pursue
+from pnp_sv.denoisers.classical.shearlet import frame
+from pnp_sv.denoisers.classical.wnnm import weighted_threshold
 from pnp_sv.denoisers.registry import TRAINING_FREE
-from pnp_sv.denoisers.shearlet import frame
 from pnp_sv.denoisers.trainable import list_layers, new_network
-from pnp_sv.denoisers.wnnm import weighted_threshold
 from pnp_sv.evaluation import psnr
 from tests.helpers import gaussian, photo
 

@@ -15,7 +15,7 @@ import pnp_sv as ps
 from pnp_sv.kernels import compiler
 from pnp_sv.kernels.compiler import serves, torch_only
 from pnp_sv.kernels.convolution import convolve
-from pnp_sv.physics import fused, strips
+from pnp_sv.physics.engines import fused, strips
 from tests.helpers import blurred
 
 pytestmark = [
@@ -172,7 +172,7 @@ def test_a_cache_that_is_damaged_or_cannot_be_written_does_no_harm(tmp_path):
 FAULTY = """
 import sys, numpy as np, pnp_sv as ps
 from pnp_sv.kernels import compiler, convolution, winograd
-from pnp_sv.physics.fused import FusedFilter
+from pnp_sv.physics.engines.fused import FusedFilter
 def broken(*arguments, **constants):
     raise OSError("no executable memory")
 {fault}

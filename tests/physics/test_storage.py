@@ -6,9 +6,9 @@ import safetensors.torch
 import torch
 
 import pnp_sv as ps
-from pnp_sv.atomic import atomic
+from pnp_sv.base.atomic import atomic
+from pnp_sv.base.storage import load_tensors, save_tensors
 from pnp_sv.physics.loading import OPERATORS
-from pnp_sv.storage import load_tensors, save_tensors
 
 SAVED = Path(__file__).parents[1] / "data"
 

@@ -8,7 +8,7 @@ import torch
 from scipy import interpolate, optimize, signal
 
 import pnp_sv as ps
-from pnp_sv.physics import strips
+from pnp_sv.physics.engines import strips
 from tests.helpers import apply, dense_blur, matrix
 
 pytestmark = pytest.mark.filterwarnings("ignore::pnp_sv.physics.PSFWarning")

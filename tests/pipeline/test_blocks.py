@@ -13,8 +13,9 @@ import zarr
 
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
-from pnp_sv.pipeline import deblur_image, survey
-from pnp_sv.pipeline.blocks import Block, cut_frame, in_bytes, shape_of
+from pnp_sv.pipeline import deblur_image
+from pnp_sv.pipeline.blocks import survey
+from pnp_sv.pipeline.blocks.cut import Block, cut_frame, in_bytes, shape_of
 from tests.helpers import apply, gaussian, lens_blur, observe, photo
 from tests.physics.test_operators import IMAGES, assert_adjoint, deep, make, noise
 

@@ -16,7 +16,7 @@ import pytest
 from distributed import Client
 
 import pnp_sv as ps
-from pnp_sv.pipeline.workers import workers_at
+from pnp_sv.pipeline.blocks.executors import workers_at
 from tests.helpers import gaussian, observe, photo
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
@@ -77,7 +77,12 @@ def cluster(tmp_path):
         def two_workers():
             for _ in range(2 - len(client.nthreads())):
                 start(
-                    "worker", "--no-nanny", "--nthreads", "1", "--preload", "pnp_sv.pipeline.tasks"
+                    "worker",
+                    "--no-nanny",
+                    "--nthreads",
+                    "1",
+                    "--preload",
+                    "pnp_sv.pipeline.blocks.tasks",
                 )
             client.wait_for_workers(2, timeout=300)
             return client.run(os.getpid)

@@ -61,7 +61,7 @@ def test_blocks_are_as_good_as_the_whole_and_resume(tmp_path, monkeypatch):
     assert record(cut)["blocks"] > 2
     errors = [np.mean((own.data - sharp) ** 2) for own in (cut, whole)]
     assert errors[0] < 1.05 * errors[1]
-    monkeypatch.setattr("pnp_sv.pipeline.workers.solve_task", None)
+    monkeypatch.setattr("pnp_sv.pipeline.blocks.executors.solve_task", None)
     np.testing.assert_array_equal(deblur_image(images, solver(shape), **settings).data, cut.data)
 
 

@@ -84,7 +84,7 @@ def test_a_link_in_a_circle_gives_one_line(run):
 
 HOLDER = """
 import sys
-from pnp_sv.atomic import atomic
+from pnp_sv.base.atomic import atomic
 with atomic("x.zarr") as partial:
     partial.mkdir()
     print(flush=True)

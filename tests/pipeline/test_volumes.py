@@ -15,7 +15,7 @@ from scipy import ndimage
 import pnp_sv as ps
 from pnp_sv.io import Metadata
 from pnp_sv.pipeline import OperatorSource, deblur_image
-from pnp_sv.pipeline.blocks import Block, cut_frame, in_bytes, needed_bytes, shape_of
+from pnp_sv.pipeline.blocks.cut import Block, cut_frame, in_bytes, needed_bytes, shape_of
 from pnp_sv.reports.figures import field_figure, views_figure
 from tests.helpers import gaussian
 
@@ -322,7 +322,7 @@ def test_blocks_along_z_are_kept_and_serve_a_second_run(tmp_path, monkeypatch):
     assert record(first)["blocks"] == lazy.numblocks[0] > 1
     np.testing.assert_allclose(first.data, lazy, atol=1e-3)
     np.testing.assert_allclose(first.data, common.reconstruct(y), atol=1)
-    monkeypatch.setattr("pnp_sv.pipeline.workers.solve_task", None)
+    monkeypatch.setattr("pnp_sv.pipeline.blocks.executors.solve_task", None)
     again = deblur_image(ps.Image(y, "ZYXC"), common, **settings)
     np.testing.assert_array_equal(again.data, first.data)
 

@@ -10,7 +10,7 @@ import torch
 from scipy import integrate, ndimage
 
 import pnp_sv as ps
-from pnp_sv.sensor import estimate, noise_of, simulate
+from pnp_sv.sensor import estimate_conditions, noise_of, simulate
 from pnp_sv.sensor.likelihood import robust_weights
 from pnp_sv.sensor.patterns import compression_deviation
 from tests.helpers import blurred, gaussian, lens_blur, observe, photo, sampled
@@ -22,7 +22,7 @@ GRAIN = np.random.default_rng(0).standard_normal(LIGHT.shape)
 
 def camera(y, psf=PSF, **settings):
     sample, given = sampled(y, psf, skip="downsampling", **settings)
-    return estimate([sample], given).camera
+    return estimate_conditions([sample], given).camera
 
 
 def test_the_heavy_tailed_score_has_no_bias_on_pure_noise():
@@ -80,7 +80,7 @@ def test_noise_that_the_colours_share_is_measured(shared):
     noise = shared**0.5 * GRAIN[..., None] + (1 - shared) ** 0.5 * own
     y = LIGHT[..., None] * [1, 0.9, 0.8] + 0.02 * noise
     solver = ps.DPIR(ps.ShiftVaryingBlur(PSF, LIGHT.shape))
-    found = estimate(list(solver.samples(y)), solver.given).camera
+    found = estimate_conditions(list(solver.samples(y)), solver.given).camera
     assert found.correlation.colours == pytest.approx(shared, abs=0.1)
 
 
@@ -113,7 +113,7 @@ def test_jpeg_error_is_measured_and_bright_points_are_not_taken_for_it():
 def test_an_offset_shows_where_the_flat_field_is_uneven(offset):
     physics = lens_blur(128)
     solver, y = ps.DPIR(physics), observe(physics, photo(144), noise=0.005)[1] + offset
-    found = estimate(list(solver.samples(y)), solver.given).camera.offset
+    found = estimate_conditions(list(solver.samples(y)), solver.given).camera.offset
     assert found == pytest.approx(offset, abs=1)
 
 
@@ -122,7 +122,7 @@ def test_what_is_given_is_used_as_given():
     sample, given = sampled(
         900 * LIGHT + 50 + GRAIN, PSF, noise=noise, saturation=700, data_range=(1, 2)
     )
-    found = estimate([sample], given)
+    found = estimate_conditions([sample], given)
     assert (found.camera.noise, found.camera.offset, found.camera.saturation) == (noise, 50, 700)
     assert (found.scale.low, found.scale.high) == (1, 2)
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -143,7 +143,7 @@ def test_the_operators_error_that_is_found_is_none_for_the_right_psf_and_grows(m
 def test_the_scale_ignores_points_and_the_floor_follows_negative_data():
     star = blurred(np.pad([[500.0]], ((90, 101), (60, 131))), PSF)
     plain, starry, sunk = (
-        estimate([sample], given).scale
+        estimate_conditions([sample], given).scale
         for sample, given in (sampled(LIGHT + 0.01 * GRAIN + more, PSF) for more in (0, star, -0.4))
     )
     assert plain.high == pytest.approx(LIGHT.max(), rel=0.1)

@@ -9,8 +9,8 @@ from scipy import ndimage, signal
 import pnp_sv as ps
 from pnp_sv.physics.stacked import Moved, Stacked
 from pnp_sv.registry import SOLVERS
-from pnp_sv.solvers.alignment import Alignment, Match
-from pnp_sv.solvers.fusion import Fusion
+from pnp_sv.solvers.fusion.alignment import Alignment, Match
+from pnp_sv.solvers.fusion.measurement import Fusion
 from tests.helpers import gaussian, matrix, photo, star_field
 
 SIDE, MARGIN = 80, 32

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import pnp_sv as ps
-from pnp_sv.denoisers.network import Trainable
+from pnp_sv.denoisers.networks.network import Trainable
 from tests.helpers import blurred, gaussian, photo
 
 PSF = gaussian(9, 1.2)

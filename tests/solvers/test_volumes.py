@@ -11,7 +11,7 @@ from skimage import restoration
 
 import pnp_sv as ps
 from pnp_sv.denoisers import Volumetric
-from pnp_sv.sensor import estimate
+from pnp_sv.sensor import estimate_conditions
 from pnp_sv.solvers.measurement import Measurement
 from tests.helpers import matrix
 
@@ -53,7 +53,7 @@ def gain(restored, truth, y):
 def measurement(y, physics, **settings):
     solver = ps.DPIR(physics, **settings)
     sample = next(solver.samples(y))
-    return Measurement(sample, estimate([sample], solver.given), solver.given)
+    return Measurement(sample, estimate_conditions([sample], solver.given), solver.given)
 
 
 @pytest.mark.parametrize("solver", SOLVERS[:-1])

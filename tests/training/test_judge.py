@@ -1,6 +1,6 @@
 import skimage
 
-from pnp_sv.storage import load_tensors
+from pnp_sv.base.storage import load_tensors
 from pnp_sv.training import Schedule, judge, train_judge
 
 

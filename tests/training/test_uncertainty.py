@@ -1,7 +1,7 @@
 import pytest
 import skimage
 
-from pnp_sv.storage import load_tensors
+from pnp_sv.base.storage import load_tensors
 from pnp_sv.training.measurements import Measurements
 from pnp_sv.training.uncertainty import example
 

@@ -24,8 +24,8 @@ def test_the_data_step_is_least_squares_on_the_measured_rows(margin, rho):
     start, point, near = (torch.tensor(a)[None, None] for a in (y, images[0], z))
     problem = Periodic(start, torch.fft.rfft2(point), 0.01, 0.0, None, margin)
     np.testing.assert_allclose(problem.fit(near, rho).x.flatten(), expected, atol=1e-7)
-    assert problem.beyond.sum() == 2 * margin * shape[1]
-    assert not problem.beyond[0, 0, rows].any()
+    assert problem.margin_mask.sum() == 2 * margin * shape[1]
+    assert not problem.margin_mask[0, 0, rows].any()
 
 
 @pytest.mark.parametrize("hardness", [0.0, 30.0])

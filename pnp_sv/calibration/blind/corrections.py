@@ -11,11 +11,11 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
+from pnp_sv.base.filters import ramp
 from pnp_sv.calibration.blind.field import Field
 from pnp_sv.calibration.blind.likeness import aberrations_of
 from pnp_sv.calibration.blind.spots import softened
-from pnp_sv.calibration.seidel_fit import FITTED
-from pnp_sv.filters import ramp
+from pnp_sv.calibration.lens_fit import FITTED
 from pnp_sv.optics import Microscope, SeidelLens
 from pnp_sv.physics import ShiftVaryingBlur
 

@@ -10,8 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from skimage.measure import block_reduce
 from torch import Tensor
 
-from pnp_sv.filters import fill, space
-from pnp_sv.physics.boundary import Shape, ending
+from pnp_sv.base.filters import inpaint, spatial_axes
+from pnp_sv.physics.boundary import Shape, trailing_index
 from pnp_sv.physics.nodes import Nodes
 
 # A piece is used if at most this share of its pixels is unknown. Those are filled in.
@@ -46,8 +46,10 @@ class Cuts:
         pixels, corners, channels = map(np.concatenate, zip(*picks, strict=True))
         if not len(pixels):
             return None
-        pixels = fill(pixels, np.isfinite(pixels))
-        unit = np.sqrt(np.mean([np.mean(np.diff(pixels, axis=a) ** 2) for a in space(pixels)]))
+        pixels = inpaint(pixels, np.isfinite(pixels))
+        unit = np.sqrt(
+            np.mean([np.mean(np.diff(pixels, axis=a) ** 2) for a in spatial_axes(pixels)])
+        )
         pixels, places = (pixels - pixels.min()) / unit, corners + np.divide(sides, 2)
         parts = torch.from_numpy(pixels).float(), torch.from_numpy(places).float()
         return cls(y.shape[2:], *parts, torch.from_numpy(channels))
@@ -62,7 +64,7 @@ class Cuts:
     @property
     def slopes(self) -> Tensor:
         """``(n, axes, *sides)`` differences."""
-        inner = ending(map(slice, self.sides))
+        inner = trailing_index(map(slice, self.sides))
         return torch.stack([self.pixels.diff(dim=a)[inner] for a in range(1, self.pixels.ndim)], 1)
 
     @property
@@ -100,7 +102,7 @@ def _busiest(image: np.ndarray, sides: Shape, most: int) -> tuple[np.ndarray, ..
     part = image[
         :, *(slice(a, a + n * s + 1) for a, n, s in zip(first, counts, steps, strict=True))
     ]
-    inner, axes = ending([slice(-1)] * len(sides)), space(image)
+    inner, axes = trailing_index([slice(-1)] * len(sides)), spatial_axes(image)
     steep = sum(abs(np.roll(part, -1, axis) - part)[inner] for axis in axes)
     cell = 1, *steps
 

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from pnp_sv.calibration.blind.fit import Fit
-from pnp_sv.calibration.channel import natural_variance
-from pnp_sv.physics.boundary import ending
+from pnp_sv.calibration.points.channel import natural_variance
+from pnp_sv.physics.boundary import trailing_index
 
 # The error lies at edges, which a prior restores from less, so it harms less than noise would.
 _HARM = 0.3
@@ -27,5 +27,5 @@ def uncertainty(fit: Fit, steps: np.ndarray) -> tuple[float, float]:
     axes = (vectors * values.clamp_min(0).sqrt()).T
     error = sum(variance(fit.field.psfs(fit.numbers + axis) - fit.psfs) for axis in axes) ** 0.5
     effect = fit.psfs.clone()
-    effect[ending(n // 2 for n in effect.shape[2:])] -= 1
+    effect[trailing_index(n // 2 for n in effect.shape[2:])] -= 1
     return _HARM * error, error / (variance(effect) ** 0.5 + 1e-12)

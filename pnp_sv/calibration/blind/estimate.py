@@ -13,7 +13,7 @@ from pnp_sv.calibration.blind.mending import as_psfs, mended
 from pnp_sv.calibration.blind.points import from_points
 from pnp_sv.calibration.blind.texture import from_texture
 from pnp_sv.physics import BlurOperator, Mosaic, PSFWarning, ShiftVaryingBlur
-from pnp_sv.physics.checks import by
+from pnp_sv.physics.checks import format_shape
 from pnp_sv.solvers.arrays import Layout
 
 logger = logging.getLogger("pnp_sv")
@@ -89,7 +89,7 @@ def _images(y: Any, start: BlurOperator | None, mosaic: str | None) -> np.ndarra
         )
     if min(shape) < _SMALLEST_SIDE:
         raise ValueError(
-            f"got a frame of {by(shape)}; a blur is estimated from at least {_SMALLEST_SIDE} "
+            f"got a frame of {format_shape(shape)}; a blur is estimated from at least {_SMALLEST_SIDE} "
             "pixels each way"
         )
     if mosaic is not None and (channels > 1 or len(shape) > 2):

@@ -8,13 +8,13 @@ import numpy as np
 from scipy import fft
 from torch import Tensor
 
+from pnp_sv.base.filters import smooth
 from pnp_sv.calibration.blind.blocks import Blocks
 from pnp_sv.calibration.blind.cuts import Cuts
 from pnp_sv.calibration.blind.field import Field
 from pnp_sv.calibration.blind.fit import Fit
 from pnp_sv.calibration.blind.judge import SIDE, bundled_judge
 from pnp_sv.calibration.blind.shapes import Shapes
-from pnp_sv.filters import smooth
 from pnp_sv.physics.mosaic import tile_of, tiled
 from pnp_sv.sensor.clipping import clipping_level
 from pnp_sv.sensor.defects import blank_pixels

@@ -18,9 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pnp_sv.denoisers.network import Trainable
-from pnp_sv.denoisers.unet import Block
-from pnp_sv.devices import has_bfloat16
+from pnp_sv.base.devices import has_bfloat16
+from pnp_sv.denoisers.networks.network import Trainable
+from pnp_sv.denoisers.networks.unet import Block
 
 WEIGHTS = Path(__file__).with_name("judge.safetensors")
 #: A patch has one pixel more than this each way, and so has this many differences.
@@ -48,7 +48,7 @@ def _waves(height: int, width: int) -> Tensor:
     return torch.cat([phase.cos(), -phase.sin()], 1)
 
 
-class Judge(Trainable):
+class PSFScorer(Trainable):
     def __init__(self, *, channels: int = 1, length: int = 96) -> None:
         super().__init__(channels, length=length)
         self.head = nn.Conv2d(5, 64, 6, 2, 2)
@@ -101,5 +101,5 @@ def _perceptron(inputs: int, width: int, outputs: int) -> nn.Module:
     )
 
 
-def bundled_judge() -> Judge:
-    return Judge.bundled(WEIGHTS)
+def bundled_judge() -> PSFScorer:
+    return PSFScorer.bundled(WEIGHTS)

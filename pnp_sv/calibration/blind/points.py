@@ -5,10 +5,10 @@ import warnings
 import numpy as np
 from scipy import ndimage
 
-from pnp_sv.calibration.beads import fit_beads
 from pnp_sv.calibration.blind.cuts import Cuts
 from pnp_sv.calibration.coverage import CoverageWarning
-from pnp_sv.calibration.sources import Verdict
+from pnp_sv.calibration.points.fit import fit_beads
+from pnp_sv.calibration.points.sources import Verdict
 from pnp_sv.physics import ShiftVaryingBlur
 
 # Sources are points if at least so many, and most of them, have one shape: to this share beyond

@@ -1,4 +1,4 @@
-"""The likelihood of the shapes in the patches, by the `Judge`, for a scene of unknown softness.
+"""The likelihood of the shapes in the patches, by the `PSFScorer`, for a scene of unknown softness.
 
 The judge knows how sharp scenes are on average, but one scene may be softer all over, and any part
 of it may be out of focus. Both are unknowns here. So a soft patch does not show that the optics
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pnp_sv.calibration.blind.cuts import Cuts
-from pnp_sv.calibration.blind.judge import FREQUENCY, Judge, sampled
+from pnp_sv.calibration.blind.judge import FREQUENCY, PSFScorer, sampled
 from pnp_sv.physics.nodes import Nodes
 
 # The widths, in pixels, by which a patch may be out of focus.
@@ -40,13 +40,15 @@ class Shapes:
             of each sample of a transfer function.
     """
 
-    judge: Judge
+    judge: PSFScorer
     vectors: Tensor
     shares: Tensor
     design: Tensor
 
     @classmethod
-    def of(cls, judge: Judge, patches: Cuts, vectors: Tensor, nodes: Nodes, channels: int) -> Self:
+    def of(
+        cls, judge: PSFScorer, patches: Cuts, vectors: Tensor, nodes: Nodes, channels: int
+    ) -> Self:
         radius = FREQUENCY.norm(dim=1).repeat(2) / 0.25
         turn = torch.view_as_complex(FREQUENCY).sgn().repeat(2) ** 2
         level = 1.3 * radius.tanh() - 0.3 * radius**2

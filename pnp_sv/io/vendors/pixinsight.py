@@ -9,11 +9,11 @@ import numpy as np
 import xisf
 from astropy.io import fits
 
+from pnp_sv.base.notes import note
 from pnp_sv.io.fits_cards import described
 from pnp_sv.io.image import Image, check_declared, choose_scene
 from pnp_sv.io.lazy import by_frames
 from pnp_sv.io.metadata import pair, positive
-from pnp_sv.notes import note
 
 # Cards that described the array of the FITS file which this one was made from.
 _LAYOUT = r"SIMPLE|XTENSION|BITPIX|NAXIS\d*|EXTEND|BZERO|BSCALE|END"

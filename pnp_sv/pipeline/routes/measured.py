@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from pnp_sv.io import Image
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
-from pnp_sv.physics.checks import by
+from pnp_sv.physics.checks import format_shape
 from pnp_sv.pipeline import focus
 from pnp_sv.pipeline.routes.base import Route
 
@@ -56,7 +56,7 @@ class FileRoute(Route):
             physics = of_psfs(physics, "be cropped or binned").binned(self.binning)
         if physics.shape != shape:
             raise ValueError(
-                f"the image is {by(shape[-2:])}, but {self.path} is for {by(size[-2:])}; "
+                f"the image is {format_shape(shape[-2:])}, but {self.path} is for {format_shape(size[-2:])}; "
                 "for a crop of the sensor give --offset, and for a binned frame --binning"
             )
         return physics
@@ -68,7 +68,9 @@ class FileRoute(Route):
     def corner(self, axes: int) -> Shape:
         """The ``offset`` along so many axes."""
         if len(self.offset or ()) > axes:
-            raise ValueError(f"got --offset {by(self.offset or ())} for a 2-D blur; give ROW,COL")
+            raise ValueError(
+                f"got --offset {format_shape(self.offset or ())} for a 2-D blur; give ROW,COL"
+            )
         return (0, 0, 0, *(self.offset or ()))[-axes:]
 
     def voxel(self, image: Image, own: tuple[float, ...] | None) -> tuple[float, ...] | None:

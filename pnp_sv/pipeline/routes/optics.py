@@ -13,7 +13,7 @@ from pnp_sv.optics.microscope import Microscope, PerChannel
 from pnp_sv.optics.seidel import COEFFICIENTS
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
-from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, in_bytes
+from pnp_sv.pipeline.blocks.cut import DEFAULT_MEMORY, in_bytes
 from pnp_sv.pipeline.channels import each_channel, joined
 from pnp_sv.pipeline.microscope import microscope_of
 from pnp_sv.pipeline.routes.base import Route, may_be_deep

@@ -11,7 +11,7 @@ import numpy as np
 from pnp_sv.io import Image, Metadata
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
-from pnp_sv.physics.checks import by
+from pnp_sv.physics.checks import format_shape
 from pnp_sv.pipeline import focus
 from pnp_sv.pipeline.channels import channel_count
 from pnp_sv.pipeline.psf_stack import PSFStack
@@ -122,7 +122,7 @@ class PSFRoute(FileRoute):
         if len(places) > 1 and (abs(places[:, -2:] / shape[-2:] - 0.5) > 0.75).any():
             raise ValueError(
                 f"{stack.table or self.path} reaches x = {places[:, -1].max():g}, y = "
-                f"{places[:, -2].max():g}, far outside the {by(image.shape[-2:])} image; "
+                f"{places[:, -2].max():g}, far outside the {format_shape(image.shape[-2:])} image; "
                 "give positions in its pixels, or --offset for a crop of the sensor, or --binning"
             )
         return places

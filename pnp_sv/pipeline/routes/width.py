@@ -12,8 +12,8 @@ import numpy as np
 from pnp_sv.io import Image
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
-from pnp_sv.physics.checks import by
-from pnp_sv.pipeline.blocks import DEFAULT_MEMORY, image_bytes, in_bytes
+from pnp_sv.physics.checks import format_shape
+from pnp_sv.pipeline.blocks.cut import DEFAULT_MEMORY, image_bytes, in_bytes
 from pnp_sv.pipeline.routes.base import Route
 
 logger = logging.getLogger("pnp_sv")
@@ -68,7 +68,7 @@ class WidthRoute(Route):
         reach = np.minimum(reach, np.subtract(shape, 1))
         logger.warning(
             "to fit the memory, the Gaussian is cut to %s, which spans the image each way",
-            by(2 * reach + 1),
+            format_shape(2 * reach + 1),
         )
         return reach.tolist()
 

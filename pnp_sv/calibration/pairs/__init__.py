@@ -1,0 +1,1 @@
+"""An operator from sharp and blurred images of the same scenes."""

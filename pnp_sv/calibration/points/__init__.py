@@ -1,0 +1,1 @@
+"""An operator from pictures of beads, pinholes or stars."""

@@ -1,0 +1,1 @@
+"""Restoration in blocks that fit in memory, in this process or on a Dask cluster."""
