@@ -178,7 +178,6 @@ def _compiled(
     identity = _sources(), version, write.__module__, write.__name__, target, constants
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     path = platformdirs.user_cache_path("pnp-sv") / "kernels" / name
-    _keep_freed_memory()
     with _COMPILING:
         if (code := _kept(path)) is None:
             code = _machine_code(_instructions(write, target, dict(constants)), target)
@@ -189,14 +188,6 @@ def _compiled(
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         return engine.get_function_address("kernel"), engine
-
-
-def _keep_freed_memory() -> None:
-    """Free one block of nearly 32 MiB, after which glibc keeps twice that for reuse (mallopt(3)).
-
-    It would otherwise return each iteration's arrays to the system, which slows a solve by a tenth.
-    """
-    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
 def _kept(path: Path) -> bytes | None:
