@@ -91,6 +91,11 @@ class BlurOperator(LinearPhysics, ABC):
         self._cache: dict[Any, tuple[Any, Any, list[Tensor]]] = {}
 
     @property
+    def is_builtin(self) -> bool:
+        """Whether this package defines the class. A user's subclass may blur in any other way."""
+        return type(self).__module__.startswith("pnp_sv.")
+
+    @property
     def sharp_shape(self) -> Shape:
         """That of the images which decide a measurement: with the margin only if it is open."""
         return self.margin.scene if self.boundary == "open" else self.shape
