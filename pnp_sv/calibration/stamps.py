@@ -1,6 +1,9 @@
-"""Stamps: ``(n, *box)`` pictures of one source each, in a box whose sides are odd."""
+"""Operations on stamps: ``(n, *box)`` arrays of small images of one source or PSF each.
 
-from dataclasses import dataclass
+The sides of a box are odd, so that it has a centre pixel.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,139 +12,122 @@ from scipy import fft, ndimage
 from pnp_sv.base.filters import spatial_axes
 from pnp_sv.physics.boundary import Shape
 
-#: Even the brightest source differs from the smooth field by about this share of its PSF.
-MODEL_FLOOR = 0.03
+# Widths are measured on a profile that is resampled at this spacing, in pixels.
+_FWHM_STEP = 0.02
 
 
-@dataclass(frozen=True)
-class Stamps:
-    """Sources, each alone, centred and at unit flux.
+def fourier_shift(stamps: np.ndarray, offsets: np.ndarray, box: Shape | None = None) -> np.ndarray:
+    """Move each stamp by its ``(n, axes)`` offset in pixels, without the blur of interpolation.
 
-    ``variance`` is that of their pixels' noise. ``doubt`` adds the roughness of their background.
-    ``misfit`` is what a field did not predict of each. It lessens the weight too.
+    The shift is circular. With a ``box``, only that central part of the result is computed.
     """
-
-    places: np.ndarray
-    images: np.ndarray
-    variance: np.ndarray
-    doubt: np.ndarray
-    misfit: np.ndarray
-
-    def __getitem__(self, which: np.ndarray) -> "Stamps":
-        return Stamps(*(values[which] for values in vars(self).values()))
-
-    @property
-    def weights(self) -> np.ndarray:
-        size = self.images[0].size
-        power = abs(energy(self.images) - self.variance * size)
-        if self.images.ndim == 3:  # A source lights about 200 pixels of its box.
-            return 1 / (self.doubt * 200 + self.misfit + MODEL_FLOOR**2 * np.median(power))
-        # A volume's are cut to the core, and may be too few for a median.
-        return 1 / (self.variance * size + MODEL_FLOOR**2 * power[self.variance.argmin()])
-
-    def support(self) -> np.ndarray:
-        """The square within which the sources together show light above their noise."""
-        mean, size = np.average(self.images, 0, 1 / self.doubt), self.images.shape[1]
-        ring = abs(np.indices(mean.shape) - size // 2).max(0)
-        light, pixels = np.bincount(ring.ravel(), mean.ravel()), np.bincount(ring.ravel())
-        faint = light < 3 * np.sqrt(pixels / (1 / self.doubt).sum())
-        # A faint ring counts only outside half of the light, since a PSF may be hollow.
-        lost = faint & (light.cumsum() > 0.5 * light.sum())
-        return ring <= max(lost.argmax() if lost.any() else size, 2)
-
-
-def shifted(stamps: np.ndarray, offsets: np.ndarray, box: Shape | None = None) -> np.ndarray:
-    """Stamps moved by fractions of a pixel, without the blur of interpolation.
-
-    Along each axis, a phase ramp is a circulant matrix. With ``box``, only the `middle` is made.
-    """
-    for axis, (size, kept) in enumerate(
-        zip(stamps.shape[1:], box or stamps.shape[1:], strict=True)
-    ):
+    sides = stamps.shape[1:]
+    for axis, (size, kept) in enumerate(zip(sides, box or sides, strict=True)):
+        # Along one axis, a phase ramp in the spectrum is a circulant matrix.
         kernels = fft.irfft(np.exp(-2j * np.pi * offsets[:, [axis]] * fft.rfftfreq(size)), size)
         lags = np.arange(kept) + (size - kept) // 2 - np.arange(size)[:, None]
         matrices = np.ascontiguousarray(kernels[:, lags], stamps.dtype)
-        # The first axis of the box comes out as its last, so that each has its turn.
+        # The product moves the first axis of the box to the end, so each axis has its turn.
         moved = stamps.reshape(len(stamps), size, -1).mT @ matrices
         stamps = moved.reshape(len(moved), *stamps.shape[2:], kept)
     return stamps
 
 
-def middle(stamps: np.ndarray, box: Shape) -> np.ndarray:
-    """A view of the smaller ``box`` with the same centre."""
+def crop_centre(stamps: np.ndarray, box: Shape) -> np.ndarray:
+    """A view of the central ``box`` of each stamp."""
     sides = zip(stamps.shape[-len(box) :], box, strict=True)
-    index: Any = ..., *(slice((n - k) // 2, (n + k) // 2) for n, k in sides)
+    index: Any = ..., *(slice((size - kept) // 2, (size + kept) // 2) for size, kept in sides)
     return stamps[index]
 
 
-def reboxed(stamps: np.ndarray, box: Shape) -> np.ndarray:
-    """In another ``box`` with the same centre, and with zeros where that is larger."""
-    more = np.subtract(box, stamps.shape[1:]).clip(0) // 2
-    return middle(
-        np.pad(stamps, [(0, 0), *zip(more, more, strict=True)]) if more.any() else stamps, box
-    )
+def resize_box(stamps: np.ndarray, box: Shape) -> np.ndarray:
+    """Crop the stamps, or pad them with zeros, to another ``box`` with the same centre."""
+    margins = np.subtract(box, stamps.shape[1:]).clip(0) // 2
+    if margins.any():
+        stamps = np.pad(stamps, [(0, 0), *zip(margins, margins, strict=True)])
+    return crop_centre(stamps, box)
 
 
-def each(values: np.ndarray | list, stamps: np.ndarray) -> np.ndarray:
-    """One value a stamp, shaped to broadcast against them."""
-    return np.asarray(values, stamps.dtype).reshape(-1, *(1 for _ in spatial_axes(stamps)))
+def per_stamp(values: np.ndarray | Sequence, stamps: np.ndarray) -> np.ndarray:
+    """Give one value for each stamp the shape and type in which it broadcasts against them."""
+    return np.asarray(values, stamps.dtype).reshape(-1, *[1] * (stamps.ndim - 1))
 
 
 def energy(stamps: np.ndarray) -> np.ndarray:
+    """The sum of the squares of each stamp's pixels, in double precision."""
     return np.square(stamps).sum(spatial_axes(stamps), float)
 
 
-def smoothed(stamps: np.ndarray, width: float) -> np.ndarray:
-    return ndimage.gaussian_filter(stamps, width, axes=spatial_axes(stamps))
+def gaussian_blur(stamps: np.ndarray, sigma: float) -> np.ndarray:
+    return ndimage.gaussian_filter(stamps, sigma, axes=spatial_axes(stamps))
 
 
-def profiles(stamps: np.ndarray) -> list[np.ndarray]:
-    """For each axis, the ``(n, side)`` sums over all the others."""
+def centroids(stamps: np.ndarray) -> np.ndarray:
+    """The ``(n, axes)`` centres of mass, in pixels from the centre of the box."""
     axes = spatial_axes(stamps)
-    return [stamps.sum(tuple(other for other in axes if other != axis)) for axis in axes]
-
-
-def centroids(psfs: np.ndarray) -> np.ndarray:
-    moments = [p @ (np.arange(p.shape[1]) - p.shape[1] // 2) / p.sum(1) for p in profiles(psfs)]
+    moments = []
+    for axis in axes:
+        profiles = stamps.sum(tuple(other for other in axes if other != axis))
+        offsets = np.arange(profiles.shape[1]) - profiles.shape[1] // 2
+        moments.append(profiles @ offsets / profiles.sum(1))
     return np.stack(moments, 1)
 
 
-def crest(image: np.ndarray, share: float) -> np.ndarray:
-    """How far the region around the brightest pixel stands above ``share`` of that pixel."""
-    above = image - share * image.max()
-    labels, _ = ndimage.label(above >= 0, np.ones((3,) * image.ndim))
-    return np.where(labels == labels.flat[image.argmax()], above, 0)
+def peak_region(image: np.ndarray, fraction: float) -> np.ndarray:
+    """The height of ``image`` above ``fraction`` of its maximum, in the region around that maximum.
+
+    The result is 0 outside the region, even at other peaks that are high enough.
+    """
+    height = image - fraction * image.max()
+    labels, _ = ndimage.label(height >= 0, np.ones((3,) * image.ndim))
+    return np.where(labels == labels.flat[image.argmax()], height, 0)
 
 
 def fwhm(image: np.ndarray) -> tuple[float, ...]:
-    """For each axis, the length over which the brightest pixel across it is above half the peak.
+    """The full width at half maximum along each axis, in pixels.
 
-    Unlike a line through the peak, this follows a PSF that is tilted or bent.
+    It is measured on the maximum projection onto that axis. Unlike a line through the peak, the
+    projection follows a PSF that is tilted or bent.
     """
     widths = []
     for axis, size in enumerate(image.shape):
         profile = np.pad(np.moveaxis(image, axis, 0).reshape(size, -1).max(1), 1)
-        fine = ndimage.map_coordinates(profile, [np.arange(0, size + 1, 0.02)], float)
-        widths.append(0.02 * np.count_nonzero(crest(fine, 0.5)))
+        fine = ndimage.map_coordinates(profile, [np.arange(0, size + 1, _FWHM_STEP)], float)
+        widths.append(_FWHM_STEP * np.count_nonzero(peak_region(fine, 0.5)))
     return tuple(widths)
 
 
-def enclosing(psf: np.ndarray, in_depth: float, in_width: float) -> Shape:
-    """The box, square from above, that holds these shares of a 3-D PSF's light."""
-    planes, rows, cols = (abs(np.arange(n) - n // 2) for n in psf.shape)
-    depth, radius = (
-        int(np.searchsorted(np.bincount(far.ravel(), light.ravel()).cumsum(), share * psf.sum()))
-        for far, light, share in (
-            (planes, psf.sum((1, 2)), in_depth),
-            (np.maximum(rows[:, None], cols), psf.sum(0), in_width),
-        )
-    )
+def enclosing_box(psf: np.ndarray, axial_fraction: float, lateral_fraction: float) -> Shape:
+    """The box that holds these fractions of a 3-D PSF's light. Its planes are square."""
+
+    def radius(distances: np.ndarray, light: np.ndarray, fraction: float) -> int:
+        enclosed = np.bincount(distances.ravel(), light.ravel()).cumsum()
+        return int(np.searchsorted(enclosed, fraction * psf.sum()))
+
+    planes, rows, cols = (abs(np.arange(size) - size // 2) for size in psf.shape)
+    axial = radius(planes, psf.sum((1, 2)), axial_fraction)
+    lateral = radius(np.maximum(rows[:, None], cols), psf.sum(0), lateral_fraction)
     # Two more voxels each way hold the rest of a compact PSF.
-    return tuple(np.minimum(2 * np.array([depth, radius, radius]) + 5, psf.shape).tolist())
+    sides = 2 * (np.array([axial, lateral, lateral]) + 2) + 1
+    return tuple(np.minimum(sides, psf.shape).tolist())
 
 
-def nearest_positive(psfs: np.ndarray) -> np.ndarray:
-    """The nearest to these unit-sum PSFs that are not negative. Clipping leaves a pedestal."""
-    ranked = -np.sort(-psfs.reshape(len(psfs), -1))
-    levels = ((ranked.cumsum(1) - 1) / np.arange(1, ranked.shape[1] + 1)).max(1).clip(0)
-    return (psfs - each(levels, psfs)).clip(0)
+def nearest_non_negative(psfs: np.ndarray) -> np.ndarray:
+    """Project unit-sum PSFs onto the simplex: the nearest ones that have no negative tap.
+
+    One level is subtracted before clipping. Clipping alone would leave a pedestal of noise.
+    """
+    descending = -np.sort(-psfs.reshape(len(psfs), -1))
+    counts = np.arange(1, descending.shape[1] + 1)
+    levels = ((descending.cumsum(1) - 1) / counts).max(1).clip(0)
+    return (psfs - per_stamp(levels, psfs)).clip(0)
+
+
+def frequency_norms(box: Shape, scales: float | np.ndarray = 1.0) -> np.ndarray:
+    """The length of each frequency vector in an FFT of ``box``, with each axis times its scale."""
+    axes = zip(box, np.broadcast_to(scales, len(box)), strict=True)
+    squares = [(scale * fft.fftfreq(size)) ** 2 for size, scale in axes]
+    return np.sqrt(sum(np.ix_(*squares)))
+
+
+shifted, reboxed = fourier_shift, resize_box  # TEMPORARY ALIAS

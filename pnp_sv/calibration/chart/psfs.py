@@ -7,7 +7,7 @@ from scipy import fft
 from pnp_sv.calibration.chart.evidence import Estimate
 from pnp_sv.calibration.chart.field import Field
 from pnp_sv.calibration.smooth_field import Hull
-from pnp_sv.calibration.stamps import centroids, reboxed, shifted
+from pnp_sv.calibration.stamps import centroids, fourier_shift, resize_box
 from pnp_sv.physics import ShiftVaryingBlur
 from pnp_sv.physics.nodes import grid_positions
 from pnp_sv.physics.product_convolution import natural_gram
@@ -24,9 +24,9 @@ def node_psfs(
     places = unit * Hull(known / unit, len(known) // 8)(positions / unit)
     channels = [field.scattering(places) for field in fields]
     common = np.mean([centroids(psfs) for psfs in channels], 0)
-    channels = [shifted(psfs, -common) for psfs in channels]
+    channels = [fourier_shift(psfs, -common) for psfs in channels]
     size = size or max(map(_box, channels))
-    return np.stack([reboxed(psfs, (size, size)) for psfs in channels], 1)
+    return np.stack([resize_box(psfs, (size, size)) for psfs in channels], 1)
 
 
 def _box(psfs: np.ndarray) -> int:

@@ -12,20 +12,21 @@ from scipy import fft
 
 from pnp_sv.base.filters import spatial_axes
 from pnp_sv.calibration.coverage import uncovered
-from pnp_sv.calibration.lens_fit import FITTED, fit_seidel
+from pnp_sv.calibration.lens_fit import FITTED
 from pnp_sv.calibration.points.bead import frequencies, without_bead
+from pnp_sv.calibration.points.measurements import Stamps
 from pnp_sv.calibration.points.photometry import measure
+from pnp_sv.calibration.points.seidel import fit_seidel
 from pnp_sv.calibration.points.selection import Selection
 from pnp_sv.calibration.points.sources import Source
 from pnp_sv.calibration.points.volume_field import VolumeField
 from pnp_sv.calibration.stamps import (
-    Stamps,
     centroids,
-    each,
     energy,
-    nearest_positive,
-    shifted,
-    smoothed,
+    fourier_shift,
+    gaussian_blur,
+    nearest_non_negative,
+    per_stamp,
 )
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics.boundary import Shape
@@ -76,7 +77,7 @@ def fit_channel(
 
     def free_form(places: np.ndarray) -> np.ndarray:
         psfs = without_bead(smooth(places), diameter)
-        return _positive(shifted(psfs, -centroids(_positive(psfs * support))) * support)
+        return _positive(fourier_shift(psfs, -centroids(_positive(psfs * support))) * support)
 
     centres = stamps.places
     if len(shape) == 2:
@@ -123,14 +124,14 @@ def _positive(psfs: np.ndarray) -> np.ndarray:
     negative = psfs.clip(max=0)
     noise = np.sqrt(np.square(negative).sum((1, 2)) / np.maximum((negative < 0).sum((1, 2)), 1))
     faint = abs(psfs) < 3 * noise[:, None, None]
-    total, count = smoothed(psfs * faint, 1.5), smoothed(faint * 1.0, 1.5)
-    return nearest_positive(np.where(faint, total / (count + 1e-30), psfs))
+    total, count = gaussian_blur(psfs * faint, 1.5), gaussian_blur(faint * 1.0, 1.5)
+    return nearest_non_negative(np.where(faint, total / (count + 1e-30), psfs))
 
 
 def _error(left: np.ndarray, stamps: Stamps, steps: np.ndarray) -> float:
     """The rms error that the misfit would cause in a photograph, less the stamps' own noise."""
     best = np.argsort(stamps.variance)[: max(len(left) // 2, 1)][:100]
-    deviation = each(stamps.variance[best] ** 0.5, left)
+    deviation = per_stamp(stamps.variance[best] ** 0.5, left)
     grain = deviation * np.random.default_rng(0).standard_normal(left[best].shape)
     misfit, noise = (
         natural_variance(a - a.mean(spatial_axes(a), keepdims=True), steps)

@@ -8,8 +8,9 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from pnp_sv.base.filters import spatial_axes
+from pnp_sv.calibration.points.measurements import Stamps
 from pnp_sv.calibration.points.sources import Source
-from pnp_sv.calibration.stamps import Stamps, energy, smoothed
+from pnp_sv.calibration.stamps import energy, gaussian_blur
 from pnp_sv.physics.boundary import Shape
 
 # The logarithm of a PSF's reach changes by at most about this from the frame's centre to a corner,
@@ -46,7 +47,7 @@ def misfitting(
     if len(places) < (4 if axes == 3 else 8) or used.sum() < 2:
         return np.zeros(len(places), bool)
     # Smoothed, since a clump differs in its broad shape, and the fine detail is hard to predict.
-    images, expected = smoothed(stamps.images, 1), smoothed(expected, 1)
+    images, expected = gaussian_blur(stamps.images, 1), gaussian_blur(expected, 1)
     size = energy(expected)
     noise = stamps.variance * images[0].size / (4 * np.pi) ** (axes / 2) / size
     misfit = np.maximum(energy(images - expected) / size - noise, 0)

@@ -13,7 +13,7 @@ from scipy.spatial import KDTree
 from pnp_sv.calibration.points.channel import ChannelFit
 from pnp_sv.calibration.points.sources import Source, Verdict
 from pnp_sv.calibration.smooth_field import FOLDS, Stage, fit_stage
-from pnp_sv.calibration.stamps import fwhm, nearest_positive, reboxed, shifted
+from pnp_sv.calibration.stamps import fourier_shift, fwhm, nearest_non_negative, resize_box
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.nodes import corner_to_corner
 
@@ -77,7 +77,7 @@ def moved(psfs: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     if not offsets.any():
         return psfs
     box = psfs.shape[1:] + 2 * np.ceil(abs(offsets).max(0)).astype(int)
-    return nearest_positive(shifted(reboxed(psfs, tuple(box)), offsets))
+    return nearest_non_negative(fourier_shift(resize_box(psfs, tuple(box)), offsets))
 
 
 def anchor(sources: list[Source], known: ChannelFit) -> None:

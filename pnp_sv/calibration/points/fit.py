@@ -16,7 +16,7 @@ from pnp_sv.calibration.points.selection import Selection, select
 from pnp_sv.calibration.points.sources import Verdict, read_mosaic, read_plane
 from pnp_sv.calibration.points.stacks import box_for, read_stack
 from pnp_sv.calibration.points.volume_field import MOST_SIDES, node_grid
-from pnp_sv.calibration.stamps import enclosing, reboxed
+from pnp_sv.calibration.stamps import enclosing_box, resize_box
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics import PSFWarning, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
@@ -159,10 +159,10 @@ def _operator(
 
     needed = np.max([psfs.shape[1:] for psfs in fields], 0)
     if len(shape) == 3:
-        needed = np.max([enclosing(psfs.mean(0), *_ENCLOSED) for psfs in fields], 0)
+        needed = np.max([enclosing_box(psfs.mean(0), *_ENCLOSED) for psfs in fields], 0)
     needed = (needed + 2 * abs(offsets).max((0, 1)).round().astype(int)).clip(max=MAX_PSF_SIZE)
     box = (int(depth or needed[0]), *[int(side or needed[-2:].max())] * 2)[-len(shape) :]
-    psfs = np.stack([reboxed(moved(*own), box) for own in zip(fields, offsets, strict=True)], 1)
+    psfs = np.stack([resize_box(moved(*own), box) for own in zip(fields, offsets, strict=True)], 1)
     for channel, own, shared in zip(channels, offsets, shifts.shared, strict=True):
         channel.summary.update(zip(("psf_size", "psf_depth"), box[::-2], strict=False))
         if len(channels) > 1:

@@ -7,11 +7,12 @@ import numpy as np
 from pnp_sv.calibration.inputs import MAX_PSF_SIZE
 from pnp_sv.calibration.points.clumps import misfitting, suspect
 from pnp_sv.calibration.points.ground import FILTER
+from pnp_sv.calibration.points.measurements import Stamps
 from pnp_sv.calibration.points.scene import Field, Scene
 from pnp_sv.calibration.points.sources import Plane, Source, Verdict, extent, side_for
 from pnp_sv.calibration.points.volume_field import VolumeField
 from pnp_sv.calibration.smooth_field import SmoothField
-from pnp_sv.calibration.stamps import Stamps, each, enclosing, energy, middle, smoothed
+from pnp_sv.calibration.stamps import crop_centre, enclosing_box, energy, gaussian_blur, per_stamp
 from pnp_sv.physics.boundary import Shape
 
 _ROUNDS = 7
@@ -57,31 +58,33 @@ def measure(
         if volume:
             seen = np.concatenate([scene.cut(scene.plane.sites, box) for scene in scenes])
             _fill_unseen(images, seen[candidates], flux * used)
-        whole, judged = images[used], _stamps(planes, chosen, middle(images, core).copy())
+        whole, judged = images[used], _stamps(planes, chosen, crop_centre(images, core).copy())
         stamps = judged[used]
         if volume:
             if step == _ROUNDS - 1:
                 _remove_strays(whole, stamps)
             field = VolumeField(stamps, whole, shape)
             if step == 1:  # The first box has room for a wide-field cone, which may not be there.
-                box = tuple(np.maximum(core, enclosing(field.mean.clip(0), 0.999, 0.99)).tolist())
-                field = VolumeField(stamps, middle(whole, box).copy(), shape)
+                box = tuple(
+                    np.maximum(core, enclosing_box(field.mean.clip(0), 0.999, 0.99)).tolist()
+                )
+                field = VolumeField(stamps, crop_centre(whole, box).copy(), shape)
         else:
             field = SmoothField(stamps.places, whole * stamps.support(), stamps.weights, shape)
         if step == _ROUNDS - 1:
             break
 
-        expected = middle(field(judged.places), core)
+        expected = crop_centre(field(judged.places), core)
         expected[used] = field.held_out
         verdicts = _verdicts(judged, expected, flux, used)
         if step > 2:  # Companions have been sought by now.
             overlaps = np.concatenate([scene.overlaps(core) for scene in scenes])[candidates]
             verdicts[overlaps > _OVERLAP] = Verdict.CLUMP
-        misfits = energy(smoothed(judged.images - expected, 1))
+        misfits = energy(gaussian_blur(judged.images - expected, 1))
         for source, verdict, misfit in zip(chosen, verdicts, misfits, strict=True):
             source.verdict, source.misfit = Verdict(verdict), misfit
         if not volume and step < 4:
-            reach = _wide([extent(psf)[1] for psf in smoothed(field(stamps.places), FILTER)])
+            reach = _wide([extent(psf)[1] for psf in gaussian_blur(field(stamps.places), FILTER)])
             box = core = _box(reach, shape) if follow else box
         for scene in scenes:
             if step in (2, 4):  # Sources with no light of their own are dropped.
@@ -148,12 +151,12 @@ def _remove_strays(stamps: np.ndarray, cores: Stamps) -> None:
     """Take out light that one bead alone has around it, such as dust, or all would inherit it."""
     if len(stamps) < 3:
         return
-    excess = smoothed(stamps, 1.5)
+    excess = gaussian_blur(stamps, 1.5)
     excess -= np.median(excess, 0)
     # Six times the median deviation is 4 σ, and fainter beads are noisier.
     noise = np.sqrt(cores.variance / np.median(cores.variance)).clip(1)
-    excess -= 6 * np.median(abs(excess), 0) * each(noise, excess)
-    middle(excess, cores.images.shape[1:])[:] = 0
+    excess -= 6 * np.median(abs(excess), 0) * per_stamp(noise, excess)
+    crop_centre(excess, cores.images.shape[1:])[:] = 0
     stamps -= excess.clip(0)
 
 

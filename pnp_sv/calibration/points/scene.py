@@ -12,12 +12,12 @@ from pnp_sv.calibration.points.sources import Plane, Source, Verdict
 from pnp_sv.calibration.points.volume_field import VolumeField
 from pnp_sv.calibration.smooth_field import SmoothField
 from pnp_sv.calibration.stamps import (
-    each,
+    crop_centre,
     energy,
-    middle,
-    reboxed,
-    shifted,
-    smoothed,
+    fourier_shift,
+    gaussian_blur,
+    per_stamp,
+    resize_box,
 )
 from pnp_sv.physics.boundary import Shape
 
@@ -80,27 +80,27 @@ class Scene:
 
     def fit(self, field: Field, box: Shape, core: Shape) -> None:
         """Fit every flux and position, draw the sources, and measure the background under them."""
-        psfs, self.box = reboxed(field(self.places), box), box
+        psfs, self.box = resize_box(field(self.places), box), box
         flat = len(box) == 2
         for last in (False, True):
-            self._step(middle(psfs, tuple(np.minimum(np.add(core, 8), box))), core)
+            self._step(crop_centre(psfs, tuple(np.minimum(np.add(core, 8), box))), core)
             # Drawing a volume costs far more than a step, so it takes two steps for each drawing.
             if last or flat:
-                self.own = shifted(psfs, self.places - self.places.round())
+                self.own = fourier_shift(psfs, self.places - self.places.round())
                 self.own *= self._fluxes()
                 model = self._pasted(self.own)
                 if last:
-                    used = each([s.verdict == Verdict.USED for s in self.sources], self.own)
+                    used = per_stamp([s.verdict == Verdict.USED for s in self.sources], self.own)
                     self.plane.settle(model, self._pasted(used * self.own) if flat else None)
                 self.residual = (self.plane.light - model) * self.plane.valid
-                self.inner = self.residual + self._pasted(middle(self.own, core))
+                self.inner = self.residual + self._pasted(crop_centre(self.own, core))
 
     def _step(self, psfs: np.ndarray, core: Shape) -> None:
         """One Gauss-Newton step on every flux and position together."""
         plane = self.plane
         index, usable = self._pixels(core)
-        drawn = shifted(psfs, self.places - self.places.round(), core).astype(float)
-        free = each([not source.anchored for source in self.sources], drawn)
+        drawn = fourier_shift(psfs, self.places - self.places.round(), core).astype(float)
+        free = per_stamp([not source.anchored for source in self.sources], drawn)
         slopes = np.gradient(-drawn * free, axis=spatial_axes(drawn))
         columns = np.stack([drawn, *slopes], 1) * (usable & plane.sites.ravel()[index])[:, None]
         count, pixels = len(drawn) * columns.shape[1], drawn[0].size
@@ -120,15 +120,15 @@ class Scene:
             source.flux = max(flux, 0)
 
     def _fluxes(self) -> np.ndarray:
-        return each([source.flux for source in self.sources], self.own)
+        return per_stamp([source.flux for source in self.sources], self.own)
 
     def _claims(self) -> np.ndarray:
         """In what proportions the sources share each pixel."""
         if not self.own.any():
-            steps = np.indices(self.box) - each(np.array(self.box) // 2, self.own)
+            steps = np.indices(self.box) - per_stamp(np.array(self.box) // 2, self.own)
             claims = self._fluxes() * np.exp(-np.linalg.norm(steps, axis=0)).astype(self.own.dtype)
         elif len(self.box) == 2:
-            claims = smoothed(abs(self.own), 1) ** 2 + 1e-30
+            claims = gaussian_blur(abs(self.own), 1) ** 2 + 1e-30
         else:
             claims = np.square(self.own / self.own.max())
         if len(self.box) == 3:
@@ -150,7 +150,7 @@ class Scene:
         fluxes = np.where(fluxes > 0, fluxes, 1)
         if len(self.box) == 2 and not self.plane.sites.all():
             index, usable = self._pixels(self.box)
-            used = each([s.verdict == Verdict.USED for s in self.sources], left)
+            used = per_stamp([s.verdict == Verdict.USED for s in self.sources], left)
             weights = (
                 used
                 * usable
@@ -160,11 +160,11 @@ class Scene:
             left = fluxes * _completed(left / fluxes, sites, offsets, weights)
         left += self.own
         left /= fluxes
-        return shifted(left, -offsets)
+        return fourier_shift(left, -offsets)
 
     def overlaps(self, core: Shape) -> np.ndarray:
         """For each source, the flux that its neighbours' light would add to it, as a share."""
-        own = middle(self.own, core)
+        own = crop_centre(self.own, core)
         others = self.cut(self._pasted(own), core) - own
         return (own * others).sum(spatial_axes(own)) / energy(own).clip(1e-30)
 
@@ -195,10 +195,10 @@ def _completed(
     shares = weights / weights.max((1, 2)).sum().clip(1e-30)
 
     def drawn(common: np.ndarray) -> np.ndarray:
-        return shifted(common.reshape(1, *stamps.shape[1:]), offsets)
+        return fourier_shift(common.reshape(1, *stamps.shape[1:]), offsets)
 
     def averaged(images: np.ndarray) -> np.ndarray:
-        return shifted(shares * images, -offsets).sum(0).ravel()
+        return fourier_shift(shares * images, -offsets).sum(0).ravel()
 
     start = averaged(inpaint(stamps, sites))
     normal = LinearOperator((start.size,) * 2, lambda v: averaged(sites * drawn(v)) + _RIDGE * v)

@@ -13,7 +13,7 @@ from pnp_sv.calibration.points.sources import (
     measured,
     separate,
 )
-from pnp_sv.calibration.stamps import centroids, crest, fwhm
+from pnp_sv.calibration.stamps import centroids, fwhm, peak_region
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.nodes import hats
 from pnp_sv.sensor import noise_of
@@ -87,13 +87,13 @@ class Stack(Plane):
         smoothed, grain, basins = separate(above, self.deviation / 2)
         sources = []
         for label, box in enumerate(ndimage.find_objects(basins), 1):
-            footprint = crest(np.where(basins[box] == label, smoothed[box], 0), 0.2) > 0
+            footprint = peak_region(np.where(basins[box] == label, smoothed[box], 0), 0.2) > 0
             part = np.s_[:, *box]
             column = ndimage.gaussian_filter(light[part], 0.7) * footprint
             if column.max() < 2 * self.deviation:  # That is 8 σ of the smoothed noise.
                 continue
-            top = crest(column, 0.5)
-            corner, core = (0, box[0].start, box[1].start), crest(column, 0.3) > 0
+            top = peak_region(column, 0.5)
+            corner, core = (0, box[0].start, box[1].start), peak_region(column, 0.3) > 0
             place = centroids(top[None])[0] + np.array(top.shape) // 2 + corner
             source, where = Source(index, place, float(column.max())), np.argwhere(core)
             source.widths = fwhm(column)

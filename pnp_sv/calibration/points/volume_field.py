@@ -10,17 +10,16 @@ import numpy as np
 from scipy import fft, ndimage
 
 from pnp_sv.calibration.points.bead import without_bead
+from pnp_sv.calibration.points.measurements import MODEL_FLOOR, Stamps
 from pnp_sv.calibration.smooth_field import FOLDS, Hull, fit_stage
 from pnp_sv.calibration.stamps import (
-    MODEL_FLOOR,
-    Stamps,
     centroids,
-    crest,
+    crop_centre,
     energy,
-    middle,
-    nearest_positive,
-    shifted,
-    smoothed,
+    fourier_shift,
+    gaussian_blur,
+    nearest_non_negative,
+    peak_region,
 )
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.nodes import corner_to_corner, grid_positions, nodes_at
@@ -93,8 +92,10 @@ class VolumeField:
             variance = shares**2 @ self.cores.variance
             psf = _in_band(_denoised(psf, 2 * variance) * self.support, variance * np.prod(core))
             psf = without_bead(psf[None], diameter, rounds=10)
-            top = crest(smoothed(middle(psf, core), 0.7)[0], 0.5)
-            found.append(nearest_positive(shifted(psf / psf.sum(), -centroids(top[None]))))
+            top = peak_region(gaussian_blur(crop_centre(psf, core), 0.7)[0], 0.5)
+            found.append(
+                nearest_non_negative(fourier_shift(psf / psf.sum(), -centroids(top[None])))
+            )
         return np.concatenate(found)
 
     def _shares(self, places: np.ndarray) -> np.ndarray:
@@ -138,7 +139,7 @@ def _support(mean: np.ndarray) -> np.ndarray:
     """
     broad = ndimage.gaussian_filter(mean, (1, 3, 3))
     rough = np.sqrt(np.mean(np.append(broad[broad < 0], 0) ** 2))
-    return crest(broad, np.clip(3 * rough / broad.max(), 1e-6, 0.1)) > 0
+    return peak_region(broad, np.clip(3 * rough / broad.max(), 1e-6, 0.1)) > 0
 
 
 def _denoised(psf: np.ndarray, most: float) -> np.ndarray:
@@ -150,7 +151,7 @@ def _denoised(psf: np.ndarray, most: float) -> np.ndarray:
     """
 
     def bands(planes: np.ndarray) -> np.ndarray:
-        levels = [planes, *(smoothed(planes, width) for width in (1, 2, 4, 8)), 0 * planes]
+        levels = [planes, *(gaussian_blur(planes, width) for width in (1, 2, 4, 8)), 0 * planes]
         return -np.diff(levels, axis=0)
 
     point = np.zeros((1, 65, 65))
