@@ -1,4 +1,4 @@
-"""What any optics hand to an operator."""
+"""The interface by which a lens or a microscope gives its PSFs to an operator."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,7 +9,13 @@ from torch import Tensor
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PSFField:
-    """PSFs at ``positions`` in a frame, with a ``report`` that fits JSON."""
+    """PSFs sampled at several places in a frame.
+
+    Attributes:
+        positions: ``(n, axes)`` pixel coordinates, one row for each PSF.
+        report: The optics' settings, as JSON values. The operator saves them.
+        voxel_size: In micrometres, if the optics know it.
+    """
 
     psfs: Tensor
     positions: np.ndarray
@@ -18,6 +24,8 @@ class PSFField:
 
 
 class Optics(Protocol):
+    """An optical system that `ShiftVaryingBlur.from_lens` accepts."""
+
     def psf_field(
         self,
         shape: tuple[int, ...],
@@ -26,4 +34,4 @@ class Optics(Protocol):
         size: Any = None,
         centred: bool = False,
     ) -> PSFField:
-        """The PSFs of a frame of this ``shape``. The optics choose what is None."""
+        """The PSFs of a frame of this ``shape``, with a default for each setting that is None."""

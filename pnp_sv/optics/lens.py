@@ -1,4 +1,4 @@
-"""From a wavefront to the light that each pixel collects."""
+"""The PSF of a lens from its wavefront error, by Fraunhofer diffraction."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,8 +12,12 @@ from torch import Tensor
 
 from pnp_sv.optics.field import PSFField
 
-_LARGEST_PSF = 1025
-_THESIS_SAMPLES, _MOST_SAMPLES = 256, 2**14
+# These two limits bound the time and the memory of one PSF.
+_MAX_PSF_SIZE = 1025
+_MAX_PUPIL_SAMPLES = 2**14
+_THESIS_FFT_SIZE = 256
+# Rays are traced through a square grid with this many intervals across the pupil.
+_RAY_INTERVALS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,48 +66,55 @@ class Lens(ABC):
         shift: tuple[float, float] = (0.0, 0.0),
         centred: bool = False,
     ) -> Tensor:
-        """The ``(size, size)`` image of a point. Its sum is the share of the light in the box.
+        """The ``(size, size)`` image of a point. Its sum is the fraction of the light in the box.
 
         ``shift`` moves the point from the box's centre, by rows and columns. ``centred`` puts
         the centroid there instead of the ideal point, as a calibration would.
         """
         size = self.psf_size(field) if size is None else size
-        if not 1 <= size <= _LARGEST_PSF:
-            raise ValueError(f"got a PSF of {size} pixels; the limit is {_LARGEST_PSF}")
-        moved = torch.tensor(shift, dtype=torch.float64) - (
-            self._rays(field).mean(0) if centred else 0
-        )
-        if self.sampling == "thesis":
-            if size > _THESIS_SAMPLES:
-                raise ValueError(f"got size={size}; the thesis's sampling ends at 256 pixels")
-            step = 2 * self.resolution / _THESIS_SAMPLES
-            axis = step * (torch.arange(_THESIS_SAMPLES).double() - _THESIS_SAMPLES // 2)
-            aperture = (torch.hypot(axis[:, None], axis) <= 1).double()
-            order = 1
-        else:
-            # A sampled pupil gives a periodic image: keep its copies far from the box.
-            period = size + 2 * self.spot_radius(field) + 64 * self.resolution
-            if not (period - size) / self.resolution <= _MOST_SAMPLES:
-                raise ValueError(
-                    f"rays land up to {self.spot_radius(field):.3g} pixels from the ideal point, "
-                    "too far to sample the pupil; give the aberrations in waves"
-                )
-            count = math.ceil(max(period / self.resolution, 128))
-            step = 2 / count
-            axis = step * (torch.arange(count + 1).double() - count / 2)
-            aperture = ((1 - torch.hypot(axis[:, None], axis)) / step + 0.5).clamp(0, 1)
-            order = math.ceil(2 / self.resolution) + 1
+        if not 1 <= size <= _MAX_PSF_SIZE:
+            raise ValueError(f"got a PSF of {size} pixels; the limit is {_MAX_PSF_SIZE}")
+        offset = torch.tensor(shift, dtype=torch.float64)
+        if centred:
+            offset = offset - self._trace_rays(field).mean(0)
+        axis, step, aperture = self._sample_pupil(field, size)
         phase = 2 * math.pi * self.wavefront(field, axis[:, None], axis[None])
-        phase = phase - math.pi / self.resolution * (moved[0] * axis[:, None] + moved[1] * axis)
-        pupil = torch.polar(aperture, phase)
+        tilt = math.pi / self.resolution * (offset[0] * axis[:, None] + offset[1] * axis)
+        pupil = torch.polar(aperture, phase - tilt)
 
-        # A Fourier transform by matrices, evaluated at each pixel's Gauss-Legendre points.
+        # A matrix Fourier transform gives the amplitude at each pixel's Gauss-Legendre points.
+        order = 1 if self.sampling == "thesis" else math.ceil(2 / self.resolution) + 1
         nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(order))
         points = (torch.arange(size)[:, None] - size // 2 + nodes / 2).flatten()
         transform = torch.exp(1j * math.pi / self.resolution * points[:, None] * axis)
         intensity = torch.view_as_real(transform @ pupil @ transform.T).square().sum(-1)
         pixels = weights @ (intensity.view(size, order, size, order) @ weights) / 4
+        # By Parseval's theorem, this scale gives the whole image plane a sum of 1.
         return pixels * (step / (2 * self.resolution)) ** 2 / aperture.square().sum()
+
+    def _sample_pupil(self, field: tuple[float, float], size: int) -> tuple[Tensor, float, Tensor]:
+        """The pupil grid's coordinates along one axis, their step, and the aperture on the grid."""
+        if self.sampling == "thesis":
+            if size > _THESIS_FFT_SIZE:
+                raise ValueError(f"got size={size}; the thesis's sampling ends at 256 pixels")
+            step = 2 * self.resolution / _THESIS_FFT_SIZE
+            axis = step * (torch.arange(_THESIS_FFT_SIZE).double() - _THESIS_FFT_SIZE // 2)
+            return axis, step, (torch.hypot(axis[:, None], axis) <= 1).double()
+
+        # A sampled pupil gives a periodic image. The period keeps the copies' rays, and 64 of
+        # their diffraction rings, away from the box.
+        period = size + 2 * self.spot_radius(field) + 64 * self.resolution
+        if not (period - size) / self.resolution <= _MAX_PUPIL_SAMPLES:
+            raise ValueError(
+                f"rays land up to {self.spot_radius(field):.3g} pixels from the ideal point, "
+                "too far to sample the pupil; give the aberrations in waves"
+            )
+        count = math.ceil(max(period / self.resolution, 128))
+        step = 2 / count
+        axis = step * (torch.arange(count + 1).double() - count / 2)
+        # The rim is anti-aliased over one sample.
+        aperture = ((1 - torch.hypot(axis[:, None], axis)) / step + 0.5).clamp(0, 1)
+        return axis, step, aperture
 
     def psf_field(
         self,
@@ -121,30 +132,31 @@ class Lens(ABC):
             raise ValueError(f"got grid={grid}; give the numbers of rows and columns of PSFs")
         if np.ndim(size):
             raise ValueError(f"got psf_size={size}; a lens's PSFs are square, so give one number")
-        half = (np.array(shape) - 1) / 2
-        knots = (
-            np.linspace(0, 2 * h, n) if n > 1 else [h] for h, n in zip(half, grid, strict=True)
-        )
+        centre = (np.array(shape) - 1) / 2
+        knots = [
+            np.linspace(0, 2 * middle, count) if count > 1 else [middle]
+            for middle, count in zip(centre, grid, strict=True)
+        ]
         positions = np.array(list(product(*knots)))
-        fields = (positions - half) / (np.hypot(*half) or 1)
+        field_points = (positions - centre) / (np.hypot(*centre) or 1)
         if size is None:
-            widest = max(fields, key=lambda field: self.spot_radius(tuple(field)))
-            size = self.psf_size(tuple(widest))
-        psfs = torch.stack([self.psf(tuple(field), size, centred=centred) for field in fields])
-        return PSFField(psfs=psfs, positions=positions, report=self._report(fields, centred))
+            size = self.psf_size(max(map(tuple, field_points), key=self.spot_radius))
+        psfs = torch.stack([self.psf(tuple(at), size, centred=centred) for at in field_points])
+        return PSFField(psfs=psfs, positions=positions, report=self._report(field_points, centred))
 
-    def _report(self, fields: np.ndarray, centred: bool) -> dict[str, Any]:
-        """What an operator keeps of this lens."""
+    def _report(self, field_points: np.ndarray, centred: bool) -> dict[str, Any]:
+        """The entries that describe this lens in an operator's report."""
         return {}
 
     def rays(self, field: tuple[float, float] = (0.0, 0.0)) -> np.ndarray:
-        """Where rays from all over the pupil land: ``(n, 2)`` pixels from the ideal point."""
-        return self._rays(field).detach().numpy()
+        """The spot diagram: ``(n, 2)`` offsets of rays from the ideal point, in pixels."""
+        return self._trace_rays(field).detach().numpy()
 
-    def _rays(self, field: tuple[float, float]) -> Tensor:
-        axis = torch.linspace(-1, 1, 65, dtype=torch.float64)
+    def _trace_rays(self, field: tuple[float, float]) -> Tensor:
+        """The spot diagram as a tensor, which carries the wavefront's gradient."""
+        axis = torch.linspace(-1, 1, _RAY_INTERVALS + 1, dtype=torch.float64)
         error = self.wavefront(field, axis[:, None], axis[None])
-        slopes = torch.stack(torch.gradient(error, spacing=1 / 32, edge_order=2), -1)
+        slopes = torch.stack(torch.gradient(error, spacing=2 / _RAY_INTERVALS, edge_order=2), -1)
         return -2 * self.resolution * slopes[torch.hypot(axis[:, None], axis) <= 1]
 
     def spot_radius(self, field: tuple[float, float] = (0.0, 0.0)) -> float:
@@ -152,13 +164,13 @@ class Lens(ABC):
         return float(np.hypot(*self.rays(field).T).max())
 
     def psf_size(self, field: tuple[float, float] = (0.0, 0.0), energy: float = 0.98) -> int:
-        """The smallest odd box that holds ``energy`` of the light."""
+        """The side of the smallest odd box that holds the fraction ``energy`` of the light."""
         if not 0 < energy < 1:
             raise ValueError(f"got energy={energy}; give a share between 0 and 1")
         # Beyond the rays, diffraction leaves 2λN / (π² r) of the light outside radius r.
         half = math.ceil(self.spot_radius(field) + 0.25 * self.resolution / (1 - energy))
         if self.sampling == "thesis":
-            half = min(half, _THESIS_SAMPLES // 2 - 1)
+            half = min(half, _THESIS_FFT_SIZE // 2 - 1)
         psf = self.psf(field, 2 * half + 1).detach().numpy()
         distance = abs(np.indices(psf.shape) - half).max(0)
         enclosed = np.bincount(distance.ravel(), psf.ravel()).cumsum()

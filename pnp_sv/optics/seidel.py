@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -23,7 +23,7 @@ class SeidelLens(Lens):
     Here h is the field height, ρ the pupil radius and x the pupil coordinate towards the field
     point. Positive coma and distortion move light towards the axis.
 
-    A coefficient may be a tensor of no axes, and the PSFs then carry its gradient.
+    A coefficient may be a scalar tensor, and the PSFs then carry its gradient.
     """
 
     defocus: float = 0.0
@@ -48,17 +48,17 @@ class SeidelLens(Lens):
         return replace(lens, **changes)
 
     def scaled(self, factor: float) -> Self:
-        """The same lens with every coefficient multiplied by ``factor``."""
+        """A copy of this lens with every coefficient multiplied by ``factor``."""
         return replace(self, **{name: factor * getattr(self, name) for name in COEFFICIENTS})
 
-    def _report(self, fields: np.ndarray, centred: bool) -> dict[str, Any]:
-        report = {
-            "lens": {k: without_gradient(v) for k, v in vars(self).items()},
-            "fields": fields.tolist(),
-            "centred": centred,
-        }
+    def _report(self, field_points: np.ndarray, centred: bool) -> dict[str, Any]:
         # A subclass has terms that the six coefficients do not describe.
-        return json.loads(json.dumps(report, default=float)) if type(self) is SeidelLens else {}
+        if type(self) is not SeidelLens:
+            return {}
+        settings = {f.name: without_gradient(getattr(self, f.name)) for f in fields(self)}
+        report = {"lens": settings, "fields": field_points.tolist(), "centred": centred}
+        # The round trip turns NumPy's scalars into Python's.
+        return json.loads(json.dumps(report, default=float))
 
     def wavefront(self, field: tuple[float, float], rows: Tensor, cols: Tensor) -> Tensor:
         h2 = field[0] ** 2 + field[1] ** 2

@@ -37,25 +37,31 @@ class ZernikeLens(Lens):
         """Random terms from defocus to fourth order, of about ``rms`` waves over the field."""
         rng = np.random.default_rng(seed)
         orders = [(n, m) for n in (2, 3, 4) for m in range(-n, n + 1, 2)]
-        power = np.indices((degree + 1,) * 2).sum(0)
-        tables = np.stack([rng.normal(size=power.shape) * 1.5**power / n**2 for n, _ in orders])
-        tables *= power <= degree
+        powers = np.indices((degree + 1,) * 2).sum(0)
+        # As a heuristic, higher pupil orders are weaker, and higher field powers stronger.
+        tables = np.stack([rng.normal(size=powers.shape) * 1.5**powers / n**2 for n, _ in orders])
+        tables *= powers <= degree
+        # The rms is measured over a square frame, whose corners are at field height 1.
         axis = np.linspace(-(0.5**0.5), 0.5**0.5, 9)
-        values = np.polynomial.polynomial.polygrid2d(axis, axis, np.moveaxis(tables, 0, -1))
-        tables *= rms / np.sqrt(np.square(values).sum(0).mean())
+        coefficients = np.polynomial.polynomial.polygrid2d(axis, axis, np.moveaxis(tables, 0, -1))
+        tables *= rms / np.sqrt(np.square(coefficients).sum(0).mean())
         return cls(terms=dict(zip(orders, tables.tolist(), strict=True)), **optics)
 
     def wavefront(self, field: tuple[float, float], rows: Tensor, cols: Tensor) -> Tensor:
-        place = cols.numpy() + 1j * rows.numpy()
-        total = torch.zeros(place.shape, dtype=torch.float64)
+        pupil = cols.numpy() + 1j * rows.numpy()
+        error = torch.zeros(pupil.shape, dtype=torch.float64)
         for (n, m), polynomial in self.terms.items():
-            radial = eval_jacobi((n - abs(m)) // 2, 0, abs(m), 2 * abs(place) ** 2 - 1)
-            angular = (place ** abs(m)).imag if m < 0 else (place**m).real
-            table = torch.as_tensor(polynomial, dtype=total.dtype)
-            u, v = (
-                float(p) ** torch.arange(k).double()
-                for p, k in zip(field, table.shape, strict=True)
-            )
-            mode = torch.from_numpy(np.sqrt((n + 1) * (2 if m else 1)) * radial * angular)
-            total = total + u @ table @ v * mode
-        return total
+            table = torch.as_tensor(polynomial, dtype=error.dtype)
+            u_powers = float(field[0]) ** torch.arange(table.shape[0]).double()
+            v_powers = float(field[1]) ** torch.arange(table.shape[1]).double()
+            coefficient = u_powers @ table @ v_powers
+            error = error + coefficient * torch.from_numpy(_zernike(n, m, pupil))
+        return error
+
+
+def _zernike(n: int, m: int, pupil: np.ndarray) -> np.ndarray:
+    """Zₙᵐ, of unit rms, at the complex ``pupil`` points ρ exp(iθ)."""
+    # The radial polynomial is ρ^|m| times a Jacobi polynomial. That power is in ``angular``.
+    radial = eval_jacobi((n - abs(m)) // 2, 0, abs(m), 2 * abs(pupil) ** 2 - 1)
+    angular = (pupil ** abs(m)).imag if m < 0 else (pupil**m).real
+    return np.sqrt((n + 1) * (2 if m else 1)) * radial * angular
