@@ -112,10 +112,10 @@ def test_psfs_far_wider_than_the_spacing_of_their_nodes_are_learned(noise, limit
 
 def test_pairs_that_are_streamed_in_small_batches_give_the_same_operator(monkeypatch):
     sharp, blurred = pairs(lens())
-    whole = ps.learn_operator(sharp, blurred, 7)
-    monkeypatch.setattr("pnp_sv.calibration.pairs.stored._BATCH", 3 * 48**2)
-    monkeypatch.setattr("pnp_sv.calibration.pairs.stored._SAMPLE", 4 * 48**2)
-    monkeypatch.setattr("pnp_sv.calibration.pairs.least_squares._KEPT", 0)
+    in_memory = ps.learn_operator(sharp, blurred, 7)
+    monkeypatch.setattr("pnp_sv.calibration.pairs.image_pairs._BATCH_PIXELS", 3 * 48**2)
+    monkeypatch.setattr("pnp_sv.calibration.pairs.image_pairs._SUBSET_PIXELS", 4 * 48**2)
+    monkeypatch.setattr("pnp_sv.calibration.pairs.least_squares._CACHE_BYTES", 0)
     alive = weakref.WeakSet()
 
     def one_by_one(images):
@@ -126,7 +126,7 @@ def test_pairs_that_are_streamed_in_small_batches_give_the_same_operator(monkeyp
 
     streamed = ps.learn_operator(one_by_one(sharp), one_by_one(blurred), 7)
     assert streamed.report["pairs"] == 12
-    assert max(error(streamed, whole), error(streamed, lens())) < 1e-7
+    assert max(error(streamed, in_memory), error(streamed, lens())) < 1e-7
 
 
 def test_the_papers_recipe_learns_with_several_layers():

@@ -1,4 +1,7 @@
-"""The recipe of the neural operator paper: Adam on the measurement's squared error."""
+"""Train a neural operator as its paper does: Adam on the blurred images' squared error.
+
+Yismaw, Hegde and Asif, "Efficient Methods for Modeling Shift-Varying Operators".
+"""
 
 import time
 from collections.abc import Callable
@@ -9,19 +12,19 @@ from typing import Literal
 import numpy as np
 import torch
 
-from pnp_sv.calibration.pairs.stored import Pairs
+from pnp_sv.calibration.pairs.image_pairs import ImagePairs
 from pnp_sv.physics import ShiftVaryingNeuralOperator
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """What the paper leaves open. `docs/learning.md` has the search that chose the defaults.
+    """The settings that the paper leaves open. `docs/learning.md` has the search that chose them.
 
     Attributes:
-        kernel_rate: Adam's step for a tap, as a share of the taps' mean at the start.
-        map_rate: Its step for the maps, which start near 1.
+        kernel_rate: The kernels' learning rate, as a fraction of their mean tap at the start.
+        map_rate: The learning rate of the maps, which start near 1.
         start: ``"random"`` kernels add up to about a box blur, and ``"point"`` ones to no blur.
-        spread: The standard deviation of the first maps about 1, by which the terms differ.
+        spread: The standard deviation of the first maps about 1, which makes the terms differ.
         momentum: Adam's β₁.
         border: The weight of the pixels that light from outside the frame can reach.
     """
@@ -38,39 +41,53 @@ class Recipe:
 
     def fit(
         self,
-        pairs: Pairs,
+        pairs: ImagePairs,
         *,
         seconds: float,
         steps: int | None,
         seed: int,
         progress: Callable[[float], object] = lambda fraction: None,
     ) -> ShiftVaryingNeuralOperator:
-        """One pair a step, with rates that fall linearly over the ``steps``, or else the time."""
-        side, rng = pairs.margin.psf_shape[0], np.random.default_rng(seed)
-        sizes = {"rank": self.rank, "layers": self.layers, "downsample": self.downsample}
+        """Train on one random pair a step, for so many ``steps`` or else so many ``seconds``.
+
+        The learning rates fall linearly to zero over that span.
+        """
+        rng = np.random.default_rng(seed)
+        side = pairs.margin.psf_shape[0]
         physics = ShiftVaryingNeuralOperator.untrained(
-            pairs.margin.frame, psf_size=side, channels=pairs.sharp.shape[1], seed=seed, **sizes
+            pairs.margin.frame,
+            psf_size=side,
+            channels=pairs.sharp.shape[1],
+            seed=seed,
+            rank=self.rank,
+            layers=self.layers,
+            downsample=self.downsample,
         )
-        tap = float(physics.kernels.mean())
+        mean_tap = float(physics.kernels.mean())
         if self.start == "point":
-            physics.kernels.sub_(tap)[..., side // 2, side // 2] += 1 / self.rank
-        for maps in (physics.before, physics.after):
+            physics.kernels.sub_(mean_tap)
+            physics.kernels[..., side // 2, side // 2] += 1 / self.rank
+        for maps in physics.before, physics.after:
             maps.copy_(torch.from_numpy(rng.normal(1, self.spread, maps.shape)))
         physics.requires_grad_()
-        rates = {"kernels": self.kernel_rate * tap, "before": self.map_rate, "after": self.map_rate}
-        groups = [{"params": [getattr(physics, name)]} for name in rates]
+
+        groups = [{"params": [p]} for p in (physics.kernels, physics.before, physics.after)]
+        rates = self.kernel_rate * mean_tap, self.map_rate, self.map_rate
         optimiser = torch.optim.Adam(groups, betas=(self.momentum, 0.999))
-        inside = pairs.inside()
-        pairs = replace(pairs, weights=pairs.weights * (inside + self.border * (1 - inside)))
-        started = time.perf_counter()
+        interior = pairs.interior_mask()
+        pairs = replace(pairs, weights=pairs.weights * (interior + self.border * (1 - interior)))
+
+        start_time = time.perf_counter()
         for step in count():
-            if (spent := step / steps if steps else (time.perf_counter() - started) / seconds) >= 1:
+            fraction = step / steps if steps else (time.perf_counter() - start_time) / seconds
+            if fraction >= 1:
                 break
-            for group, rate in zip(optimiser.param_groups, rates.values(), strict=True):
-                group["lr"] = rate * (1 - spent)
-            pair = pairs[int(rng.integers(len(pairs))) :][:1]
+            for group, rate in zip(optimiser.param_groups, rates, strict=True):
+                group["lr"] = rate * (1 - fraction)
+            index = int(rng.integers(len(pairs)))
+            pair = pairs[index : index + 1]
             optimiser.zero_grad()
-            pair.error(physics.A(pair.sharp[pair.chosen]), 0).backward()
+            pair.mse(physics.A(pair.sharp[pair.indices]), offset=0).backward()
             optimiser.step()
-            progress(spent)
+            progress(fraction)
         return physics.requires_grad_(False)
