@@ -19,8 +19,8 @@ from tests.helpers import gaussian, photo
 @pytest.fixture
 def limited(tmp_path, monkeypatch):
     """A machine of 64 cores, on which a function lays out the control groups."""
-    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(resources, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(resources, "_CGROUP_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
@@ -72,12 +72,12 @@ def test_without_memory_blocks_get_smaller_and_a_batch_goes_on(run, monkeypatch,
     def prior(x, sigma):
         return fail() if x.shape[-2] > 40 or x.shape[-1] > 300 else x
 
-    monkeypatch.setitem(ps.denoisers.registry.TRAINING_FREE, "own", prior)
+    monkeypatch.setitem(ps.denoisers.registry.TRAINING_FREE, "failing", prior)
     ps.write_image("in/a.tif", photo(400)[:44, :44])
     ps.write_image("in/b.tif", photo(400)[:24])
-    options = "--fwhm", 2, "--denoiser", "own", "--iterations", 1
-    said = run("deblur", "in", *options, "-o", "out", refused="no memory for the smallest").output
-    assert "ran out of memory; going on in" in said
+    options = "--fwhm", 2, "--denoiser", "failing", "--iterations", 1
+    output = run("deblur", "in", *options, "-o", "out", refused="no memory for the smallest").output
+    assert "ran out of memory; going on in" in output
     assert [path.name for path in Path("out").glob("*.tif")] == ["b.tif"]
 
 

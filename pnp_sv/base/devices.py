@@ -1,4 +1,4 @@
-"""Where to compute."""
+"""Choosing the device to compute on, and creating tensors there."""
 
 import os
 from typing import Any
@@ -9,9 +9,10 @@ from torch import Tensor
 
 
 def pick_device(name: torch.device | str) -> torch.device:
-    """``"auto"`` is CUDA if there is one, and otherwise the CPU.
+    """Return the named device, after checking that it works.
 
-    Under ``torchrun``, each process on a machine takes a GPU of its own.
+    ``"auto"`` means CUDA if it is available, and otherwise the CPU. Under ``torchrun``, each
+    process on a machine takes a different GPU.
     """
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -20,30 +21,35 @@ def pick_device(name: torch.device | str) -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0].partition(". ")[0]
+        first_line = str(error).partition("\n")[0]
+        reason = first_line.partition(". ")[0]
         raise ValueError(f"cannot use the device {name!r} ({reason}); try auto or cpu") from error
 
 
 def has_double(device: torch.device) -> bool:
-    """Whether the device can hold float64, which Apple's GPUs cannot."""
+    """Whether the device supports float64, which Apple's GPUs do not."""
     return device.type != "mps"
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether it computes in bfloat16 itself. Emulation is slower than single precision."""
+    """Whether the device has bfloat16 in hardware. Emulating it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def tensor_like(values: Any, like: Tensor) -> Tensor:
-    """``values`` with the dtype and the device of ``like``, without waiting for a GPU."""
+    """Convert ``values`` to the dtype and the device of ``like``, without waiting for a GPU."""
     return torch.as_tensor(values, dtype=like.dtype).to(like.device, non_blocking=like.is_cuda)
 
 
 def white_noise(rng: np.random.Generator, like: Tensor) -> Tensor:
-    """White noise of σ = 1. A GPU draws its own, since the CPU could not keep up."""
+    """Draw standard normal noise with the shape, the dtype and the device of ``like``.
+
+    On CUDA, ``rng`` only seeds the GPU's generator, because the CPU could not draw fast enough.
+    """
     if not like.is_cuda:
         return torch.from_numpy(rng.standard_normal(like.shape, dtype=np.float32)).to(like)
-    generator = torch.Generator(like.device).manual_seed(int(rng.integers(2**63)))
+    seed = int(rng.integers(2**63))
+    generator = torch.Generator(like.device).manual_seed(seed)
     return like.new_empty(like.shape).normal_(generator=generator)

@@ -1,4 +1,4 @@
-"""What lets one piece of code run on plain numbers, and on tensors that carry gradients."""
+"""Helpers that let the same code run on plain numbers and on tensors that carry gradients."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -9,50 +9,63 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-#: A float or, where it depends on something that wants gradients, a tensor of no axes.
+#: A float, or a 0-dimensional tensor if the number depends on something that needs gradients.
 Scalar: TypeAlias = Any
 
 
 def wants_gradient(value: Any) -> bool:
+    """Whether ``value`` is a tensor whose operations autograd is recording."""
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
-def scalar(value: Any) -> Scalar:
+def as_scalar(value: Any) -> Scalar:
+    """Convert ``value`` to a float, unless that would lose a gradient."""
     return value if wants_gradient(value) else float(without_gradient(value))
 
 
 def without_gradient(value: Any) -> Any:
-    """A setting, or a list of them, without gradients."""
+    """Convert a one-element tensor, or each one in a list, to a number. Other values pass."""
     if isinstance(value, list):
-        return list(map(without_gradient, value))
+        return [without_gradient(entry) for entry in value]
     return value.item() if isinstance(value, Tensor) else value
 
 
 def gradient_carrier(tensor: Tensor) -> Tensor:
-    """Zero, with the gradient of ``tensor``. Added to a value from NumPy, it lends it that."""
+    """Return zeros that have the gradient of ``tensor``.
+
+    Adding them to a value that was computed in NumPy gives it that gradient, and leaves the value
+    unchanged.
+    """
     return tensor - tensor.detach()
 
 
-def overwritable(tensor: Tensor) -> Tensor:
-    """``tensor`` to overwrite: a copy, if a backward pass may need it."""
+def safe_to_overwrite(tensor: Tensor) -> Tensor:
+    """Return ``tensor`` for an in-place operation, or a copy if a backward pass may need it."""
     return tensor.clone() if tensor.requires_grad else tensor
 
 
 def piecewise_linear(x: Scalar, knots: Sequence[float], values: Sequence[float]) -> Scalar:
-    """As ``numpy.interp``."""
-    pieces = zip(pairwise(knots), np.diff(values).tolist(), strict=True)
-    return values[0] + sum(rise * min(max((x - a) / (b - a), 0), 1) for (a, b), rise in pieces)
+    """Interpolate ``values`` at ``x`` as ``numpy.interp`` does, but keep the gradient of ``x``."""
+
+    def fraction_passed(start: float, end: float) -> Scalar:
+        return min(max((x - start) / (end - start), 0), 1)
+
+    segments = zip(pairwise(knots), np.diff(values).tolist(), strict=True)
+    return values[0] + sum(rise * fraction_passed(*ends) for ends, rise in segments)
 
 
-def recomputed(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call ``function``, and keep only its arguments: a backward pass calls it again."""
+def call_checkpointed(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call ``function`` with gradient checkpointing, if any argument needs a gradient.
+
+    Only the arguments are kept in memory, and the backward pass calls the function again.
+    """
     if any(map(wants_gradient, arguments)):
         return checkpoint(function, *arguments, use_reentrant=False)
     return function(*arguments)
 
 
 def refuse_gradient(x: Tensor) -> None:
-    """For a prior that would pass on no gradient, or only a part of it."""
+    """Raise an error if ``x`` needs a gradient. A prior that is not differentiable calls this."""
     if wants_gradient(x):
         raise ValueError(
             "the prior passes no gradient; use a network, tv or a function in torch, or else "
@@ -60,17 +73,27 @@ def refuse_gradient(x: Tensor) -> None:
         )
 
 
-def self_adjoint(symmetric: Callable[[np.ndarray], np.ndarray], image: Any) -> Any:
-    """A NumPy filter that is its own transpose, for an array or a tensor."""
-    return _Symmetric.apply(image, symmetric) if isinstance(image, Tensor) else symmetric(image)
+def apply_self_adjoint(numpy_filter: Callable[[np.ndarray], np.ndarray], image: Any) -> Any:
+    """Apply a linear NumPy filter to an array, or to a tensor with its gradient.
+
+    The filter must equal its transpose, because the backward pass applies it to the gradient.
+    """
+    if isinstance(image, Tensor):
+        return _SelfAdjointFilter.apply(image, numpy_filter)
+    return numpy_filter(image)
 
 
-class _Symmetric(torch.autograd.Function):
+class _SelfAdjointFilter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, symmetric: Callable[[np.ndarray], np.ndarray]) -> Tensor:
-        ctx.symmetric = symmetric
-        return torch.from_numpy(symmetric(x.detach().cpu().double().numpy())).to(x)
+    def forward(ctx: Any, x: Tensor, numpy_filter: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+        ctx.numpy_filter = numpy_filter
+        return torch.from_numpy(numpy_filter(x.detach().cpu().double().numpy())).to(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return self_adjoint(ctx.symmetric, gradient), None
+        return apply_self_adjoint(ctx.numpy_filter, gradient), None
+
+
+# TEMPORARY
+scalar, overwritable = as_scalar, safe_to_overwrite
+recomputed, self_adjoint = call_checkpointed, apply_self_adjoint
