@@ -14,19 +14,21 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+#: A rectangular part of an array, as one slice with a start and a stop for each axis.
 Box = tuple[slice, ...]
 
-# Arrays beyond this many bytes stay in a file.
+# Both sizes are heuristics: small beside a solver's memory, and large enough to read efficiently.
+#: An array of more bytes than this stays in a file.
 IN_MEMORY_BYTES = 2**25
-_PIECE_VALUES = 2**22
+_VALUES_PER_BOX = 2**22
 
 
 @dataclass(frozen=True, eq=False)
 class LazyArray(NDArrayOperatorsMixin):
-    """Values that are read when they are asked for. ``read`` takes one plain slice for each axis.
+    """A read-only array whose values are only read when they are needed.
 
-    Indexing with numbers and slices reads only that part. Anything else that a NumPy array does
-    reads the whole.
+    Indexing with integers and slices reads just that part. Any other NumPy operation reads the
+    whole array. ``read`` returns the values in a `Box`.
     """
 
     shape: tuple[int, ...]
@@ -54,34 +56,46 @@ class LazyArray(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(output, LazyArray) for output in options.get("out", ())):
             raise ValueError("values that are left in a file cannot change; use numpy.array first")
-        values = (value[...] if isinstance(value, LazyArray) else value for value in inputs)
-        return getattr(ufunc, method)(*values, **options)
+        arrays = (array[...] if isinstance(array, LazyArray) else array for array in inputs)
+        return getattr(ufunc, method)(*arrays, **options)
 
     def __getattr__(self, name: str) -> Any:
+        """Provide NumPy's other methods, such as ``max`` and ``reshape``, by reading everything."""
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
         return getattr(self[...], name)
 
     def __getitem__(self, key: Any) -> np.ndarray:
         key = key if isinstance(key, tuple) else (key,)
-        if not all(isinstance(k, int | np.integer | slice) or k is ... for k in key):
-            return self[...][key]
-        at = key.index(...) if ... in key else len(key)
-        key = key[:at] + (slice(None),) * (self.ndim - len(key) + (... in key)) + key[at + 1 :]
-        picks = [range(n)[k] for n, k in zip(self.shape, key, strict=True)]
-        spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
-        result = np.empty([len(span) for span in spans], self.dtype)
-        # Under a stride the values are thinned as they come, so that an overview needs little room.
-        stride = math.prod(abs(span.step) for span in spans)
-        for box in pieces(result.shape, values=2**62 if stride == 1 else _PIECE_VALUES // stride):
-            parts = [span[piece] for span, piece in zip(spans, box, strict=True)]
-            around = (slice(min(p[0], p[-1]), max(p[0], p[-1]) + 1) for p in parts)
-            result[box] = self.read(tuple(around))[*(slice(None, None, p.step) for p in parts)]
-        return result[*(slice(None) if isinstance(pick, range) else 0 for pick in picks)]
+        if not all(isinstance(entry, int | np.integer | slice) or entry is ... for entry in key):
+            return self[...][key]  # Fancy indexing and new axes are left to NumPy.
+        key = _expand_ellipsis(key, self.ndim)
+        # Indexing a range resolves negative indices, and checks the bounds.
+        selected = [range(length)[entry] for length, entry in zip(self.shape, key, strict=True)]
+        ranges = [one if isinstance(one, range) else range(one, one + 1) for one in selected]
+        drop_integer_axes = (slice(None) if isinstance(one, range) else 0 for one in selected)
+        return self._read_ranges(ranges)[*drop_integer_axes]
+
+    def _read_ranges(self, ranges: Sequence[range]) -> np.ndarray:
+        """Read the values at a range of indices along each axis, with any step."""
+        result = np.empty([len(indices) for indices in ranges], self.dtype)
+        # `read` takes no steps. A strided read therefore goes box by box, and thins out each one,
+        # so that an overview of a huge image needs little memory.
+        stride = math.prod(abs(indices.step) for indices in ranges)
+        max_values = result.size if stride == 1 else _VALUES_PER_BOX // stride
+        for box in chunk_boxes(result.shape, max_values=max_values):
+            parts = [indices[span] for indices, span in zip(ranges, box, strict=True)]
+            bounds = tuple(slice(min(p[0], p[-1]), max(p[0], p[-1]) + 1) for p in parts)
+            steps = tuple(slice(None, None, p.step) for p in parts)
+            result[box] = self.read(bounds)[steps]
+        return result
 
     def transpose(self, order: Sequence[int]) -> "LazyArray":
+        """Permute the axes, without reading anything."""
+
         def read(box: Box) -> np.ndarray:
-            return self.read(tuple(box[i] for i in np.argsort(order))).transpose(order)
+            source_box = tuple(box[i] for i in np.argsort(order))
+            return self.read(source_box).transpose(order)
 
         return LazyArray(tuple(self.shape[i] for i in order), self.dtype, read)
 
@@ -89,100 +103,136 @@ class LazyArray(NDArrayOperatorsMixin):
 Array = np.ndarray | LazyArray
 
 
-def with_last_axis(data: Array) -> Array:
-    """``data[..., None]``, without reading it."""
+def _expand_ellipsis(key: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
+    """Return an index with one entry for each axis, by adding whole slices as NumPy does."""
+    position = key.index(...) if ... in key else len(key)
+    before, after = key[:position], key[position + 1 :]
+    return before + (slice(None),) * (ndim - len(before) - len(after)) + after
+
+
+def lazy_append_axis(data: Array) -> Array:
+    """Return ``data[..., None]``, without reading anything."""
     if isinstance(data, np.ndarray):
         return data[..., None]
     return LazyArray((*data.shape, 1), data.dtype, lambda box: data.read(box[:-1])[..., None])
 
 
-def part(data: Array, index: Sequence[int]) -> Array:
-    """``data[index]``, without reading it."""
+def lazy_index(data: Array, index: Sequence[int]) -> Array:
+    """Return ``data[*index]``, without reading anything."""
     if isinstance(data, np.ndarray):
         return data[*index]
     return LazyArray(data.shape[len(index) :], data.dtype, lambda box: data[*index, *box])
 
 
-def flipped(data: Array, axis: int) -> Array:
+def lazy_flip(data: Array, axis: int) -> Array:
+    """Reverse ``data`` along ``axis``, without reading anything."""
     if isinstance(data, np.ndarray):
         return np.flip(data, axis)
 
     def read(box: Box) -> np.ndarray:
-        span = slice(data.shape[axis] - box[axis].stop, data.shape[axis] - box[axis].start)
-        return np.flip(data.read((*box[:axis], span, *box[axis + 1 :])), axis)
+        length = data.shape[axis]
+        mirrored = slice(length - box[axis].stop, length - box[axis].start)
+        return np.flip(data.read((*box[:axis], mirrored, *box[axis + 1 :])), axis)
 
     return LazyArray(data.shape, data.dtype, read)
 
 
-def mapped(data: Array, dtype: Any, function: Callable[[np.ndarray], Any]) -> LazyArray:
-    """A ``function`` of each value, which is worked out when it is asked for."""
+def lazy_map(data: Array, dtype: Any, function: Callable[[np.ndarray], Any]) -> LazyArray:
+    """Return an array that applies an elementwise ``function`` to ``data`` as it is read."""
     return LazyArray(data.shape, np.dtype(dtype), lambda box: function(np.asarray(data[box])))
 
 
-def by_frames(
-    shape: Sequence[int], dtype: Any, outer: int, frame: Callable[[tuple[int, ...]], np.ndarray]
+def lazy_from_frames(
+    shape: Sequence[int],
+    dtype: Any,
+    outer_ndim: int,
+    read_frame: Callable[[tuple[int, ...]], np.ndarray],
 ) -> LazyArray:
-    """For a reader that gives all the inner axes at once, for an index on the ``outer`` ones."""
-    latest, turn = lru_cache(1)(frame), threading.Lock()
+    """Return a lazy array over a reader that can only deliver whole frames.
+
+    ``read_frame`` takes an index into the first ``outer_ndim`` axes, and returns all the values
+    along the others. Only one thread calls it at a time, and the latest frame is kept.
+    """
+    cached_frame = lru_cache(1)(read_frame)
+    lock = threading.Lock()
 
     def read(box: Box) -> np.ndarray:
         result = np.empty(shape_of(box), dtype)
-        for at in np.ndindex(result.shape[:outer]):
-            with turn:
-                whole = latest(tuple(i + span.start for i, span in zip(at, box, strict=False)))
-                result[at] = whole.reshape(shape[outer:])[box[outer:]]
+        for index in np.ndindex(result.shape[:outer_ndim]):
+            file_index = tuple(i + span.start for i, span in zip(index, box, strict=False))
+            with lock:
+                frame = cached_frame(file_index).reshape(shape[outer_ndim:])
+                result[index] = frame[box[outer_ndim:]]
         return result
 
     return LazyArray(tuple(shape), np.dtype(dtype), read)
 
 
-def loaded_if_small(data: Array) -> Array:
+def load_if_small(data: Array) -> Array:
+    """Read a lazy array into memory if it has at most `IN_MEMORY_BYTES`."""
     return data[...] if isinstance(data, LazyArray) and data.nbytes <= IN_MEMORY_BYTES else data
 
 
-def stored(data: Array) -> np.ndarray:
-    """``data`` as a NumPy array, for a library that needs one."""
+def to_numpy(data: Array) -> np.ndarray:
+    """Return ``data`` as a NumPy array, which a temporary file backs if it is large."""
     if isinstance(data, np.ndarray):
         return data
-    result = scratch(data.shape, data.dtype)
-    for box in pieces(data.shape):
+    result = scratch_array(data.shape, data.dtype)
+    for box in chunk_boxes(data.shape):
         result[box] = data[box]
     return result
 
 
-def scratch(shape: Sequence[int], dtype: Any, folder: Path | None = None) -> np.ndarray:
-    """An array to fill. A large one is backed by a temporary file, by default in ``TMPDIR``."""
-    if (size := math.prod(shape) * np.dtype(dtype).itemsize) <= IN_MEMORY_BYTES:
+def scratch_array(shape: Sequence[int], dtype: Any, folder: Path | None = None) -> np.ndarray:
+    """Return zeros. A large array is backed by a temporary file in ``folder``, or in ``TMPDIR``."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    if nbytes <= IN_MEMORY_BYTES:
         return np.zeros(shape, dtype)
     try:
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
-            if hasattr(os, "posix_fallocate"):  # A full disk is then an error, not a crash.
-                os.posix_fallocate(file.fileno(), 0, size)
+            if hasattr(os, "posix_fallocate"):
+                # Reserving the space makes a full disk an error here, and not a crash later.
+                os.posix_fallocate(file.fileno(), 0, nbytes)
             return np.memmap(file, dtype, "w+", shape=tuple(shape))
     except OSError as error:
         place = folder or f"{tempfile.gettempdir()}, which TMPDIR chooses"
-        message = f"cannot keep {size / 1e6:.0f} MB in {place}: {error.strerror}"
+        message = f"cannot keep {nbytes / 1e6:.0f} MB in {place}: {error.strerror}"
         raise OSError(message) from error
 
 
 def write_values(data: Array, file: IO[bytes]) -> None:
-    """The bare values, in C order."""
-    for box in pieces(data.shape):
+    """Write the raw bytes of ``data`` in C order, one box at a time."""
+    for box in chunk_boxes(data.shape):
         file.write(np.ascontiguousarray(data[box]).data)
 
 
-def pieces(
-    shape: Sequence[int], chunks: Sequence[int] | None = None, values: int | None = None
+def chunk_boxes(
+    shape: Sequence[int], chunks: Sequence[int] | None = None, max_values: int | None = None
 ) -> Iterator[Box]:
-    """Boxes of whole ``chunks`` and a few million ``values``, which cover ``shape`` in C order."""
-    steps, values = list(chunks or [1] * len(shape)), _PIECE_VALUES if values is None else values
+    """Iterate over boxes that cover an array of ``shape`` in C order.
+
+    Each box consists of whole ``chunks``, by default of single values. It has as many as fit into
+    ``max_values``, by default a few million, but at least one.
+    """
+    if max_values is None:
+        max_values = _VALUES_PER_BOX
+    box_shape = list(chunks or [1] * len(shape))
     for axis in reversed(range(len(shape))):
-        steps[axis] = max(min(steps[axis] * max(values // math.prod(steps), 1), shape[axis]), 1)
-    sides = zip(shape, steps, strict=True)
-    return product(*([slice(i, min(i + step, n)) for i in range(0, n, step)] for n, step in sides))
+        repeats = max(max_values // math.prod(box_shape), 1)
+        box_shape[axis] = max(min(box_shape[axis] * repeats, shape[axis]), 1)
+    spans = (
+        [slice(start, min(start + step, length)) for start in range(0, length, step)]
+        for length, step in zip(shape, box_shape, strict=True)
+    )
+    return product(*spans)
 
 
 def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(span.stop - span.start for span in box)
+
+
+# TEMPORARY
+loaded_if_small, mapped, part = load_if_small, lazy_map, lazy_index
+pieces, scratch = chunk_boxes, scratch_array

@@ -1,4 +1,4 @@
-"""The words of the OME schema for how a specimen was imaged. ZEISS's files use them too."""
+"""The OME schema's words for how a specimen was imaged, which ZEISS's files use too."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,8 @@ import numpy as np
 #: The mode of a bright-field, phase-contrast or DIC channel, which does not show fluorescence.
 TRANSMITTED = "transmitted light"
 
-# Our name for each of OME's acquisition modes. None is for those that leave the optics open.
+# This maps OME's AcquisitionMode to `Metadata.modes`. A mode that does not imply any particular
+# optics maps to None.
 _MODES = {
     "WideField": "wide-field",
     "LaserScanningConfocalMicroscopy": "confocal",
@@ -25,35 +26,57 @@ _MODES = {
     **dict.fromkeys(["FluorescenceLifetime", "FluorescenceCorrelationSpectroscopy", "FSM", "LCM"]),
     **dict.fromkeys(["SingleMoleculeImaging", "SpectralImaging", "Other", ""]),
 }
-_CONTRASTS = {"Brightfield", "Phase", "DIC", "HoffmanModulation", "ObliqueIllumination"}
-_CONTRASTS |= {"PolarizedLight", "Darkfield"}
-# The refractive index of each immersion. That of glycerol is for its usual mixture with water.
-_INDICES = {"Air": 1.0, "Water": 1.333, "WaterDipping": 1.333, "Silicone": 1.406}
-_INDICES |= {"Glycerol": 1.46, "Oil": 1.518}
+_TRANSMITTED_CONTRAST_METHODS = {
+    "Brightfield",
+    "Darkfield",
+    "DIC",
+    "HoffmanModulation",
+    "ObliqueIllumination",
+    "Phase",
+    "PolarizedLight",
+}
+_REFRACTIVE_INDICES = {
+    "Air": 1.0,
+    "Water": 1.333,
+    "WaterDipping": 1.333,
+    "Silicone": 1.406,
+    "Glycerol": 1.46,  # Immersion glycerol is usually mixed with water.
+    "Oil": 1.518,
+}
 
 
-def mode_of(acquisition: str | None, contrast: str | None, illumination: str | None) -> str | None:
-    """A channel's mode, from its ``AcquisitionMode``, ``ContrastMethod`` and ``IlluminationType``.
+def mode_from_ome(
+    acquisition: str | None, contrast: str | None, illumination: str | None
+) -> str | None:
+    """Return the mode for OME's ``AcquisitionMode``, ``ContrastMethod`` and ``IlluminationType``.
 
-    A mode that the schema does not have keeps the file's word for it.
+    An acquisition mode that is not in the schema is returned as the file spells it.
     """
-    if contrast in _CONTRASTS or (illumination == "Transmitted" and contrast != "Fluorescence"):
+    is_lit_from_behind = illumination == "Transmitted" and contrast != "Fluorescence"
+    if contrast in _TRANSMITTED_CONTRAST_METHODS or is_lit_from_behind:
         return TRANSMITTED
     mode = _MODES.get(acquisition or "", acquisition)
-    return "two-photon" if illumination == "NonLinear" and mode in (None, "confocal") else mode
+    if illumination == "NonLinear" and mode in (None, "confocal"):
+        return "two-photon"
+    return mode
 
 
-def acquisition_mode(mode: str | None) -> str | None:
-    """OME's ``AcquisitionMode`` for one of our modes."""
-    return mode and next((word for word, name in _MODES.items() if name == mode), "Other")
+def mode_to_ome(mode: str | None) -> str | None:
+    """Return OME's ``AcquisitionMode`` for an entry of `Metadata.modes`."""
+    return mode and next((ome_name for ome_name, name in _MODES.items() if name == mode), "Other")
 
 
-def immersion_index(*words: str | None) -> float | None:
-    """The index of the first of these media that is known."""
-    return next((_INDICES[word] for word in words if word in _INDICES), None)
+def immersion_index(*media: str | None) -> float | None:
+    """Return the refractive index of the first of these immersion media that is known."""
+    return next((_REFRACTIVE_INDICES[name] for name in media if name in _REFRACTIVE_INDICES), None)
 
 
 def z_direction(positions: Sequence[float] | np.ndarray) -> str | None:
-    """From the focus drive's position at each plane, which grows towards the specimen."""
+    """Return `Metadata.z_direction`, from the position of the focus drive at each plane.
+
+    The position is taken to increase towards the specimen.
+    """
     travel = positions[-1] - positions[0]
-    return "inward" if travel > 0 else "outward" if travel < 0 else None
+    if travel > 0:
+        return "inward"
+    return "outward" if travel < 0 else None

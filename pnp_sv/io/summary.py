@@ -1,47 +1,62 @@
 """What was read from a file, as labelled lines for a person."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from pnp_sv.io.exif import position
+from pnp_sv.io.exif import gps_position
 from pnp_sv.io.image import Image
 from pnp_sv.io.metadata import FIELDS
 
-_STAMPS = {"time": ("times", "s"), **{axis: (f"stage {axis}", "µm") for axis in "zyx"}}
+# This gives the label and the unit of each column of the stamps.
+_STAMP_COLUMNS = {"time": ("times", "s"), **{axis: (f"stage {axis}", "µm") for axis in "zyx"}}
 
 
 def summary(image: Image) -> Iterator[tuple[str, str]]:
+    """Yield a label and a text for the layout of ``image``, and for each known field."""
     sizes = zip(image.axes, image.data.shape, strict=True)
     yield "axes", image.axes
-    yield "sizes", ", ".join(f"{axis} {n}" for axis, n in sizes)
+    yield "sizes", ", ".join(f"{axis} {length}" for axis, length in sizes)
     yield "type", image.data.dtype.name
     if image.uncertainty is not None:
         yield "uncertainty", "yes"
     if image.weights is not None:
         yield "flagged pixels", str(image.flagged_count())
-    if place := position(image.metadata.exif):
-        yield "GPS position", place
-    for name, value in image.metadata.stated().items():
-        about = FIELDS[name]
+    if position := gps_position(image.metadata.exif):
+        yield "GPS position", position
+    for name, value in image.metadata.known_fields().items():
+        info = FIELDS[name]
         if name == "stamps":
-            for column, (label, unit) in _STAMPS.items():
-                if len(known := value[column][~np.isnan(value[column])]):
-                    ends = dict.fromkeys(map(_text, (known.min(), known.max())))
-                    yield label, f"{' to '.join(ends)} {unit}"
+            yield from _stamp_ranges(value)
         elif name == "history":
-            yield from ((about["label"], line) for line in value)
+            yield from ((info.label, line) for line in value)
         elif name == "curve":
-            middle = np.interp(0.5, np.linspace(0, 1, len(value)), value)
-            yield about["label"], f"about gamma {-math.log2(max(middle, 1e-9)):.2f}"
-        elif about.get("binary") or value is True:
-            yield about["label"], "yes"
+            yield info.label, f"about gamma {_equivalent_gamma(value):.2f}"
+        elif info.binary or value is True:
+            yield info.label, "yes"
         else:
-            parts = map(_text, value if isinstance(value, tuple) else [value])
-            yield about["label"], f"{', '.join(parts)} {about['unit']}".strip()
+            entries = value if isinstance(value, tuple) else [value]
+            text = ", ".join(map(_format_entry, entries))
+            yield info.label, f"{text} {info.unit}".strip()
 
 
-def _text(value: Any) -> str:
-    return "unknown" if value in (None, "") else value if isinstance(value, str) else f"{value:.6g}"
+def _stamp_ranges(stamps: np.ndarray) -> Iterator[tuple[str, str]]:
+    for column, (label, unit) in _STAMP_COLUMNS.items():
+        known = stamps[column][~np.isnan(stamps[column])]
+        if len(known):
+            low, high = _format_entry(known.min()), _format_entry(known.max())
+            yield label, f"{low} {unit}" if low == high else f"{low} to {high} {unit}"
+
+
+def _equivalent_gamma(curve: Sequence[float]) -> float:
+    """Return the exponent of the power law that agrees with a transfer curve at half of white."""
+    light = np.interp(0.5, np.linspace(0, 1, len(curve)), curve)
+    return -math.log2(max(light, 1e-9))
+
+
+def _format_entry(entry: Any) -> str:
+    if entry in (None, ""):
+        return "unknown"
+    return entry if isinstance(entry, str) else f"{entry:.6g}"

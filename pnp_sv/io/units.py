@@ -1,11 +1,25 @@
-"""Units in micrometres and seconds, under the names that TIFF, ImageJ, OME and OME-Zarr use."""
+"""The units of length and time, under the names that TIFF, ImageJ, OME and OME-Zarr give them."""
 
-MICROMETRES = {"pm": 1e-6, "Å": 1e-4, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "dm": 1e5, "m": 1e6}
-MICROMETRES |= dict.fromkeys(["µm", "μm", "um", "micron", "microns", "micrometer"], 1)
-MICROMETRES |= {"picometer": 1e-6, "angstrom": 1e-4, "nanometer": 1e-3, "millimeter": 1e3}
-MICROMETRES |= {"centimeter": 1e4, "decimeter": 1e5, "meter": 1e6, "inch": 25400, "in": 25400}
+#: This maps a unit of length to its size in µm. Files use both the micro sign and the Greek mu.
+MICROMETRES: dict[str, float] = {
+    **dict.fromkeys(["pm", "picometer"], 1e-6),
+    **dict.fromkeys(["Å", "angstrom"], 1e-4),
+    **dict.fromkeys(["nm", "nanometer"], 1e-3),
+    **dict.fromkeys(["µm", "μm", "um", "micron", "microns", "micrometer"], 1),
+    **dict.fromkeys(["mm", "millimeter"], 1e3),
+    **dict.fromkeys(["cm", "centimeter"], 1e4),
+    **dict.fromkeys(["in", "inch"], 25400),
+    **dict.fromkeys(["dm", "decimeter"], 1e5),
+    **dict.fromkeys(["m", "meter"], 1e6),
+}
 
-SECONDS = {"ns": 1e-9, "µs": 1e-6, "μs": 1e-6, "us": 1e-6, "ms": 1e-3, "msec": 1e-3}
-SECONDS |= {"s": 1, "sec": 1, "min": 60, "h": 3600, "hr": 3600, "d": 86400}
-SECONDS |= {"nanosecond": 1e-9, "microsecond": 1e-6, "millisecond": 1e-3}
-SECONDS |= {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
+#: This maps a unit of time to its length in seconds.
+SECONDS: dict[str, float] = {
+    **dict.fromkeys(["ns", "nanosecond"], 1e-9),
+    **dict.fromkeys(["µs", "μs", "us", "microsecond"], 1e-6),
+    **dict.fromkeys(["ms", "msec", "millisecond"], 1e-3),
+    **dict.fromkeys(["s", "sec", "second"], 1),
+    **dict.fromkeys(["min", "minute"], 60),
+    **dict.fromkeys(["h", "hr", "hour"], 3600),
+    **dict.fromkeys(["d", "day"], 86400),
+}

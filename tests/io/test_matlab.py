@@ -45,7 +45,7 @@ def test_cells_of_different_sizes_must_be_chosen(tmp_path):
 def test_a_cell_that_unpacks_beyond_the_limit_is_refused_before_it_is_loaded(tmp_path, monkeypatch):
     large = cells(1, 1, of=lambda at: np.zeros((400, 400)))
     scipy.io.savemat(tmp_path / "a.mat", {"n": 1, "k": large}, do_compression=True)
-    monkeypatch.setattr("pnp_sv.io.matlab._MOST_CELL_BYTES", 10**6)
+    monkeypatch.setattr("pnp_sv.io.formats.matlab._MAX_CELL_BYTES", 10**6)
     monkeypatch.delattr("scipy.io.loadmat")
     with pytest.raises(ValueError, match="exceeds the limit"):
         ps.read_image(f"{tmp_path}/a.mat::k{{1}}")

@@ -18,7 +18,7 @@ from PIL import ImageCms
 
 import pnp_sv as ps
 from pnp_sv.io import Metadata
-from pnp_sv.io.metadata import FIELDS, stamps
+from pnp_sv.io.metadata import FIELDS, make_stamps
 
 NAMES = ["a.tif", "a.ome.tif", "a.zarr", "a.fits", "a.npz", "a.mat", "a.png"]
 NAMES += ["a.npy", "a.jpg", "a.webp", "a.bmp"]
@@ -50,7 +50,7 @@ def images(draw, plane):
         **dict.fromkeys(["pixel_size", "sky_scale"], sizes),
         **dict.fromkeys(["z_step", "time_step", "na", "immersion", "magnification", "black"], size),
         "dpi": st.just((254.0, 127.0)),
-        "stamps": st.just(stamps(time=rng.random((*counts, 1, 1)), x=-3.5, z=0)),
+        "stamps": st.just(make_stamps(time=rng.random((*counts, 1, 1)), x=-3.5, z=0)),
         "channel_names": st.tuples(*[text] * channels),
         **dict.fromkeys(
             ["excitations", "emissions", "pinholes", "airy_units"],
@@ -87,7 +87,7 @@ def test_everything_passes_through_every_pair_of_formats_or_is_named_as_lost(
     tmp_path, caplog, first, second, data
 ):
     kinds = [ps.io.formats.format_of(Path(name)) for name in (first, second)]
-    before = after = data.draw(images(plane=any(kind.picture for kind in kinds)))
+    before = after = data.draw(images(plane=any(kind.is_picture for kind in kinds)))
     if before.metadata.exif and "a.bmp" in (first, second):
         return  # BMP takes its orientation by turning the pixels.
     caplog.clear()
@@ -104,7 +104,7 @@ def test_everything_passes_through_every_pair_of_formats_or_is_named_as_lost(
         values = np.sort(after.data, None) / scale, np.sort(before.data, None)
         np.testing.assert_allclose(*values, rtol=1e-5 * rescaled)
         return
-    before, after = before.arranged("QTZCYXS"), after.arranged("QTZCYXS")
+    before, after = before.with_axis_order("QTZCYXS"), after.with_axis_order("QTZCYXS")
     assert after.axes == before.axes or "a.webp" in (first, second)  # It has no gray.
     lossy = "a.jpg" in (first, second)
     if rescaled:
@@ -112,10 +112,10 @@ def test_everything_passes_through_every_pair_of_formats_or_is_named_as_lost(
     np.testing.assert_allclose(
         after.stack[..., :1, :, :] / scale, before.stack, atol=3 * lossy + 0.6 * rescaled
     )
-    for name, value in before.metadata.stated().items():
+    for name, value in before.metadata.known_fields().items():
         kept = getattr(after.metadata, name)
         if not all(name in kind.keeps for kind in kinds):
-            assert FIELDS[name]["label"] in caplog.text or name in ("dpi", "white")
+            assert FIELDS[name].label in caplog.text or name in ("dpi", "white")
         elif name in ("white", "black") and rescaled:
             assert kept == pytest.approx(scale * value, rel=0.03)
         elif name == "stamps":
@@ -124,7 +124,7 @@ def test_everything_passes_through_every_pair_of_formats_or_is_named_as_lost(
             assert kept == pytest.approx(value, rel=0.01) or before.metadata.pixel_size
         else:
             assert kept == value or kept == pytest.approx(value, rel=1e-6), name
-    invented = after.metadata.stated().keys() - before.metadata.stated().keys()
+    invented = after.metadata.known_fields().keys() - before.metadata.known_fields().keys()
     assert invented <= {"white", "dpi", "icc_profile"}
 
 
@@ -138,7 +138,7 @@ FULL = Metadata(
     pinholes=(50.0, None),
     na=1.4,
     immersion=1.518,
-    stamps=stamps(time=np.arange(12).reshape(2, 3, 2, 1, 1)),
+    stamps=make_stamps(time=np.arange(12).reshape(2, 3, 2, 1, 1)),
 )
 HYPERSTACK = ps.Image(np.random.default_rng(0).random((2, 3, 2, 6, 7)), "CZTYX", FULL)
 

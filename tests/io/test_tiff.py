@@ -87,7 +87,7 @@ def test_ome_tiff_holds_any_axes(through, shape, axes):
     data = RNG.random(shape, np.float32)
     np.save("a.npy", data)
     result = ps.read_image(through("a.npy", "b.ome.tif", "--axes", axes))
-    np.testing.assert_allclose(result.arranged(axes).data, data, atol=1e-6)
+    np.testing.assert_allclose(result.with_axis_order(axes).data, data, atol=1e-6)
     pixels = ome_types.from_xml(tifffile.tiffcomment("b.ome.tif")).images[0].pixels
     assert pixels.size_t * pixels.size_z * pixels.size_c * 99 == data.size
     np.testing.assert_array_equal(tifffile.imread("b.ome.tif").ravel(), result.data.ravel())

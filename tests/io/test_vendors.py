@@ -82,7 +82,7 @@ def test_a_large_file_is_not_loaded_to_be_opened(tmp_path, name):
         write_lif(tmp_path / name, one=stack)
     else:
         xisf.XISF.write(str(tmp_path / name), (stack := stack.reshape(-1, 1500))[..., None])
-    ps.io.formats.format_of(Path(name)).function("read")
+    ps.io.formats.format_of(Path(name)).load()
     tracemalloc.start()
     image = ps.read_image(tmp_path / name)
     peak = tracemalloc.get_traced_memory()[1]
@@ -95,7 +95,9 @@ def test_a_large_file_is_not_loaded_to_be_opened(tmp_path, name):
 def test_a_missing_reader_or_a_damaged_file_gives_one_line(run, monkeypatch, suffix):
     Path(f"a.{suffix}").write_bytes(bytes(range(256)) * 9)
     run("info", f"a.{suffix}", refused=f"cannot read a.{suffix}")
-    monkeypatch.delitem(sys.modules, "pnp_sv.io." + ps.io.formats.FORMATS[f".{suffix}"].module)
+    monkeypatch.delitem(
+        sys.modules, "pnp_sv.io.formats." + ps.io.formats.FORMATS[f".{suffix}"].module
+    )
     for reader in "nd2", "pylibCZIrw", "liffile", "rawpy", "xisf":
         monkeypatch.setitem(sys.modules, reader, None)
     run("info", f"a.{suffix}", refused='pip install "pnp-sv[')
@@ -138,7 +140,7 @@ def by_its_own_reader(path, scene):
 
 
 @pytest.mark.parametrize(
-    ("name", "said"),
+    ("name", "stated"),
     [
         ("formats/example-zstack.nd2", {"na": 0.75, "z_step": 6, "emissions": (0.512,)}),
         ("formats/example-multichannel.nd2", {"immersion": 1, "z_step": None}),
@@ -155,12 +157,12 @@ def by_its_own_reader(path, scene):
         ("real/allsky/005.fits.bz2", {}),
     ],
 )
-def test_public_samples_are_read_as_their_own_readers_do(shared, run, name, said):
+def test_public_samples_are_read_as_their_own_readers_do(shared, run, name, stated):
     values, axes = by_its_own_reader(*ps.io.files.split_path(shared / name))
     image = ps.read_image(shared / name)
     assert (image.axes, image.data.dtype) == (axes, values.dtype)
     np.testing.assert_array_equal(image.data, values)
-    for field, value in said.items():
+    for field, value in stated.items():
         found = getattr(image.metadata, field)
         assert found == value or found == pytest.approx(value, rel=1e-4)
     sizes = ", ".join(f"{axis} {n}" for axis, n in zip(axes, values.shape, strict=True))
@@ -171,7 +173,7 @@ def test_public_samples_are_read_as_their_own_readers_do(shared, run, name, said
     run("simulate", shared / name, "--psf", "psf.npy", "-o", "out")
     after = ps.read_image(*ps.io.find_images(["out"]))
     np.testing.assert_allclose(
-        *(i.including("Y").arranged("TZCYX").data for i in (after, image)), atol=0.1
+        *(i.with_axis("Y").with_axis_order("TZCYX").data for i in (after, image)), atol=0.1
     )
-    for field in said:
+    for field in stated:
         assert getattr(after.metadata, field) == getattr(image.metadata, field)

@@ -7,7 +7,7 @@ import tifffile
 import zarr
 
 import pnp_sv as ps
-from pnp_sv.io import image as image_module
+from pnp_sv.io import limits
 from tests.helpers import gaussian
 
 STACK = np.random.default_rng(0).integers(0, 4000, (2, 3, 20, 17)).astype(np.uint16)
@@ -44,7 +44,7 @@ def simulate(run):
 
 @pytest.mark.parametrize("version", ["0.4", "0.5"])
 def test_pixels_and_geometry_survive_in_the_inputs_version(simulate, version, monkeypatch):
-    monkeypatch.setattr(ps.io.lazy, "_PIECE_VALUES", 100)
+    monkeypatch.setattr(ps.io.lazy, "_VALUES_PER_BOX", 100)
     store("in/a.ome.zarr", version)
     image = ps.read_image("in/a.ome.zarr")
     assert (image.axes, image.metadata.pixel_size) == ("CZYX", (0.25, 0.25))
@@ -92,8 +92,8 @@ def test_a_large_store_goes_through_chunk_by_chunk_without_tmpdir(run, monkeypat
     run(*command, "-o", "whole.npy")
 
     monkeypatch.setattr(ps.io.lazy, "IN_MEMORY_BYTES", 10)
-    monkeypatch.setattr(ps.io.lazy, "_PIECE_VALUES", 100)
-    monkeypatch.setattr(ps.io.ome_zarr, "_CHUNK", 64)
+    monkeypatch.setattr(ps.io.lazy, "_VALUES_PER_BOX", 100)
+    monkeypatch.setattr("pnp_sv.io.formats.ome_zarr._CHUNK_SIDE", 64)
     monkeypatch.setattr("tempfile.TemporaryFile", None)
     sizes, read = [], zarr.Array.__getitem__
     monkeypatch.setattr(
@@ -109,7 +109,9 @@ def test_a_large_store_goes_through_chunk_by_chunk_without_tmpdir(run, monkeypat
 def test_colour_and_bare_arrays_come_back(tmp_path):
     rgb = np.moveaxis(STACK[0], 0, -1)
     ps.write_image(tmp_path / "a.zarr", rgb)
-    np.testing.assert_array_equal(ps.read_image(tmp_path / "a.zarr").arranged("YXS").data, rgb)
+    np.testing.assert_array_equal(
+        ps.read_image(tmp_path / "a.zarr").with_axis_order("YXS").data, rgb
+    )
     zarr.create_group(tmp_path / "b.zarr").create_array("raw", data=STACK)
     np.testing.assert_array_equal(ps.read_image(tmp_path / "b.zarr").data, STACK)
 
@@ -151,7 +153,7 @@ def test_a_store_that_declares_harm_is_refused(tmp_path, change, cause):
 
 
 def test_only_those_who_work_in_blocks_get_planes_past_the_usual_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(image_module, "MAX_SIDE", 10)
+    monkeypatch.setattr(limits, "MAX_SIDE", 10)
     tifffile.imwrite(tmp_path / "a.tif", STACK[0, 0], tile=(16, 16))
     with pytest.raises(ValueError, match="10×10"):
         ps.read_image(tmp_path / "a.tif")
@@ -177,5 +179,5 @@ def test_an_early_version_has_five_axes_that_it_does_not_name(tmp_path):
         tmp_path / "a.zarr", zarr_format=2, attributes={"multiscales": scales}
     )
     group.create_array("0", data=STACK[None])
-    image = ps.read_image(tmp_path / "a.zarr").including("T").arranged("TCZYX")
+    image = ps.read_image(tmp_path / "a.zarr").with_axis("T").with_axis_order("TCZYX")
     np.testing.assert_array_equal(image.data, STACK[None])
