@@ -1,6 +1,11 @@
-"""The recipe for the network by which `estimate_blur` judges PSFs."""
+"""Train the `PSFScorer` of `estimate_blur`, which the command calls the judge, by InfoNCE.
+
+The ranges and probabilities of the random PSFs, scenes and noise are heuristics. They are meant to
+cover what cameras and microscopes give, and the bundled weights were trained with them.
+"""
 
 import io
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -12,17 +17,21 @@ from numpy.random import Generator
 from scipy import ndimage
 from torch import Tensor
 
-from pnp_sv.calibration.blind.field import transfer
-from pnp_sv.calibration.blind.judge import SIDE, PSFScorer, sampled
-from pnp_sv.calibration.blind.spots import SIZE, softened, spots
+from pnp_sv.calibration.blind.fast_psfs import PSF_SIZE, add_variance, draw_psfs
+from pnp_sv.calibration.blind.scorer import PATCH_SIDE, PSFScorer, sample_otf
+from pnp_sv.calibration.blind.transfer import transfer_functions
 from pnp_sv.training.images import Patches
 from pnp_sv.training.trainer import Report, Schedule, seeded, train_and_save
 from pnp_sv.training.volumes import log_uniform
 
-_SCENE = SIDE + SIZE + 1
-_RIVALS, _VALIDATION, _AT_ONCE = 768, 16, 100
-# The spread of each of a spot's numbers.
-_SPREAD = np.array([0.85, 0.4, 0.4, 0.4, 0.45, 0.45, 1.0, 0.35, 0.35, 0.25])
+# A scene holds a patch and the margin from which its PSF brings light.
+_SCENE_SIDE = PATCH_SIDE + PSF_SIZE + 1
+# Each patch must pick its own PSF from among this many.
+_CANDIDATES = 768
+_VALIDATION_BATCHES = 16
+_PSFS_AT_ONCE = 100
+# These are the standard deviations of the ten coefficients that `draw_psfs` takes.
+_COEFFICIENT_STDS = np.array([0.85, 0.4, 0.4, 0.4, 0.45, 0.45, 1.0, 0.35, 0.35, 0.25])
 
 
 def train_judge(
@@ -38,31 +47,34 @@ def train_judge(
 ) -> PSFScorer:
     """Train on ``(1 or 3, H, W)`` ``images`` and on synthetic scenes, and save the weights.
 
-    Each patch is blurred by one of so many ``blurs``, and the loss is the cross-entropy of telling
-    that one from 767 others. The score is what a patch says about its blur, in decibels of odds.
+    Each patch is blurred by one of so many random ``blurs``, and the loss is the cross-entropy of
+    telling that one from 767 others. The validation score is InfoNCE's lower bound on the mutual
+    information between a patch and its blur, in decibels.
     """
-    judge = seeded(PSFScorer, schedule.seed)
-    patches = Patches(images, channels=1, size=_SCENE, scenes=scenes)
-    psfs = torch.cat([_psfs(np.random.default_rng([2, i])) for i in range(-(-blurs // _AT_ONCE))])
-    samples = sampled(psfs)
+    scorer = seeded(PSFScorer, schedule.seed)
+    patches = Patches(images, channels=1, size=_SCENE_SIDE, scenes=scenes)
+    chunks = range(math.ceil(blurs / _PSFS_AT_ONCE))
+    psfs = torch.cat([_random_psfs(np.random.default_rng([2, chunk])) for chunk in chunks])
+    otfs = sample_otf(psfs)
 
     def loss(rng: Generator) -> Tensor:
-        rivals = rng.integers(len(psfs), size=_RIVALS)
-        sharp = torch.stack([_varied(rng, x) for x in _busier(patches.draw(rng, 2 * batch))])
-        passed = transfer(psfs[rivals[:batch]], (_SCENE, _SCENE))
-        inner = slice(SIZE // 2, SIZE // 2 + SIDE + 1)
-        light = torch.fft.irfft2(torch.fft.rfft2(sharp) * passed)[:, inner, inner]
-        y = torch.from_numpy(np.stack([_recorded(rng, own) for own in light.numpy()])).float()
-        scores = judge.patches(y) @ judge.blurs(samples[rivals]).T
-        return F.cross_entropy(scores, torch.arange(batch))
+        # Patch i is blurred by candidate i, and all other candidates are its negatives.
+        candidates = rng.integers(len(psfs), size=_CANDIDATES)
+        textured = _keep_more_textured(patches.draw(rng, 2 * batch))
+        sharp = torch.stack([_augment_scene(rng, scene) for scene in textured])
+        blurred = _blur_and_crop(sharp, psfs[candidates[:batch]])
+        noisy = np.stack([_simulate_camera(rng, patch) for patch in blurred.numpy()])
+        patch_embeddings = scorer.embed_patches(torch.from_numpy(noisy).float())
+        logits = patch_embeddings @ scorer.embed_otfs(otfs[candidates]).T
+        return F.cross_entropy(logits, torch.arange(batch))
 
     def validate() -> float:
-        losses = [loss(np.random.default_rng([1, 1, 1, i])) for i in range(_VALIDATION)]
-        return 10 * np.log10(_RIVALS / np.exp(np.mean(losses)))
+        losses = [loss(np.random.default_rng([1, 1, 1, i])) for i in range(_VALIDATION_BATCHES)]
+        return 10 * np.log10(_CANDIDATES / np.exp(np.mean(losses)))
 
-    recipe = {**judge.settings, "images": len(images), "batch": batch, "blurs": blurs}
+    recipe = {**scorer.settings, "images": len(images), "batch": batch, "blurs": blurs}
     train_and_save(
-        judge,
+        scorer,
         loss,
         schedule,
         output,
@@ -72,55 +84,75 @@ def train_judge(
         inputs=patches,
         callback=callback,
     )
-    return judge
+    return scorer
 
 
-def _psfs(rng: Generator) -> Tensor:
-    """PSFs from a single pixel to about 20 across: of lenses, Gaussians, and mixes of two."""
-    column = _AT_ONCE, 1
-    gaussian = rng.random(column) < 0.25
-    lens = np.where(gaussian & (rng.random(column) < 0.6), 0.1, 1)
-    spread = _SPREAD * np.hstack([np.tile(lens, 7), np.tile(np.where(gaussian, 1, 0.2), 3)])
-    numbers = rng.normal(0, spread) * rng.uniform(0.05, 1.15, column)
-    numbers[:, 6] = rng.normal(-1.6, 1.1, _AT_ONCE)
-    numbers[:, 7:9] += abs(rng.normal(0, 1.5, column)) * np.where(gaussian, 1, 0.15)
-    # Between the nodes of a field, and in a core with a halo, a PSF is a mix of two.
-    apart = rng.normal(0, _SPREAD) * rng.choice([0, 0.25, 1], column, p=[0.45, 0.45, 0.1])
-    first, second = (spots(torch.tensor(own).float()) for own in (numbers, numbers + apart))
+def _random_psfs(rng: Generator) -> Tensor:
+    """PSFs from a single pixel to about 20 across: of lenses, of Gaussians, and mixtures of two."""
+    column = _PSFS_AT_ONCE, 1
+    # A quarter have a strong Gaussian, and most of those have hardly any aberration.
+    has_gaussian = rng.random(column) < 0.25
+    only_gaussian = has_gaussian & (rng.random(column) < 0.6)
+    lens_scales = np.tile(np.where(only_gaussian, 0.1, 1), 7)
+    gaussian_scales = np.tile(np.where(has_gaussian, 1, 0.2), 3)
+    stds = _COEFFICIENT_STDS * np.hstack([lens_scales, gaussian_scales])
+    coefficients = rng.normal(0, stds) * rng.uniform(0.05, 1.15, column)
+    # λN has a distribution of its own, and both widths of the Gaussian get a common part.
+    coefficients[:, 6] = rng.normal(-1.6, 1.1, _PSFS_AT_ONCE)
+    coefficients[:, 7:9] += abs(rng.normal(0, 1.5, column)) * np.where(has_gaussian, 1, 0.15)
+
+    # Between the nodes of a field, and in a core with a halo, a PSF is a mixture of two.
+    direction = rng.normal(0, _COEFFICIENT_STDS)
+    distances = rng.choice([0, 0.25, 1], column, p=[0.45, 0.45, 0.1])
+    first = draw_psfs(torch.tensor(coefficients).float())
+    second = draw_psfs(torch.tensor(coefficients + direction * distances).float())
     mixed = first.lerp(second, torch.tensor(rng.random((*column, 1))).float())
-    return softened(mixed, torch.tensor(rng.normal(-0.06, 0.2, _AT_ONCE)).float())
+    return add_variance(mixed, torch.tensor(rng.normal(-0.06, 0.2, _PSFS_AT_ONCE)).float())
 
 
-def _busier(scenes: Tensor) -> Tensor:
-    """Of each two scenes, that with the stronger gradients. A blank one teaches nothing."""
-    pairs = scenes.view(-1, 2, _SCENE, _SCENE)
+def _keep_more_textured(scenes: Tensor) -> Tensor:
+    """From each two scenes, keep the one with stronger gradients. A blank one teaches nothing."""
+    pairs = scenes.view(-1, 2, _SCENE_SIDE, _SCENE_SIDE)
     return pairs[range(len(pairs)), pairs.diff().abs().mean((2, 3)).argmax(1)]
 
 
-def _varied(rng: Generator, scene: Tensor) -> Tensor:
-    """Some scenes are in linear light, and some are out of focus."""
-    x = (scene / scene.max().clamp_min(1)).clamp_min(0).numpy() ** (1 + 1.2 * (rng.random() < 0.25))
+def _augment_scene(rng: Generator, scene: Tensor) -> Tensor:
+    """Convert some scenes to linear light, and put a few out of focus."""
+    x = (scene / scene.max().clamp_min(1)).clamp_min(0).numpy()
+    if rng.random() < 0.25:
+        x = x**2.2
     if rng.random() < 0.03:
         x = ndimage.gaussian_filter(x, log_uniform(rng, 0.6, 4))
     return torch.from_numpy(x)
 
 
-def _recorded(rng: Generator, light: np.ndarray) -> np.ndarray:
-    """With noise that may be smoothed or follow the light, a hot pixel, or JPEG's losses."""
-    grain = rng.standard_normal(light.shape, np.float32)
+def _blur_and_crop(scenes: Tensor, psfs: Tensor) -> Tensor:
+    """Convolve each scene with its PSF, and keep the patch that no wrapped light reaches."""
+    transfers = transfer_functions(psfs, (_SCENE_SIDE, _SCENE_SIDE))
+    inner = slice(PSF_SIZE // 2, PSF_SIZE // 2 + PATCH_SIDE + 1)
+    return torch.fft.irfft2(torch.fft.rfft2(scenes) * transfers)[:, inner, inner]
+
+
+def _simulate_camera(rng: Generator, light: np.ndarray) -> np.ndarray:
+    """Add noise, which may be correlated or like shot noise, and at times a hot pixel or JPEG."""
+    noise = rng.standard_normal(light.shape, np.float32)
     if rng.random() < 0.15:
-        grain = 1.5 * ndimage.gaussian_filter(grain, rng.uniform(0.4, 0.8))
+        noise = 1.5 * ndimage.gaussian_filter(noise, rng.uniform(0.4, 0.8))
     if rng.random() < 0.3:
-        grain *= np.sqrt((abs(light) + 0.03) / (abs(light).mean() + 0.03))
-    y = light + log_uniform(rng, 0.001, 0.022) * grain
+        noise *= np.sqrt((abs(light) + 0.03) / (abs(light).mean() + 0.03))
+    y = light + log_uniform(rng, 0.001, 0.022) * noise
     if rng.random() < 0.04:
-        y[tuple(rng.integers(SIDE, size=2))] += log_uniform(rng, 0.05, 1)
+        hot_pixel = tuple(rng.integers(PATCH_SIDE, size=2))
+        y[hot_pixel] += log_uniform(rng, 0.05, 1)
     if rng.random() < 0.12:
-        # JPEG's blocks begin anywhere in a patch.
-        ahead, file = int(rng.integers(8)), io.BytesIO()
-        picture = PIL.Image.fromarray(
-            np.pad(255 * y.clip(0, 1) + 0.5, (ahead, 0), "edge").astype("u1")
-        )
-        picture.save(file, "JPEG", quality=int(rng.integers(80, 98)))
-        y = np.asarray(PIL.Image.open(file))[ahead:, ahead:] / 255
+        y = _compress_as_jpeg(rng, y)
     return y
+
+
+def _compress_as_jpeg(rng: Generator, y: np.ndarray) -> np.ndarray:
+    # Padding lets JPEG's 8×8 blocks begin anywhere in the patch.
+    offset = int(rng.integers(8))
+    pixels = np.pad(255 * y.clip(0, 1) + 0.5, (offset, 0), "edge").astype(np.uint8)
+    file = io.BytesIO()
+    PIL.Image.fromarray(pixels).save(file, "JPEG", quality=int(rng.integers(80, 98)))
+    return np.asarray(PIL.Image.open(file))[offset:, offset:] / 255

@@ -1,8 +1,10 @@
-"""The ways in which an operator that is nearly right may be wrong. All numbers 0 give it back."""
+"""Models of how an operator that is nearly right may be wrong. Parameters of 0 leave it as it is.
+
+The constants are prior standard deviations, unless they say otherwise.
+"""
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -12,147 +14,191 @@ from scipy import ndimage
 from torch import Tensor
 
 from pnp_sv.base.filters import ramp
-from pnp_sv.calibration.blind.field import Field
-from pnp_sv.calibration.blind.likeness import aberrations_of
-from pnp_sv.calibration.blind.spots import softened
-from pnp_sv.calibration.lens_fit import FITTED
+from pnp_sv.calibration.blind.fast_psfs import add_variance
+from pnp_sv.calibration.blind.nearest_lens import fit_nearest_lens
+from pnp_sv.calibration.blind.psf_model import PSFModel
+from pnp_sv.calibration.lens_fit import FITTED_COEFFICIENTS
 from pnp_sv.optics import Microscope, SeidelLens
 from pnp_sv.physics import ShiftVaryingBlur
 
-# A lens's coefficients may all be off by a share, and each by another share and some waves.
-_ALL, _EACH, _WAVES = 0.1, 0.15, 0.03
-# A sample's index may be off by this, and its depth by a share and some micrometres.
-_INDEX, _DEPTH, _MICROMETRES = 0.04, 0.3, 6.0
-# PSFs may be too large or small by this share, and by this variance in pixels².
-_STRETCH, _VARIANCE = 0.15, 0.1
-# That holds not at all where a lens misses the first share of them, and fully from the second.
-_UNEXPLAINED = 0.03, 0.12
-# Two fields are the same if they differ by less than this share.
-_SAME = 1e-3
+# A lens's coefficients have a common relative error. Each also has a relative error of its own,
+# and an absolute one in waves.
+_COMMON_RELATIVE_STD = 0.1
+_COEFFICIENT_RELATIVE_STD = 0.15
+_COEFFICIENT_STD = 0.03
+# A sample's refractive index has an absolute error. Its depth has a relative one, and one in µm.
+_INDEX_STD = 0.04
+_DEPTH_RELATIVE_STD = 0.3
+_DEPTH_STD = 6.0
+# Other PSFs have a relative error in their size, and an error in their variance, in pixels².
+_STRETCH_STD = 0.15
+_VARIANCE_STD = 0.1
+# Those two errors are phased in over this range of the nearest lens's residual. Below it, that
+# lens's aberrations are the better model.
+_RESIDUAL_RANGE = 0.03, 0.12
+# Optics still describe an operator if they give its PSFs to within this relative difference.
+_MATCH_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
-class Correction:
-    """``optics`` gives the entries of the report that describe the field at some numbers.
+class CorrectionModel:
+    """A model of an operator's PSFs, each scaled to unit sum, near their given values.
 
-    A fit begins at the best of the ``starts``.
+    Attributes:
+        describe_optics: The function from parameters to the report's entries for those optics.
+        guesses: Rows of parameters. A fit starts from the best of them.
     """
 
-    field: Field
-    optics: Callable[[Tensor], dict[str, Any]]
-    starts: Tensor
+    psf_model: PSFModel
+    describe_optics: Callable[[Tensor], dict[str, Any]]
+    guesses: Tensor
 
 
-def correction_of(start: ShiftVaryingBlur) -> Correction:
-    """In the optics' own terms if the operator records them, and else a smooth change."""
-    report, kernels = start.report, _like(start, start.kernels.detach().cpu())
-    if "microscope" in report or "lens" in report:
-        own = _of_microscope(start) if "microscope" in report else _of_lens(start)
-        # PSFs that were since replaced, turned or resampled are no longer those of these optics.
-        with suppress(ValueError):
-            drawn = own.field.psfs(torch.zeros(own.field.count))
-            if drawn.shape == kernels.shape and (drawn - kernels).norm() < _SAME * kernels.norm():
-                return own
-    return _of_psfs(start)
+def correction_model(start: ShiftVaryingBlur) -> CorrectionModel:
+    """Vary the microscope or the lens that ``start`` records, or else deform its PSFs smoothly."""
+    if "microscope" in start.report:
+        correction = _vary_microscope(start)
+    elif "lens" in start.report:
+        correction = _vary_lens(start)
+    else:
+        return _deform_psfs(start)
+    # PSFs that were since replaced, rotated or resampled are no longer those of the optics.
+    return correction if _reproduces(correction.psf_model, start) else _deform_psfs(start)
 
 
-def _of_lens(start: ShiftVaryingBlur) -> Correction:
-    report, size = start.report, start.psf_shape[0]
-    lens = SeidelLens(**report["lens"])
-
-    def changed(numbers: Tensor) -> SeidelLens:
-        whole, *own = numbers.tolist()
-        scaled = lens.scaled(1 + _ALL * whole)
-        waves: dict[str, Any] = {
-            name: getattr(scaled, name) + x * math.hypot(_EACH * getattr(lens, name), _WAVES)
-            for name, x in zip(FITTED, own, strict=True)
-        }
-        return replace(scaled, **waves)
-
-    def psfs(numbers: Tensor) -> Tensor:
-        new = changed(numbers)
-        drawn = [new.psf(tuple(at), size, centred=report["centred"]) for at in report["fields"]]
-        return _like(start, torch.stack(drawn))
-
-    def optics(numbers: Tensor) -> dict[str, Any]:
-        return {"lens": asdict(changed(numbers)), "fields": report["fields"]}
-
-    starts = torch.tensor([0, -1.0, 1.0])[:, None] * torch.eye(1 + len(FITTED))[0]
-    return Correction(Field(start.nodes, 1 + len(FITTED), psfs), optics, starts)
+def _reproduces(model: PSFModel, start: ShiftVaryingBlur) -> bool:
+    """Whether the ``model``, with all parameters at 0, gives the PSFs of ``start``."""
+    try:
+        drawn = model.psfs(torch.zeros(model.parameter_count))
+    except ValueError:
+        return False
+    psfs = _normalise(start.kernels.detach().cpu())
+    return drawn.shape == psfs.shape and bool(
+        (drawn - psfs).norm() < _MATCH_TOLERANCE * psfs.norm()
+    )
 
 
-def _of_microscope(start: ShiftVaryingBlur) -> Correction:
-    scope, shape = Microscope(**start.report["microscope"]), start.shape
-    planes = start.positions[:, 0] if len(shape) == 3 else np.zeros(len(start.positions))
-    planes = planes if scope.inward or len(shape) == 2 else shape[0] - 1 - planes
-    travel = planes * scope.voxel_size[0]
+def _vary_lens(start: ShiftVaryingBlur) -> CorrectionModel:
+    """The first parameter scales all coefficients, and each of the others changes one."""
+    lens = SeidelLens(**start.report["lens"])
+    size = start.psf_shape[0]
 
-    def changed(numbers: Tensor) -> Microscope:
-        index, depth = numbers.tolist()
-        sample = max(scope.objective.sample + _INDEX * index, 1.0)
-        spread = math.hypot(_DEPTH * scope.depth, _MICROMETRES)
-        return replace(scope, sample=sample, depth=abs(scope.depth + spread * depth))
+    def lens_at(parameters: Tensor) -> SeidelLens:
+        common_error, *errors = parameters.tolist()
+        scaled = lens.scaled(1 + _COMMON_RELATIVE_STD * common_error)
+        coefficients: dict[str, Any] = {}
+        for name, error in zip(FITTED_COEFFICIENTS, errors, strict=True):
+            std = math.hypot(_COEFFICIENT_RELATIVE_STD * getattr(lens, name), _COEFFICIENT_STD)
+            coefficients[name] = getattr(scaled, name) + error * std
+        return replace(scaled, **coefficients)
 
-    def psfs(numbers: Tensor) -> Tensor:
-        new = changed(numbers)
-        return torch.stack([new.psf(start.psf_shape, depth=new.depth + z) for z in travel]).float()
+    def psfs(parameters: Tensor) -> Tensor:
+        varied = lens_at(parameters)
+        points, centred = start.report["fields"], start.report["centred"]
+        drawn = [varied.psf(tuple(point), size, centred=centred) for point in points]
+        return _normalise(torch.stack(drawn)[:, None])
 
-    def optics(numbers: Tensor) -> dict[str, Any]:
-        new = changed(numbers)
-        return {
-            "microscope": start.report["microscope"] | {"sample": new.sample, "depth": new.depth}
-        }
+    def describe_optics(parameters: Tensor) -> dict[str, Any]:
+        return {"lens": asdict(lens_at(parameters)), "fields": start.report["fields"]}
 
-    # At the coverslip the index changes nothing, nor does the depth where the indices match.
-    starts = torch.tensor([[0, 0], [-1, 0.5], [-2.5, 0.5], [-2.5, 2]])
-    return Correction(Field(start.nodes, 2, psfs), optics, starts)
-
-
-def _of_psfs(start: ShiftVaryingBlur) -> Correction:
-    """The PSFs change as those of the most similar lens do with its aberrations, and stretch."""
-    kernels = start.kernels.detach().cpu().float()
-    lens, misfit = aberrations_of(start)
-    doubt, stretches = float(ramp(misfit, *_UNEXPLAINED)) ** 2, _stretches(start)
-    count = lens.count if lens else 0
-
-    def psfs(numbers: Tensor) -> Tensor:
-        changed = _like(start, kernels)
-        if lens:
-            changed = changed + lens.psfs(numbers[:count])
-        logs = np.tensordot(doubt * _STRETCH * numbers[count:-1].numpy(), stretches, 1)
-        changed = torch.stack(list(map(_stretched, changed, logs)))
-        return _like(start, softened(changed, doubt * _VARIANCE * numbers[-1], len(start.shape)))
-
-    field = Field(start.nodes, count + len(stretches) + 1, psfs)
-    return Correction(field, lambda numbers: {}, torch.zeros(1, field.count))
+    count = 1 + len(FITTED_COEFFICIENTS)
+    guesses = torch.zeros(3, count)
+    guesses[:, 0] = torch.tensor([0, -1, 1])
+    return CorrectionModel(PSFModel(start.nodes, count, psfs), describe_optics, guesses)
 
 
-def _stretches(start: ShiftVaryingBlur) -> np.ndarray:
-    """``(j, n, axes, axes)``: the logarithms of the ways in which the nodes' PSFs may stretch."""
-    axes, half = len(start.shape), (np.array(start.shape) - 1) / 2
-    outward = (start.positions - half) / np.hypot(*half[-2:])
+def _vary_microscope(start: ShiftVaryingBlur) -> CorrectionModel:
+    """The two parameters change the sample's refractive index and the stack's depth."""
+    scope = Microscope(**start.report["microscope"])
+    if len(start.shape) == 2:
+        planes = np.zeros(len(start.positions))
+    elif scope.inward:
+        planes = start.positions[:, 0]
+    else:
+        planes = start.shape[0] - 1 - start.positions[:, 0]
+    node_depths = planes * scope.voxel_size[0]
+    depth_std = math.hypot(_DEPTH_RELATIVE_STD * scope.depth, _DEPTH_STD)
+
+    def microscope_at(parameters: Tensor) -> Microscope:
+        index_error, depth_error = parameters.tolist()
+        index = max(scope.objective.sample + _INDEX_STD * index_error, 1.0)
+        return replace(scope, sample=index, depth=abs(scope.depth + depth_std * depth_error))
+
+    def psfs(parameters: Tensor) -> Tensor:
+        varied = microscope_at(parameters)
+        drawn = [varied.psf(start.psf_shape, depth=varied.depth + z) for z in node_depths]
+        return torch.stack(drawn).float()
+
+    def describe_optics(parameters: Tensor) -> dict[str, Any]:
+        varied = microscope_at(parameters)
+        changes = {"sample": varied.sample, "depth": varied.depth}
+        return {"microscope": start.report["microscope"] | changes}
+
+    # At the coverslip the index changes nothing, nor does the depth where the indices match. So
+    # the gradient can vanish at 0, and the other guesses lie deeper in a sample of lower index.
+    guesses = torch.tensor([[0, 0], [-1, 0.5], [-2.5, 0.5], [-2.5, 2]])
+    return CorrectionModel(PSFModel(start.nodes, 2, psfs), describe_optics, guesses)
+
+
+def _deform_psfs(start: ShiftVaryingBlur) -> CorrectionModel:
+    """The parameters are the nearest lens's aberrations, some stretches, and an added variance."""
+    given_psfs = _normalise(start.kernels.detach().cpu())
+    lens = fit_nearest_lens(start)
+    lens_count = lens.changes.parameter_count if lens.changes else 0
+    freedom = float(ramp(lens.residual, *_RESIDUAL_RANGE)) ** 2
+    stretch_basis = _stretch_basis(start)
+
+    def psfs(parameters: Tensor) -> Tensor:
+        deformed = given_psfs
+        if lens.changes:
+            deformed = deformed + lens.changes.psfs(parameters[:lens_count])
+        stretches = freedom * _STRETCH_STD * parameters[lens_count:-1].numpy()
+        log_matrices = np.tensordot(stretches, stretch_basis, 1)
+        deformed = torch.stack(list(map(_stretch, deformed, log_matrices)))
+        variance = freedom * _VARIANCE_STD * parameters[-1]
+        return _normalise(add_variance(deformed, variance, len(start.shape)))
+
+    count = lens_count + len(stretch_basis) + 1
+    return CorrectionModel(
+        psf_model=PSFModel(start.nodes, count, psfs),
+        describe_optics=lambda parameters: {},
+        guesses=torch.zeros(1, count),
+    )
+
+
+def _stretch_basis(start: ShiftVaryingBlur) -> np.ndarray:
+    """The j ways in which the PSFs may stretch, as ``(j, nodes, axes, axes)`` log matrices."""
+    axes = len(start.shape)
+    half_frame = (np.array(start.shape) - 1) / 2
+    outward = (start.positions - half_frame) / np.hypot(*half_frame[-2:])
     outward[:, :-2] = 0
-    across = np.diag([0, 1, 1][-axes:]) * np.ones((len(outward), 1, 1))
-    ways = [across]
+    lateral = np.diag([0, 1, 1][-axes:]) * np.ones((len(outward), 1, 1))
+    basis = [lateral]
     if np.ptp(outward, axis=0).any():
+        # Radial and tangential stretches grow with the square of the distance from the axis.
         radial = outward[:, :, None] * outward[:, None]
-        ways += [radial, across * np.trace(radial, axis1=1, axis2=2)[:, None, None] - radial]
+        tangential = lateral * np.trace(radial, axis1=1, axis2=2)[:, None, None] - radial
+        basis += [radial, tangential]
     if axes == 3:
-        return np.array([*ways, np.eye(3) - across])
-    return np.array([*ways, across @ np.diag([0.3, -0.3]), across @ [[0, 0.3], [0.3, 0]]])
+        basis.append(np.eye(3) - lateral)
+    else:
+        # A uniform elongation, along the axes or the diagonals, is less likely than a wrong size.
+        basis += [lateral @ np.diag([0.3, -0.3]), lateral @ [[0, 0.3], [0.3, 0]]]
+    return np.array(basis)
 
 
-def _stretched(psfs: Tensor, log: np.ndarray) -> Tensor:
-    """``(C, *taps)`` PSFs, stretched about their centre by the exponential of a matrix."""
-    matrix, centre = torch.matrix_exp(torch.from_numpy(-log)).numpy(), np.array(psfs.shape[1:]) // 2
-    offset = centre - matrix @ centre
-    moved = [
-        ndimage.affine_transform(psf, matrix, offset, mode="grid-constant") for psf in psfs.numpy()
+def _stretch(psfs: Tensor, log_matrix: np.ndarray) -> Tensor:
+    """Stretch ``(C, *taps)`` PSFs about their centre, by the exponential of ``log_matrix``."""
+    inverse = torch.matrix_exp(torch.from_numpy(-log_matrix)).numpy()
+    centre = np.array(psfs.shape[1:]) // 2
+    offset = centre - inverse @ centre
+    stretched = [
+        ndimage.affine_transform(psf, inverse, offset, mode="grid-constant") for psf in psfs.numpy()
     ]
-    return torch.from_numpy(np.stack(moved))
+    return torch.from_numpy(np.stack(stretched))
 
 
-def _like(start: ShiftVaryingBlur, psfs: Tensor) -> Tensor:
-    """As ``(n, C, *taps)``, each with a sum of 1."""
-    psfs = psfs.float() if psfs.ndim > len(start.shape) + 1 else psfs[:, None].float()
+def _normalise(psfs: Tensor) -> Tensor:
+    """Scale each of ``(n, C, *taps)`` PSFs to unit sum, in single precision."""
+    psfs = psfs.float()
     return psfs / psfs.sum(tuple(range(2, psfs.ndim)), keepdim=True).clamp_min(1e-30)

@@ -1,4 +1,4 @@
-"""`estimate_blur`: an operator from the blurred images alone, or one mended by them."""
+"""`estimate_blur`: check the images, and choose the way to estimate their blur."""
 
 import logging
 import warnings
@@ -8,21 +8,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from pnp_sv.calibration.blind.evidence import Evidence, screened, without_pattern
-from pnp_sv.calibration.blind.mending import as_psfs, mended
-from pnp_sv.calibration.blind.points import from_points
-from pnp_sv.calibration.blind.texture import from_texture
+from pnp_sv.calibration.blind.from_points import estimate_from_points
+from pnp_sv.calibration.blind.from_texture import estimate_from_texture
+from pnp_sv.calibration.blind.raw_frames import chroma_carriers, mosaic_to_gray
+from pnp_sv.calibration.blind.refinement import as_shift_varying, refine_operator
+from pnp_sv.calibration.blind.samples import ImageSamples
+from pnp_sv.calibration.pictures import nan_at_bad_pixels, screen
+from pnp_sv.calibration.result import EstimateReport
 from pnp_sv.physics import BlurOperator, Mosaic, PSFWarning, ShiftVaryingBlur
 from pnp_sv.physics.checks import format_shape
+from pnp_sv.physics.export import returns_linear_physics
 from pnp_sv.solvers.arrays import Layout
 
 logger = logging.getLogger("pnp_sv")
 
-_SMALLEST_SIDE = 12
-# A voxel of unknown size is taken to be so many times as deep as wide.
-_USUAL_ASPECT = 3.0
+# A frame needs this many pixels each way to be fitted at all, and about 200 to be fitted well.
+_MIN_SIDE = 12
+# A voxel of unknown size is taken to be this many times as deep as it is wide.
+_DEFAULT_VOXEL_ASPECT = 3.0
 
 
+@returns_linear_physics
 @torch.no_grad()
 def estimate_blur(
     y: Any,
@@ -31,20 +37,22 @@ def estimate_blur(
     mosaic: str | None = None,
     progress: Callable[[float], object] = lambda fraction: None,
 ) -> ShiftVaryingBlur:
-    """A smooth field of PSFs from the images that it blurred.
+    """Estimate a smooth field of PSFs from the images that it blurred.
 
-    It is calibrated on stars or beads where the images have them. Otherwise it is a lens of few
-    parameters, fitted to edges and texture all over the frame. That errs narrow: a sharp image gets
-    hardly any blur, and its sharpest parts decide. ``report["estimate"]`` says what was used and
-    how sure the result is, and its ``error`` carries that into a solver.
+    The field is calibrated on stars or beads where the images have them. Otherwise a lens with few
+    parameters is fitted to edges and texture all over the frame. That fit errs on the narrow side:
+    a sharp image gets hardly any blur, and its sharpest parts decide. ``report["estimate"]`` says
+    what was used and how uncertain the result is. The operator's ``error`` tells that to a solver.
 
     Args:
         y: An image in any layout that a solver takes, or a list of images of one size through the
             same optics. Its values are in proportion to the light, with NaN for pixels to ignore.
             All its channels get one estimate, unless they show points.
-        start: An operator that is nearly right, to be mended. One from a `SeidelLens` or a
-            `Microscope` is mended in its own parameters. If it is 3-D, ``y`` is a volume.
+        start: An operator that is nearly right, to be refined. One from a `SeidelLens` or a
+            `Microscope` is refined in the parameters of those optics. If it is 3-D, ``y`` is a
+            volume.
         mosaic: The pattern, as `Mosaic` takes it, if the images are raw frames of a colour camera.
+        progress: A function that is called with the fraction of the work that is done.
     """
     if isinstance(start, Mosaic):
         start, mosaic = start.blur, start.pattern
@@ -53,43 +61,53 @@ def estimate_blur(
             f"got a {type(start).__name__} to start from; give an operator, such as "
             "ShiftVaryingBlur(psfs, shape=y.shape) or ShiftVaryingBlur.from_lens(lens, y.shape)"
         )
-    images = _images(y, start, mosaic)
-    gray, carriers = screened(images), None
+    images = _as_images(y, start, mosaic)
+    screened = np.stack([nan_at_bad_pixels(screen(image)) for image in images])
+    carriers = None
     if mosaic is not None:
-        gray, carriers = without_pattern(gray, mosaic)
-        if start and start.channels == 3:  # A gray frame is mostly green.
-            gray = np.pad(gray, [(0, 0), (1, 1), (0, 0), (0, 0)], constant_values=np.nan)
-    voxel = start.voxel_size if start and start.voxel_size else (_USUAL_ASPECT, 1)
-    evidence = Evidence.of(gray, carriers, voxel[0] / voxel[-1])
+        screened = mosaic_to_gray(screened, mosaic)
+        carriers = chroma_carriers(mosaic)
+        if start and start.channels == 3:
+            # The gray frame is mostly green, so it takes the middle of three channels.
+            screened = np.pad(screened, [(0, 0), (1, 1), (0, 0), (0, 0)], constant_values=np.nan)
+    voxel_aspect = _DEFAULT_VOXEL_ASPECT
+    if start and start.voxel_size:
+        voxel_aspect = start.voxel_size[0] / start.voxel_size[-1]
+    samples = ImageSamples.from_images(screened, carriers, voxel_aspect)
 
     with warnings.catch_warnings(action="ignore", category=PSFWarning):
-        if evidence is None:
+        if samples is None:
             logger.warning("no part of the image shows a blur: all is blank, clipped or missing")
-            same = as_psfs(start) if start else ShiftVaryingBlur(np.ones((1, 1)), images.shape[2:])
-            return same.changed(report=same.report | {"estimate": {"evidence": "none"}})
+            unchanged = as_shift_varying(
+                start or ShiftVaryingBlur(np.ones((1, 1)), images.shape[2:])
+            )
+            report = unchanged.report | {"estimate": EstimateReport(evidence="none")}
+            return unchanged.changed(report=report)
         if start is not None:
-            return mended(start, evidence, progress)
-        points = from_points(images, evidence.blocks.cuts, mosaic)
-        return points or from_texture(gray, evidence, progress)
+            return refine_operator(start, samples, progress)
+        physics = estimate_from_points(images, samples.blocks, mosaic)
+        return physics or estimate_from_texture(screened, samples, progress)
 
 
-def _images(y: Any, start: BlurOperator | None, mosaic: str | None) -> np.ndarray:
-    """As ``(B, C, *space)``."""
+def _as_images(y: Any, start: BlurOperator | None, mosaic: str | None) -> np.ndarray:
+    """Check the user's images, and stack them as ``(B, C, *space)`` in single precision."""
     frame = start.shape if start else None
-    several = isinstance(y, list | tuple) and len(y) and np.ndim(y[0]) >= len(frame or "HW")
-    parts = [Layout.of(part, frame).pack(part) for part in (y if several else [y])]
-    if len(shapes := {part.shape[1:] for part in parts}) > 1:
+    axes = len(frame) if frame else 2
+    is_list_of_images = isinstance(y, list | tuple) and len(y) > 0 and np.ndim(y[0]) >= axes
+    batches = [Layout.of(image, frame).pack(image) for image in (y if is_list_of_images else [y])]
+    shapes = {batch.shape[1:] for batch in batches}
+    if len(shapes) > 1:
         raise ValueError(f"got images of shapes {sorted(shapes)}; give images of one size")
-    images = np.concatenate(parts, dtype=np.float32)
+    images = np.concatenate(batches, dtype=np.float32)
     channels, *shape = images.shape[1:]
     if len(shape) == 3 and start is None:
         raise ValueError(
             "got a volume, whose blur cannot be estimated from nothing; give a start, such as "
             "ShiftVaryingBlur.from_lens(Microscope(...), shape)"
         )
-    if min(shape) < _SMALLEST_SIDE:
+    if min(shape) < _MIN_SIDE:
         raise ValueError(
-            f"got a frame of {format_shape(shape)}; a blur is estimated from at least {_SMALLEST_SIDE} "
+            f"got a frame of {format_shape(shape)}; a blur is estimated from at least {_MIN_SIDE} "
             "pixels each way"
         )
     if mosaic is not None and (channels > 1 or len(shape) > 2):
