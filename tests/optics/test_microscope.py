@@ -92,12 +92,12 @@ def test_a_confocal_is_its_excitation_times_the_emission_that_passes_the_pinhole
 
 
 def test_only_points_at_the_coverslip_fill_the_aperture_beyond_the_samples_index():
-    whole, cut = (replace(OIL, na=na, sample=1.33) for na in (1.49, 1.33))
-    assert worst(whole.psf(BOX, depth=3), cut.psf(BOX, depth=3)) < 0.01
+    full, cut = (replace(OIL, na=na, sample=1.33) for na in (1.49, 1.33))
+    assert worst(full.psf(BOX, depth=3), cut.psf(BOX, depth=3)) < 0.01
     z = np.arange(-1, 1, 0.005)
-    focus = z[[peer(whole, z, 1, 0.01).argmax()]]
-    reference = binned(peer(whole, focus, 63, 0.08 / 3)[0], (3, 3))
-    assert worst(whole.psf((21, 21))[0], reference) < 0.025 < worst(cut.psf((21, 21))[0], reference)
+    focus = z[[peer(full, z, 1, 0.01).argmax()]]
+    reference = binned(peer(full, focus, 63, 0.08 / 3)[0], (3, 3))
+    assert worst(full.psf((21, 21))[0], reference) < 0.025 < worst(cut.psf((21, 21))[0], reference)
 
 
 def test_each_channel_is_the_microscope_of_its_own_values():

@@ -42,7 +42,7 @@ def estimate_blur(
     The field is calibrated on stars or beads where the images have them. Otherwise a lens with few
     parameters is fitted to edges and texture all over the frame. That fit errs on the narrow side:
     a sharp image gets hardly any blur, and its sharpest parts decide. ``report["estimate"]`` says
-    what was used and how uncertain the result is. The operator's ``error`` tells that to a solver.
+    what was used and how uncertain the result is. Solvers allow for that as the model's ``error``.
 
     Args:
         y: An image in any layout that a solver takes, or a list of images of one size through the
@@ -78,9 +78,8 @@ def estimate_blur(
     with warnings.catch_warnings(action="ignore", category=PSFWarning):
         if samples is None:
             logger.warning("no part of the image shows a blur: all is blank, clipped or missing")
-            unchanged = as_shift_varying(
-                start or ShiftVaryingBlur(np.ones((1, 1)), images.shape[2:])
-            )
+            identity = ShiftVaryingBlur(np.ones((1, 1)), images.shape[2:])
+            unchanged = as_shift_varying(start) if start else identity
             report = unchanged.report | {"estimate": EstimateReport(evidence="none")}
             return unchanged.changed(report=report)
         if start is not None:

@@ -33,7 +33,7 @@ _GAUSSIAN_STARTS = _NEAR_ZERO, 2
 
 
 def search_lens(samples: ImageSamples, progress: Callable[[float], object]) -> MAPFit:
-    """The best fit that is found of the lens with all its parameters."""
+    """Search for the likeliest lens, and return its fit with all the parameters free."""
     seidel = lens_model(samples.frame, SEIDEL_COUNT)
     symmetric = lens_model(samples.frame, SYMMETRIC_COUNT)
     full = lens_model(samples.frame, len(PRIOR_STDS))

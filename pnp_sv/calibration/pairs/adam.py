@@ -75,7 +75,8 @@ class Recipe:
         rates = self.kernel_rate * mean_tap, self.map_rate, self.map_rate
         optimiser = torch.optim.Adam(groups, betas=(self.momentum, 0.999))
         interior = pairs.interior_mask()
-        pairs = replace(pairs, weights=pairs.weights * (interior + self.border * (1 - interior)))
+        weights = interior + self.border * (1 - interior)
+        pairs = replace(pairs, weights=pairs.weights * weights)
 
         start_time = time.perf_counter()
         for step in count():

@@ -114,14 +114,14 @@ def _refine_maps(
         choosing_side = len(starts) == 2
         subdivisions = 4 if choosing_side else 2
         grid = grid_shape(training, subdivisions * (max(grid) - 1) + 1)
+        # Each term stores a map on one side, a constant on the other, and a kernel.
         affordable = max_parameters // (math.prod(grid) + 1 + leading.kernels[0].numel())
         if affordable < min(starts[0].rank, rank or 2):
             break
         starts = [terms[:affordable].upsample_maps(grid) for terms in starts]
         pair_count, evaluations = _plan_run(starts[0].rank, training)
-        evaluations = min(
-            evaluations, _SCOUTING_EVALUATIONS if choosing_side else _FULL_EVALUATIONS
-        )
+        limit = _SCOUTING_EVALUATIONS if choosing_side else _FULL_EVALUATIONS
+        evaluations = min(evaluations, limit)
         if evaluations < _MIN_EVALUATIONS:
             break
 
