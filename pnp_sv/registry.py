@@ -3,7 +3,7 @@
 from typing import Any
 
 from pnp_sv.networks.solver import ShiVaNet
-from pnp_sv.physics.lineage import LinearPhysics
+from pnp_sv.physics.linear import AnyOperator
 from pnp_sv.solvers import DPIR, FISTA, RED, HQSplitting, RichardsonLucy, Solver, Wiener
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 
@@ -26,7 +26,7 @@ def solver_class(name: str) -> type[Solver]:
     return known[name.lower()]
 
 
-def make_solver(name: str, physics: LinearPhysics, **settings: Any) -> Solver:
+def make_solver(name: str, physics: AnyOperator, **settings: Any) -> Solver:
     """Build a solver from its name. Settings that are None keep their defaults."""
     kind = solver_class(name)
     settings = {key: value for key, value in settings.items() if value is not None}

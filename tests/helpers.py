@@ -6,6 +6,7 @@ import torch
 from scipy import ndimage, signal
 
 import pnp_sv as ps
+from pnp_sv.solvers.inputs import samples
 
 
 def gaussian(size, rows, cols=None):
@@ -80,7 +81,8 @@ def at_resolution(scene, widths):
 def sampled(y, psf, **settings):
     """The sample that a solver makes of ``y``, and what is given with it."""
     solver = ps.DPIR(ps.ShiftVaryingBlur(psf, y.shape), **settings)
-    return next(solver.samples(y)), solver.given
+    (frame,) = solver.frames
+    return next(samples(solver, frame, y)), frame.assumptions
 
 
 def star_field(size, fluxes, rng, pitch=18):

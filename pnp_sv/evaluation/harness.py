@@ -30,6 +30,7 @@ from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_physics
 from pnp_sv.registry import make_solver
 from pnp_sv.sensor import PoissonGaussian
 from pnp_sv.solvers import Solver
+from pnp_sv.solvers.inputs import channels_per_part
 
 
 def run_suite(
@@ -174,8 +175,8 @@ def _identity(entry: Entry, physics: BlurOperator) -> Any:
 
 def _method_identity(solver: Solver, channels: int) -> Any:
     """A solver with its weights read in, however they were named, and without its operator."""
-    loaded = solver.portable(solver.together(channels))
-    return type(solver), loaded.identity() | {"physics": None}, solver.given, solver.background
+    loaded = solver.portable(channels_per_part(solver, solver.physics, channels))
+    return type(solver), loaded.identity(), solver.frames[0].assumptions, solver.background
 
 
 def _built(entry: Entry, suite: Suite) -> BlurOperator:

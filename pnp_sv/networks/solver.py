@@ -1,7 +1,8 @@
 """A trained network as a solver."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -14,15 +15,18 @@ from pnp_sv.base.gradients import without_gradient
 from pnp_sv.base.notes import note
 from pnp_sv.networks.restorer import Restorer
 from pnp_sv.networks.weights import Trained
-from pnp_sv.physics.lineage import LinearPhysics
+from pnp_sv.physics.linear import AnyOperator
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.solvers import Solver, Step
-from pnp_sv.solvers.problem import Problem, rms
+from pnp_sv.solvers.averages import rms
+from pnp_sv.solvers.frames import Frame
+from pnp_sv.solvers.problems.image import ImageProblem
 
-# The noise that is added to see how a network amplifies it, as a share of the measurement's own.
-_PROBE = 0.3
+# To see how a network amplifies noise, this share of the measurement's own noise is added to it.
+_PROBE_NOISE = 0.3
 
 
+@dataclass(frozen=True, eq=False)
 class ShiVaNet(Solver):
     """One pass of a network that was trained for this operator.
 
@@ -38,94 +42,107 @@ class ShiVaNet(Solver):
     worse than the input.
     """
 
-    works_in_blocks = fuses = False
+    works_in_blocks = False
+    fuses = False
     # Training has fixed its pixels and its regularisation, and it does not fit the data.
     skips = frozenset({"downsampling", "misfit", "faint_light", "operator_error"})
 
-    def __init__(
-        self,
-        physics: LinearPhysics,
-        weights: StrPath | None = None,
-        *,
-        network: nn.Module | None = None,
-        any_operator: bool = False,
-        **settings: Any,
-    ) -> None:
-        settings.setdefault("resolution", 0)
-        super().__init__(physics, **settings)
-        if self.strength != 1:
-            raise ValueError("a network has no strength to set; train it at another noise level")
-        if weights is not None and network is None:
-            self.trained: Trained | None = Trained.load(weights)
-            network = self.trained.network
-        elif weights is None and isinstance(network, nn.Module):
-            self.trained = None
-        else:
-            raise ValueError(
-                "ShiVaNet does not run untrained; give either weights from 'pnp-sv train "
-                "shivanet' or a trained torch module as the network"
-            )
-        # A copy, so that the user's module keeps its mode, device and precision.
-        self.network, self.any_operator = copy.deepcopy(network).eval(), any_operator
-        self.network.requires_grad_(False)
-        self._check(self.physics)
+    weights: StrPath | None = None
+    _: KW_ONLY
+    network: nn.Module | None = field(default=None, repr=False)
+    any_operator: bool = False
+    resolution: float | Sequence[float] | None = 0
+    trained: Trained | None = field(default=None, init=False, repr=False)
 
-    def through(self, physics: LinearPhysics) -> Self:
-        self._check(physics)
-        return super().through(physics)
-
-    def describe(self) -> dict[str, Any]:
-        own = type(self.network).__name__
-        return {"network": self.trained.network.settings["name"] if self.trained else own}
-
-    def iterate(self, problem: Problem) -> Iterator[Step]:
-        if self.trained is not None and problem.sigma > 3 * self.trained.noise + 1e-3:
+    def iterate(self, problem: ImageProblem) -> Iterator[Step]:
+        noise = without_gradient(problem.sigma)
+        if self.trained is not None and noise > 3 * self.trained.noise + 1e-3:
             note(
-                f"the noise is {without_gradient(problem.sigma):.2g} of the image's range, and the network "
-                f"was trained for {self.trained.noise:.2g}; train it for this level, or use DPIR"
+                f"the noise is {noise:.2g} of the image's range, and the network was trained for "
+                f"{self.trained.noise:.2g}; train it for this level, or use DPIR"
             )
-        x = self._restore(problem.y, problem.model.flat)
+        x = self._apply_network(problem.y, problem.model.flat)
         if not isinstance(x, Tensor) or x.shape != problem.y.shape:
             raise ValueError(
                 f"the network returned {type(x).__name__} of shape "
                 f"{tuple(getattr(x, 'shape', ()))}; it must be a tensor of {tuple(problem.y.shape)}"
             )
-        if harm := self._harm(problem, x):
-            note(f"the network's result may be worse than its input: {harm}; use DPIR")
+        if sign := self._sign_of_harm(problem, x):
+            note(f"the network's result may be worse than its input: {sign}; use DPIR")
         yield Step(problem.project(problem.model.to_scene(x)), converged=True)
 
+    def for_frames(self, frames: Sequence[Frame], iterations: int | None = None) -> Self:
+        if frames[0].physics is not self.physics:
+            self._check_operator(frames[0].physics)
+        return super().for_frames(frames, iterations)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"weights": None}  # The network counts, and not its file.
+
+    def describe(self) -> dict[str, Any]:
+        if self.trained is None:
+            return {"network": type(self.network).__name__}
+        return {"network": self.trained.network.settings["name"]}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.strength != 1:
+            raise ValueError("a network has no strength to set; train it at another noise level")
+        network: nn.Module
+        if self.weights is not None and self.network is None:
+            trained = Trained.load(self.weights)
+            network = trained.network
+            self._normalise(trained=trained)
+        elif self.weights is None and isinstance(self.network, nn.Module):
+            network = self.network
+        else:
+            raise ValueError(
+                "ShiVaNet does not run untrained; give either weights from 'pnp-sv train "
+                "shivanet' or a trained torch module as the network"
+            )
+        # The network is copied, so that the user's module keeps its mode, device and precision.
+        self._normalise(network=copy.deepcopy(network).eval().requires_grad_(False))
+        self._check_operator(self.physics)
+
     @torch.no_grad()
-    def _harm(self, problem: Problem, x: Tensor) -> str | None:
-        """How the result ``x`` shows itself to be further from the scene than y is, if it does."""
-        y, sigma, model = problem.y, without_gradient(problem.sigma), problem.model
+    def _sign_of_harm(self, problem: ImageProblem, x: Tensor) -> str | None:
+        """Say how the result x shows itself to be further from the scene than y is, if it does."""
         if not x.isfinite().all():
-            return None  # The solver's loop refuses it.
-        before, after = (
-            rms(problem.residual(scene) * (problem.weights > 0))
-            for scene in (problem.start, model.to_scene(x))
-        )
-        if after**2 > before**2 + 4 * sigma**2:
+            return None  # The solver's loop refuses such a result.
+        model, sigma = problem.model, without_gradient(problem.sigma)
+        used = problem.weights > 0
+        input_residual = rms(problem.residual(problem.start) * used)
+        result_residual = rms(problem.residual(model.to_scene(x)) * used)
+        if result_residual**2 > input_residual**2 + 4 * sigma**2:
             return "through the blur, it is less like the measurement than that itself is"
-        probe = _PROBE * sigma * white_noise(np.random.default_rng(0), y)
-        noise = (self._restore(y + probe, model.flat) - x) / _PROBE
+
+        probe = _PROBE_NOISE * sigma * white_noise(np.random.default_rng(0), problem.y)
+        output_noise = (self._apply_network(problem.y + probe, model.flat) - x) / _PROBE_NOISE
+        added_noise = rms(output_noise - probe / _PROBE_NOISE)
+        change = rms(x - model.crop(problem.start))
         # What is not noise in the change is taken to lie along y's error, which exceeds y − A y.
-        change = rms(x - model.crop(problem.start)) ** 2 - rms(noise - probe / _PROBE) ** 2
-        useful = max(change, 0) ** 0.5
-        if rms(noise) ** 2 - 2 * sigma**2 > useful * (2 * max(useful, before) - useful):
-            return f"most of what it changes is the noise, amplified {rms(noise) / sigma:.0f} times"
+        useful_change = max(change**2 - added_noise**2, 0) ** 0.5
+        error_removed = useful_change * (2 * max(useful_change, input_residual) - useful_change)
+        if rms(output_noise) ** 2 - 2 * sigma**2 > error_removed:
+            amplification = rms(output_noise) / sigma
+            return f"most of what it changes is the noise, amplified {amplification:.0f} times"
         return None
 
-    def _restore(self, y: Tensor, flat: Tensor) -> Tensor:
+    def _apply_network(self, y: Tensor, flat_field: Tensor) -> Tensor:
+        assert self.network is not None
         network = self.network.to(y)
         if not isinstance(network, Restorer):
             return network(y.clone())
         if network.channels == y.shape[1]:
-            return network(y, flat)
-        # A gray network sees channels one by one, and a colour one sees gray three times.
-        planes = (p.transpose(0, 1).expand(-1, network.channels, -1, -1) for p in (y, flat))
-        return network(*planes).mean(1)[None]
+            return network(y, flat_field)
 
-    def _check(self, physics: LinearPhysics) -> None:
+        # A gray network sees channels one by one, and a colour one sees gray three times.
+        def as_batch(planes: Tensor) -> Tensor:
+            return planes.transpose(0, 1).expand(-1, network.channels, -1, -1)
+
+        return network(as_batch(y), as_batch(flat_field)).mean(1)[None]
+
+    def _check_operator(self, physics: AnyOperator) -> None:
         if not isinstance(physics, BlurOperator):
             raise ValueError(
                 f"got {type(physics).__name__}; a network needs one of our operators, and no mosaic"

@@ -1,11 +1,13 @@
 """The data step: the image nearest to ``z`` that also explains the measurement.
 
-    argmin ‖A x − y‖²/V + ρ ‖x − z‖²   is   x = z + Aᵀ u,   where (A Aᵀ + ρ V) u = y − A z.
+With a prior covariance C and a noise covariance V,
 
-Conjugate gradients solve for u, not x, for three reasons. u lives on the sensor, where A Aᵀ is
-locally a convolution right up to an open border, so local Fourier filters precondition it well.
-A variance V for each pixel only adds a diagonal. And the norm that each step minimises is that of
-the error in x, so the iteration can stop at a stated accuracy of the image.
+    argmin ‖A x − y‖²/V + ρ ‖x − z‖²/C   is   x = z + C Aᵀ u,   where (A C Aᵀ + ρ V) u = y − A z.
+
+Conjugate gradients solve for the dual variable u, and not for x, for three reasons. u lives on the
+sensor, where A Aᵀ is locally a convolution right up to an open border, so local Fourier filters
+precondition it well. A variance for each pixel only adds a diagonal. And the norm that each step
+minimises is that of the error in x, so the iteration can stop at a stated accuracy of the image.
 """
 
 import warnings
@@ -20,8 +22,8 @@ from pnp_sv.physics.power import Linear, Power
 if TYPE_CHECKING:
     from pnp_sv.physics.operator import BlurOperator
 
-# The bytes of residuals that a solve in double precision may keep.
-_KEPT = 2**26
+# A solve in double precision may keep this many bytes of earlier residuals.
+_REORTHOGONALISATION_BYTES = 2**26
 
 
 class ConvergenceWarning(UserWarning):
@@ -29,63 +31,79 @@ class ConvergenceWarning(UserWarning):
 
 
 class Solution(NamedTuple):
+    """``u`` is the solution, after the ``backward`` operator if there is one."""
+
     u: Tensor
     steps: int
     converged: bool
 
 
 def conjugate_gradients(
-    system: Linear,
+    forward: Linear,
     b: Tensor,
     precondition: Linear,
     *,
     accuracy: Tensor | float,
     steps: int,
+    least_steps: int = 0,
+    backward: Linear = lambda u: u,
+    damping: Linear | None = None,
     start: Tensor | None = None,
 ) -> Solution:
-    """Solve ``system(u) = b`` for each item of a batch, until √(rᵀ M⁻¹ r) is below ``accuracy``.
+    """Solve ``forward(backward(u)) + damping(u) = b`` for each item of a batch.
 
-    ``start`` is only a direction: it is scaled to its best length, so it can never do harm.
+    The system is symmetric, and ``precondition`` applies an approximate inverse M⁻¹ of it. The
+    iteration stops when √(rᵀ M⁻¹ r) is below ``accuracy``. It sums ``backward(u)`` in place of u,
+    which saves a last application, as in Craig, "The N-Step Iteration Procedures". ``start`` is
+    only a direction: it is scaled to its best length, so a poor one does no harm.
 
     Rounding makes the residuals lose their orthogonality, and u is then a rough function of the
-    problem. In double precision they are kept orthogonal, so that finite differences work.
+    problem. In double precision they are reorthogonalised, so that finite differences work.
     """
-    u, residual = torch.zeros_like(b), b.clone()
+    residual = b.clone()
+    total: Tensor | None = None
+
+    def search(direction: Tensor, slope: Tensor) -> None:
+        """Move to the minimum along a direction, on which the objective falls at this slope."""
+        nonlocal total, residual
+        change = backward(direction)
+        image = forward(change) if damping is None else forward(change).add_(damping(direction))
+        length = safe_ratio(slope, dot(direction, image))
+        total = length * change if total is None else total.addcmul_(length, change)
+        residual = overwritable(residual).addcmul_(length, image, value=-1)
+
     if start is not None:
-        image = system(start)
-        length = safe_ratio(dot(start, b), dot(start, image))
-        u, residual = length * start, residual.addcmul_(length, image, value=-1)
-    direction, previous = torch.zeros_like(b), b.new_zeros(())
+        search(start, dot(start, b))
+    direction, previous_energy = torch.zeros_like(b), b.new_zeros(())
     earlier: list[tuple[Tensor, Tensor]] = []
-    room = _KEPT // (2 * b.nbytes) if b.dtype == torch.float64 else 0
+    capacity = _REORTHOGONALISATION_BYTES // (2 * b.nbytes) if b.dtype == torch.float64 else 0
     for step in range(steps + 1):
         preconditioned = precondition(residual)
         energy = dot(residual, preconditioned)
-        unfinished = energy > accuracy**2
+        unfinished = (energy > accuracy**2) | (step < least_steps)
         if not unfinished.any() or step == steps:
             break
-        if step < room:
+        if step < capacity:
             earlier.append((safe_ratio(residual, energy), preconditioned.clone()))
-        direction = preconditioned.addcmul(safe_ratio(energy, previous), direction)
-        image = system(direction)
-        length = safe_ratio(energy, dot(direction, image)) * unfinished
-        u.addcmul_(length, direction)
-        residual = overwritable(residual).addcmul_(length, image, value=-1)
-        for along, measure in earlier:
-            residual = residual - along * dot(residual, measure)
-        previous = energy
-    return Solution(u, step, not unfinished.any())
+        direction = preconditioned.addcmul(safe_ratio(energy, previous_energy), direction)
+        search(direction, energy * unfinished)
+        for earlier_residual, earlier_preconditioned in earlier:
+            residual = residual - earlier_residual * dot(residual, earlier_preconditioned)
+        previous_energy = energy
+    if total is None:
+        total = backward(torch.zeros_like(b))
+    return Solution(total, step, not unfinished.any())
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
-    """The inner product of each item of a batch, shaped to broadcast against it."""
+    """Return the inner product of each item of a batch, shaped to broadcast against the batch."""
     if len(a) == 1 and a.ndim == 5:  # A volume's product would be a large temporary.
         return torch.dot(a.flatten(), b.flatten()).view((1,) * a.ndim)
     return (a * b).sum(tuple(range(1, a.ndim)), keepdim=True)
 
 
 def safe_ratio(a: Tensor, b: Tensor) -> Tensor:
-    """a / b, or 0 where an iteration has nothing left to divide."""
+    """Return a / b where b is positive, and 0 elsewhere."""
     return a / torch.where(b > 0, b, torch.inf)
 
 
@@ -99,22 +117,24 @@ def proximal(
     steps: int | None = None,
     tolerance: float | None = None,
 ) -> Tensor:
-    """The data step to a relative ``tolerance``, differentiable in z, y, ρ and the operator.
+    """Solve the data step to a relative ``tolerance``, differentiably in z, y, ρ and the operator.
 
-    A ρ for each pixel of x is a typical ρ̄ over a map C: x = z + C Aᵀ u, with A C Aᵀ + ρ̄.
+    A ρ that varies over x is written as its harmonic mean ρ̄ over a diagonal covariance C.
     """
     if rho.ndim != z.ndim or any(n not in (1, m) for n, m in zip(rho.shape, z.shape, strict=True)):
         raise ValueError(
             f"got a gamma that does not fit x of shape {tuple(z.shape)}; give a number, one for "
             "each image, or a tensor with as many axes as x"
         )
-    learned = rho.requires_grad
+    item_axes = tuple(range(1, z.ndim))
+    rho_is_learned = rho.requires_grad
     covariance: Tensor | float = 1.0
     if rho[0].numel() > 1:
-        typical = 1 / (1 / rho.detach()).mean(tuple(range(1, z.ndim)), keepdim=True)
-        rho, covariance = typical, typical / rho
-    limit = steps or 500
-    relative = tolerance or (1e-10 if y.dtype == torch.float64 else 1e-5)
+        harmonic_mean = 1 / (1 / rho.detach()).mean(item_axes, keepdim=True)
+        covariance = harmonic_mean / rho
+        rho = harmonic_mean
+    most_steps = steps or 500
+    relative_accuracy = tolerance or (1e-10 if y.dtype == torch.float64 else 1e-5)
     precondition = power.inverse(rho.detach().mean())
 
     def system(u: Tensor) -> Tensor:
@@ -122,21 +142,20 @@ def proximal(
 
     @torch.no_grad()
     def solve(b: Tensor) -> Tensor:
-        size = (
-            b.abs().amax(tuple(range(1, b.ndim)), keepdim=True).clamp_min(torch.finfo(b.dtype).tiny)
-        )
-        b = b / size
-        accuracy = relative * dot(b, precondition(b)).sqrt()
-        solution = conjugate_gradients(system, b, precondition, accuracy=accuracy, steps=limit)
+        # Scaling b to a peak of 1 keeps its square from underflowing or overflowing.
+        peak = b.abs().amax(item_axes, keepdim=True).clamp_min(torch.finfo(b.dtype).tiny)
+        b = b / peak
+        accuracy = relative_accuracy * dot(b, precondition(b)).sqrt()
+        solution = conjugate_gradients(system, b, precondition, accuracy=accuracy, steps=most_steps)
         if not solution.converged:
-            message = f"the data step missed its tolerance in {limit} steps; raise max_iter"
+            message = f"the data step missed its tolerance in {most_steps} steps; raise max_iter"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
-        return solution.u * size
+        return solution.u * peak
 
     b = y - physics.A(z)
     u = solve(b)
-    if torch.is_grad_enabled() and (b.requires_grad or learned):
-        # Implicit differentiation: du = system⁻¹ d(residual), without unrolling the iteration.
+    if torch.is_grad_enabled() and (b.requires_grad or rho_is_learned):
+        # This is implicit differentiation: du = system⁻¹ d(residual), with no unrolled iteration.
         residual = b - system(u)
         residual.register_hook(lambda gradient: None if gradient is None else solve(gradient))
         u = u + (residual - residual.detach())

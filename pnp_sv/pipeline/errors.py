@@ -46,10 +46,11 @@ def with_stated_errors(image: Image, solver: Solver, trust: Map) -> tuple[Solver
         own = np.divide(expected, variance, out=np.ones(variance.shape), where=variance != 0)
         return trust(index, box) * np.nan_to_num(own, posinf=0)
 
-    if solver.given.noise is None:
+    if solver.frames[0].assumptions.noise is None:
         given = np.concatenate([np.ravel(trust(i, sparse)) for i in indices])
         full = float(np.median(given[given > 0])) if given.any() else 1.0
-        solver = solver.changed(given=replace(solver.given, noise=noise, full_weight=full))
+        stated_noise = replace(solver.frames[0].assumptions, noise=noise, full_weight=full)
+        solver = solver.for_frames([replace(solver.frames[0], assumptions=stated_noise)])
     return solver, weights
 
 

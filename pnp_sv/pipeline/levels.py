@@ -16,7 +16,7 @@ _PLANES = 8  # The values of about so many planes are counted.
 
 def with_stated_levels(image: Image, solver: Solver, linearize: bool | None) -> Solver:
     """What the user gave, or turned off, takes precedence."""
-    given = solver.given
+    given = solver.frames[0].assumptions
     if image.curve(linearize) is not LINEAR:
         return solver
     if given.saturation is None and "faults" in given.stages:
@@ -25,7 +25,7 @@ def with_stated_levels(image: Image, solver: Solver, linearize: bool | None) -> 
     taken_off = np.any(solver.background) or np.any(getattr(solver.physics, "offset", 0))
     if image.metadata.black and "offset" in given.stages and not taken_off:
         given = replace(given, black=image.metadata.black)
-    return solver.changed(given=given)
+    return solver.for_frames([replace(solver.frames[0], assumptions=given)])
 
 
 def stated_saturation(image: Image, index: Index | None = None) -> float | None:

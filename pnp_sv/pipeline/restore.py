@@ -37,8 +37,9 @@ from pnp_sv.pipeline.masks import map_over
 from pnp_sv.sensor import NoDataError, PoissonGaussian, simulate
 from pnp_sv.sensor.stages import STAGES
 from pnp_sv.solvers import Solver
-from pnp_sv.solvers.frames import each
-from pnp_sv.solvers.verdict import verdicts
+from pnp_sv.solvers.diagnosis import diagnoses
+from pnp_sv.solvers.frames import per_frame
+from pnp_sv.solvers.inputs import channels_per_part
 
 logger = logging.getLogger("pnp_sv")
 
@@ -79,7 +80,7 @@ def deblur_image(
         record: What the result's history should say besides the solver's settings.
         name: What notes call the image.
     """
-    singles = solver.frames()
+    singles = [solver.for_frames([frame]) for frame in solver.frames]
     images = [image] if isinstance(image, Image) else image
     if len(images) != len(singles):
         raise ValueError(
@@ -89,11 +90,11 @@ def deblur_image(
         _for_operator(own, single.physics) for own, single in zip(images, singles, strict=True)
     ]
     check_images(images)
-    masks = [weights] if solver.others is None else each(weights, len(images), "weights")
-    image, solver = images[0], solver if solver.others else singles[0]
+    masks = per_frame(weights, len(images), "weights") if solver.takes_lists else [weights]
+    image, solver = images[0], solver if len(solver.frames) > 1 else singles[0]
     if image.metadata.mosaic and not isinstance(solver.physics, Mosaic):
         singles = [solver := solver.through(Mosaic(solver.physics, image.metadata.mosaic))]
-    together = solver.together(3) if image.colours == 3 else 1
+    together = channels_per_part(solver, solver.physics, 3) if image.colours == 3 else 1
     colours = 3 if image.metadata.mosaic else together
     frames = (
         _reader(*own, together, linearize) for own in zip(images, singles, masks, strict=True)
@@ -118,7 +119,7 @@ def deblur_image(
             cut = blocks if same else cut_frame(solver, own.shape, colours, memory)
             plans.append(Plan(single, cut, read, call, single))
         alone = chain.from_iterable(map(plans[0].tasks, series))
-        tasks = fused_tasks(plans, series) if solver.others else alone
+        tasks = fused_tasks(plans, series) if len(solver.frames) > 1 else alone
         layouts = {
             "image": (image, linearize),
             "uncertainty": (image, False),
@@ -145,13 +146,15 @@ def deblur_image(
             progress((done := done + 1) / total)
         if not chosen:
             raise NoDataError
-        for text in verdicts(parts, overlapping=len(blocks) > 1):
+        for text in diagnoses(parts, overlapping=len(blocks) > 1):
             logger.warning("%s: %s", name or "the image", text)
         settings = {"solver": type(solver).__name__, **(record or {}), "blocks": len(blocks)}
         settings |= {"volumes": True} if image.depth else {}
         settings |= {"flagged": flagged} if flagged else {}
-        from_file = singles[0].given.full_weight is not None
-        settings["noise_from"] = "file" if from_file else "user" if solver.given.noise else "image"
+        from_file = singles[0].frames[0].assumptions.full_weight is not None
+        settings["noise_from"] = (
+            "file" if from_file else "user" if solver.frames[0].assumptions.noise else "image"
+        )
         settings["channels"] = [chosen[c] for c in sorted(chosen)]
         if residual:
             residual(Image(whole["residual"].values(), image.axes))
@@ -187,7 +190,7 @@ def _reader(
     image: Image, solver: Solver, weights: Any, together: int, linearize: bool | None
 ) -> tuple[Solver, Callable[[Part, Shared], Callable[[Block], Task]]]:
     """The solver and the ``read`` of a `Plan`, for parts of so many colours ``together``."""
-    solver.layout(np.broadcast_to(0, (1, image.colours, *image.shape)))
+    solver.frames[0].layout(np.broadcast_to(0, (1, image.colours, *image.shape)))
     trust = map_over(image, 1.0 if weights is None else weights, "weights")
     solver, trust = with_stated_errors(image, with_stated_levels(image, solver, linearize), trust)
     untouched = passed_through(image, operator_info(solver.physics))

@@ -1,71 +1,82 @@
-"""The edge of a solver for several frames of one scene: what the user's lists must be."""
+"""What a solver knows of each frame before it sees any pixel. Only fusion has several frames."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from pnp_sv.base.notes import Topic, note
 from pnp_sv.physics import BlurOperator
-from pnp_sv.physics.lineage import LinearPhysics
+from pnp_sv.physics.linear import AnyOperator, is_linear_operator
+from pnp_sv.physics.model import operator_info
 from pnp_sv.sensor import Assumptions, PoissonGaussian
-from pnp_sv.solvers.fusion.alignment import Alignment, FaintError, Match, align, match
-from pnp_sv.solvers.fusion.measurement import Fusion
-from pnp_sv.solvers.measurement import Measurement
-from pnp_sv.solvers.numbers import NOISIEST, number
-
-# A note says when frames disagree at more than this share of their detail.
-_NOTABLE = 0.1
+from pnp_sv.sensor.stages import SCREENING, STAGES
+from pnp_sv.solvers.arrays import Layout
+from pnp_sv.solvers.checks import LARGEST_NOISE, number
+from pnp_sv.solvers.fusion.alignment import Alignment
+from pnp_sv.solvers.settings import Settings
 
 
 @dataclass(frozen=True)
 class Frame:
-    """What a solver holds for a frame. Messages give its ``number``. Blocks come aligned."""
+    """An operator, with what is known of the measurements that are made through it.
 
-    physics: LinearPhysics
-    given: Assumptions
+    Attributes:
+        number: The frame's place among fused frames, counted from 1, for messages.
+        alignment: How it lies against the first frame, if that is known already.
+    """
+
+    physics: AnyOperator
+    assumptions: Assumptions
     background: Any = 0.0
     number: int = 1
     alignment: Alignment | None = None
 
-    @classmethod
-    def of(
-        cls,
-        k: int,
-        stages: frozenset[str],
-        physics: Any,
-        noise: Any,
-        saturation: float | None,
-        background: Any,
-    ) -> Self:
-        """Frame number ``k``, from the user's settings."""
-        if not isinstance(physics, LinearPhysics):
+    def layout(self, y: Any) -> Layout:
+        return Layout.of(y, operator_info(self.physics).shape)
+
+
+def frames_from(physics: Any, settings: Settings, skipped: frozenset[str]) -> tuple[Frame, ...]:
+    """Build a frame for an operator, or for each of a list. None gets the ``skipped`` stages."""
+    values = {name: getattr(settings, name) for name in ("noise", "saturation", "background")}
+    if isinstance(physics, list | tuple):
+        _check_operators(physics)
+        operators = physics
+        columns = [per_frame(value, len(physics), name) for name, value in values.items()]
+    else:
+        operators = [physics]
+        columns = [[value] for value in values.values()]
+
+    stages = frozenset(STAGES) - skipped - set(settings.skip or ())
+    if not settings.screen:
+        stages -= SCREENING
+    if len(operators) > 1:  # Frames are aligned on their own pixels.
+        stages -= {"downsampling"}
+    data_range = settings.data_range
+    if settings.textbook:
+        stages = frozenset()
+        data_range = (0.0, 1.0) if data_range is None else data_range
+
+    frames: list[Frame] = []
+    for operator, noise, saturation, background in zip(operators, *columns, strict=True):
+        if not is_linear_operator(operator):
             raise ValueError(
-                f"got {type(physics).__name__} as the physics; give a linear operator, such "
+                f"got {type(operator).__name__} as the physics; give a linear operator, such "
                 "as ShiftVaryingBlur(psfs, shape=(H, W))"
             )
-        if noise is not None and not isinstance(noise, PoissonGaussian):
-            noise = PoissonGaussian(0, number("noise", noise, zero=True, most=NOISIEST))
-        if noise is not None and max(map(abs, astuple(noise))) > NOISIEST:
-            raise ValueError(f"got noise={noise}; give terms of at most {NOISIEST:g}")
-        given = Assumptions(noise=noise, saturation=saturation, stages=stages)
-        return cls(physics, given, background, k)
+        assumptions = Assumptions(
+            noise=_checked_noise(noise),
+            saturation=saturation,
+            stages=stages,
+            # The range is in the units of the result, which are those of the first frame.
+            data_range=None if frames else data_range,
+        )
+        frames.append(Frame(operator, assumptions, background, len(frames) + 1))
+    return tuple(frames)
 
 
-def measured(y: Any, others: Sequence[Frame] | None) -> Sequence[Any]:
-    """The y of each frame. ``others`` is None if the solver's operator was not in a list."""
-    listed, count = isinstance(y, list | tuple), 1 + len(others or ())
-    if others is None or (count == 1 and not listed):
-        return [y]
-    if not listed or len(y) != count:
-        got = f"a list of {len(y)}" if listed else f"one {type(y).__name__}"
-        raise ValueError(f"got {got} as y for {count} operators; give a list of {count} frames")
-    return y
-
-
-def each(value: Any, count: int, name: str) -> Sequence[Any]:
-    """A setting for each frame, from a list of them or from one for all."""
+def per_frame(value: Any, count: int, name: str) -> Sequence[Any]:
+    """Return a setting for each frame, from a list of them or from one for all."""
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:
@@ -76,7 +87,17 @@ def each(value: Any, count: int, name: str) -> Sequence[Any]:
     return value
 
 
-def check_operators(operators: Sequence[Any]) -> None:
+def _checked_noise(noise: Any) -> PoissonGaussian | None:
+    if noise is None:
+        return None
+    if not isinstance(noise, PoissonGaussian):
+        return PoissonGaussian(0, number("noise", noise, zero=True, most=LARGEST_NOISE))
+    if max(map(abs, astuple(noise))) > LARGEST_NOISE:
+        raise ValueError(f"got noise={noise}; give terms of at most {LARGEST_NOISE:g}")
+    return noise
+
+
+def _check_operators(operators: Sequence[Any]) -> None:
     if not operators:
         raise ValueError("got an empty list as the physics; give an operator for each frame")
     if len(operators) == 1:
@@ -92,38 +113,3 @@ def check_operators(operators: Sequence[Any]) -> None:
     voxels = [physics.voxel_size for physics in operators if physics.voxel_size]
     if voxels and not np.allclose(voxels, voxels[0], rtol=1e-3, atol=0):
         raise ValueError(f"got frames with voxels of {voxels}; resample them to one size")
-
-
-def fused(
-    parts: Iterable[list[Measurement]], count: int, frames: Sequence[Frame], own_scale: bool
-) -> Iterator[Fusion]:
-    """Each of ``count`` parts, with the other ``frames`` matched to the first.
-
-    A frame is left out of a part in which it is too faint to be aligned, but not out of all.
-    """
-    unmatched = {frame.number for frame in frames}
-    for index, (first, *others) in enumerate(parts, 1):
-        matches: list[Match | None] = []
-        for other, frame in zip(others, frames, strict=True):
-            try:
-                alignment = frame.alignment or align(first, other, frame.number)
-            except FaintError:
-                if index == count and frame.number in unmatched:
-                    raise
-                note_faint(frame.number)
-                matches.append(None)
-                continue
-            found = match(first, other, alignment)
-            if found.disagreement > _NOTABLE:
-                note(
-                    f"frame {frame.number} disagrees with the first in places, and counts less "
-                    "there; check its PSFs, and that nothing has moved or turned",
-                    Topic.FRAME,
-                )
-            unmatched.discard(frame.number)
-            matches.append(found)
-        yield Fusion([first, *others], matches, own_scale)
-
-
-def note_faint(k: int) -> None:
-    note(f"frame {k} is left out of planes that are too faint to be aligned", Topic.FRAME)

@@ -1,11 +1,11 @@
-"""Our solvers in deepinv's clothes."""
+"""An adapter that lets deepinv call our solvers as it calls its own models."""
 
 from typing import Any
 
 from deepinv.models import Reconstructor
 from torch import Tensor
 
-from pnp_sv.physics.lineage import LinearPhysics
+from pnp_sv.physics.linear import AnyOperator
 from pnp_sv.solvers.solver import Solver
 
 
@@ -14,10 +14,10 @@ class _SolverReconstructor(Reconstructor):
         super().__init__()
         self.solver, self.settings = solver, settings
 
-    def forward(self, y: Tensor, physics: LinearPhysics, **kwargs: Any) -> Tensor:
+    def forward(self, y: Tensor, physics: AnyOperator, **kwargs: Any) -> Tensor:
         return self.solver(physics, **self.settings).reconstruct(y)
 
 
 def as_reconstructor(solver: type[Solver], **settings: Any) -> Reconstructor:
-    """A ``model(y, physics)`` for ``deepinv.test``: ``as_reconstructor(DPIR, noise=0.01)``."""
+    """Return a ``model(y, physics)`` for ``deepinv.test``, from a solver class and its settings."""
     return _SolverReconstructor(solver, settings)

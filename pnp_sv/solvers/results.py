@@ -40,7 +40,12 @@ class Record:
 
 @dataclass(frozen=True)
 class Progress(Record):
-    """What a callback receives. ``fraction`` is the share of the work that is done."""
+    """What a callback receives.
+
+    Attributes:
+        fraction: The share of the work that is done.
+        estimate: Returns the ``(C, *space)`` image that this iteration would give.
+    """
 
     fraction: float
     step: Step

@@ -15,42 +15,50 @@ from pnp_sv.base.notes import note
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.conditions import Scale, scale_of
 from pnp_sv.sensor.operator_error import stated_error
-from pnp_sv.solvers.measurement import Measurement
+from pnp_sv.solvers.measurement import FrameMeasurement
+from pnp_sv.solvers.record import has_estimated_offset
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Tracked(Measurement):
-    """``y`` is the ``(C, *space)`` part of the user's, and ``learning`` its operator's model."""
+class TrackedMeasurement(FrameMeasurement):
+    """A frame with the ``(C, *space)`` tensor of the user's ``y``, and a model with gradients."""
 
     y: Tensor
-    learning: ForwardModel
+    tracked_model: ForwardModel
 
     @property
     def model(self) -> ForwardModel:
-        return self.learning
+        return self.tracked_model
 
     @cached_property
-    def images(self) -> tuple[Tensor, Tensor]:
+    def light_and_picture(self) -> tuple[Tensor, Tensor]:
+        self._note_constant_terms()
         model, sample = self.model, self.sample
-        camera, light, picture = self.conditions.camera, *super().images
-        found = {
-            "points": sample.points is not None,
-            "stripes": any(camera.correlation.stripes),
-            "offset": camera.offset != (self.given.noise.offset if self.given.noise else 0),
-            "operator's error": camera.operator_error > stated_error([sample]),
-        }
-        if held := ", ".join(name for name, there in found.items() if there):
-            note(f"gradients leave out the estimated {held}; give screen=False")
-        more = inpaint(gradient_carrier(self.y.cpu().double()).expand_as(light), sample.weights > 0)
-        # This is the picture again, without its points. Only its gradient is taken.
+        light, picture = super().light_and_picture
+        y_gradient = gradient_carrier(self.y.cpu().double()).expand_as(light)
+        light = light + inpaint(y_gradient, sample.weights > 0)
+        # The picture is computed again, without the smoothing under its points, for its gradient.
         if model.carries_light:
-            flat = model.flat[0].cpu().double().clamp_min(0.05)
-            rough = inpaint((light + more) / flat, ~sample.model.blind)
+            flat_field = model.flat[0].cpu().double().clamp_min(0.05)
+            tracked_picture = inpaint(light / flat_field, ~sample.model.blind)
         else:
-            rough = model.At(model.tensor(light + more))[0].cpu().double()
-        return light + more, picture + gradient_carrier(rough / model.gain)
+            tracked_picture = model.At(model.tensor(light))[0].cpu().double()
+        return light, picture + gradient_carrier(tracked_picture / model.gain)
 
     @cached_property
     def scale(self) -> Scale:
-        view = self.sample, self.reading, self.model, self.images[1]
-        return self.given.scale or scale_of([view], self.conditions.camera, self.given.data_range)
+        _, picture = self.light_and_picture
+        view = self.sample, self.reading, self.model, picture
+        assumptions = self.assumptions
+        return assumptions.scale or scale_of([view], self.conditions.camera, assumptions.data_range)
+
+    def _note_constant_terms(self) -> None:
+        camera = self.conditions.camera
+        estimated = {
+            "points": self.sample.points is not None,
+            "stripes": any(camera.correlation.stripes),
+            "offset": has_estimated_offset(self),
+            "operator's error": camera.operator_error > stated_error([self.sample]),
+        }
+        if names := ", ".join(name for name, is_estimated in estimated.items() if is_estimated):
+            note(f"gradients leave out the estimated {names}; give screen=False")

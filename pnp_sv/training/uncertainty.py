@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,21 +15,25 @@ from torch import Tensor
 
 from pnp_sv.base.filters import FWHM, smooth, spatial_axes
 from pnp_sv.base.notes import collected_notes
+from pnp_sv.solvers.error_features import ErrorFeatures
 from pnp_sv.solvers.fusion.alignment import MismatchError
-from pnp_sv.solvers.problem import Problem
-from pnp_sv.solvers.unbinned import on_pixels
-from pnp_sv.solvers.uncertainty import UncertaintyNet, clues
+from pnp_sv.solvers.loop import run_algorithm
+from pnp_sv.solvers.rendering import result_image, unrestored_pixels
+from pnp_sv.solvers.stages.misfit import solve_with_misfit
+from pnp_sv.solvers.uncertainty import UncertaintyNet
 from pnp_sv.training.measurements import Case, Measurements
 from pnp_sv.training.trainer import Report, Schedule, seeded, train_and_save
 
-# Two standard deviations cover this share of a normal distribution. The mean between the two
-# quantiles stands for that one, in a sample.
-_COVERED, _AROUND = 0.955, (0.93, 0.995)
-# The weight of each place's own quantile in the loss, and the error beyond which it grows linearly.
-_EACH, _LINEAR = 0.25, 0.2
-_PIXELS = 400  # From each kind of place in a case.
+# Two standard deviations cover this share of a normal distribution.
+_COVERAGE = 0.955
+# The remaining constants are heuristics. In a sample, the mean of the values between these two
+# quantiles stands for the quantile of that coverage.
+_QUANTILE_WINDOW = 0.93, 0.995
+# The loss for each kind of region has this weight, and grows linearly beyond this error.
+_REGION_LOSS_WEIGHT, _HUBER_LIMIT = 0.25, 0.2
+# A case gives so many pixels from each kind of region, and a step uses so many of them.
+_PIXELS_PER_REGION, _PIXELS_PER_STEP = 400, 200
 _VOLUME_EVERY, _HOLD_OUT_EVERY = 8, 11
-_AT_A_STEP = 200  # Of those pixels.
 
 
 def train_uncertainty(
@@ -44,94 +49,107 @@ def train_uncertainty(
 ) -> UncertaintyNet:
     """Restore so many simulated ``cases``, learn their errors, and save the weights.
 
-    The score is the held-out loss in decibels, with its sign turned.
+    The score is the negative of the held-out loss, in decibels.
     """
     source = Measurements(images, scenes)
-    examples = [own for i in range(cases) if (own := example(source, i)) is not None]
-    doubt, held = seeded(UncertaintyNet, schedule.seed), examples[::_HOLD_OUT_EVERY]
-    kept = [own for i, own in enumerate(examples) if i % _HOLD_OUT_EVERY]
+    drawn = (example(source, number) for number in range(cases))
+    examples = [pixels for pixels in drawn if pixels is not None]
+    held_out = examples[::_HOLD_OUT_EVERY]
+    training = [pixels for index, pixels in enumerate(examples) if index % _HOLD_OUT_EVERY]
+    network = seeded(UncertaintyNet, schedule.seed)
 
     def loss(rng: Generator) -> Tensor:
-        cases, first = rng.integers(len(kept), size=batch), rng.integers(_PIXELS - _AT_A_STEP + 1)
-        return _loss(doubt, torch.stack([kept[i][:, first : first + _AT_A_STEP] for i in cases]))
+        chosen = rng.integers(len(training), size=batch)
+        first = rng.integers(_PIXELS_PER_REGION - _PIXELS_PER_STEP + 1)
+        pixels = slice(first, first + _PIXELS_PER_STEP)
+        return _loss(network, torch.stack([training[index][:, pixels] for index in chosen]))
 
     def validate() -> float:
-        return -10 * np.log10(np.mean([_loss(doubt, own) for own in held]))
+        return -10 * np.log10(np.mean([_loss(network, pixels) for pixels in held_out]))
 
     recipe = {"images": len(images), "cases": cases, "scenes": scenes, "batch": batch}
     train_and_save(
-        doubt,
+        network,
         loss,
         schedule,
         output,
         validate=validate,
         checkpoint=checkpoint,
-        recipe=doubt.settings | recipe,
-        inputs=examples,
+        recipe=network.settings | recipe,
+        inputs=source,
         callback=callback,
     )
-    return doubt
+    return network
 
 
 @torch.no_grad()
 def example(source: Measurements, number: int) -> Tensor | None:
-    """``(places, pixels, CLUES + 1)``: the clues, and last the log of the error over the noise."""
+    """Restore one simulated case, and sample its pixels as ``(regions, pixels, features + 1)``.
+
+    The last entry is the log of the error over the noise. The result is None if the case has frames
+    that show too little to be aligned.
+    """
     rng = np.random.default_rng([3, number])
-    # Some frames show too little to be aligned.
+    simulate = source.image if (number + 1) % _VOLUME_EVERY else source.volume
     with collected_notes(), warnings.catch_warnings(action="ignore"), suppress(MismatchError):
-        case = (source.image if (number + 1) % _VOLUME_EVERY else source.volume)(rng)
-        return _sampled(rng, case)
+        return _sample_pixels(rng, simulate(rng))
     return None
 
 
-def _sampled(rng: Generator, case: Case) -> Tensor:
-    def solve(problem: Problem) -> Tensor:
-        return case.solver.solved(problem).x
+def _sample_pixels(rng: Generator, case: Case) -> Tensor:
+    solve = partial(run_algorithm, case.solver)
+    measurement = next(case.solver.inputs(case.y).measurements())
+    problem, step, _, shrinkage = solve_with_misfit(case.solver, measurement, solve)
+    features = ErrorFeatures(measurement, problem, step.x)
+    maps = features.compute(lambda bootstrap: solve(bootstrap).x)
 
-    solver = case.solver
-    first = next(solver.measurements(case.y))
-    solved = solver.solved_once_or_twice(first, lambda trial: solver.solved(trial.problem))
-    measurement, x = solved.measurement, solved.step.x
-    found, noise = clues(measurement, x, solve)
     # A perfect result is the scene at the stated resolution. Each bin has its middle pixel's error.
-    sigmas = np.divide(measurement.widths, FWHM)
+    frame, noise = measurement.reference, features.image_noise
+    sigmas = np.divide(frame.resolution, FWHM)
     truth = ndimage.gaussian_filter(case.truth, sigmas, axes=spatial_axes(case.truth))
-    bins = zip(measurement.binning, noise.shape[1:], strict=True)
-    middles = (..., *(slice(factor // 2, factor * n, factor) for factor, n in bins))
-    image = on_pixels(solved.shown).scene(measurement.conserved(x))
+    bins = zip(frame.binning, noise.shape[1:], strict=True)
+    middles = (..., *(slice(factor // 2, factor * count, factor) for factor, count in bins))
+    image = result_image(measurement, measurement.with_lost_light(problem, step.x), shrinkage)
     error = abs(image - truth)[middles] / noise
-    rows = np.concatenate([found, np.log(error + 1e-4)[None]]).reshape(len(found) + 1, -1).T
-    known = np.broadcast_to(~measurement.untouched, error.shape)
-    kinds = (own & known for own in _places(truth[middles]))
-    places = (np.flatnonzero(own if own.any() else known) for own in kinds)
-    return torch.from_numpy(np.array([rows[rng.choice(own, _PIXELS)] for own in places], "f2"))
+
+    rows = np.concatenate([maps, np.log(error + 1e-4)[None]]).reshape(len(maps) + 1, -1).T
+    restored = np.broadcast_to(~unrestored_pixels(frame.sample), error.shape)
+    samples = []
+    for region in _regions(truth[middles]):
+        candidates = np.flatnonzero(region & restored if (region & restored).any() else restored)
+        samples.append(rows[rng.choice(candidates, _PIXELS_PER_REGION)])
+    return torch.from_numpy(np.array(samples, np.float16))
 
 
-def _places(truth: np.ndarray) -> list[np.ndarray]:
-    """Anywhere, in flat parts, at edges on two scales, and at the sharpest peaks."""
+def _regions(truth: np.ndarray) -> list[np.ndarray]:
+    """Return masks of all pixels, flat parts, edges on two scales, and the sharpest peaks."""
     axes = spatial_axes(truth)
-    fine, coarse = (
-        np.linalg.norm(np.gradient(x, axis=axes), axis=0) for x in (truth, smooth(truth, 1))
-    )
+
+    def steepness(image: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(np.gradient(image, axis=axes), axis=0)
+
+    def top(values: np.ndarray, quantile: float) -> np.ndarray:
+        # The slope of a smooth sky is no edge, however few others there are.
+        return values > max(np.quantile(values, quantile), 1.5 * np.median(values))
+
+    fine, coarse = steepness(truth), steepness(smooth(truth, 1))
     peaks = ndimage.morphological_gradient(truth, (1,) + (3,) * len(axes))
-    # The slope of an even sky is no edge, however few others there are.
-    steep = [
-        own > max(np.quantile(own, share), 1.5 * np.median(own))
-        for own, share in [(fine, 0.9), (coarse, 0.9), (peaks, 0.98)]
-    ]
-    return [np.ones(truth.shape, bool), coarse <= np.quantile(coarse, 0.4), *steep]
+    flat = coarse <= np.quantile(coarse, 0.4)
+    return [np.ones(truth.shape, bool), flat, top(fine, 0.9), top(coarse, 0.9), top(peaks, 0.98)]
 
 
-def _loss(doubt: UncertaintyNet, examples: Tensor) -> Tensor:
-    """The pinball loss, which is least at the errors' quantile, and a term for each place alone.
+def _loss(network: UncertaintyNet, examples: Tensor) -> Tensor:
+    """Return the pinball loss, which is least at the errors' quantile, with a term for each region.
 
-    That term is the factor by which the place's deviations are off. Without it, a few scenes with
-    hidden detail make all others too cautious. A loss on the share that is covered is no
-    substitute: a network meets that with a speckled map.
+    That term is the log of the factor by which the region's standard deviations are off. Without
+    it, a few scenes with hidden detail make all others too cautious. A loss on the share that is
+    covered is no substitute: a network meets that with a speckled map.
     """
     examples = examples.float()
-    excess = examples[..., -1] - doubt(examples[..., :-1]) - np.log(2)
-    pinball = torch.maximum(_COVERED * excess, (_COVERED - 1) * excess).mean()
-    first, last = (round(share * excess.shape[-1]) for share in _AROUND)
-    off = excess.sort().values[..., first:last].mean(-1)
-    return pinball + _EACH * F.smooth_l1_loss(off, 0 * off, beta=_LINEAR)
+    log_error, log_deviation = examples[..., -1], network(examples[..., :-1])
+    excess = log_error - log_deviation - np.log(2)
+    pinball = torch.maximum(_COVERAGE * excess, (_COVERAGE - 1) * excess).mean()
+    first, last = (round(share * excess.shape[-1]) for share in _QUANTILE_WINDOW)
+    miscalibration = excess.sort().values[..., first:last].mean(-1)
+    region_loss = F.smooth_l1_loss(miscalibration, 0 * miscalibration, beta=_HUBER_LIMIT)
+    return pinball + _REGION_LOSS_WEIGHT * region_loss

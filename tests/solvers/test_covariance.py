@@ -8,7 +8,7 @@ from scipy import linalg, ndimage
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
 from pnp_sv.sensor.correlation import Correlation
-from pnp_sv.solvers.covariance import CorrelatedNoise
+from pnp_sv.solvers.problems.covariance import CorrelatedNoise
 from tests.helpers import blurred, gaussian, matrix, photo
 
 PSF, SHARP = gaussian(15, 1.2), photo(128)
@@ -39,14 +39,14 @@ def test_the_data_step_under_correlated_noise_equals_a_dense_solve():
     physics = ps.ShiftVaryingBlur(gaussian(5, 1), (32, 32), boundary="reflect")
     noise = 0.05 * ndimage.gaussian_filter(GRAIN, (1, 0))
     y = blurred(ndimage.gaussian_filter(SHARP, 3), PSF)[:32, :32] + noise[:32, :32]
-    problem = next(ps.DPIR(physics, dtype=torch.float64).measurements(y)).problem
+    problem = next(ps.DPIR(physics, dtype=torch.float64).inputs(y).measurements()).problem
     assert problem.correlation is not None
 
     dense, residual = matrix(physics.A, y.shape), problem.residual(problem.start)
     root = np.sqrt(0.1 / problem.weights.expand_as(residual).numpy().ravel())
     damping = root[:, None] * matrix(problem.correlation, y.shape) * root
     expected = dense.T @ np.linalg.solve(dense @ dense.T + damping, residual.numpy().ravel())
-    step = problem.correction(residual, 0.1, accuracy=1e-8)
+    step = problem.linear_update(residual, 0.1, accuracy=1e-8)
     np.testing.assert_allclose(step.x.numpy().ravel(), expected, atol=1e-5)
 
 

@@ -157,7 +157,7 @@ def test_a_clipped_pixel_is_a_lower_bound():
     class Dimmed(ps.HQSplitting):
         def iterate(self, problem):
             yield ps.solvers.Step(
-                problem.fit(self.level + 0 * problem.start, 1e-4, accuracy=1e-6).x, True
+                problem.data_step(self.level + 0 * problem.start, 1e-4, accuracy=1e-6).x, True
             )
 
     y = SHARP.clip(max=0.6)

@@ -10,7 +10,7 @@ import pnp_sv as ps
 from pnp_sv.physics.stacked import Moved, Stacked
 from pnp_sv.registry import SOLVERS
 from pnp_sv.solvers.fusion.alignment import Alignment, Match
-from pnp_sv.solvers.fusion.measurement import Fusion
+from pnp_sv.solvers.fusion.measurement import FusedMeasurement
 from tests.helpers import gaussian, matrix, photo, star_field
 
 SIDE, MARGIN = 80, 32
@@ -77,11 +77,12 @@ def test_the_data_step_weighs_each_frame_by_its_noise():
     physics = [ps.ShiftVaryingBlur(psf, (32, 32), boundary="circular") for psf in psfs]
     ys = [ndimage.convolve(small, psf, mode="wrap") for psf in psfs]
     bare = {"screen": False, "nonnegative": False, "data_range": (0, 1), "dtype": torch.float64}
-    frames = ps.Wiener(physics, noise=noises, **bare).frames()
-    each = [next(frame.measurements(y)) for frame, y in zip(frames, ys, strict=True)]
+    solver = ps.Wiener(physics, noise=noises, **bare)
+    singles = [solver.for_frames([frame]) for frame in solver.frames]
+    each = [next(one.inputs(y).measurements()) for one, y in zip(singles, ys, strict=True)]
     same = Match(Alignment((0, 0), (1,)), np.zeros((1, 32, 32)), np.zeros((1, 32, 32)), 0)
-    problem, rho = Fusion(each, [same], own_scale=True).problem, 0.01
-    x = problem.fit(0 * problem.start, rho, accuracy=1e-5).x[0, 0].numpy()
+    problem, rho = FusedMeasurement(each, [same], keep_range=True).problem, 0.01
+    x = problem.data_step(0 * problem.start, rho, accuracy=1e-5).x[0, 0].numpy()
 
     spectra = [np.fft.fft2(np.roll(np.pad(psf, (0, 27)), -2, (0, 1))) for psf in psfs]
     weights = (problem.sigma / np.array(noises)) ** 2

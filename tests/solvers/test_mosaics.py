@@ -11,7 +11,7 @@ from scipy import ndimage
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
 from pnp_sv.registry import SOLVERS
-from pnp_sv.sensor import estimate_conditions
+from pnp_sv.solvers.frames import Frame
 from tests.helpers import blurred, gaussian, star_field
 from tests.physics.test_mosaic import X_TRANS, masks
 
@@ -183,9 +183,9 @@ def test_stars_keep_their_light_and_their_colour(pattern):
 @every_pattern
 def test_a_block_with_shared_conditions_matches_the_whole_frame(pattern):
     y, whole = light(SCENE, pattern) + 0.01 * GRAIN, ps.DPIR(mosaic(pattern))
-    found = estimate_conditions(list(whole.samples(y[None, None])), whole.given)
-    given = replace(whole.given, camera=found.camera, scale=found.scale)
-    part = whole.changed(physics=whole.physics.cropped((15, 17), (80, 80)), given=given)
+    found = next(whole.inputs(y[None, None]).measurements()).conditions
+    given = replace(whole.frames[0].assumptions, camera=found.camera, scale=found.scale)
+    part = whole.for_frames([Frame(whole.physics.cropped((15, 17), (80, 80)), given)])
     x = part.reconstruct(y[15:, 17:])
     assert psnr(x[:, 16:, 16:], whole.reconstruct(y)[:, 31:, 33:]) > 40
 

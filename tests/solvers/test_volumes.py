@@ -11,8 +11,6 @@ from skimage import restoration
 
 import pnp_sv as ps
 from pnp_sv.denoisers import Volumetric
-from pnp_sv.sensor import estimate_conditions
-from pnp_sv.solvers.measurement import Measurement
 from tests.helpers import matrix
 
 pytestmark = pytest.mark.filterwarnings("ignore::pnp_sv.physics.PSFWarning")
@@ -52,8 +50,7 @@ def gain(restored, truth, y):
 
 def measurement(y, physics, **settings):
     solver = ps.DPIR(physics, **settings)
-    sample = next(solver.samples(y))
-    return Measurement(sample, estimate_conditions([sample], solver.given), solver.given)
+    return next(solver.inputs(y).measurements())
 
 
 @pytest.mark.parametrize("solver", SOLVERS[:-1])
@@ -91,10 +88,10 @@ def test_the_data_step_equals_a_dense_solve():
     known = {"noise": ps.PoissonGaussian(1, 1), "screen": False, "dtype": torch.float64}
     problem = measurement(y, physics, **known).problem
     z, dense = problem.start, matrix(physics.observe, physics.margin.scene)
-    weights, s = problem.weights.numpy().ravel(), problem.spread().numpy().ravel()
+    weights, s = problem.weights.numpy().ravel(), problem.prior_scale.numpy().ravel()
     normal = dense.T * weights @ dense + np.diag(0.01 / s**2)
     pull = dense.T @ (weights * problem.y.numpy().ravel()) + 0.01 * z.numpy().ravel() / s**2
-    fit = problem.fit(z, 0.01, accuracy=1e-6)
+    fit = problem.data_step(z, 0.01, accuracy=1e-6)
     assert fit.accurate
     np.testing.assert_allclose(fit.x.ravel(), np.linalg.solve(normal, pull), atol=1e-4)
 

@@ -6,7 +6,7 @@ import torch
 from scipy import ndimage
 
 from pnp_sv.training.demosaicing import demosaiced
-from pnp_sv.training.unrolled import Periodic
+from pnp_sv.training.periodic import PeriodicProblem
 
 
 @pytest.mark.parametrize("margin", [0, 3])
@@ -22,8 +22,11 @@ def test_the_data_step_is_least_squares_on_the_measured_rows(margin, rho):
     expected = np.linalg.solve(normal, blur.T @ y[rows].ravel() + rho * z.ravel())
 
     start, point, near = (torch.tensor(a)[None, None] for a in (y, images[0], z))
-    problem = Periodic(start, torch.fft.rfft2(point), 0.01, 0.0, None, margin)
-    np.testing.assert_allclose(problem.fit(near, rho).x.flatten(), expected, atol=1e-7)
+    problem = PeriodicProblem.of(start, torch.fft.rfft2(point), 0.01, margin=margin)
+    np.testing.assert_allclose(problem.data_step(near, rho).x.flatten(), expected, atol=1e-7)
+    gradient = blur.T @ (blur @ z.ravel() - y[rows].ravel())
+    found = problem.gradient(problem.residual(near))
+    np.testing.assert_allclose(found.flatten(), gradient, atol=1e-12)
     assert problem.margin_mask.sum() == 2 * margin * shape[1]
     assert not problem.margin_mask[0, 0, rows].any()
 
@@ -34,7 +37,7 @@ def test_demosaicing_keeps_the_measured_pixels_and_a_hard_one_follows_edges(hard
     image = torch.rand(1, 3, 8, 10, generator=torch.Generator().manual_seed(0))
     filled = demosaiced(image, hard, shared)
     for colour, row, col in [(0, 0, 0), (1, 0, 1), (1, 1, 0), (2, 1, 1)]:
-        own = 0, colour, slice(row, None, 2), slice(col, None, 2)
-        torch.testing.assert_close(filled[own], image[own])
+        sites = 0, colour, slice(row, None, 2), slice(col, None, 2)
+        torch.testing.assert_close(filled[sites], image[sites])
     bars = image[:, :1, :1].expand_as(image)
     assert ((demosaiced(bars, hard, shared) - bars).abs().max() < 1e-5) == (hardness > 0)

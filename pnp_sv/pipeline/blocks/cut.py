@@ -131,7 +131,7 @@ def cut_frame(
     physics, machine = operator_info(solver.physics), usable_memory()
     memory = DEFAULT_MEMORY[len(frame)] if memory is None else memory
     budget, counts = min(in_bytes(memory), machine / 2), [1] * len(frame)
-    operators = [operator_info(own.physics) for own in solver.frames()]
+    operators = [operator_info(own.physics) for own in solver.frames]
     halos = np.max([_halos(own) for own in operators], 0).tolist()
     # What each cut along an axis adds to the scenes that are solved.
     waste = np.add(np.multiply(2, halos) + _BLEND, physics.psf_shape)
@@ -167,8 +167,10 @@ def cut_frame(
 
 
 def needed_bytes(solver: Solver, sides: Sequence[int], colours: int) -> float:
-    if solver.others:
-        return _FUSING * sum(needed_bytes(own, sides, colours) for own in solver.frames())
+    if len(solver.frames) > 1:
+        return _FUSING * sum(
+            needed_bytes(solver.for_frames([own]), sides, colours) for own in solver.frames
+        )
     physics = operator_info(solver.physics)
     return colours * image_bytes(sides, physics.psf_shape) + physics.footprint(tuple(sides))
 

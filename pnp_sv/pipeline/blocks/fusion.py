@@ -15,8 +15,8 @@ from pnp_sv.pipeline.blocks.survey import Plan
 from pnp_sv.pipeline.blocks.tasks import Task
 from pnp_sv.sensor import NoDataError, Sample
 from pnp_sv.solvers import Result, Solver
-from pnp_sv.solvers.frames import Frame, note_faint
 from pnp_sv.solvers.fusion.alignment import Alignment, FaintError, MismatchError, align
+from pnp_sv.solvers.fusion.matching import note_faint_frame
 from pnp_sv.solvers.fusion.measurement import PER_FRAME
 
 Reader = Callable[[Block], Task]
@@ -72,7 +72,7 @@ class FusedTask(Task):
         try:
             return self._solve(common, self.others, callback)
         except NoDataError:
-            frames = common.frames()
+            frames = [common.for_frames([frame]) for frame in common.frames]
             usable = [other for other in self.others if _has_data(other.task, frames[other.k])]
             if usable and not _has_data(self, frames[0]):
                 return self._without_first(common, usable, callback)
@@ -103,17 +103,22 @@ class FusedTask(Task):
         self, common: Solver, others: Sequence[Other], callback: Any, lead: int = 0
     ) -> Result:
         """``lead`` is the frame that this task's pixels are from."""
-        singles, frames = common.frames(), []
+        singles, frames = [common.for_frames([frame]) for frame in common.frames], []
         first, trust = self.solver(singles[lead])
         ys, weights = [self.y[None]], [trust]
         for k, task, (shift, gain), _ in others:
             own, trust = task.solver(singles[k])
             within = Alignment(tuple(np.add(shift, _apart(self.block, task.block)).tolist()), gain)
-            frames.append(Frame(own.physics, own.given, own.background, k + 1, within))
+            frames.append(replace(own.frames[0], number=k + 1, alignment=within))
             ys.append(task.y[None])
             weights.append(trust)
-        fused, wanted = first.changed(others=tuple(frames)), "uncertainty" in self.maps
-        result = fused.solve(ys, weights=weights, callback=callback, uncertainty=wanted)
+        fused, wanted = first.for_frames([*first.frames, *frames]), "uncertainty" in self.maps
+        result = fused.solve(
+            ys if frames else ys[0],
+            weights=weights if frames else weights[0],
+            callback=callback,
+            uncertainty=wanted,
+        )
 
         # The record lists every frame, and counts shifts from the corner of the whole.
         settings, present = dict(result.settings), [lead, *(other.k for other in others)]
@@ -146,7 +151,7 @@ def fused_tasks(
                 except FaintError:
                     if not remaining and k in unmatched:
                         raise
-                    note_faint(k + 1)
+                    note_faint_frame(k + 1)
                     continue
                 if k in unmatched:
                     unmatched.remove(k)
@@ -227,7 +232,7 @@ def _apart(first: Block, other: Block) -> list[int]:
 
 def _measured(task: Task, common: Solver) -> Any:
     solver, weights = task.solver(common)
-    return next(solver.measurements(task.y[None], weights))
+    return next(solver.inputs(task.y[None], weights).measurements())
 
 
 def _has_data(task: Task, common: Solver) -> bool:

@@ -24,6 +24,7 @@ from pnp_sv.pipeline.blocks.survey import Plan
 from pnp_sv.pipeline.blocks.tasks import Done, Task, name_of, solve_task
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.arrays import Layout
+from pnp_sv.solvers.inputs import channels_per_part
 
 
 def reconstruct_blocks(
@@ -47,12 +48,12 @@ def reconstruct_blocks(
     frame = operator_info(solver.physics).shape
     if frame is None:
         raise ValueError(f"got {type(solver.physics).__name__}; blocks need one of our operators")
-    if solver.others:
+    if len(solver.frames) > 1:
         raise ValueError("got a solver for several frames; use deblur_image, which takes lists")
-    layout = solver.layout(y)
+    layout = solver.frames[0].layout(y)
     arrays = [_Source(v, layout) for v in (y, 1 if weights is None else weights, solver.background)]
     count, channels = layout.counts
-    colours = solver.together(channels)
+    colours = channels_per_part(solver, solver.physics, channels)
     restored = 3 if isinstance(solver.physics, Mosaic) else colours
     blocks, common = cut_frame(solver, frame, restored, memory), solver.portable(restored)
     folder = None if checkpoint is None else Path(checkpoint).absolute()

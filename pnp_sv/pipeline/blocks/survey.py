@@ -19,6 +19,7 @@ from pnp_sv.pipeline.blocks.cut import GRAIN, Block, within
 from pnp_sv.pipeline.blocks.tasks import Shared, Task, solve_task
 from pnp_sv.sensor import NoDataError, Sample, estimate_conditions
 from pnp_sv.solvers import Solver
+from pnp_sv.solvers.inputs import samples as samples_of
 
 Plane = TypeVar("Plane")
 
@@ -53,7 +54,7 @@ class Plan:
 
     def readers(self, series: Sequence[Plane]) -> Iterator[tuple[Plane, Callable[[Block], Any]]]:
         """For each plane, from a block to its task. The blocks of a plane also share its scale."""
-        common: Any = Shared(self.solver.given)
+        common: Any = Shared(self.solver.frames[0].assumptions)
         if len(series) > 1:
             picks = np.unique(np.linspace(0, len(series) - 1, _FRAMES).astype(int))
             common = self._survey([series[i] for i in picks], common)
@@ -131,19 +132,22 @@ def agree(
         own, weights = window.solver(solver)
         if len(window.block.frame) == 3:  # A volume's operator is large, so equal ones are shared.
             own = own.through(operators.setdefault(_blur_of(solver, window.block), own.physics))
-        with suppress(NoDataError), solver.computing():
-            samples += own.samples(window.y[None], weights)
+        with suppress(NoDataError), shared.modes():
+            samples += samples_of(own, own.frames[0], window.y[None], weights)
     if not samples:
         return shared
-    with solver.computing():
+    with shared.modes():
         found = estimate_conditions(samples, shared.given)
     given = replace(shared.given, camera=found.camera, scale=found.scale if one_scene else None)
     if not solver.stops_early or solver.iterations or shared.iterations:
-        return Shared(given, shared.iterations)
+        return replace(shared, given=given)
     del samples, operators, own  # Their memory is needed for the solves.
-    solved = (solve_task(solver, replace(window, shared=Shared(given))) for window in spread)
+    solved = (
+        solve_task(solver, replace(window, shared=replace(shared, given=given)))
+        for window in spread
+    )
     counts = [done.settings["iterations"] for done in solved if done.settings]
-    return Shared(given, int(np.median(counts)) if counts else None)
+    return replace(shared, given=given, iterations=int(np.median(counts)) if counts else None)
 
 
 def _blur_of(solver: Solver, window: Block) -> tuple[Any, ...]:

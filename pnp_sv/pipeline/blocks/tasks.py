@@ -2,7 +2,8 @@
 
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,12 +16,16 @@ from pnp_sv.base.resources import usable_cores
 from pnp_sv.base.storage import opened, save_tensors
 from pnp_sv.digest import digest
 from pnp_sv.io.lazy import Box, LazyArray
+from pnp_sv.kernels.compiler import switched_on, torch_only
 from pnp_sv.physics import Mosaic
 from pnp_sv.physics.model import operator_info
 from pnp_sv.pipeline.blocks.cut import Block
 from pnp_sv.sensor import Assumptions, NoDataError
 from pnp_sv.solvers import Solver
+from pnp_sv.solvers.frames import Frame
+from pnp_sv.solvers.inputs import binning_of
 from pnp_sv.solvers.results import Progress, Result
+from pnp_sv.solvers.run import torch_modes
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,13 @@ class Shared:
 
     given: Assumptions
     iterations: int | None = None
+    #: Whether the compiled kernels were on in the process that made the tasks.
+    kernels: bool = field(default_factory=switched_on)
+
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        with torch_modes(), nullcontext() if self.kernels else torch_only():
+            yield
 
 
 @dataclass(frozen=True)
@@ -54,13 +66,10 @@ class Task:
             name = f"channel {self.channel}"
             physics = whole.cached(name, torch.empty(0), lambda: whole.channel(self.channel))
         # All blocks are binned alike, as the whole operator supports.
-        binning = common.changed(given=self.shared.given).binning(physics)
+        binning = binning_of(common, Frame(physics, self.shared.given))
         physics, explained = self.block.operator(physics)
-        own = (common if physics is whole else common.through(physics)).changed(
-            given=replace(self.shared.given, binning=binning),
-            background=self.background,
-            iterations=self.shared.iterations or common.iterations,
-        )
+        frame = Frame(physics, replace(self.shared.given, binning=binning), self.background)
+        own = common.for_frames([frame], self.shared.iterations)
         return own, self.weights * explained
 
     def solve(self, common: Solver, callback: Callable[[Progress], object] | None = None) -> Result:
@@ -107,7 +116,7 @@ def solve_task(
 ) -> Done:
     """A block without a usable pixel, such as a dropped frame, stays as it is."""
     try:
-        with _seats():
+        with _seats(), task.shared.modes():
             result = task.solve(common, callback)
     except NoDataError:
         kept = task.block.trim(task.y)
@@ -128,7 +137,7 @@ def _seats() -> threading.Semaphore:
 
 def name_of(solver: Solver) -> str:
     """The same for `portable` solvers that give the same results, in any process."""
-    return digest(type(solver), solver.identity())
+    return digest(type(solver), solver.identity(), [frame.physics for frame in solver.frames])
 
 
 def as_json(settings: dict[str, Any]) -> str:

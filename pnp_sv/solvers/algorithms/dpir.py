@@ -1,17 +1,12 @@
 """DPIR: half-quadratic splitting with its published schedule."""
 
-import math
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from pnp_sv.base.gradients import without_gradient
 from pnp_sv.denoisers.prior import Guide, Prior
-from pnp_sv.solvers.algorithms.hqs import HQSplitting, demosaicing
+from pnp_sv.solvers.algorithms.hqs import HQSplitting
 from pnp_sv.solvers.problem import Problem
-from pnp_sv.solvers.volume import VolumeProblem
 
 
 class DPIR(HQSplitting):
@@ -25,61 +20,47 @@ class DPIR(HQSplitting):
     iterations than a plain denoiser. A volume has a plain 3-D one, and the σ of `HQSplitting`.
     """
 
-    def __post_init__(self) -> None:
-        self.denoiser = "unrolled" if self.denoiser in (None, "default") else self.denoiser
-        super().__post_init__()
+    def sigma_range(self, problem: Problem) -> tuple[float, float]:
+        return problem.tuning.dpir_sigmas
 
     def budget(self, problem: Problem) -> int:
-        if isinstance(problem, VolumeProblem):
-            return 6
-        if self.prior_of(problem).unrolled:
-            return few_iterations(problem.sigma) + demosaicing(problem)
-        return super().budget(problem)
-
-    def sigma_range(self, problem: Problem) -> tuple[float, float]:
-        if isinstance(problem, VolumeProblem):
-            return super().sigma_range(problem)
-        return sigma_range(problem.sigma)
+        tuning = problem.tuning
+        unrolled = self.prior_for(problem).unrolled
+        return tuning.unrolled_iterations if unrolled else tuning.dpir_iterations
 
     def prior_at(self, problem: Problem, iteration: int) -> Prior:
-        return Augmented(self.prior_of(problem), iteration)
-
-
-def sigma_range(noise: float) -> tuple[float, float]:
-    return max(49 / 255, 4 * noise), noise
-
-
-def few_iterations(noise: float) -> int:
-    """How many a prior needs that was trained in this loop.
-
-    Low noise needs far more: there the data steps, and not the prior, set the pace.
-    """
-    first, last = sigma_range(noise)
-    return max(5, math.ceil(1 + 0.36 * math.log(without_gradient(first / last)) ** 2))
-
-
-@dataclass(frozen=True)
-class Augmented(Prior):
-    """Shows a prior another view at each iteration, so that its own patterns do not add up."""
-
-    prior: Prior
-    iteration: int
+        return Augmented(self.prior_for(problem), iteration)
 
     def __post_init__(self) -> None:
-        vars(self).update(convex=self.prior.convex, guidable=self.prior.guidable)
+        if self.denoiser in (None, "default"):
+            self._normalise(denoiser="unrolled")
+        super().__post_init__()
+
+
+class Augmented(Prior):
+    """A prior that sees the image flipped and rotated, so that its artefacts do not add up.
+
+    ``view`` counts through the eight symmetries of a square.
+    """
+
+    def __init__(self, prior: Prior, view: int) -> None:
+        self.prior: Any = prior
+        self.view = view
+        self.convex, self.guidable = prior.convex, prior.guidable
 
     def __call__(self, x: Tensor, sigma: float, guide: Guide | None = None) -> Tensor:
-        k, plane = self.iteration, (-2, -1)
-        # A volume is also turned upside down, but Z never changes places with another axis.
-        flips = [-1] * (k // 4 % 2) + [-3] * (x.ndim == 5 and k % 2)
+        plane = -2, -1
+        flips = [-1] if self.view % 8 >= 4 else []
+        if self.view % 2:
+            flips += range(2, x.ndim - 2)  # Any depth axis is flipped too, but never rotated.
 
-        def turned(image: Tensor) -> Tensor:
-            return image.rot90(k, plane).flip(flips)
+        def transform(image: Tensor) -> Tensor:
+            return image.rot90(self.view, plane).flip(flips)
 
-        prior: Any = self.prior
-        if guide:
-            guide = guide._replace(
-                change=turned(guide.change), margin_mask=turned(guide.margin_mask)
-            )
-            prior = partial(prior, guide=guide)
-        return prior(turned(x), sigma).flip(flips).rot90(-k, plane)
+        if guide is None:
+            denoised = self.prior(transform(x), sigma)
+        else:
+            change, mask = transform(guide.change), transform(guide.margin_mask)
+            guide = guide._replace(change=change, margin_mask=mask)
+            denoised = self.prior(transform(x), sigma, guide=guide)
+        return denoised.flip(flips).rot90(-self.view, plane)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from pnp_sv.base.gradients import without_gradient
-from pnp_sv.solvers.numbers import number, optional
+from pnp_sv.solvers.averages import rms
+from pnp_sv.solvers.checks import number, optional_number
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
-from pnp_sv.solvers.problem import Problem, rms
+from pnp_sv.solvers.problems.image import ImageProblem
 from pnp_sv.solvers.results import Step
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class FISTA(PlugAndPlay):
     """Minimises ½ ‖A x − y‖² + λ g(x), by default with g the total variation.
 
@@ -38,54 +39,54 @@ class FISTA(PlugAndPlay):
     step: float | None = None
     tolerance: float = 0.007
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.regularisation = optional("regularisation", self.regularisation, zero=True)
-        self.step = optional("step", self.step)
-        self.tolerance = number("tolerance", self.tolerance, zero=True)
-
-    def budget(self, problem: Problem) -> int:
-        return 300 if self.prior_of(problem).convex else 60
-
-    def iterate(self, problem: Problem) -> Iterator[Step]:
-        prior = self.prior_of(problem)
+    def iterate(self, problem: ImageProblem) -> Iterator[Step]:
+        prior = self.prior_for(problem)
         step = self.step or 1 / problem.lipschitz
         weight = self.regularisation
         if weight is None:
-            weight = edge_weight(problem) * prior.weight
+            weight = problem.tuning.tv_weight * prior.weight
         settings = {"step": step, "regularisation": weight}
+        least_move = self.tolerance * problem.sigma * problem.tuning.fista_step_length
 
         def prox(v: Tensor) -> Tensor:
             if prior.convex:
-                return problem.applied(prior.prox, v, step * weight)
-            return self.nudge(v, problem, step * weight)
+                return problem.apply_prior(prior.prox, v, step * weight)
+            return self.relaxed_denoise(problem, v, step * weight)
 
-        # A volume's steps are shorter, by about what its PSF passes of the detail.
-        passed = min(5 / problem.model.spot_area**0.5, 1) if problem.aspect else 1
-        enough = self.tolerance * problem.sigma * passed
+        def objective(x: Tensor, residual: Tensor) -> float | None:
+            if not prior.convex:
+                return None
+            penalty = without_gradient(weight * prior.penalty(x.detach()))
+            return problem.data_term(residual) + penalty
+
         x = v = problem.start
-        residual = ahead = problem.y - problem.model.A(x)
+        x_residual = v_residual = problem.y - problem.model.A(x)
         t = 1.0
         while True:
-            downhill = v - step * problem.gradient(problem.censored(ahead))
-            previous, x = x, prox(downhill).maximum(problem.lower)
-            last, residual = residual, problem.y - problem.model.A(x)
-            misfit = problem.censored(residual)
-            penalty = without_gradient(weight * prior.penalty(x.detach())) if prior.convex else None
-            objective = None if penalty is None else problem.data_term(misfit) + penalty
-            converged = rms(x - v) < enough
-            yield Step(x, converged, misfit, objective, settings=settings)
+            previous, previous_residual = x, x_residual
+            gradient = problem.gradient(problem.censored(v_residual))
+            x = prox(v - step * gradient).maximum(problem.lower_bound)
+            x_residual = problem.y - problem.model.A(x)
+            residual = problem.censored(x_residual)
+            converged = rms(x - v) < least_move
+            yield Step(x, converged, residual, objective(x, residual), settings=settings)
 
-            t = 1.0 if ((v - x) * (x - previous)).sum() > 0 else t
-            t, before = (1 + (1 + 4 * t**2) ** 0.5) / 2, t
+            if ((v - x) * (x - previous)).sum() > 0:
+                t = 1.0
+            next_t = (1 + (1 + 4 * t**2) ** 0.5) / 2
+            momentum = (t - 1) / next_t
+            v = x.lerp(previous, -momentum)
             # A is linear, so the residual at v needs no further application of it.
-            v, ahead = x.lerp(previous, (1 - before) / t), residual.lerp(last, (1 - before) / t)
+            v_residual = x_residual.lerp(previous_residual, -momentum)
+            t = next_t
 
+    def budget(self, problem: ImageProblem) -> int:
+        return 300 if self.prior_for(problem).convex else 60
 
-def edge_weight(problem: Problem) -> float:
-    """The weight of total variation that suits photographs, or generated volumes, at this noise."""
-    if problem.aspect:
-        return 20 * problem.sigma**1.5 / problem.model.spot_area**0.75
-    deblurring = 5.5e-4 * (problem.sigma / 0.01) ** 1.5 / problem.contrast**0.5
-    # Without blur, the best weight is about the noise itself.
-    return deblurring + 0.75 * problem.sigma / problem.model.spot_area
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._normalise(
+            regularisation=optional_number("regularisation", self.regularisation, zero=True),
+            step=optional_number("step", self.step),
+            tolerance=number("tolerance", self.tolerance, zero=True),
+        )

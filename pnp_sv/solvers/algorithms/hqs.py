@@ -1,37 +1,32 @@
 """Half-quadratic splitting."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pnp_sv.base.gradients import piecewise_linear, without_gradient
+from torch import Tensor
+
 from pnp_sv.denoisers.prior import Guide, Prior
-from pnp_sv.solvers.numbers import number, optional
+from pnp_sv.solvers.checks import number, optional_number, optional_numbers
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.results import Step
-from pnp_sv.solvers.volume import VolumeProblem
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class HQSplitting(PlugAndPlay):
     """Alternates between the data and the prior, tying them ever more tightly.
 
         x ← argmin ‖A x − y‖² + ρₖ ‖x − z‖²
         z ← denoise(x, σₖ)
 
-    In a volume, z is carried on along its last step, which speeds the filling of the missing cone.
-
     Args:
         sigmas: The denoiser's σₖ, as shares of the intensity range. By default they fall
             geometrically from 0.25 to 1.5 times the noise. A volume has its own range.
         rhos: The penalties ρₖ. By default λ σₙ² / σₖ², where σₙ is the noise.
-        trade_off: λ. By default the 0.23 of Zhang et al. at a noise of 0.05. It falls to 0.185 at
-            low noise, and rises to 0.33 where there is hardly anything else. At low noise it is
-            up to a quarter less for a prior that was trained in this loop.
-            In a volume it is 0.35, or 0.15 with the bundled network.
+        trade_off: λ. By default it follows the noise, and is the 0.23 of Zhang et al. at a noise
+            of 0.05. In a volume it is 0.35, or 0.15 with the bundled network.
         accuracy: The rms error allowed in each data step, as a share of σₖ.
 
     See `Solver` and `PlugAndPlay` for the other settings.
@@ -42,87 +37,83 @@ class HQSplitting(PlugAndPlay):
     trade_off: float | None = None
     accuracy: float = 0.1
 
+    def iterate(self, problem: Problem) -> Iterator[Step]:
+        sigmas, rhos = self.schedule(problem)
+        settings = {"sigmas": sigmas, "rhos": rhos}
+        count, momentum = len(sigmas), problem.tuning.momentum
+        z = previous = problem.start
+        residual = dual = None
+        for k, (sigma, rho) in enumerate(zip(sigmas, rhos, strict=True)):
+            if momentum and k > 1:
+                z, previous = problem.project(z.lerp(previous, -momentum)), z
+                residual = None
+            else:
+                previous = z
+            # σ starts nearly uniform over the scene, and ends in proportion to the local noise.
+            local = problem.linearised_at(z, noise_exponent=(k + 1) / count)
+            x, dual, accurate = local.data_step(
+                z, rho, accuracy=self.accuracy * sigma, residual=residual, warm_start=dual
+            )
+            denoiser: Any = self.prior_at(problem, k)
+            if denoiser.guidable:
+                change = _over_prior_scale(x - z, local)
+                guide = Guide(change, problem.margin_mask, problem.sigma, k, k == count - 1)
+                denoiser = partial(denoiser, guide=guide)
+            z = problem.project(local.denoise(denoiser, x, sigma))
+            del x  # A volume's x would hold much memory through the next data step.
+            residual = problem.residual(z)
+            yield Step(z, k == count - 1, residual, accurate=accurate, settings=settings)
+
+    def schedule(self, problem: Problem) -> tuple[Sequence[float], Sequence[float]]:
+        """Return σₖ and ρₖ for each iteration."""
+        count = self.iterations or self.budget(problem)
+        first, last = self.sigma_range(problem)
+        falling = [first * (last / first) ** (k / max(count - 1, 1)) for k in range(count)]
+        prior, tuning = self.prior_for(problem), problem.tuning
+        usual_trade_off = tuning.unrolled_trade_off if prior.unrolled else tuning.trade_off
+        trade_off = self.trade_off or prior.trade_off or usual_trade_off
+        rhos = self.rhos or [
+            penalty(problem, sigma, k, trade_off) for k, sigma in enumerate(self.sigmas or falling)
+        ]
+        return self.sigmas or problem.denoiser_sigmas(falling, list(rhos)), rhos
+
+    def sigma_range(self, problem: Problem) -> tuple[float, float]:
+        return problem.tuning.hqs_sigmas
+
+    def budget(self, problem: Problem) -> int:
+        return problem.tuning.hqs_iterations
+
+    def prior_at(self, problem: Problem, iteration: int) -> Prior:
+        return self.prior_for(problem)
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.sigmas = None if self.sigmas is None else [number("sigmas", s) for s in self.sigmas]
-        self.rhos = None if self.rhos is None else [number("rhos", rho) for rho in self.rhos]
-        self.trade_off = optional("trade_off", self.trade_off)
-        self.accuracy = number("accuracy", self.accuracy)
-        lengths = {len(given) for given in (self.sigmas, self.rhos) if given is not None}
-        lengths |= {self.iterations} if self.iterations else set()
+        self._normalise(
+            sigmas=optional_numbers("sigmas", self.sigmas),
+            rhos=optional_numbers("rhos", self.rhos),
+            trade_off=optional_number("trade_off", self.trade_off),
+            accuracy=number("accuracy", self.accuracy),
+        )
+        lengths = {len(values) for values in (self.sigmas, self.rhos) if values is not None}
+        if self.iterations:
+            lengths.add(self.iterations)
         if len(lengths) > 1 or 0 in lengths:
             raise ValueError(
                 f"got sigmas, rhos and iterations of lengths {sorted(lengths)}; give one of each "
                 "for every iteration"
             )
-        self.iterations = max(lengths, default=None)
-
-    def iterate(self, problem: Problem) -> Iterator[Step]:
-        count = self.iterations or self.budget(problem)
-        first, last = self.sigma_range(problem)
-        falling = [first * (last / first) ** (k / max(count - 1, 1)) for k in range(count)]
-        sigmas = self.sigmas or falling
-        own = self.prior_of(problem)
-        trade_off = self.trade_off or own.trade_off or usual_trade_off(problem, own.unrolled)
-        rhos = self.rhos or [
-            penalty(problem, sigma, k, trade_off) for k, sigma in enumerate(sigmas)
-        ]
-        if isinstance(problem, VolumeProblem) and not self.sigmas:
-            sigmas = problem.told(sigmas, rhos)
-        settings = {"sigmas": sigmas, "rhos": rhos}
-
-        z = before = problem.start
-        fit, residual = None, None
-        for k, (sigma, rho) in enumerate(zip(sigmas, rhos, strict=True)):
-            ahead, accuracy = z, self.accuracy * sigma
-            if problem.momentum and k > 1:
-                ahead, residual = problem.project(z.lerp(before, -problem.momentum)), None
-            # σ starts nearly the same everywhere, and ends in proportion to the local noise.
-            power, near, before = (k + 1) / count, problem.around(ahead), z
-            fit = near.fit(
-                ahead, rho, accuracy=accuracy, power=power, residual=residual, after=fit, tied=True
-            )
-            prior: Any = self.prior_at(problem, k)
-            if prior.guidable:
-                change = near.evened(fit.x - ahead, power)
-                guide = Guide(change, problem.margin_mask, problem.sigma, k, k == count - 1)
-                prior = partial(prior, guide=guide)
-            z = problem.project(near.denoised(prior, fit.x, sigma, power))
-            residual, fit = problem.residual(z), fit._replace(x=z)  # That frees the old x.
-            yield Step(z, k == count - 1, residual, accurate=fit.accurate, settings=settings)
-
-    def sigma_range(self, problem: Problem) -> tuple[float, float]:
-        """The first and the last σ."""
-        if isinstance(problem, VolumeProblem):
-            return 1.5 * problem.error, problem.error
-        return max(0.25, 3 * problem.sigma), 1.5 * problem.sigma
-
-    def budget(self, problem: Problem) -> int:
-        """Eight iterations, and more when the noise is so low that σ would fall too fast."""
-        first, last = self.sigma_range(problem)
-        return max(8, math.ceil(2.5 * math.log(without_gradient(first / last)))) + demosaicing(
-            problem
-        )
-
-    def prior_at(self, problem: Problem, iteration: int) -> Prior:
-        return self.prior_of(problem)
-
-
-def demosaicing(problem: Problem) -> int:
-    """The further iterations in which the prior fills in the colours that a mosaic lacks."""
-    return 0 if problem.model.sampling.tile is None else 7
-
-
-def usual_trade_off(problem: Problem, unrolled: bool = False) -> float:
-    if isinstance(problem, VolumeProblem):
-        return 0.35
-    usual = piecewise_linear(problem.sigma, [0.012, 0.05, 0.2], [0.185, 0.23, 0.33])
-    # Training with wrong PSFs and wrong noise leaves a prior more cautious than clean data need.
-    bolder = piecewise_linear(problem.sigma, [0.002, 0.02], [0.75, 1]) if unrolled else 1
-    return usual * bolder
+        self._normalise(iterations=max(lengths, default=None))
 
 
 def penalty(problem: Problem, sigma: float, iteration: int, trade_off: float) -> float:
-    """ρ = λ σₙ² / σ². It is eased in: a tiny ρ from a poor start is slow and gains nothing."""
-    least = 0 if isinstance(problem, VolumeProblem) else 3e-4 * 0.5**iteration
-    return max(trade_off * (problem.sigma / sigma) ** 2, least)
+    """Return ρ = λ σₙ² / σ², with a floor that halves at each iteration.
+
+    From a poor start, a data step with a tiny ρ is slow and gains nothing.
+    """
+    floor = problem.tuning.least_rho * 0.5**iteration
+    return max(trade_off * (problem.sigma / sigma) ** 2, floor)
+
+
+def _over_prior_scale(x: Tensor, problem: Problem) -> Tensor:
+    scale = problem.prior_scale
+    return x if scale is None else x / scale

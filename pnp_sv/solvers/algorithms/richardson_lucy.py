@@ -1,6 +1,6 @@
 """Richardson-Lucy deconvolution."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,13 +9,16 @@ from torch import Tensor
 from pnp_sv.base.gradients import overwritable, scalar, without_gradient
 from pnp_sv.denoisers.classical.proximal import TotalVariation
 from pnp_sv.physics.data_step import dot, safe_ratio
-from pnp_sv.solvers.algorithms.fista import edge_weight
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
-from pnp_sv.solvers.problem import Problem
+from pnp_sv.solvers.problems.image import ImageProblem
 from pnp_sv.solvers.results import Step
 
+# These two are heuristics. The iteration stops when its cost falls by less than this share.
+_LEAST_PROGRESS = 1e-3
+_MOST_MOMENTUM = 0.97
 
-@dataclass(eq=False, kw_only=True)
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class RichardsonLucy(PlugAndPlay):
     """x ← x · Aᵀ(y / (A x + b)) / Aᵀ1, the likeliest scene under photon noise.
 
@@ -33,84 +36,97 @@ class RichardsonLucy(PlugAndPlay):
     See `Solver` and `PlugAndPlay` for the other settings.
     """
 
-    default_denoiser, stops_early = None, True
+    default_denoiser = None
+    stops_early = True
 
     accelerate: bool | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.accelerate = not self.textbook if self.accelerate is None else self.accelerate
-        # The update is a product, so even the published algorithm keeps the scene above zero.
-        self.nonnegative = True if self.nonnegative is None else self.nonnegative
-
-    def budget(self, problem: Problem) -> int:
-        return 60 if self.denoiser else 300 if self.accelerate else 2000
-
-    def iterate(self, problem: Problem) -> Iterator[Step]:
+    def iterate(self, problem: ImageProblem) -> Iterator[Step]:
         if not problem.model.carries_light:
             raise ValueError("Richardson-Lucy needs an operator without negative entries")
-        weight = edge_weight(problem)
-
-        def prior(x: Tensor) -> Tensor:
-            return self.nudge(x, problem, weight)
-
-        steps = _updates(problem, bool(self.accelerate), prior if self.denoiser else None)
+        tuning = problem.tuning
+        total_variation = TotalVariation(aspect=problem.voxel_sides[0])
         costs: list[float] = []
-        roughness, variation = 0.0, TotalVariation(aspect=problem.aspect or 1)
-        for x, residual in steps:
-            costs.append(problem.data_term(residual) + without_gradient(weight) * roughness)
-            # Most of a volume's scene is margin, which the data hardly shape.
-            roughness = without_gradient(
-                variation.penalty(problem.model.crop(x) if problem.aspect else x)
+        roughness = 0.0
+        for x, residual in self._updates(problem):
+            # The residual is that of the step's starting point, so the roughness is a step old too.
+            costs.append(
+                problem.data_term(residual) + without_gradient(tuning.tv_weight) * roughness
             )
-            stalled = len(costs) > 2 and costs[-1] > (1 - 1e-3) * max(costs[-3:-1])
+            counted = x if tuning.rl_counts_margin else problem.model.crop(x)
+            roughness = without_gradient(total_variation.penalty(counted))
+            stalled = len(costs) > 2 and costs[-1] > (1 - _LEAST_PROGRESS) * max(costs[-3:-1])
             converged = len(costs) == self.iterations if self.iterations else stalled
             yield Step(x, converged, residual, costs[-1])
 
+    def _updates(self, problem: ImageProblem) -> Iterator[tuple[Tensor, Tensor]]:
+        """Repeat x ← x · Aᵀ(w · counts / (A x + b)) / Aᵀw, on the light above the lower bound.
 
-def _updates(
-    problem: Problem, accelerate: bool, prior: Callable[[Tensor], Tensor] | None
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """x ← x · Aᵀ(w · counts / (A x + shift)) / Aᵀw on the light above the lower bound, without end.
+        Each scene is yielded with the residual at the point from which it stepped. Acceleration
+        extrapolates along the last step, by how well the last two steps agree: Biggs and Andrews,
+        "Acceleration of Iterative Image Restoration Algorithms".
+        """
+        model, floor = problem.model, problem.lower_bound
+        light = problem.y - floor * model.flat
+        # The ratio already allows for photon noise, so w is only the rest of the weights.
+        weights = problem.reliability.expand_as(light)
+        pedestal = _pedestal(problem, light, weights)
+        counts = (light + pedestal).clamp_min(0)
+        least_expected = 1e-7 * without_gradient(counts.max()) + 1e-30
+        sensitivity = _sensitivity(problem, weights)
 
-    Yields each scene, with the residual at the point from which it stepped. Acceleration
-    extrapolates along the last step, by how well the last two steps agree: Biggs and Andrews,
-    "Acceleration of Iterative Image Restoration Algorithms".
+        mean = ((weights * light).sum() / weights.sum()).clamp_min(1e-3)
+        x = torch.ones_like(problem.start) * mean
+        if problem.tuning.rl_starts_from_measurement:
+            x = (problem.start - floor).maximum(1e-2 * x)
+        # Scenes are changed in place, because a volume is slow to allocate.
+        extrapolated, last_step = x.clone(), None
+        while True:
+            expected = (model.A(extrapolated) + pedestal).clamp_min(least_expected)
+            residual = problem.censored(counts - expected)
+            growth = model.At(weights * residual / expected).div_(sensitivity).clamp_min_(-1)
+            step = growth.mul_(extrapolated)
+            previous, x = x, overwritable(extrapolated).add_(step)
+            if self.denoiser:
+                denoised = self.relaxed_denoise(problem, x + floor, problem.tuning.tv_weight)
+                denoised = (denoised - floor).clamp_min(1e-6)
+                step, x = step + denoised - x, denoised
+            yield x + floor, residual
+
+            momentum = 0.0
+            if self.accelerate and last_step is not None:
+                agreement = scalar(safe_ratio(dot(step, last_step), dot(last_step, last_step)))
+                momentum = min(max(agreement, 0), _MOST_MOMENTUM)
+            extrapolated = overwritable(previous).lerp_(x, 1 + momentum)
+            # Go at most halfway to zero, from where a multiplicative update could not return.
+            extrapolated = extrapolated.mul_(2).clamp_min_(x).div_(2)
+            last_step = step
+
+    def budget(self, problem: ImageProblem) -> int:
+        if self.denoiser:
+            return 60
+        return 300 if self.accelerate else 2000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.accelerate is None:
+            self._normalise(accelerate=not self.textbook)
+        # The update is a product, so even the published algorithm keeps the scene above zero.
+        if self.nonnegative is None:
+            self._normalise(nonnegative=True)
+
+
+def _pedestal(problem: ImageProblem, light: Tensor, weights: Tensor) -> Tensor:
+    """Return the b that is added to both sides of the ratio, so that they are counts.
+
+    It is the background, with room for read noise and for the PSF's negative lobes, both of which
+    take the light below zero. The factors are safety margins.
     """
-    model, ground = problem.model, problem.lower
-    light = problem.y - ground * model.flat
-    # The ratio already allows for photon noise, so w is only the rest of the data term's weights.
-    weights = problem.trust.expand_as(light)
-    # Read noise and negative lobes go below the ground. Raising both sides of the ratio keeps
-    # them counts.
     deepest = ((-light - problem.background) * (weights > 0.1)).clamp_min(0).max()
-    shift = problem.background + 2 * deepest + 5 * model.undershoot()
-    counts = (light + shift).clamp_min(0)
+    return problem.background + 2 * deepest + 5 * problem.model.undershoot()
 
-    # Scene pixels that the sensor barely sees would be divided by almost nothing: slow them down.
-    seen = model.At(weights)
-    divisor = seen.clamp_min(max(1e-3 * seen.max(), -30 * seen.min()))
-    tiny = 1e-7 * without_gradient(counts.max()) + 1e-30
-    x = torch.ones_like(problem.start) * ((weights * light).sum() / weights.sum()).clamp_min(1e-3)
-    # Under a narrow PSF no step reaches a colour between its pixels, and a volume's steps are dear.
-    if model.sampling.tile is not None or problem.aspect:
-        x = (problem.start - ground).maximum(1e-2 * x)
-    # Scenes are changed in place, as a volume is slow to allocate.
-    ahead, last_step = x.clone(), None
-    while True:
-        expected = (model.A(ahead) + shift).clamp_min(tiny)
-        residual = problem.censored(counts - expected)
-        step = model.At(weights * residual / expected).div_(divisor).clamp_min_(-1).mul_(ahead)
-        previous, x = x, overwritable(ahead).add_(step)
-        if prior is not None:
-            cleaned = (prior(x + ground) - ground).clamp_min(1e-6)
-            step, x = step + cleaned - x, cleaned
-        yield x + ground, residual
 
-        momentum = 0.0
-        if accelerate and last_step is not None:
-            momentum = scalar(safe_ratio(dot(step, last_step), dot(last_step, last_step)))
-        # Never more than halfway to zero, from where a multiplicative update could not return.
-        ahead = overwritable(previous).lerp_(x, 1 + min(max(momentum, 0), 0.97))
-        ahead = ahead.mul_(2).clamp_min_(x).div_(2)
-        last_step = step
+def _sensitivity(problem: ImageProblem, weights: Tensor) -> Tensor:
+    """Return Aᵀw with a floor, which slows the pixels of the scene that the sensor barely sees."""
+    sensitivity = problem.model.At(weights)
+    return sensitivity.clamp_min(max(1e-3 * sensitivity.max(), -30 * sensitivity.min()))

@@ -1,7 +1,7 @@
 """The best linear estimate."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,13 +9,13 @@ from torch.fft import fftfreq, irfftn, rfftfreq, rfftn
 
 from pnp_sv.base.filters import fitted_plane
 from pnp_sv.base.gradients import self_adjoint
-from pnp_sv.physics.lineage import LinearPhysics
-from pnp_sv.solvers.numbers import number, optional
-from pnp_sv.solvers.problem import Problem, shared_detail
+from pnp_sv.solvers.checks import number, optional_number
+from pnp_sv.solvers.problems.image import ImageProblem
 from pnp_sv.solvers.results import Step
 from pnp_sv.solvers.solver import Solver
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Wiener(Solver):
     """x = m + C Aᵀ (A C Aᵀ + ρ)⁻¹ (y − A m), for a scene of mean m and covariance C.
 
@@ -37,58 +37,62 @@ class Wiener(Solver):
     See `Solver` for the other settings.
     """
 
-    # A linear filter fits any data, and what it leaves is from raising the result to the floor.
+    # A linear filter fits any data, so its residual comes only from the lower bound.
     skips = frozenset({"misfit"})
 
-    def __init__(
-        self,
-        physics: LinearPhysics,
-        *,
-        rho: float | None = None,
-        corner: float = 0.05,
-        accuracy: float | None = None,
-        **settings: Any,
-    ) -> None:
-        noise = settings.get("noise")
-        noises = noise if isinstance(noise, list | tuple) else [noise]
-        linear = all(own is not None and not getattr(own, "gain", 0) for own in noises)
-        if linear:
-            skip = () if settings.get("screen") else "operator_error"
-            plain = {"screen": False, "nonnegative": False, "resolution": 0, "skip": skip}
-            settings = plain | settings
-        accuracy = (1e-4 if linear else 1e-2) if accuracy is None else accuracy
-        super().__init__(physics, **settings)
-        self.rho = optional("rho", rho)
-        self.corner, self.accuracy = number("corner", corner), number("accuracy", accuracy)
+    rho: float | None = None
+    corner: float = 0.05
+    accuracy: float | None = None
+    screen: bool | None = None
+    skip: str | Iterable[str] | None = None
 
-    def iterate(self, problem: Problem) -> Iterator[Step]:
-        # The wider a volume's PSF, the more of the scene's power the image hides.
-        hidden = problem.model.spot_area**0.5 / 2 if problem.aspect else 1
-        rho = self.rho or 0.14 * (problem.sigma / problem.contrast / 0.01) ** 1.65 / max(hidden, 1)
+    def iterate(self, problem: ImageProblem) -> Iterator[Step]:
+        rho = self.rho or problem.tuning.wiener_rho
+        sides = problem.start.shape[2:]
+        axes = tuple(range(2, problem.start.ndim))
+        scene_power = self._spectrum(_squared_frequency(problem)).to(problem.y)
 
-        def spectrum(squared_frequency: Tensor) -> Tensor:
-            """That of C, scaled to a peak of 1."""
-            return 1 / (1 + squared_frequency / self.corner**2)
+        def covariance(x: Tensor) -> Tensor:
+            return irfftn(rfftn(problem.colour_covariance(x), dim=axes) * scene_power, sides, axes)
 
-        sides, axes = problem.start.shape[2:], tuple(range(2, problem.start.ndim))
-        steps = (problem.aspect or 1, 1)[3 - len(sides) :]
-        along = torch.meshgrid(*map(fftfreq, sides[:-1], steps), rfftfreq(sides[-1]), indexing="ij")
-        prior = spectrum(torch.stack(along).square().sum(0)).to(problem.y)
         mean = torch.ones_like(problem.start) * problem.start.mean(axes, keepdim=True)
         if sides != problem.y.shape[2:]:  # The scene goes on beyond the frame, and so may a slope.
             mean = mean + self_adjoint(fitted_plane, problem.start[0])
-
-        def covariance(x: Tensor) -> Tensor:
-            # The colours of a mosaic share their detail, and each keeps about its own variance.
-            x = x if problem.model.sampling.tile is None else 2 * shared_detail(x)
-            return irfftn(rfftn(x, dim=axes) * prior, sides, axes)
-
-        step = problem.correction(
+        assert self.accuracy is not None
+        update = problem.linear_update(
             problem.residual(mean),
             rho * self.corner**2,
             accuracy=self.accuracy,
             covariance=covariance,
-            spectrum=spectrum,
+            spectrum=self._spectrum,
         )
-        x = problem.project(mean + step.x)
-        yield Step(x, converged=True, accurate=step.accurate, settings={"rho": rho})
+        x = problem.project(mean + update.x)
+        yield Step(x, converged=True, accurate=update.accurate, settings={"rho": rho})
+
+    def _spectrum(self, squared_frequency: Tensor) -> Tensor:
+        """Return the power spectrum of C, scaled to a peak of 1."""
+        return 1 / (1 + squared_frequency / self.corner**2)
+
+    def __post_init__(self) -> None:
+        noises = self.noise if isinstance(self.noise, list | tuple) else [self.noise]
+        if all(noise is not None and not getattr(noise, "gain", 0) for noise in noises):
+            skip = () if self.screen else "operator_error"
+            defaults = {"screen": False, "skip": skip, "accuracy": 1e-4}
+            defaults |= {"nonnegative": False, "resolution": 0}
+        else:
+            defaults = {"screen": True, "skip": (), "accuracy": 1e-2}
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        self._normalise(**unset)
+        super().__post_init__()
+        self._normalise(
+            rho=optional_number("rho", self.rho),
+            corner=number("corner", self.corner),
+            accuracy=number("accuracy", self.accuracy),
+        )
+
+
+def _squared_frequency(problem: ImageProblem) -> Tensor:
+    """Return f² for a real FFT of the scene, in cycles a lateral pixel."""
+    *sides, columns = problem.start.shape[2:]
+    frequencies = [*map(fftfreq, sides, problem.voxel_sides), rfftfreq(columns)]
+    return torch.stack(torch.meshgrid(*frequencies, indexing="ij")).square().sum(0)

@@ -1,4 +1,7 @@
-"""How a frame lies against the first: its shift and gain, and where the two disagree."""
+"""Registration of a frame to the first: its shift and gain, and where the two disagree.
+
+The constants of this module are heuristics.
+"""
 
 from functools import reduce
 from typing import NamedTuple
@@ -8,20 +11,22 @@ import scipy
 import torch
 
 from pnp_sv.base.filters import ramp, spatial_axes
-from pnp_sv.solvers.fusion.comparison import LEAST_NOISE, Pair, View
-from pnp_sv.solvers.measurement import Measurement
-from pnp_sv.solvers.problem import local_mean
+from pnp_sv.solvers.averages import local_mean
+from pnp_sv.solvers.fusion.comparison import LEAST_VARIANCE, Comparison, SmoothedFrame
+from pnp_sv.solvers.measurement import FrameMeasurement
 
-# Detail counts from, and fully at, these multiples of the noise's power.
-_CLEAR = 4, 8
+# Detail begins to count at the first of these multiples of the noise's power, and counts in full
+# at the second.
+_DETAIL_POWER = 4, 8
 # Unrelated pictures agree by chance in up to this many patches, such as along one edge.
-_FEWEST = 15
+_CHANCE_PATCHES = 15
 # Both frames are smoothed about as much as the wider PSF does, within these widths in pixels.
-_SMOOTHING = 1.5, 4
-_OVERLAP = 0.25  # The least share of the smaller frame that both must show.
-# The shift is settled when a step is shorter than this, in pixels.
-_SETTLED, _MOST_STEPS = 0.01, 12
-_FAINT = (
+_SMOOTHING_LIMITS = 1.5, 4
+_LEAST_OVERLAP = 0.25  # Both frames must show this share of the smaller one.
+# The shift has converged when a step is shorter than this, in pixels.
+_SHIFT_TOLERANCE = 0.01
+_MOST_STEPS = 12
+_TOO_FAINT = (
     "frame {} and the first show too little detail above their noise to be aligned; give frames "
     "that all show the scene"
 )
@@ -43,80 +48,99 @@ class Alignment(NamedTuple):
 
 
 class Match(NamedTuple):
-    """Both maps lie on the first frame, and are in the units of the other's scene.
+    """How a frame compares with the first. Maps are on the first's pixels, in the other's units.
 
     Attributes:
-        ground: The smooth light that the other frame has beyond the gain times the first's.
-        excess: The variance of white noise that would make them disagree as much as they do.
+        background: The smooth light that the other frame has beyond the gain times the first's.
+        excess_variance: White noise of this variance would make them disagree as much as they do.
         disagreement: The share of their detail at which that excess outweighs the noise.
     """
 
     alignment: Alignment
-    ground: np.ndarray
-    excess: np.ndarray
+    background: np.ndarray
+    excess_variance: np.ndarray
     disagreement: float
 
 
-def align(first: Measurement, other: Measurement, number: int) -> Alignment:
-    """By Gauss-Newton steps from the correlation's peak. Messages give the frame's ``number``."""
-    views = _views(first, other)
-    shift = _coarse_shift(*views, number)
+def align(first: FrameMeasurement, other: FrameMeasurement, number: int) -> Alignment:
+    """Register by Gauss-Newton steps from the peak of the cross-correlation.
+
+    Messages call the ``other`` frame by its ``number``.
+    """
+    smoothed = _smooth_alike(first, other)
+    shift = _coarse_shift(*smoothed, number)
     for _ in range(_MOST_STEPS):
-        pair = Pair.of(*views, shift)
-        shift = shift + (step := pair.step())
-        if abs(step).max() < _SETTLED:
+        comparison = Comparison.of(*smoothed, shift)
+        step = comparison.gauss_newton_step()
+        shift = shift + step
+        if abs(step).max() < _SHIFT_TOLERANCE:
             break
-    agreeing, patches = pair.patches(pair.agrees), pair.patches()
-    if not max(agreeing, patches / 2) > _FEWEST:
-        raise FaintError(_FAINT.format(number))
+    patches = comparison.count_patches()
+    agreeing = comparison.count_patches(comparison.agrees)
+    if not max(agreeing, patches / 2) > _CHANCE_PATCHES:
+        raise FaintError(_TOO_FAINT.format(number))
     if agreeing < patches / 2:
         raise MismatchError(
             f"frame {number} does not show the scene of the first at any shift; give frames of one "
             "scene, each with its own PSFs, that are not turned or scaled against each other"
         )
-    gain = other.span / first.span * first.sample.model.array(pair.gain)
+    gain = other.span / first.span * first.sample.model.array(comparison.gain)
     return Alignment(tuple(shift.tolist()), tuple(gain.ravel().tolist()))
 
 
-def match(first: Measurement, other: Measurement, alignment: Alignment) -> Match:
-    ours, theirs = _views(first, other)
-    gain = np.reshape(alignment.gain, (-1, *(1 for _ in alignment.shift)))
-    pair = Pair.of(ours, theirs, np.array(alignment.shift), gain * first.span / other.span)
-    ground, excess = map(first.sample.model.array, (pair.ground, pair.excess))
-    return Match(
-        alignment,
-        other.span * ground + theirs.low - gain * ours.low,
-        other.span**2 * excess / ours.passed,
-        pair.patches(pair.excess > pair.allowed) / max(pair.patches(), _FEWEST),
+def match(first: FrameMeasurement, other: FrameMeasurement, alignment: Alignment) -> Match:
+    smoothed_first, smoothed_other = _smooth_alike(first, other)
+    shift = np.array(alignment.shift)
+    gain = np.reshape(alignment.gain, (-1, *(1 for _ in shift)))
+    comparison = Comparison.of(
+        smoothed_first, smoothed_other, shift, gain * first.span / other.span
     )
+    model = first.sample.model
+    background = other.span * model.array(comparison.background) + other.low - gain * first.low
+    excess = other.span**2 * model.array(comparison.excess_power) / smoothed_first.noise_gain
+    disagreeing = comparison.count_patches(comparison.excess_power > comparison.expected_power)
+    patches = max(comparison.count_patches(), _CHANCE_PATCHES)
+    return Match(alignment, background, excess, disagreeing / patches)
 
 
-def _views(first: Measurement, other: Measurement) -> tuple[View, View]:
-    radius = max(m.sample.model.spot_radius for m in (first, other))
-    width = float(np.clip(radius / 2, *_SMOOTHING))
-    return View(first, width), View(other, width)
+def _smooth_alike(
+    first: FrameMeasurement, other: FrameMeasurement
+) -> tuple[SmoothedFrame, SmoothedFrame]:
+    radius = max(first.sample.model.spot_radius, other.sample.model.spot_radius)
+    width = float(np.clip(radius / 2, *_SMOOTHING_LIMITS))
+    return SmoothedFrame(first, width), SmoothedFrame(other, width)
 
 
-def _coarse_shift(first: View, other: View, number: int) -> np.ndarray:
-    """Each frame's detail is scaled to its local contrast, so that no bright object decides."""
+def _coarse_shift(first: SmoothedFrame, other: SmoothedFrame, number: int) -> np.ndarray:
+    """Return the whole-pixel shift at which the cross-correlation of the frames' detail peaks."""
+    first_detail, other_detail = _normalised_detail(first, other), _normalised_detail(other, first)
+    if not (first_detail.any() and other_detail.any()):
+        raise FaintError(_TOO_FAINT.format(number))
+    correlation = scipy.signal.correlate(
+        other_detail.astype(np.float32), first_detail.astype(np.float32), method="fft"
+    )
+    overlaps = [
+        np.convolve(np.ones(first_side), np.ones(other_side)) / min(first_side, other_side)
+        for first_side, other_side in zip(first_detail.shape, other_detail.shape, strict=True)
+    ]
+    correlation[reduce(np.multiply.outer, overlaps) < _LEAST_OVERLAP] = -np.inf
+    peak = np.unravel_index(correlation.argmax(), correlation.shape)
+    return np.subtract(peak, first_detail.shape) + 1.0
+
+
+def _normalised_detail(frame: SmoothedFrame, partner: SmoothedFrame) -> np.ndarray:
+    """Return a frame's detail through its partner's mean PSF, summed over the channels.
+
+    It is divided by its local contrast, so that no bright object decides the shift alone.
+    """
+    reach = max(frame.reach, partner.reach)
 
     def mean(image: np.ndarray) -> np.ndarray:
-        return local_mean(torch.from_numpy(image)[None], max(first.reach, other.reach))[0].numpy()
+        return local_mean(torch.from_numpy(image)[None], reach)[0].numpy()
 
-    details = []
-    for view, partner in (first, other), (other, first):
-        detail = (view.picture - mean(view.picture)) * (view.doubt < 0.5)
-        detail = scipy.signal.fftconvolve(
-            detail, partner.psfs.mean(0)[None], "same", spatial_axes(detail)
-        )
-        power, noise = mean(detail**2), partner.passed * view.variance + LEAST_NOISE
-        details.append((detail * ramp(power / noise, *_CLEAR) / np.sqrt(power + noise)).sum(0))
-    if not all(detail.any() for detail in details):
-        raise FaintError(_FAINT.format(number))
-    scores = scipy.signal.correlate(*(d.astype(np.float32) for d in details[::-1]), method="fft")
-    shares = [
-        np.convolve(np.ones(n), np.ones(m)) / min(n, m)
-        for n, m in zip(*(detail.shape for detail in details), strict=True)
-    ]
-    scores[reduce(np.multiply.outer, shares) < _OVERLAP] = -np.inf
-    return np.subtract(np.unravel_index(scores.argmax(), scores.shape), details[0].shape) + 1.0
+    detail = (frame.picture - mean(frame.picture)) * (frame.missing < 0.5)
+    mean_psf = partner.psfs.mean(0)[None]
+    detail = scipy.signal.fftconvolve(detail, mean_psf, "same", spatial_axes(detail))
+    power = mean(detail**2)
+    noise = partner.noise_gain * frame.variance + LEAST_VARIANCE
+    return (detail * ramp(power / noise, *_DETAIL_POWER) / np.sqrt(power + noise)).sum(0)

@@ -1,14 +1,15 @@
 """Checks of the numbers that a solver is given."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
-#: Single precision holds no solution under more noise, in the units of y.
-NOISIEST = 1e35
+#: Single precision holds no solution under more noise than this, in the units of y.
+LARGEST_NOISE = 1e35
 
 
 def number(name: str, value: Any, *, zero: bool = False, most: float = math.inf) -> float:
-    """``value`` as a finite float above zero, or at zero if that is allowed, and up to ``most``."""
+    """Return ``value`` as a finite float up to ``most``. It is positive, unless ``zero`` is set."""
     try:
         result = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -21,6 +22,10 @@ def number(name: str, value: Any, *, zero: bool = False, most: float = math.inf)
     return result
 
 
-def optional(name: str, value: Any, *, zero: bool = False) -> float | None:
-    """A `number`, or None for a setting that the solver is to choose."""
+def optional_number(name: str, value: Any, *, zero: bool = False) -> float | None:
+    """Return a checked `number`, or None for a setting that the solver is to choose."""
     return None if value is None else number(name, value, zero=zero)
+
+
+def optional_numbers(name: str, values: Iterable[Any] | None) -> list[float] | None:
+    return None if values is None else [number(name, value) for value in values]

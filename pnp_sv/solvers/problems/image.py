@@ -1,0 +1,205 @@
+"""The inverse problem of a measured image. Mosaics and volumes extend it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pnp_sv.base.devices import tensor_like
+from pnp_sv.base.gradients import recomputed
+from pnp_sv.physics.data_step import Solution, conjugate_gradients, safe_ratio
+from pnp_sv.physics.model import ForwardModel
+from pnp_sv.physics.power import Linear
+from pnp_sv.solvers.averages import local_mean
+from pnp_sv.solvers.problem import DataStep, Problem
+from pnp_sv.solvers.problems.covariance import CorrelatedNoise, NoiseMap, Stripes, over_weights
+from pnp_sv.solvers.tuning import Tuning, for_image
+
+# The most conjugate-gradient steps for each frame, with a preconditioner and without one.
+_MOST_STEPS, _MOST_UNPRECONDITIONED_STEPS = 60, 200
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ImageProblem(Problem):
+    """A `Problem` whose norm on the sensor is weighted by the inverse covariance of the noise.
+
+    Attributes:
+        weights: σ² over each pixel's variance. A weight is about 1, and 0 where a pixel is left
+            out. If all pixels are alike, it is a single 1.
+        lower_bound: The scene is nowhere below this value.
+        noise_map: How the noise follows the brightness, if it does.
+        clipped: The pixels at which y is only a lower bound, if there are any.
+        background: Light that is already subtracted from y, but still brings its photon noise.
+        contrast: About the range of x, without any uniform slope across the frame.
+        frame_count: How many fused frames y holds, one after another along its channels.
+        correlation: The correlation of the noise between pixels, if there is any.
+        stripes: The offsets of whole lines of pixels, if there are any.
+        reweighted: Whether outliers were found, and given less weight.
+    """
+
+    model: ForwardModel
+    y: Tensor
+    weights: Tensor
+    lower_bound: Tensor
+    noise_map: NoiseMap | None = None
+    clipped: Tensor | None = None
+    background: Tensor | float = 0.0
+    contrast: float = 1.0
+    frame_count: int = 1
+    correlation: CorrelatedNoise | None = None
+    stripes: Stripes | None = None
+    reweighted: bool = False
+
+    def residual(self, x: Tensor) -> Tensor:
+        return self.censored(self.y - self.model.A(x))
+
+    def censored(self, residual: Tensor) -> Tensor:
+        """Remove the stripes from y − A x, and zero it where A x reaches a clipped value."""
+        if self.stripes is not None:
+            weights = self.weights if self.clipped is None else self.weights * ~self.clipped
+            residual = self.stripes.subtracted_from(residual, weights)
+        if self.clipped is None:
+            return residual
+        return residual * ~(self.clipped & (residual < 0))
+
+    def active_weights(self, residual: Tensor) -> Tensor:
+        """Return the weights without the clipped pixels that a `censored` residual satisfies."""
+        if self.clipped is None:
+            return self.weights
+        return self.weights * ~(self.clipped & (residual == 0))
+
+    def data_term(self, residual: Tensor) -> float:
+        """Return the weighted ½ ‖A x − y‖², given the `residual` of x."""
+        precision = torch.float64 if residual.is_cpu else None
+        return float((self.weights * residual**2).detach().sum(dtype=precision)) / 2
+
+    def gradient(self, residual: Tensor) -> Tensor:
+        return self.model.At(-self.weights * residual)
+
+    def project(self, x: Tensor) -> Tensor:
+        """Raise x to the lower bound, and take the light that this adds from its surroundings."""
+        light = x - self.lower_bound
+        if not light.min() < 0:
+            return x
+        positive = light.clamp_min(0)
+        added = local_mean(positive - light, self.model.reach)
+        available = local_mean(positive, self.model.reach)
+        return x.maximum(self.lower_bound) - positive * safe_ratio(added, available).clamp_max(1)
+
+    def data_step(
+        self,
+        z: Tensor,
+        rho: float,
+        *,
+        accuracy: float,
+        residual: Tensor | None = None,
+        warm_start: Tensor | None = None,
+    ) -> DataStep:
+        residual = self.residual(z) if residual is None else residual
+        noise_map = self.noise_map
+        update = self.linear_update(
+            residual,
+            rho,
+            accuracy=accuracy,
+            covariance=self._prior_covariance(),
+            sensor_scale=None if noise_map is None else noise_map.on_sensor**self.noise_exponent,
+            warm_start=warm_start,
+        )
+        return update._replace(x=z + update.x)
+
+    def linear_update(
+        self,
+        residual: Tensor,
+        rho: float,
+        *,
+        accuracy: float,
+        covariance: Linear = lambda x: x,
+        spectrum: Linear | None = None,
+        sensor_scale: Tensor | None = None,
+        warm_start: Tensor | None = None,
+    ) -> DataStep:
+        """Return C Aᵀ (A C Aᵀ + ρ V)⁻¹ residual, for a prior ``covariance`` C and the noise's V.
+
+        The preconditioner needs to know what C is like. ``spectrum`` maps the squared frequency to
+        its power, and ``sensor_scale`` is its local standard deviation as a map over the sensor.
+        """
+        model, weights = self.model, self.active_weights(residual)
+        damping = over_weights(rho, weights)
+        scale = 1.0 if sensor_scale is None else sensor_scale
+        steps = _MOST_UNPRECONDITIONED_STEPS if model.power is None else _MOST_STEPS
+
+        def solve(residual: Tensor, start: Tensor | None) -> Solution:
+            inverse = model.preconditioner(damping / scale**2, spectrum)
+            return conjugate_gradients(
+                lambda u: model.A(covariance(model.At(u))),
+                residual,
+                lambda r: inverse(r / scale) / scale if inverse else r * weights / rho,
+                damping=self._noise_covariance(rho, weights),
+                accuracy=accuracy * (self.frame_count * self.start[0].numel()) ** 0.5,
+                steps=self.frame_count * steps,
+                start=start,
+            )
+
+        start = None if warm_start is None else warm_start * (weights > 0)
+        solution = recomputed(solve, residual, start)
+        model.tally["inner_steps"] += solution.steps
+        return DataStep(covariance(model.At(solution.u)), solution.u, solution.converged)
+
+    def colour_covariance(self, x: Tensor) -> Tensor:
+        """Apply the prior covariance between the channels, which an image takes as independent."""
+        return x
+
+    def with_independent_colours(self) -> "ImageProblem":
+        """Return the problem whose data step has no covariance between the channels."""
+        return self
+
+    @property
+    def prior_scale(self) -> Tensor | None:
+        if self.noise_map is None or not self.noise_exponent:
+            return None
+        return self.noise_map.on_scene**self.noise_exponent
+
+    @cached_property
+    def margin_mask(self) -> Tensor:
+        mask = torch.ones_like(self.start[:, :1])
+        self.model.crop(mask).zero_()
+        return mask.expand_as(self.start)
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        return for_image(self.sigma, self.contrast, self.model.spot_area)
+
+    @property
+    def aspect(self) -> float | None:
+        return self.model.aspect if self.start.ndim == 5 else None
+
+    @property
+    def voxel_sides(self) -> tuple[float, ...]:
+        """The side of a pixel or voxel along each axis, in units of its width."""
+        return (1, 1) if self.aspect is None else (self.aspect, 1, 1)
+
+    @cached_property
+    def lipschitz(self) -> float:
+        """An upper bound on the curvature of the `data_term`."""
+        return self.model.squared_norm(self.weights)
+
+    @property
+    def reliability(self) -> Tensor:
+        """The weights without the part that only follows the brightness."""
+        if self.noise_map is None:
+            return self.weights
+        return self.weights * self.noise_map.on_sensor**2
+
+    def _prior_covariance(self) -> Linear:
+        if self.noise_map is None:
+            return lambda x: x
+        return (self.noise_map.on_scene ** (2 * self.noise_exponent)).mul
+
+    def _noise_covariance(self, rho: float, weights: Tensor) -> Linear:
+        """Return ρ V as an operator. It is 0 at the pixels that are left out."""
+        variance = safe_ratio(tensor_like(rho, weights), weights)
+        if (correlation := self.correlation) is None:
+            return variance.mul
+        deviation = (variance + 1e-30).sqrt()
+        return lambda u: deviation * correlation(deviation * u)

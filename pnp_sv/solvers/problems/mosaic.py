@@ -1,0 +1,64 @@
+"""The inverse problem of a colour mosaic, in which each pixel tells of all three colours."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from torch import Tensor
+from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
+
+from pnp_sv.base.devices import tensor_like
+from pnp_sv.base.gradients import piecewise_linear
+from pnp_sv.physics.power import Linear
+from pnp_sv.solvers.problems.image import ImageProblem
+from pnp_sv.solvers.tuning import Tuning, for_mosaic
+
+# These three were fitted on the photographs of CID22. They are the variance of luminance, the share
+# of it that chrominance has in the finest detail, and the frequency in cycles a pixel at which that
+# share is halfway to 1.
+_LUMINANCE_VARIANCE = 0.8
+_FINE_CHROMINANCE = 0.15
+_CHROMINANCE_CORNER = 0.13
+# Between these noise levels, the error in x turns from missing detail, which the colours share, to
+# noise, which they do not. The levels are a heuristic.
+_DECOUPLING_NOISE = 0.008, 0.04
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MosaicProblem(ImageProblem):
+    """With ``couples_colours``, the data step's prior covariance links R, G and B."""
+
+    couples_colours: bool = True
+
+    def colour_covariance(self, x: Tensor) -> Tensor:
+        # The factor leaves each colour about the variance that it would have alone.
+        return 2 * _photographic_covariance(x)
+
+    def with_independent_colours(self) -> ImageProblem:
+        return replace(self, couples_colours=False)
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        return for_mosaic(self.sigma, self.contrast, self.model.spot_area)
+
+    def _prior_covariance(self) -> Linear:
+        if not self.couples_colours:
+            return super()._prior_covariance()
+        prior_scale = self.prior_scale
+        scale = 1 if prior_scale is None else prior_scale
+        independence = piecewise_linear(self.sigma, _DECOUPLING_NOISE, (0, 1))
+        weight = tensor_like(independence, self.start)
+        return lambda x: scale * _photographic_covariance(scale * x).lerp(scale * x, weight)
+
+
+def _photographic_covariance(x: Tensor) -> Tensor:
+    """Apply the covariance that R, G and B have in photographs.
+
+    Luminance varies at every scale, and chrominance mainly at large ones.
+    """
+    sides = x.shape[2:]
+    squared_frequency = (fftfreq(sides[0])[:, None] ** 2 + rfftfreq(sides[1]) ** 2).to(x)
+    roll_off = 1 + squared_frequency / _CHROMINANCE_CORNER**2
+    chrominance_power = _FINE_CHROMINANCE + (1 - _FINE_CHROMINANCE) / roll_off
+    luminance = x.mean(1, keepdim=True)
+    chrominance = irfft2(rfft2(x - luminance) * chrominance_power, sides)
+    return _LUMINANCE_VARIANCE * (luminance + chrominance)

@@ -1,0 +1,138 @@
+"""The inverse problem of a volume, in which each voxel may change in proportion to its light.
+
+A microscope passes nothing in a cone of frequencies around the axis, so a linear data step leaves
+the haze of each object above and below it. Richardson-Lucy fills that cone because it changes each
+voxel in proportion to its light. The data step here does the same, with the prior covariance
+s² = diag(z) for the present estimate z, and it is preconditioned too. In the square root of the
+light that covariance is uniform, so the square root is what a prior sees.
+
+The constants of this module were fitted on simulated stacks.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from torch import Tensor
+
+from pnp_sv.base.gradients import overwritable, recomputed, scalar
+from pnp_sv.denoisers.prior import Denoiser, as_prior
+from pnp_sv.physics.boundary import trailing_index
+from pnp_sv.physics.data_step import Solution, conjugate_gradients
+from pnp_sv.solvers.problem import DataStep
+from pnp_sv.solvers.problems.covariance import over_weights
+from pnp_sv.solvers.problems.image import ImageProblem
+from pnp_sv.solvers.tuning import Tuning, for_volume
+
+# The prior variance is (intensity + 0.008) / 0.3. The floor lets dark voxels brighten.
+_INTENSITY_FLOOR, _TYPICAL_INTENSITY = 0.008, 0.3
+# A prior sees this many planes, rows and columns of the margin. The rest only explains haze.
+_PRIOR_HALO = 2, 4, 4
+_MOST_STEPS = 30  # This limits the conjugate-gradient steps for each frame.
+# A convex prior shrinks the specimen along with the error, and does best at this share of σ.
+_CONVEX_SIGMA_SHARE = 0.5
+# The noise that a data step lets in is far from white. The denoiser's σ is at least this many times
+# that noise, in the early iterations and in the last.
+_NOISE_CLEARANCE, _LAST_NOISE_CLEARANCE = 1.8, 1.2
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class VolumeProblem(ImageProblem):
+    """The prior variance follows the ``estimate``, which by default is the ``start``."""
+
+    estimate: Tensor | None = None
+
+    def linearised_at(self, z: Tensor, noise_exponent: float) -> Self:
+        return replace(self, estimate=z)
+
+    def project(self, x: Tensor) -> Tensor:
+        return x.maximum(self.lower_bound)
+
+    def data_step(
+        self,
+        z: Tensor,
+        rho: float,
+        *,
+        accuracy: float,
+        residual: Tensor | None = None,
+        warm_start: Tensor | None = None,
+    ) -> DataStep:
+        """Solve x = z + s² Aᵀ u, where (A s² Aᵀ + ρ V) u = y − A z.
+
+        s changes from step to step, so the ``warm_start`` is not used.
+        """
+        model = self.model
+
+        def solve(residual: Tensor, variance: Tensor) -> Solution:
+            weights = self.active_weights(residual)
+            # A s² Aᵀ is about A Aᵀ times the local mean of s², which follows the light A z.
+            mean_variance = self._variance_at((self.y - residual).maximum(self.lower_bound))
+            scale = mean_variance.rsqrt()
+            inverse = model.preconditioner(over_weights(rho / mean_variance, weights))
+            return conjugate_gradients(
+                model.A,
+                residual,
+                lambda r: scale * (inverse(scale * r) if inverse else scale * r),
+                backward=lambda u: variance * model.At(u),
+                damping=self._noise_covariance(rho, weights),
+                accuracy=accuracy * residual[0].numel() ** 0.5,
+                least_steps=1,
+                steps=self.frame_count * _MOST_STEPS,
+            )
+
+        residual = self.residual(z) if residual is None else residual
+        solution = recomputed(solve, residual, self._prior_variance)
+        model.tally["inner_steps"] += solution.steps
+        change = solution.u  # The `backward` operator has made it s² Aᵀ u.
+        return DataStep(overwritable(change).add_(z), accurate=solution.converged)
+
+    def denoise(self, denoiser: Denoiser, x: Tensor, sigma: float) -> Tensor:
+        """Denoise Anscombe's transform of the light, linearised about the ``estimate``."""
+        if as_prior(denoiser).convex:
+            sigma = sigma * _CONVEX_SIGMA_SHARE
+        box = trailing_index(self.model.box(_PRIOR_HALO))
+        z = self._estimate[box]
+        scale = self._prior_variance[box].sqrt()
+        transformed_z = 2 * self._typical_intensity * scale
+        transformed_x = transformed_z.addcdiv(x[box] - z, scale)
+        denoised = self.apply_prior(denoiser, transformed_x, sigma)
+        x = x.clone()
+        x[box] = z.addcmul(scale, denoised - transformed_z)
+        return x
+
+    def denoiser_sigmas(self, sigmas: list[float], rhos: list[float]) -> list[float]:
+        """Keep each σ clear of the noise that its data step lets in.
+
+        Noise that a prior takes for detail would grow with each iteration. The last σ is lower
+        under a wide PSF, where less of the error is noise.
+        """
+        noises = [self.sigma * self.model.noise_gain(rho) for rho in rhos]
+        early = [
+            max(sigma, _NOISE_CLEARANCE * noise)
+            for sigma, noise in zip(sigmas[:-1], noises[:-1], strict=True)
+        ]
+        last = min((self.model.spot_area / 150) ** -0.15, 1) * sigmas[-1]
+        return [*early, max(last, _LAST_NOISE_CLEARANCE * noises[-1])]
+
+    @property
+    def prior_scale(self) -> Tensor:
+        return self._prior_variance.sqrt()
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        return for_volume(self.sigma, self.contrast, self.model.spot_area)
+
+    @property
+    def _estimate(self) -> Tensor:
+        return self.start if self.estimate is None else self.estimate
+
+    @cached_property
+    def _prior_variance(self) -> Tensor:
+        return self._variance_at(self._estimate)
+
+    @property
+    def _typical_intensity(self) -> float:
+        return _TYPICAL_INTENSITY + max(-scalar(self.lower_bound), 0)
+
+    def _variance_at(self, x: Tensor) -> Tensor:
+        return (x - (self.lower_bound - _INTENSITY_FLOOR)).div_(self._typical_intensity)
