@@ -1,7 +1,8 @@
-"""The ``pnp-sv`` command: arguments and messages.
+"""The ``pnp-sv`` command: its arguments and its messages.
 
-Heavy imports wait until a command runs: ``ps.name`` loads on first use, and the other imports are
-inside the functions.
+Each command builds a job (`pnp_sv.pipeline.job`) and hands it to a runner. So that ``--help`` is
+fast, runners and other heavy modules are imported inside the commands, and ``ps.name`` loads on
+first use.
 """
 
 import gc
@@ -10,10 +11,12 @@ from typing import Any
 
 import typer
 
+from pnp_sv.base.allocator import keep_freed_memory
 from pnp_sv.base.resources import usable_cores
 from pnp_sv.cli import bench, images, info, operators, pictures, train
 from pnp_sv.cli.messages import OneLineErrors
 
+# The garbage collector runs after this many new objects, far more than by default. A heuristic.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 app = typer.Typer(
@@ -36,20 +39,29 @@ app.add_typer(train.app, name="train")
 
 
 def command(name: str) -> Any:
-    """A command as its parser has it, for the plugin's form to be read by the same rules."""
-    return vars(typer.main.get_command(app))["commands"][name]
+    """The Click command of this name, whose ``params`` hold each option's flags and help."""
+    group: Any = typer.main.get_command(app)
+    return group.commands[name]
 
 
 def main() -> None:
-    # PyTorch then asks Linux for huge pages, without which each large tensor is slow to first use.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    os.environ.setdefault("PNP_SV_WITHOUT_DEEPINV", "1")
-    if (cores := usable_cores()) < (os.cpu_count() or 1):  # Torch would start a thread for each.
-        os.environ.setdefault("OMP_NUM_THREADS", str(cores))
-    # Imports make many objects and no garbage. Searching them for it, then and again at the exit,
-    # would slow a short run.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    """Run the command. This is the only place that changes settings of the whole process."""
+    _tune_process()
     try:
         app(prog_name="pnp-sv")
     finally:
-        gc.freeze()
+        gc.freeze()  # The interpreter then skips its search for garbage on exit.
+
+
+def _tune_process() -> None:
+    """Make the settings that a library must leave to its host. Torch reads some on its import."""
+    # PyTorch then asks Linux for huge pages, without which each large tensor is slow to first use.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    os.environ.setdefault("PNP_SV_WITHOUT_DEEPINV", "1")
+    # Torch would start a thread for each of the machine's cores, even those that we may not use.
+    cores = usable_cores()
+    if cores < (os.cpu_count() or 1):
+        os.environ.setdefault("OMP_NUM_THREADS", str(cores))
+    keep_freed_memory()
+    # Imports make many objects and no garbage, so frequent collections would slow a short run.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

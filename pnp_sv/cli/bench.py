@@ -1,4 +1,4 @@
-"""The command that compares."""
+"""The command that runs a benchmark suite."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -32,10 +32,15 @@ def bench(
     from pnp_sv.reports.tables import as_markdown
 
     chosen = read_suite(suite)
-    chosen = replace(chosen, images=images or chosen.images)
-    chosen = replace(chosen, training_images=training_images or chosen.training_images)
-    chosen = chosen.quick() if quick else chosen
-    folder = output or Path("results", Path(suite).stem + "-quick" * quick)
+    if images:
+        chosen = replace(chosen, images=images)
+    if training_images:
+        chosen = replace(chosen, training_images=training_images)
+    name = Path(suite).stem
+    if quick:
+        chosen = chosen.quick()
+        name += "-quick"
+    folder = output or Path("results", name)
     with progress_bar(chosen.name) as progress:
         results = bench(chosen, folder, overwrite=overwrite, progress=progress)
     for line in as_markdown(results).splitlines():

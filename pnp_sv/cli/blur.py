@@ -1,21 +1,32 @@
 """The options that say what the blur is, which `deblur` and `simulate` share."""
 
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
-import typer
-
-import pnp_sv as ps
 from pnp_sv.cli import options as o
 from pnp_sv.cli.options import blur, option
+from pnp_sv.pipeline import parsing
+from pnp_sv.pipeline.job import BlurSettings, OpticsSettings
 
-scope = partial(option, rich_help_panel="A microscope or a lens, by its numbers")
-_EACH = "One value, or one for each channel."
+optics = partial(option, rich_help_panel="A microscope or a lens, by its numbers")
+_PER_CHANNEL = "One value, or one for each channel."
 _SEIDEL = "defocus, spherical, coma, astigmatism, field-curvature, distortion"
 
 
-def options(
+class BlurOptions(NamedTuple):
+    """The parsed options.
+
+    Attributes:
+        settings: Builds the `BlurSettings`, given the ``psf`` and ``refine`` that a command adds.
+        voxel_size: (z, y, x) or (y, x) in µm, to replace the sizes in the images' files.
+    """
+
+    settings: Callable[..., BlurSettings]
+    voxel_size: tuple[float, ...] | None
+
+
+def parse_blur_options(
     fwhm: Annotated[
         str | None, blur("A Gaussian of this width, in pixels.", metavar="WIDTH|Y,X|Z,Y,X")
     ] = None,
@@ -38,28 +49,30 @@ def options(
     centre_psf: Annotated[
         bool, blur("Move the PSF's core to the centre of its box.", "--centre-psf")
     ] = False,
-    f_number: Annotated[float | None, scope("Of a lens.")] = None,
+    f_number: Annotated[float | None, optics("Of a lens.")] = None,
     seidel: Annotated[
-        str | None, scope(f"A lens's aberrations in waves: {_SEIDEL}.", metavar="NAME=WAVES,…")
+        str | None, optics(f"A lens's aberrations in waves: {_SEIDEL}.", metavar="NAME=WAVES,…")
     ] = None,
     wavelength: Annotated[
-        str | None, scope(f"Of the light that is recorded, in µm. {_EACH}", metavar="µM,…")
+        str | None, optics(f"Of the light that is recorded, in µm. {_PER_CHANNEL}", metavar="µM,…")
     ] = None,
-    na: Annotated[float | None, scope("A microscope's numerical aperture.")] = None,
-    immersion: Annotated[float | None, scope("The immersion's refractive index.")] = None,
+    na: Annotated[float | None, optics("A microscope's numerical aperture.")] = None,
+    immersion: Annotated[float | None, optics("The immersion's refractive index.")] = None,
     sample: Annotated[
-        float | None, scope("The sample's index. By default the immersion's.")
+        float | None, optics("The sample's index. By default the immersion's.")
     ] = None,
     pinhole: Annotated[
-        str | None, scope(f"In Airy units; 0 is wide-field. {_EACH}", metavar="AU,…")
+        str | None, optics(f"In Airy units; 0 is wide-field. {_PER_CHANNEL}", metavar="AU,…")
     ] = None,
     excitation: Annotated[
-        str | None, scope(f"A confocal's laser, in µm. {_EACH}", metavar="µM,…")
+        str | None, optics(f"A confocal's laser, in µm. {_PER_CHANNEL}", metavar="µM,…")
     ] = None,
-    depth: Annotated[float | None, scope("From the coverslip to the nearest plane, in µm.")] = None,
+    depth: Annotated[
+        float | None, optics("From the coverslip to the nearest plane, in µm.")
+    ] = None,
     outward: Annotated[
         bool | None,
-        scope(
+        optics(
             "Whether the stack runs towards the coverslip. By default the file says.",
             "--outward/--inward",
             show_default=False,
@@ -67,7 +80,7 @@ def options(
     ] = None,
     psf_size: Annotated[
         str | None,
-        scope(
+        optics(
             "The computed PSF's box, in pixels. By default a wide-field one spans the stack.",
             metavar="SIDE|Y,X|Z,Y,X",
         ),
@@ -77,60 +90,34 @@ def options(
         o.files("The image's voxel in µm, if its file is wrong or silent.", metavar="Z,Y,X|PIXEL"),
     ] = None,
     pixel_size: Annotated[str | None, o.files("The same for a pixel alone.", metavar="µM")] = None,
-) -> None:
-    """Only this signature is used, by `including`."""
-
-
-def source(ctx: typer.Context, psf: str | None, **others: Any) -> "ps.pipeline.OperatorSource":
-    """The route that the running command's options name. ``psf`` is as it was typed."""
-    given = ctx.params
-    settings = o.values(ctx, "boundary", "normalize", "binning", "psf_background")
-    settings |= o.values(ctx, "psf_axes", "centre_psf", "planes")
-    settings |= {name: o.sides(name, given[name]) for name in ("grid", "offset")}
-    return ps.pipeline.OperatorSource(
-        psf="auto" if psf == "auto" else None if psf is None else Path(psf),
-        fwhm=o.numbers("fwhm", given["fwhm"]),
-        optics=_optics(ctx),
-        psf_size=_box(given["psf_size"]),
-        memory=given.get("memory"),
-        positions=given["positions"] and Path(given["positions"]),
-        **settings,
-        **others,
+) -> BlurOptions:
+    """Parse the shared options. `including` adds this function's parameters to a command."""
+    given_optics = OpticsSettings(
+        f_number=f_number,
+        seidel=parsing.parse_seidel(seidel),
+        wavelength=parsing.parse_numbers("wavelength", wavelength),
+        na=na,
+        immersion=immersion,
+        sample=sample,
+        pinhole=parsing.parse_numbers("pinhole", pinhole),
+        excitation=parsing.parse_numbers("excitation", excitation),
+        depth=depth,
+        inward=None if outward is None else not outward,
     )
-
-
-def voxel(ctx: typer.Context) -> tuple[float, ...] | None:
-    """The (z, y, x) or (y, x) that is to replace the sizes in an image's file."""
-    whole, pixel = ctx.params["voxel_size"], ctx.params["pixel_size"]
-    if pixel is None:
-        return o.voxel(whole)
-    if whole is not None:
-        raise ValueError("got both --voxel-size and --pixel-size; give one or the other")
-    if len(sides := o.numbers("pixel-size", pixel) or ()) != 1 or not sides[0]:
-        raise ValueError(f"got --pixel-size {pixel}; give a pixel's one side in µm, such as 3.9")
-    return sides * 2
-
-
-def _box(text: str | None) -> tuple[int, ...] | None:
-    if (sides := o.numbers("psf-size", text)) is None:
-        return None
-    if len(sides) > 3 or not all(side >= 1 and side % 1 == 0 for side in sides):
-        raise ValueError(f"got --psf-size {text}; give whole numbers of pixels, such as 63,101,101")
-    return tuple(map(int, sides))
-
-
-def _optics(ctx: typer.Context) -> dict[str, Any]:
-    """The options that were given about a microscope or a lens."""
-    given = o.values(ctx, "na", "immersion", "sample", "depth", "f_number")
-    for name in "wavelength", "excitation", "pinhole":
-        given[name] = o.numbers(name, ctx.params[name])
-    outward = ctx.params["outward"]
-    given |= {"inward": None if outward is None else not outward, "voxel_size": voxel(ctx)}
-    if (text := ctx.params["seidel"]) is not None:
-        try:
-            given["seidel"] = o.named_numbers(text)
-        except ValueError:
-            raise ValueError(
-                f"got --seidel {text}; give each name once, as in spherical=1.5,coma=-0.4"
-            ) from None
-    return {name: value for name, value in given.items() if value is not None}
+    settings = partial(
+        BlurSettings,
+        fwhm=parsing.parse_numbers("fwhm", fwhm),
+        optics=given_optics,
+        psf_size=parsing.parse_psf_size(psf_size),
+        planes=planes,
+        boundary=boundary,
+        positions=positions,
+        grid=parsing.parse_sides("grid", grid),
+        psf_axes=psf_axes,
+        normalize=normalize,
+        psf_background=psf_background,
+        centre_psf=centre_psf,
+        offset=parsing.parse_sides("offset", offset),
+        binning=binning,
+    )
+    return BlurOptions(settings, parsing.parse_voxel_size(voxel_size, pixel_size))

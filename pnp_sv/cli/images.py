@@ -1,17 +1,27 @@
 """The commands that turn images into images."""
 
-import os
-import zlib
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import pnp_sv as ps
-from pnp_sv.cli import blur
 from pnp_sv.cli import options as o
+from pnp_sv.cli.blur import parse_blur_options
+from pnp_sv.cli.messages import TerminalObserver, say
 from pnp_sv.cli.options import option
+from pnp_sv.pipeline.job import (
+    ComputeSettings,
+    DeblurJob,
+    OutputSettings,
+    ReadSettings,
+    SimulateJob,
+    SolverChoice,
+)
+from pnp_sv.pipeline.parsing import parse_noise, parse_numbers, parse_psf
+
+if TYPE_CHECKING:
+    from pnp_sv.pipeline.batch import Tally
 
 solving = partial(option, rich_help_panel="The solver")
 
@@ -21,16 +31,17 @@ SavePsf = Annotated[
 ]
 
 
-@o.including(blur.options)
+@o.including(parse_blur_options)
 def deblur(
-    ctx: typer.Context,
     images: o.Images,
     output: o.Output,
     psf: Annotated[
         list[str] | None,
         o.blur(f"{_PSF} Or auto, to estimate it. --fuse takes one for each.", metavar="FILE|auto"),
     ] = None,
-    refine: Annotated[bool, o.blur("Mend the given blur from the image.", "--refine")] = False,
+    refine: Annotated[
+        bool, o.blur("Improve the given blur by fitting it to the image.", "--refine")
+    ] = False,
     save_psf: SavePsf = None,
     fuse: Annotated[
         bool, solving("Make one result of several frames of one scene.", "--fuse")
@@ -106,36 +117,55 @@ def deblur(
         bool, o.files("Also write an HTML page by which to judge the result.", "--report")
     ] = False,
     overwrite: o.Overwrite = False,
-    **_: Any,
+    **blur_options: Any,
 ) -> None:
     """Restore images and volumes.
 
     The blur is --psf, --fwhm, a lens or a microscope. By default it is the file's microscope.
     """
-    from pnp_sv.cli.restoring import Restoring
-    from pnp_sv.cli.running import all_images, each_image
-    from pnp_sv.pipeline.blocks.executors import workers_at
+    from pnp_sv.pipeline.runners.deblur import run_deblur
 
-    names: list[Any] = psf or [None]
-    if len(names) > 1 and not fuse:
-        raise ValueError(
-            f"got --psf {len(names)} times; give one, or --fuse for frames of one scene"
-        )
-    restoring = Restoring(ctx)
-    extras = restoring.extras
-    sources = [blur.source(ctx, name, refine=refine, pixels=restoring.pixels) for name in names]
-    with workers_at(scheduler) as workers:
-        restore, inputs = partial(restoring.restore, workers), restoring.inputs
-        if fuse:
-            all_images(ctx, sources, restore, inputs, extras=extras)
-        else:
-            at_once = workers.files_at_once
-            each_image(ctx, sources[0], restore, inputs, extras=extras, large=True, at_once=at_once)
+    blur = parse_blur_options(**blur_options)
+    psfs = [parse_psf(text) for text in psf] if psf else [None]
+    job = DeblurJob(
+        images=tuple(images),
+        output=OutputSettings(
+            path=output,
+            suffix=suffix,
+            overwrite=overwrite,
+            preview=preview,
+            report=report,
+            save_psf=save_psf,
+        ),
+        blurs=tuple(blur.settings(psf=file, refine=refine) for file in psfs),
+        reading=ReadSettings(
+            axes=axes, mosaic=mosaic, voxel_size=blur.voxel_size, linearize=linearize
+        ),
+        dtype=dtype,
+        solver=SolverChoice(
+            name=solver,
+            denoiser=denoiser,
+            weights=weights,
+            any_operator=any_operator,
+            strength=strength,
+            noise=parse_noise(noise),
+            iterations=iterations,
+            resolution=parse_numbers("resolution", resolution),
+            textbook=textbook,
+            skip=skip,
+            background=background,
+            saturation=saturation,
+        ),
+        compute=ComputeSettings(device=device, memory=memory, scheduler=scheduler),
+        fuse=fuse,
+        mask=mask,
+        uncertainty=uncertainty,
+    )
+    _conclude(run_deblur(job, TerminalObserver()), save_psf)
 
 
-@o.including(blur.options)
+@o.including(parse_blur_options)
 def simulate(
-    ctx: typer.Context,
     images: o.Images,
     output: o.Output,
     psf: Annotated[str | None, o.blur(_PSF, metavar="FILE")] = None,
@@ -150,28 +180,32 @@ def simulate(
     suffix: o.Suffix = None,
     linearize: o.Linearize = None,
     overwrite: o.Overwrite = False,
-    **_: Any,
+    **blur_options: Any,
 ) -> None:
     """Blur sharp images and volumes by PSFs, a Gaussian, a lens or a microscope."""
-    from pnp_sv.base.atomic import located
-    from pnp_sv.cli.running import each_image
+    from pnp_sv.pipeline.runners.simulate import run_simulate
 
-    if psf == "auto":
-        raise ValueError("--psf auto finds the blur of a blurred image; simulate must be told one")
-    sensor = o.noise_model(noise)
+    blur = parse_blur_options(**blur_options)
+    job = SimulateJob(
+        images=tuple(images),
+        output=OutputSettings(path=output, suffix=suffix, overwrite=overwrite, save_psf=save_psf),
+        blurs=(blur.settings(psf=parse_psf(psf)),),
+        reading=ReadSettings(axes=axes, voxel_size=blur.voxel_size, linearize=linearize),
+        dtype=dtype,
+        noise=parse_noise(noise),
+        seed=seed,
+    )
+    _conclude(run_simulate(job, TerminalObserver()), save_psf)
 
-    def blurred(job: Any, image: ps.Image, physics: Any, record: dict[str, Any]) -> ps.Image:
-        # In a folder each name has noise of its own, whichever other files are there.
-        own = seed if job.target == output else [seed, zlib.crc32(os.fsencode(job.target.name))]
-        folder = located(job.target).parent
-        return ps.pipeline.blur_image(
-            image,
-            physics,
-            noise=sensor,
-            seed=own,
-            linearize=linearize,
-            folder=folder,
-            record=record,
+
+def _conclude(tally: "Tally", operator_file: Path | None) -> None:
+    """Sum up a run, and set a failing exit status if any image failed."""
+    if operator_file and tally.any_succeeded:
+        say(f"the operator is in {operator_file}")
+    if tally.into_folder:
+        say(
+            f"{tally.written} written, {tally.skipped} skipped as already done, "
+            f"{tally.failed} failed"
         )
-
-    each_image(ctx, blur.source(ctx, psf), blurred, {})
+    if tally.failed:
+        raise typer.Exit(1)

@@ -19,11 +19,12 @@ def info(
     from pnp_sv.io.summary import summary
 
     def show(source: Path | str) -> None:
-        _print(source, summary(ps.read_image(source, axes=axes, mosaic=mosaic, large=True)))
+        image = ps.read_image(source, axes=axes, mosaic=mosaic, large=True)
+        _print_table(source, summary(image))
 
     for file in ps.io.find_images(files):
         if file.suffix.lower() == ".safetensors":
-            _print(file, _operator(ps.load_physics(file)))
+            _print_table(file, list(_operator_summary(file)))
             continue
         try:
             show(file)
@@ -32,26 +33,32 @@ def info(
                 show(f"{ps.io.files.split_path(file)[0]}::{name}")
 
 
-def _operator(physics: "ps.BlurOperator") -> Iterator[tuple[str, str]]:
+def _operator_summary(file: Path) -> Iterator[tuple[str, str]]:
+    """A label and a text for each property of a saved operator."""
+    from pnp_sv.physics import ShiftVaryingBlur, load_physics
+    from pnp_sv.physics.export import without_deepinv
+
+    physics = without_deepinv(load_physics)(file)
     yield "operator", type(physics).__name__
     yield "frame", "×".join(map(str, physics.shape))
     yield "PSFs", "×".join(map(str, physics.psf_shape))
     if physics.voxel_size:
         yield "voxel size", ", ".join(f"{side:.6g}" for side in physics.voxel_size) + " µm"
-    if isinstance(physics, ps.ShiftVaryingBlur) and len(physics.shape) == 3:
-        places = physics.positions.tolist()
-        depths, across = len({p[0] for p in places}), len({tuple(p[1:]) for p in places})
-        yield "nodes", f"{len(places)}, at {depths} depth(s) and {across} place(s) in the field"
+    if isinstance(physics, ShiftVaryingBlur) and len(physics.shape) == 3:
+        positions = physics.positions.tolist()
+        depths = len({z for z, _, _ in positions})
+        lateral = len({(y, x) for _, y, x in positions})
+        yield "nodes", f"{len(positions)}, at {depths} depth(s) and {lateral} place(s) in the field"
     yield "channels", str(physics.channels)
     yield "boundary", physics.boundary
     yield "error", f"{physics.error:.2%} of an image's range"
     yield "offset", ", ".join(f"{level:.6g}" for level in physics.offset)
-    for name, value in physics.report.items():
-        if not isinstance(value, list):
-            yield name.replace("_", " "), f"{value:.6g}" if isinstance(value, float) else str(value)
+    for name, entry in physics.report.items():
+        if not isinstance(entry, list):
+            yield name.replace("_", " "), f"{entry:.6g}" if isinstance(entry, float) else str(entry)
 
 
-def _print(title: object, lines: Iterable[tuple[str, str]]) -> None:
+def _print_table(title: object, rows: Iterable[tuple[str, str]]) -> None:
     say(title)
-    for label, text in lines:
+    for label, text in rows:
         say(f"  {label:<23} {text}")

@@ -1,12 +1,13 @@
-"""What the command says: one line for each event, and progress bars for long work."""
+"""What the command prints: one line for each event, and progress bars for long work."""
 
 import io
 import logging
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -18,12 +19,14 @@ from pnp_sv.base.resources import memory_errors
 
 
 def say(message: object, *, error: bool = False) -> None:
-    """One line of plain text, whatever a file name holds."""
+    """Print one line. Control characters, which a file's name may hold, become spaces."""
     text = "".join(c if c.isprintable() else " " for c in str(message))
     print(text, file=sys.stderr if error else sys.stdout, flush=True)
 
 
-class _Lines(logging.Handler):
+class _NotePrinter(logging.Handler):
+    """Prints each of the package's notes as one line on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         kind = "error" if record.levelno >= logging.ERROR else "note"
         say(f"{kind}: {record.getMessage()}", error=True)
@@ -33,13 +36,14 @@ class OneLineErrors(TyperGroup):
     """Bad input ends a command with one line and a failing status, not with a traceback."""
 
     def main(self, *arguments: Any, **settings: Any) -> Any:
-        """A character that the output's code page lacks is escaped, as it is on standard error."""
+        """Make standard output escape what its encoding lacks, as standard error does."""
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         return super().main(*arguments, **settings)
 
     def invoke(self, ctx: Any) -> Any:
-        logger, handler = logging.getLogger("pnp_sv"), _Lines()
+        logger = logging.getLogger("pnp_sv")
+        handler = _NotePrinter()
         logger.addHandler(handler)
         try:
             with memory_errors(), warnings.catch_warnings():
@@ -54,7 +58,7 @@ class OneLineErrors(TyperGroup):
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
-    """Yields a function that takes the share done. It shows on a terminal, from the main thread."""
+    """Yield a function that takes the fraction done. Only a terminal's main thread shows a bar."""
     console = Console(stderr=True)
     name = TextColumn("{task.description}", markup=False)
     columns = name, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
@@ -62,3 +66,17 @@ def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
     with Progress(*columns, console=console, transient=True, disable=not shown) as bar:
         task = bar.add_task(title, total=1)
         yield lambda fraction: bar.update(task, completed=fraction)
+
+
+class TerminalObserver:
+    """Shows the events of a running job, as the pipeline's `Observer`."""
+
+    def progress(self, title: str) -> AbstractContextManager[Callable[[float], None]]:
+        return progress_bar(title)
+
+    def blur_estimated(self, name: str, summary: Sequence[str]) -> None:
+        for line in summary:
+            say(f"{name}: {line}")
+
+    def wrote(self, paths: Sequence[Path]) -> None:
+        say(f"wrote {', '.join(map(str, paths))}")

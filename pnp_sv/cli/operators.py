@@ -1,26 +1,19 @@
 """The commands that make an operator from data."""
 
-from collections.abc import Callable
 from functools import partial
-from itertools import chain, tee
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
-import pnp_sv as ps
 from pnp_sv.cli import options as o
-from pnp_sv.cli.messages import progress_bar, say
+from pnp_sv.cli.messages import TerminalObserver, say
 from pnp_sv.cli.options import option
+from pnp_sv.pipeline.job import CalibrateJob, LearnJob, ReadSettings
+from pnp_sv.pipeline.parsing import parse_stack_voxel_size
 
 lens_option = partial(option, rich_help_panel="Fitting a Seidel lens: give all three")
 
-_FOR_POINTS = "sources", "psf_depth", "bead_diameter", "voxel_size"
-_LENS = "wavelength", "f_number", "pixel_size"
-
 
 def calibrate(
-    ctx: typer.Context,
     images: o.Images,
     output: o.OutputFile,
     target: Annotated[
@@ -62,45 +55,36 @@ def calibrate(
 
     Also writes a report picture beside the output, and a table of the points that were found.
     """
-    from pnp_sv.pipeline import targets
-    from pnp_sv.pipeline.batch import images_among
-    from pnp_sv.pipeline.keeping import check_operator_name, save_operator
-    from pnp_sv.pipeline.outputs import Guard, side_files
-    from pnp_sv.reports.figures import save_figure
+    from pnp_sv.pipeline.runners.calibrate import run_calibrate
 
-    reports = _method(ctx)[1]
-    others = [path for path in (sources, exclude) if path]
-    files = images_among(images, others)
-    check_operator_name(output)
-    report, table = side_files(output).values()
-    written = [output, report, table] if target == "points" else [output, report]
-    with Guard([*files, *others], overwrite=overwrite).writing(*written):
-        with progress_bar("Calibrating") as progress:
-            result, frames = calibrated(ctx, files, progress)
-        save_operator(result.physics, output, frames.metadata)
-        save_figure(reports.figure(result), report)
-        if table in written:
-            targets.write_sources(table, result.table(), frames)
-    for line in reports.summary(result):
+    job = CalibrateJob(
+        images=tuple(images),
+        output=output,
+        overwrite=overwrite,
+        reading=ReadSettings(
+            axes=axes,
+            mosaic=mosaic,
+            voxel_size=parse_stack_voxel_size(voxel_size),
+            linearize=linearize,
+        ),
+        target=target,
+        sources=sources,
+        exclude=exclude,
+        psf_size=psf_size,
+        psf_depth=psf_depth,
+        bead_diameter=bead_diameter,
+        saturation=saturation,
+        wavelength=wavelength,
+        f_number=f_number,
+        pixel_size=pixel_size,
+    )
+    summary, paths = run_calibrate(job, TerminalObserver())
+    for line in summary:
         say(line)
-    say(f"wrote {', '.join(map(str, written[:-1]))} and {written[-1]}")
-
-
-def calibrated(
-    ctx: typer.Context, files: list[Path], progress: Callable[[float], object]
-) -> tuple[Any, Any]:
-    """The fit that the options of `calibrate` describe, and the `Frames` that it was made from."""
-    from pnp_sv.pipeline import targets
-
-    (fit, _, settings), (frames, found) = _method(ctx), _frames(ctx, files)
-    for name, read in ("sources", targets.read_sources), ("exclude", targets.read_excluded):
-        found |= {name: read(Path(ctx.params[name]), frames)} if ctx.params[name] else {}
-    mosaic = frames.metadata.mosaic
-    return fit(frames.light, mosaic=mosaic, progress=progress, **settings, **found), frames
+    say(f"wrote {', '.join(map(str, paths[:-1]))} and {paths[-1]}")
 
 
 def learn(
-    ctx: typer.Context,
     sharp: Annotated[Path, o.argument("A folder of sharp images, or one stack.")],
     blurred: Annotated[Path, o.argument("The same scenes blurred, under the same names.")],
     output: o.OutputFile,
@@ -119,72 +103,26 @@ def learn(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Learn the operator from pairs of sharp and blurred images."""
-    from pnp_sv.pipeline.datasets import each_pair
-    from pnp_sv.pipeline.keeping import check_operator_name, save_operator
-    from pnp_sv.pipeline.outputs import Guard
+    from pnp_sv.pipeline.runners.learn import run_learn
 
-    check_operator_name(output)
-    settings = o.values(ctx, "rank", "max_parameters", "method", "layers", "downsample", "seconds")
-    with Guard(ps.io.find_images([sharp, blurred]), overwrite=overwrite).writing(output):
-        pairs = each_pair(sharp, blurred, axes=axes, linearize=linearize)
-        first = next(pairs)
-        lights = tee((x.light[0], y.light[0]) for x, y in chain([first], pairs))
-        x, y = (x for x, _ in lights[0]), (y for _, y in lights[1])
-        with progress_bar("Learning") as progress:
-            physics = ps.learn_operator(x, y, psf_size, seed=seed, progress=progress, **settings)
-        save_operator(physics, output, first[1].metadata)
+    job = LearnJob(
+        sharp=sharp,
+        blurred=blurred,
+        output=output,
+        overwrite=overwrite,
+        reading=ReadSettings(axes=axes, linearize=linearize),
+        psf_size=psf_size,
+        rank=rank,
+        max_parameters=max_parameters,
+        method=method,
+        layers=layers,
+        downsample=downsample,
+        seconds=seconds,
+        seed=seed,
+    )
+    physics = run_learn(job, TerminalObserver())
     report = physics.report
     say("{pairs} pairs, rank {rank}, {parameters} parameters".format_map(report))
     say("held-out MSE {held_out_mse:.3g}, of which noise {noise_variance:.3g}".format_map(report))
-    say(f"operator error: {physics.error:.2%} of an image's range")
+    say(f"PSF model error: {physics.error:.2%} of an image's range")
     say(f"wrote {output}")
-
-
-def _method(ctx: typer.Context) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
-    """The fit for the ``--target``, the module that reports on it, and its settings."""
-    from pnp_sv.reports import calibration, chart
-
-    given, settings = ctx.params, o.values(ctx, "psf_size", "saturation")
-    if given["target"] == "edges":
-        for name in (*_FOR_POINTS, *_LENS):
-            if given[name]:
-                raise ValueError(
-                    f"--{name.replace('_', '-')} is for points, not for --target edges"
-                )
-        return ps.calibration.fit_chart, chart, settings
-    if given["target"] != "points":
-        raise ValueError(f"got --target {given['target']}; give points or edges")
-    lens = o.values(ctx, *_LENS)
-    if None not in lens.values():
-        settings["lens"] = ps.SeidelLens(**lens)
-    elif {*lens.values()} != {None}:
-        raise ValueError("to fit a lens, give all of --wavelength, --f-number and --pixel-size")
-    settings |= o.values(ctx, "psf_depth", "bead_diameter")
-    return ps.calibration.fit_beads, calibration, settings
-
-
-def _frames(ctx: typer.Context, files: list[Path]) -> tuple[Any, dict[str, Any]]:
-    """The `Frames` of the files, and the settings that say so if they are Z stacks."""
-    from pnp_sv.pipeline.datasets import read_frames
-
-    given = ctx.params
-    if (voxel := o.voxel(text := given["voxel_size"])) and len(voxel) != 3:
-        raise ValueError(f"got --voxel-size {text}; give Z,Y,X in µm, such as 0.3,0.1,0.1")
-    # A voxel's depth says that a stack whose axis has no name is along Z.
-    depth = "ZQ" if voxel else "Z"
-    frames = read_frames(files, depth=depth, **o.values(ctx, "axes", "mosaic", "linearize"))
-    if frames.light.ndim == 4:
-        if voxel or given["psf_depth"]:
-            raise ValueError(
-                f"--voxel-size and --psf-depth are for Z stacks, and {files[0]} is not one; "
-                "if it is, give its --axes, such as ZYX"
-            )
-        return frames, {}
-    if given["target"] == "edges":
-        raise ValueError(f"{files[0]} is a Z stack; give the chart's plane in focus")
-    if not (voxel or frames.voxel_size):
-        unknown = f"{files[0]} does not state its voxel size"
-        if given["bead_diameter"]:
-            raise ValueError(f"{unknown}, which --bead-diameter needs; give --voxel-size Z,Y,X")
-        say(f"{unknown}, so the operator fits only stacks of the same Z step; see --voxel-size")
-    return frames, {"volume": True, "voxel_size": voxel or frames.voxel_size}

@@ -1,4 +1,4 @@
-"""The commands that draw."""
+"""The commands that draw figures."""
 
 import os
 from collections.abc import Iterator
@@ -10,6 +10,10 @@ import pnp_sv as ps
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
 from pnp_sv.cli.options import option
+from pnp_sv.pipeline.job import BlurSettings
+from pnp_sv.pipeline.parsing import parse_sides
+
+_FIGURE_FORMATS = ".png", ".jpg", ".jpeg", ".pdf", ".svg", ".webp"
 
 
 def demo(
@@ -22,7 +26,7 @@ def demo(
     from pnp_sv.reports.demo import demo
     from pnp_sv.reports.figures import save_figure
 
-    with _figure_path(output, "demo", overwrite) as path:
+    with _writing_figure(output, "demo", overwrite) as path:
         with progress_bar("Restoring") as progress:
             figure, scores = demo(progress)
         for name, score in scores.items():
@@ -48,26 +52,37 @@ def show(
     """Draw the PSFs across the field of view and, if they are 3-D, through its depth."""
     from pnp_sv.reports.figures import field_figure, save_figure
 
-    if not (path := file or psf):
+    path = file or psf
+    if not path:
         raise ValueError("name a PSF file or a saved operator")
-    with _figure_path(output, "psfs", overwrite, path, positions) as picture:
-        source = ps.pipeline.OperatorSource(
-            psf=path, positions=positions, grid=o.sides("grid", grid), psf_axes=psf_axes
-        )
-        save_figure(field_figure(source.standalone(o.sides("shape", shape)), count), picture)
+    blur = BlurSettings(
+        psf=path, positions=positions, grid=parse_sides("grid", grid), psf_axes=psf_axes
+    )
+    with _writing_figure(output, "psfs", overwrite, *blur.input_files) as picture:
+        physics = ps.pipeline.OperatorSource(blur).standalone(parse_sides("shape", shape))
+        save_figure(field_figure(physics, count), picture)
 
 
 @contextmanager
-def _figure_path(
-    given: Path | None, stem: str, overwrite: bool, *inputs: Path | None
+def _writing_figure(
+    output: Path | None, default_stem: str, overwrite: bool, *inputs: Path
 ) -> Iterator[Path]:
+    """Yield the guarded path of a figure, and say afterwards that it was written."""
     from pnp_sv.pipeline.outputs import Guard
 
-    path, number = given or Path(f"{stem}.png"), 1
-    while given is None and os.path.lexists(path) and not overwrite:
-        path = Path(f"{stem}-{(number := number + 1)}.png")
-    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg", ".webp"):
+    path = output or _default_figure_path(default_stem, overwrite)
+    if path.suffix.lower() not in _FIGURE_FORMATS:
         raise ValueError(f"got the output {path}; name a PNG, JPEG, WebP, PDF or SVG file")
     with Guard(inputs, overwrite=overwrite).writing(path):
         yield path
     say(f"wrote {path}")
+
+
+def _default_figure_path(stem: str, overwrite: bool) -> Path:
+    """STEM.png or, if that must not be replaced, the first free name of STEM-2.png and so on."""
+    path = Path(f"{stem}.png")
+    number = 1
+    while os.path.lexists(path) and not overwrite:
+        number += 1
+        path = Path(f"{stem}-{number}.png")
+    return path

@@ -1,7 +1,7 @@
 """The commands that train networks."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +11,8 @@ import pnp_sv as ps
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
 from pnp_sv.cli.options import option
+from pnp_sv.pipeline.job import BlurSettings, TrainJob
+from pnp_sv.pipeline.parsing import parse_pair
 
 app = typer.Typer(
     help="Train a network. Run the same command again to resume.", no_args_is_help=True
@@ -28,7 +30,6 @@ Checkpoint = Annotated[Path | None, option("Where progress is kept. By default b
 
 @app.command()
 def denoiser(
-    ctx: typer.Context,
     output: o.OutputFile,
     images: Sources = None,
     steps: Steps = None,
@@ -61,18 +62,40 @@ def denoiser(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train a denoiser like the bundled one or around a layer, for use with --denoiser FILE."""
-    from pnp_sv.io.files import read_planes
+    from pnp_sv.io.reading import read_planes
 
-    settings = o.values(ctx, "channels", "layer", "search", "unrolled", "untie")
-    settings |= o.values(ctx, "batch", "patch", "scenes")
-    with _training(ctx, learning_rate, [start, *(images or [])]) as common:
-        planes = read_planes(images or [])
-        ps.training.train_denoiser(planes, output, start=start, widths=widths, **settings, **common)
+    job = TrainJob(
+        images=tuple(images or ()),
+        output=output,
+        overwrite=overwrite,
+        checkpoint=checkpoint,
+        steps=steps,
+        minutes=minutes,
+        learning_rate=learning_rate,
+        seed=seed,
+        other_inputs=(start,),
+    )
+    with _training(job) as common:
+        ps.training.train_denoiser(
+            read_planes(job.images),
+            output,
+            channels=channels,
+            layer=layer,
+            widths=widths,
+            search=search,
+            unrolled=unrolled,
+            untie=untie,
+            start=start,
+            batch=batch,
+            patch=patch,
+            scenes=scenes,
+            device=device,
+            **common,
+        )
 
 
 @app.command()
 def volumes(
-    ctx: typer.Context,
     output: o.OutputFile,
     images: Sources = None,
     steps: Steps = None,
@@ -87,17 +110,28 @@ def volumes(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train a prior for volumes like the bundled one. Any images are warped through depth."""
-    from pnp_sv.io.files import read_planes
+    from pnp_sv.io.reading import read_planes
 
-    with _training(ctx, learning_rate, [start, *(images or [])]) as common:
-        planes = read_planes(images or [])
-        settings = o.values(ctx, "batch", "scenes")
-        ps.training.train_volume_prior(planes, output, start=start, **settings, **common)
+    job = TrainJob(
+        images=tuple(images or ()),
+        output=output,
+        overwrite=overwrite,
+        checkpoint=checkpoint,
+        steps=steps,
+        minutes=minutes,
+        learning_rate=learning_rate,
+        seed=seed,
+        other_inputs=(start,),
+    )
+    with _training(job) as common:
+        planes = read_planes(job.images)
+        ps.training.train_volume_prior(
+            planes, output, start=start, batch=batch, scenes=scenes, device=device, **common
+        )
 
 
 @app.command()
 def judge(
-    ctx: typer.Context,
     output: o.OutputFile,
     images: Sources = None,
     steps: Steps = None,
@@ -109,15 +143,24 @@ def judge(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train a network like the one by which --psf auto judges PSFs."""
-    from pnp_sv.io.files import read_planes
+    from pnp_sv.io.reading import read_planes
 
-    with _training(ctx, learning_rate, images or []) as common:
-        ps.training.train_judge(read_planes(images or []), output, scenes=scenes, **common)
+    job = TrainJob(
+        images=tuple(images or ()),
+        output=output,
+        overwrite=overwrite,
+        checkpoint=checkpoint,
+        steps=steps,
+        minutes=minutes,
+        learning_rate=learning_rate,
+        seed=seed,
+    )
+    with _training(job) as common:
+        ps.training.train_judge(read_planes(job.images), output, scenes=scenes, **common)
 
 
 @app.command()
 def uncertainty(
-    ctx: typer.Context,
     output: o.OutputFile,
     images: Sources = None,
     steps: Steps = None,
@@ -130,16 +173,25 @@ def uncertainty(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train a network like the one behind --uncertainty."""
-    from pnp_sv.io.files import read_planes
+    from pnp_sv.io.reading import read_planes
 
-    with _training(ctx, learning_rate, images or []) as common:
-        planes = read_planes(images or [])
+    job = TrainJob(
+        images=tuple(images or ()),
+        output=output,
+        overwrite=overwrite,
+        checkpoint=checkpoint,
+        steps=steps,
+        minutes=minutes,
+        learning_rate=learning_rate,
+        seed=seed,
+    )
+    with _training(job) as common:
+        planes = read_planes(job.images)
         ps.training.train_uncertainty(planes, output, cases=cases, scenes=scenes, **common)
 
 
 @app.command()
 def shivanet(
-    ctx: typer.Context,
     output: o.OutputFile,
     images: Sources = None,
     psf: Annotated[Path | None, o.blur("One PSF, a stack, or a saved operator.")] = None,
@@ -177,10 +229,7 @@ def shivanet(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train a network for one operator, for use with --solver shivanet --weights FILE."""
-    from pnp_sv.base.devices import pick_device
-    from pnp_sv.io.files import read_planes
-    from pnp_sv.pipeline.datasets import read_pairs
-    from pnp_sv.training.pairs import NOISE, MeasuredPairs, Pairs, SimulatedPairs, random_lenses
+    from pnp_sv.pipeline.runners.train import PairSettings, training_pairs
     from pnp_sv.training.shivanet import default_rate, train_shivanet
 
     if (psf is None) == (problem is None):
@@ -189,66 +238,61 @@ def shivanet(
         raise ValueError("a --problem is fixed; options for a PSF file do not apply")
     if blurred and (len(images or []) != 1 or noise or seidel_spread):
         raise ValueError("--blurred takes one folder of sharp images, and nothing to simulate")
-    usual = default_rate(network, preset)
-    rate = learning_rate or usual
-    with _training(ctx, rate, [psf, positions, blurred, *(images or [])]) as common:
-        found = read_pairs(images[0], blurred) if images and blurred else ()
-        measured = [frames.light for frames in found]
-        if psf is not None:
-            source = ps.pipeline.OperatorSource(
-                psf=psf, positions=positions, grid=o.pair("grid", grid), boundary=boundary
-            )
-            frame = measured[0].shape[2:] if measured else o.pair("shape", shape)
-            physics = source.standalone(frame, guess=False)
-        else:
-            physics = ps.evaluation.problem(str(problem)).physics
-        pairs: Pairs
-        if measured:
-            pairs = MeasuredPairs(physics, *measured)
-        else:
-            pairs = SimulatedPairs(
-                random_lenses(physics, seidel_spread) if seidel_spread else [physics],
-                read_planes(images or []),
-                noise=noise or NOISE,
-                channels=channels or physics.channels,
-                scenes=scenes,
-                device=pick_device(device),
-            )
-        settings = o.values(ctx, "network", "preset", "batch")
-        train_shivanet(physics, pairs, output, **settings, **common)
+    usual_rate = default_rate(network, preset)
+    job = TrainJob(
+        images=tuple(images or ()),
+        output=output,
+        overwrite=overwrite,
+        checkpoint=checkpoint,
+        steps=steps,
+        minutes=minutes,
+        learning_rate=learning_rate or usual_rate,
+        seed=seed,
+        other_inputs=(psf, positions, blurred),
+    )
+    blur = None
+    if psf is not None:
+        blur = BlurSettings(
+            psf=psf, positions=positions, grid=parse_pair("grid", grid), boundary=boundary
+        )
+    pair_settings = PairSettings(
+        blur=blur,
+        shape=parse_pair("shape", shape),
+        problem=problem,
+        blurred=blurred,
+        noise=noise,
+        seidel_spread=seidel_spread,
+        channels=channels,
+        scenes=scenes,
+        device=device,
+    )
+    with _training(job) as common:
+        physics, pairs = training_pairs(job.images, pair_settings)
+        train_shivanet(
+            physics,
+            pairs,
+            output,
+            network=network,
+            preset=preset,
+            batch=batch,
+            device=device,
+            **common,
+        )
 
 
 @contextmanager
-def _training(
-    ctx: typer.Context, rate: float, inputs: Sequence[Path | None]
-) -> Iterator[dict[str, Any]]:
-    """Yields the keywords that all trainers take, from the options that all commands have."""
-    from pnp_sv.base.atomic import located
-    from pnp_sv.pipeline.outputs import Guard
-    from pnp_sv.training.trainer import Report, Schedule, Team
+def _training(job: TrainJob) -> Iterator[dict[str, Any]]:
+    """Guard a training's files and show its progress. Yields the keywords of every trainer."""
+    from pnp_sv.pipeline.runners.train import guarded_training
+    from pnp_sv.training.trainer import Report
 
-    given, output = ctx.params, Path(ctx.params["output"])
-    minutes = 10 if given["steps"] is None and given["minutes"] is None else given["minutes"]
-    schedule = Schedule(minutes=minutes, learning_rate=rate, **o.values(ctx, "steps", "seed"))
-    checkpoint = Path(given["checkpoint"] or f"{output}.checkpoint")
-    common = {"schedule": schedule, "checkpoint": checkpoint}
-    common |= {"device": given["device"]} if "device" in given else {}
-    files, leads = ps.io.find_images(filter(None, inputs), recursive=True), Team.of_launcher().leads
-    with ExitStack() as held, progress_bar("Training") as progress:
-        if leads:
-            if located(output) == located(checkpoint):
-                raise ValueError(
-                    f"got {output} as output and as checkpoint; give each its own name"
-                )
-            # The trainer replaces a checkpoint only after it has found it to be of this very run.
-            held.enter_context(Guard(files, overwrite=given["overwrite"]).writing(output))
-            held.enter_context(Guard(files, overwrite=True).writing(checkpoint))
+    with guarded_training(job) as setup, progress_bar("Training") as progress:
 
-        def report(state: Report) -> None:
+        def show(state: Report) -> None:
             progress(state.fraction)
             if state.score is not None:
                 say(f"step {state.step}, {state.seconds / 60:.1f} min: {state.score:.2f} dB")
 
-        yield common | {"callback": report}
-    if leads:
-        say(f"wrote {output}")
+        yield {"schedule": setup.schedule, "checkpoint": setup.checkpoint, "callback": show}
+    if setup.writes_files:
+        say(f"wrote {job.output}")

@@ -1,1 +1,1 @@
-"""The napari plugin. Its form spells out a command, and the command's own code does the work."""
+"""The napari plugin. Its form builds the same job as the command, and shows that command."""

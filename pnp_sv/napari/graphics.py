@@ -7,10 +7,10 @@ from importlib.util import find_spec
 
 
 def load_triton() -> None:
-    """Import PyTorch's GPU compiler with its own symbols first.
+    """Import Triton, PyTorch's GPU compiler, so that it binds to the LLVM that it ships with.
 
-    Mesa's drivers put another LLVM among the global ones. Triton's then binds to that, and the
-    process crashes at the import that PyTorch makes sooner or later.
+    Mesa's drivers put the symbols of another LLVM among the global ones. Triton would bind to
+    those, and the process would crash when PyTorch imports it, as it does sooner or later.
     """
     if "triton" in sys.modules or not hasattr(os, "RTLD_DEEPBIND") or not find_spec("triton"):
         return

@@ -1,6 +1,6 @@
-"""From images to napari's layers, and back."""
+"""Converting images to napari's layers, and back."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,16 +13,19 @@ from pnp_sv.io.formats import extension
 from pnp_sv.io.image import SeveralArraysError
 from pnp_sv.io.lazy import LazyArray
 
-#: A layer as napari takes it: the data, the settings and the kind.
+#: A layer as napari takes it: the data, the settings and the type.
 LayerData = tuple[Any, dict[str, Any], str]
 
-_KEY, _ORDER = "pnp_sv", "CQTZYXS"
-_PLACE = "scale", "translate", "rotate", "shear", "affine", "units", "axis_labels"
-_LOOK = "colormap", "gamma", "contrast_limits"
+_METADATA_KEY = "pnp_sv"
+# An image is shown with its axes in this order. Each channel then becomes a layer.
+_AXIS_ORDER = "CQTZYXS"
+# A result takes these attributes from the layer that it was made from.
+_PLACEMENT = "scale", "translate", "rotate", "shear", "affine", "units", "axis_labels"
+_APPEARANCE = "colormap", "gamma", "contrast_limits"
 
 
-class Origin(NamedTuple):
-    """What a layer of ours remembers: it shows ``data``, which is one channel of ``image``."""
+class LayerOrigin(NamedTuple):
+    """What a layer that we made remembers: it shows ``data``, one ``channel`` of an ``image``."""
 
     image: Image
     channel: int
@@ -31,166 +34,193 @@ class Origin(NamedTuple):
 
 
 def reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None:
-    def read(path: str) -> list[LayerData]:
-        try:
-            return layers_of(read_image(path, large=True), Path(path).name, path=path)
-        except SeveralArraysError as error:
-            scenes = {f"{path}::{name}": f"{Path(path).name} {name}" for name in error.names}
-        return [
-            layer
-            for scene, name in scenes.items()
-            for layer in layers_of(read_image(scene, large=True), name, path=scene)
-        ]
+    """napari's reader hook: the function that reads ``path``, or None if its format is unknown."""
+    return _read_layers if isinstance(path, str) and extension(Path(path)) else None
 
-    return read if isinstance(path, str) and extension(Path(path)) else None
+
+def _read_layers(path: str) -> list[LayerData]:
+    """A layer for each channel of each scene of a file."""
+    file_name = Path(path).name
+    try:
+        return layers_of(read_image(path, large=True), file_name, path=path)
+    except SeveralArraysError as error:
+        scenes = error.names
+    layers = []
+    for scene in scenes:
+        scene_path = f"{path}::{scene}"
+        image = read_image(scene_path, large=True)
+        layers += layers_of(image, f"{file_name} {scene}", path=scene_path)
+    return layers
 
 
 def layers_of(image: Image, name: str, path: str | None = None) -> list[LayerData]:
-    """A layer for each channel, in micrometres if the image states its sizes."""
-    view, meta = image.including("C").arranged(_ORDER), image.metadata
-    axes, count = view.axes[1:].replace("S", ""), view.size("C")
-    sizes = dict(zip("YX", meta.pixel_size or (), strict=False))
-    sizes |= {"Z": meta.z_step} if sizes and meta.z_step else {}
-    values = _for_napari(view)
-    if view.size("S") < 3 and "S" in view.axes:
-        values = values[..., 0]
+    """A layer for each channel, scaled in micrometres if the image states its sizes."""
+    meta = image.metadata
+    view = image.including("C").arranged(_AXIS_ORDER)
+    axes = view.axes[1:].replace("S", "")
+    spacing = dict(zip("YX", meta.pixel_size or (), strict=False))
+    if spacing and meta.z_step:
+        spacing["Z"] = meta.z_step
+    channels = _displayable_array(view)
+    if "S" in view.axes and view.size("S") < 3:
+        channels = channels[..., 0]  # A gray image is shown without its alpha.
+
     layers: list[LayerData] = []
-    for channel, data in enumerate(values):
+    for channel, data in enumerate(channels):
         label = (meta.channel_names and meta.channel_names[channel]) or f"channel {channel}"
         colour = meta.colours and meta.colours[channel]
         settings = {
-            "name": f"{name} {label}" if count > 1 else name,
+            "name": f"{name} {label}" if view.size("C") > 1 else name,
             "rgb": view.colours == 3,
-            "scale": [sizes.get(axis, 1.0) for axis in axes],
-            "units": ["um" if axis in sizes else "pixel" for axis in axes],
+            "scale": [spacing.get(axis, 1.0) for axis in axes],
+            "units": ["um" if axis in spacing else "pixel" for axis in axes],
             "axis_labels": list(axes),
             # The first channel hides what lies under it, so a result is not added to its input.
             "blending": "additive" if channel else "translucent_no_depth",
             "colormap": f"#{colour}" if colour else "gray",
-            "metadata": {_KEY: Origin(image, channel, data, path)},
+            "metadata": {_METADATA_KEY: LayerOrigin(image, channel, data, path)},
         }
         layers.append((data, settings, "image"))
     return layers
 
 
-def _for_napari(image: Image) -> Any:
-    """Values that are left in a file are read plane by plane."""
+def _displayable_array(image: Image) -> Any:
+    """The image's values. Those that stay in a file become a Dask array, read plane by plane."""
     if isinstance(image.data, np.ndarray):
         return image.data
     chunks = [-1 if axis in "YXS" else 1 for axis in image.axes]
-    blank = np.empty((0,) * len(chunks), image.data.dtype)
-    return da.from_array(image.data, chunks, name=False, fancy=False, meta=blank)
+    empty = np.empty((0,) * len(chunks), image.data.dtype)
+    return da.from_array(image.data, chunks, name=False, fancy=False, meta=empty)
 
 
-def origin_of(layer: Any) -> Origin | None:
-    origin = layer.metadata.get(_KEY)
+def origin_of(layer: Any) -> LayerOrigin | None:
+    """The origin of a layer that we made, unless its data have been replaced since."""
+    origin = layer.metadata.get(_METADATA_KEY)
     return origin if origin is not None and origin.data is layer.data else None
 
 
 def image_of(layer: Any) -> Image:
-    """All channels of a layer that we made. Of any other, its own values."""
+    """The whole image behind a layer that we made, or else the layer's values as an image."""
     if origin := origin_of(layer):
         return origin.image
     labels = [str(label).upper() for label in layer.axis_labels][:-2]
-    axes = "".join(label if label in {*"TZC"} else "Q" for label in labels)
+    stack_axes = "".join(label if label in ("T", "Z", "C") else "Q" for label in labels)
+    axes = stack_axes + ("YXS" if layer.rgb else "YX")
     data = layer.data[0] if layer.multiscale else layer.data
-    if not isinstance(values := data, np.ndarray):
-        values = LazyArray(
-            tuple(data.shape), np.dtype(data.dtype), lambda box: np.asarray(data[box])
-        )
-    return Image(values, axes + "YX" + "S" * layer.rgb)
+    if isinstance(data, np.ndarray):
+        return Image(data, axes)
+    lazy = LazyArray(tuple(data.shape), np.dtype(data.dtype), lambda box: np.asarray(data[box]))
+    return Image(lazy, axes)
 
 
 def file_of(layer: Any) -> str:
-    """The layer's file, or the one that it would be saved as."""
+    """The layer's file, or the name under which it would have to be saved."""
     origin = origin_of(layer)
     return str((origin and origin.path) or layer.source.path or f"./{layer.name}.tif")
 
 
-def shown_axes(layer: Any) -> list[int]:
-    """For each axis of the layer, its place among those of `image_of`."""
-    if (origin := origin_of(layer)) is None:
+def image_axis_indices(layer: Any) -> list[int]:
+    """For each axis of the layer, its index among the axes of `image_of` the layer."""
+    origin = origin_of(layer)
+    if origin is None:
         return list(range(layer.ndim))
-    return [i for i in origin.image.permutation(_ORDER) if origin.image.axes[i] not in "CS"]
+    image = origin.image
+    return [index for index in image.permutation(_AXIS_ORDER) if image.axes[index] not in "CS"]
 
 
-def options_of(layer: Any) -> tuple[str, ...]:
-    """The options by which a command would be told the layer's axes and its scale.
-
-    A scale without units is in micrometres, unless the pixel's side is 1.
-    """
-    image, lengths = image_of(layer), [unit.is_compatible_with("um") for unit in layer.units]
-    named = origin_of(layer) is None and image.stack_axes.strip("Q")
-    options = (f"--axes={image.axes}",) if named else ()
-    sides = {
-        image.axes[axis]: abs(side) * ((1 * unit).to("um").m if length else 1)
-        for axis, side, unit, length in zip(
-            shown_axes(layer), layer.scale, layer.units, lengths, strict=True
-        )
-        if length or side != 1
-    }
-    pixel, step = [sides.get(axis, 0.0) for axis in "YX"], sides.get(image.depth_axis)
-    if not all(pixel):
-        return options
-    if step and not np.allclose([step, *pixel], image.voxel_size or 0):
-        return *options, "--voxel-size={:g},{:g},{:g}".format(step, *pixel)
-    if pixel[0] == pixel[1] and not np.allclose(pixel, image.metadata.pixel_size or 0):
-        return *options, f"--pixel-size={pixel[0]:g}"
-    return options
+def field_texts_of(layer: Any) -> dict[str, str]:
+    """The form's fields that a layer fills: its axes and scale, where its file would lack them."""
+    image = image_of(layer)
+    texts = {}
+    if origin_of(layer) is None and image.stack_axes.strip("Q"):
+        texts["axes"] = image.axes
+    spacing = _spacing_in_micrometres(layer, image)
+    height, width, z_step = spacing.get("Y"), spacing.get("X"), spacing.get(image.depth_axis)
+    if not height or not width:
+        return texts
+    if z_step and not np.allclose([z_step, height, width], image.voxel_size or 0):
+        texts["voxel_size"] = f"{z_step:g},{height:g},{width:g}"
+    elif height == width and not np.allclose([height, width], image.metadata.pixel_size or 0):
+        texts["pixel_size"] = f"{height:g}"
+    return texts
 
 
-def results(
-    result: Image, layer: Any, others: Iterable[Any], ending: str, corner: Sequence[int]
+def _spacing_in_micrometres(layer: Any, image: Image) -> dict[str, float]:
+    """The layer's scale by axis letter. A scale without units is in µm, unless it is 1."""
+    spacing = {}
+    for index, scale, unit in zip(image_axis_indices(layer), layer.scale, layer.units, strict=True):
+        if unit.is_compatible_with("um"):
+            spacing[image.axes[index]] = abs(scale) * (1 * unit).to("um").magnitude
+        elif scale != 1:
+            spacing[image.axes[index]] = abs(scale)
+    return spacing
+
+
+def result_layers(
+    result: Image, layer: Any, all_layers: Iterable[Any], suffix: str, corner: Sequence[int]
 ) -> list[LayerData]:
-    """``result`` in the place and the colours of the ``layer`` that it was made from.
+    """Layers that show a ``result`` in the place and the colours of the ``layer`` it came from.
 
-    Its channels take their colours from among the ``others``. It begins at the index ``corner`` of
-    the input. Any uncertainty comes first, in hidden layers.
+    Each channel takes its name and colours from the layer of that channel among ``all_layers``,
+    with the ``suffix`` added. The result begins at the index ``corner`` of the input. Any
+    uncertainty comes first, in hidden layers.
     """
-    origin, origins = origin_of(layer), [(origin_of(own), own) for own in others]
-    models = {
-        own.channel: model for own, model in origins if own and origin and own.image is origin.image
-    } or {0: layer}
-    place = {name: getattr(layer, name) for name in _PLACE}
-    place["translate"] = _moved(layer, [corner[axis] for axis in shown_axes(layer)])
+    inputs = _channel_layers(layer, all_layers)
+    placement = {name: getattr(layer, name) for name in _PLACEMENT}
+    placement["translate"] = _translation(layer, [corner[i] for i in image_axis_indices(layer)])
 
-    def shown(data: Any, ending: str, looks: Sequence[str], **more: Any) -> Iterator[LayerData]:
-        image = replace(result, data=data, uncertainty=None)
-        if origin:
-            made = layers_of(replace(image, axes=_axes_like(image, origin.image)), layer.name)
-        else:
-            made = [(_for_napari(image), {"name": layer.name, "rgb": layer.rgb}, "image")]
-        for channel, (values, settings, kind) in enumerate(made):
-            if (model := models.get(channel)) is not None:
-                settings |= {name: getattr(model, name) for name in ("name", *looks)}
-            yield values, settings | place | more | {"name": f"{settings['name']} {ending}"}, kind
+    def make(data: Any, suffix: str, inherited: Sequence[str], visible: bool) -> list[LayerData]:
+        layers = _layers_like(replace(result, data=data, uncertainty=None), layer)
+        for channel, (_, settings, _) in enumerate(layers):
+            if channel in inputs:
+                settings |= {name: getattr(inputs[channel], name) for name in ("name", *inherited)}
+            settings |= placement | {"name": f"{settings['name']} {suffix}", "visible": visible}
+        return layers
 
-    errors = result.uncertainty
-    hidden = () if errors is None else shown(errors, "uncertainty", (), visible=False)
-    return [*hidden, *shown(result.data, ending, _LOOK)]
+    hidden = []
+    if result.uncertainty is not None:
+        hidden = make(result.uncertainty, "uncertainty", (), visible=False)
+    return hidden + make(result.data, suffix, _APPEARANCE, visible=True)
 
 
-def _axes_like(result: Image, given: Image) -> str:
-    """The input's own, which its layers follow, whatever the user has named them since."""
-    return given.axes if len(given.axes) == len(result.axes) else result.axes
+def _channel_layers(layer: Any, all_layers: Iterable[Any]) -> dict[int, Any]:
+    """The layers that show the same image as ``layer``, by channel."""
+    origin = origin_of(layer)
+    siblings = {}
+    for other in all_layers:
+        other_origin = origin_of(other)
+        if origin and other_origin and other_origin.image is origin.image:
+            siblings[other_origin.channel] = other
+    return siblings or {0: layer}
 
 
-def _moved(layer: Any, corner: Any) -> np.ndarray:
-    """The ``translate`` that puts a first pixel where the layer has its ``corner``."""
-    world = layer.data_to_world(np.zeros(layer.ndim) + corner)
+def _layers_like(image: Image, layer: Any) -> list[LayerData]:
+    """Layers for an image that was made from ``layer``, split into channels only if that was."""
+    origin = origin_of(layer)
+    if origin is None:
+        return [(_displayable_array(image), {"name": layer.name, "rgb": layer.rgb}, "image")]
+    # The input's layers follow the axes that it was read with, even if the user has renamed them.
+    if len(origin.image.axes) == len(image.axes):
+        image = replace(image, axes=origin.image.axes)
+    return layers_of(image, layer.name)
+
+
+def _translation(layer: Any, corner: Sequence[int]) -> np.ndarray:
+    """The ``translate`` that puts a new layer's first pixel on the pixel ``corner`` of this one."""
+    world = layer.data_to_world(np.array(corner, float))
     return layer.affine.inverse(world)
 
 
-def sources(table: dict[str, list], layer: Any) -> LayerData:
-    """A calibration's sources, on the ``layer`` of their picture. The used ones are green."""
-    columns = [name for name in ("picture", "plane", "row", "col") if name in table]
-    columns = columns[max(len(columns) - layer.ndim, 0) :]
+def sources_layer(table: dict[str, list], layer: Any) -> LayerData:
+    """A calibration's sources as points on the ``layer`` of their picture. Used ones are green."""
+    columns = [name for name in ("picture", "plane", "row", "col") if name in table][-layer.ndim :]
+    ndim = len(columns)
     settings = {
         "name": f"{layer.name} sources",
-        "features": {name: list(values) for name, values in table.items()},
-        "scale": layer.scale[-len(columns) :],
-        "translate": layer.translate[-len(columns) :],
-        "units": layer.units[-len(columns) :],
+        "features": {name: list(column) for name, column in table.items()},
+        "scale": layer.scale[-ndim:],
+        "translate": layer.translate[-ndim:],
+        "units": layer.units[-ndim:],
         "size": 11,
         "face_color": "transparent",
         "border_color": ["lime" if verdict == "used" else "red" for verdict in table["verdict"]],

@@ -1,148 +1,173 @@
-"""What the form asks for, as commands to show and as work for a thread. It has no widgets."""
+"""What the form asks for, as a job to run and as the equivalent commands. It has no widgets."""
 
 import shlex
-import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from pnp_sv.base.notes import collected_notes
-from pnp_sv.cli import blur, command
-from pnp_sv.digest import digest
-from pnp_sv.io import Image, write_image
-from pnp_sv.io.files import files_of
+from pnp_sv.io import Image
 from pnp_sv.io.formats import FITS, FORMATS, extension
-from pnp_sv.io.lazy import Box
+from pnp_sv.pipeline import parsing
+from pnp_sv.pipeline.job import (
+    BlurSettings,
+    CalibrateJob,
+    DeblurJob,
+    OpticsSettings,
+    OutputSettings,
+    ReadSettings,
+    SolverChoice,
+)
 
-Progress = Callable[[str, float], object]
+if TYPE_CHECKING:
+    from pnp_sv.pipeline.runners.in_memory import InMemoryJob
 
-# These options leave the blur as it is, so that a slow estimate serves for several tries.
-_OF_THE_SOLVER = "--solver", "--strength", "--uncertainty"
-_FILES = "--psf", "--positions"
+# The commands that are shown pass a calibration's operator on in this file.
+_OPERATOR_FILE = "blur.safetensors"
 
 
-class Input(NamedTuple):
-    """A layer's image, the file that a command would name, and the options that describe it."""
+class LayerInput(NamedTuple):
+    """A layer's image, the file that a command would name, and the fields that the layer fills."""
 
     image: Image
     file: str
-    options: tuple[str, ...] = ()
-
-
-class Blur(NamedTuple):
-    """It is that of the array ``data``, and of all else that went into the ``key``.
-
-    ``table`` lists a calibration's sources.
-    """
-
-    data: Any
-    key: str
-    physics: Any
-    record: dict[str, Any]
-    table: dict[str, list] | None
-
-
-class Outcome(NamedTuple):
-    """``corner`` is the index in the input at which the result begins."""
-
-    result: Image
-    corner: tuple[int, ...]
-    blur: Blur
-    notes: list[str]
+    texts: Mapping[str, str]
 
 
 @dataclass(frozen=True)
 class Request:
-    """``source`` shows PSFs or, if there is a ``target``, what to calibrate from."""
+    """The state of the form. Fields go by their option's name, with underscores for its dashes.
 
-    given: Input
-    options: tuple[str, ...]
-    source: Input | None = None
+    Attributes:
+        blurred: The layer to restore.
+        texts: The text fields that are filled in.
+        flags: The boxes that are ticked.
+        blur_layer: A layer that shows PSFs or, if there is a ``target``, what to calibrate from.
+        target: As for `CalibrateJob`.
+    """
+
+    blurred: LayerInput
+    texts: Mapping[str, str]
+    flags: tuple[str, ...]
+    blur_layer: LayerInput | None = None
     target: str | None = None
 
+    def job(self) -> "InMemoryJob":
+        """The job to run. A field whose text is not valid raises a ValueError."""
+        # This imports the solvers, which is slow, and must not happen before `load_triton`.
+        from pnp_sv.pipeline.runners.in_memory import InMemoryJob
+
+        blur_image = self.blur_layer.image if self.blur_layer else None
+        return InMemoryJob(
+            self._deblur_job(), self.blurred.image, blur_image, self._calibrate_job()
+        )
+
     def commands(self) -> str:
-        """The same work in a shell."""
-        lines, psf = [], self.source and self.source.file
-        if self.source and self.target:
-            psf = "blur.safetensors"
-            lines.append(["calibrate", *self._calibrating(self.source.file, psf)])
-        lines.append(["deblur", *self._deblurring(psf)])
-        return "\n".join(shlex.join(["pnp-sv", *line]) for line in lines)
+        """The shell commands that build the same job. They are shown even if a field is invalid."""
+        commands = []
+        if self.blur_layer and self.target:
+            options = _as_options(self._calibrate_texts(self.blur_layer))
+            commands.append(["calibrate", self.blur_layer.file, *options, "-o", _OPERATOR_FILE])
+        options = _as_options(self._deblur_texts()) + [_flag(name) for name in self.flags]
+        commands.append(["deblur", self.blurred.file, *options, "-o", self._output_file()])
+        return "\n".join(shlex.join(["pnp-sv", *words]) for words in commands)
 
-    def run(
-        self, progress: Progress, region: Box | None = None, known: Blur | None = None
-    ) -> Outcome:
-        """Restore the image, or a ``region`` of its array. A ``known`` blur serves if it fits."""
-        from pnp_sv.cli.restoring import Restoring
-        from pnp_sv.cli.running import described
-        from pnp_sv.pipeline.regions import restored_region
+    def _deblur_texts(self) -> dict[str, str]:
+        """The fields that the layers fill, overridden by those that the user has typed."""
+        texts = dict(self.blurred.texts)
+        if "voxel_size" in self.texts:
+            texts.pop("pixel_size", None)
+        if self.blur_layer:
+            texts["psf"] = _OPERATOR_FILE if self.target else self.blur_layer.file
+        return texts | dict(self.texts)
 
-        context, image = _context("deblur", self._deblurring(None)), self.given.image
-        image = replace(image, axes=(context.params["axes"] or image.axes).upper())
-        with collected_notes() as notes:
-            restoring, image = Restoring(context), described(context, image)
-            if known is None or known.data is not image.data or known.key != self._key():
-                known = self._blur(image, restoring.pixels, partial(progress, "Finding the blur"))
-            told: dict[str, Any] = {
-                "progress": partial(progress, "Restoring"),
-                "name": Path(self.given.file).name,
-            }
-            restore: Callable[..., Image] = partial(restoring.deblur, record=known.record, **told)
-            if region is None:
-                result, corner = restore(image, known.physics), (0,) * image.data.ndim
-            else:
-                result, corner = restored_region(image, known.physics, region, restore)
-        said = [*restoring.found(known.physics, known.record), *notes]
-        return Outcome(result, corner, known, list(dict.fromkeys(said)))
+    def _calibrate_texts(self, layer: LayerInput) -> dict[str, str]:
+        texts = dict(layer.texts)
+        texts.pop("pixel_size", None)  # To `calibrate`, a pixel size would ask for a lens's fit.
+        if self.target == "edges":
+            texts["target"] = self.target
+        return texts
 
-    def _key(self) -> str:
-        words = [word for word in self._deblurring(None) if not word.startswith(_OF_THE_SOLVER)]
-        named = (word.partition("=") for word in words)
-        files = [file for flag, _, name in named if flag in _FILES for file in files_of(name)]
-        source = self.source and (np.asarray(self.source.image.data), self.source.options)
-        return digest(words, [file for file in files if file.exists()], source, self.target)
+    def _output_file(self) -> str:
+        is_fits = FORMATS.get(extension(Path(self.blurred.file)) or "") is FITS
+        return "sharp.fits" if is_fits else "sharp.tif"
 
-    def _blur(self, image: Image, pixels: Any, progress: Callable[[float], object]) -> Blur:
-        """A layer goes through a file, as it would for the command."""
-        from pnp_sv.cli.operators import calibrated
-        from pnp_sv.pipeline.keeping import save_operator
+    def _deblur_job(self) -> DeblurJob:
+        texts = self._deblur_texts()
+        voxel_size = parsing.parse_voxel_size(texts.get("voxel_size"), texts.get("pixel_size"))
+        strength = _number(texts, "strength")
+        return DeblurJob(
+            images=(Path(self.blurred.file),),
+            output=OutputSettings(path=Path(self._output_file())),
+            blurs=(self._blur_settings(texts),),
+            reading=ReadSettings(axes=texts.get("axes"), voxel_size=voxel_size),
+            solver=SolverChoice(
+                name=texts.get("solver", SolverChoice.name),
+                strength=SolverChoice.strength if strength is None else strength,
+                resolution=parsing.parse_numbers("resolution", texts.get("resolution")),
+            ),
+            uncertainty="uncertainty" in self.flags,
+        )
 
-        key, psf, table = self._key(), None, None
-        with tempfile.TemporaryDirectory() as folder:
-            picture, operator = Path(folder, "layer.tif"), Path(folder, "blur.safetensors")
-            if self.source:
-                write_image(psf := str(picture), replace(self.source.image, uncertainty=None))
-            if self.target:
-                context = _context(
-                    "calibrate", self._calibrating(str(picture), psf := str(operator))
-                )
-                fit, frames = calibrated(context, [picture], progress)
-                save_operator(fit.physics, operator, frames.metadata)
-                table = fit.table() if self.target == "points" else None
-            context = _context("deblur", self._deblurring(psf))
-            (name,) = context.params["psf"] or [None]
-            source = blur.source(context, name, refine=context.params["refine"], pixels=pixels)
-            physics = source.operator(image, progress=progress)
-            return Blur(image.data, key, physics, source.record(image), table)
+    def _blur_settings(self, texts: Mapping[str, str]) -> BlurSettings:
+        optics = OpticsSettings(
+            f_number=_number(texts, "f_number"),
+            seidel=parsing.parse_seidel(texts.get("seidel")),
+            wavelength=parsing.parse_numbers("wavelength", texts.get("wavelength")),
+            na=_number(texts, "na"),
+            immersion=_number(texts, "immersion"),
+            sample=_number(texts, "sample"),
+            pinhole=parsing.parse_numbers("pinhole", texts.get("pinhole")),
+            depth=_number(texts, "depth"),
+        )
+        return BlurSettings(
+            psf=parsing.parse_psf(texts.get("psf")),
+            fwhm=parsing.parse_numbers("fwhm", texts.get("fwhm")),
+            optics=optics,
+            refine="refine" in self.flags,
+            planes="planes" in self.flags,
+            positions=Path(texts["positions"]) if "positions" in texts else None,
+            grid=parsing.parse_sides("grid", texts.get("grid")),
+            psf_axes=texts.get("psf_axes"),
+            centre_psf="centre_psf" in self.flags,
+            offset=parsing.parse_sides("offset", texts.get("offset")),
+            binning=_binning(texts.get("binning", "1")),
+        )
 
-    def _deblurring(self, psf: str | None) -> list[str]:
-        # What the user typed takes the place of what the layer says.
-        typed = {word.partition("=")[0] for word in self.options}
-        typed |= {"--pixel-size"} if "--voxel-size" in typed else set()
-        described = [word for word in self.given.options if word.partition("=")[0] not in typed]
-        options = [*described, *[f"--psf={psf}"] * bool(psf), *self.options]
-        fits = FORMATS.get(extension(Path(self.given.file)) or "") is FITS
-        return [self.given.file, *options, "-o", "sharp.fits" if fits else "sharp.tif"]
-
-    def _calibrating(self, picture: str, output: str) -> list[str]:
-        assert self.source is not None
-        described = [word for word in self.source.options if not word.startswith("--pixel-size")]
-        return [picture, *described, *["--target=edges"] * (self.target == "edges"), "-o", output]
+    def _calibrate_job(self) -> CalibrateJob | None:
+        if not (self.blur_layer and self.target):
+            return None
+        texts = self._calibrate_texts(self.blur_layer)
+        voxel_size = parsing.parse_stack_voxel_size(texts.get("voxel_size"))
+        return CalibrateJob(
+            images=(Path(self.blur_layer.file),),
+            output=Path(_OPERATOR_FILE),
+            reading=ReadSettings(axes=texts.get("axes"), voxel_size=voxel_size),
+            target=self.target,
+        )
 
 
-def _context(name: str, arguments: list[str]) -> Any:
-    return command(name).make_context(name, arguments)
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _as_options(texts: Mapping[str, str]) -> list[str]:
+    return [f"{_flag(name)}={text}" for name, text in texts.items()]
+
+
+def _number(texts: Mapping[str, str], name: str) -> float | None:
+    """The number in a field, or None if the field is empty."""
+    if name not in texts:
+        return None
+    try:
+        return float(texts[name])
+    except ValueError:
+        raise ValueError(
+            f"Invalid value for '{_flag(name)}': {texts[name]!r} is not a number."
+        ) from None
+
+
+def _binning(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"Invalid value for '--binning': {text!r} is not a whole number over 0.")
+    return int(text)

@@ -1,35 +1,52 @@
-"""The part of a layer that the user is looking at, or has drawn around."""
+"""The part of a layer that the user is looking at, or has drawn a shape around."""
 
 from typing import Any
 
 import numpy as np
 
 from pnp_sv.io.lazy import Box
-from pnp_sv.napari.layers import image_of, shown_axes
+from pnp_sv.napari.layers import image_axis_indices, image_of
 
-_SIDE = 384  # Of the middle of the view, in the layer's pixels.
+_PREVIEW_SIDE = 384  # A preview without a shape covers this many of the layer's pixels each way.
 
 
-def region(viewer: Any, layer: Any, shapes: Any = None) -> Box:
-    """A box in the layer's image, where the sliders stand. It may reach beyond the image."""
-    dims = viewer.dims
+def preview_region(viewer: Any, layer: Any, shapes: Any = None) -> Box:
+    """The box of `image_of` the layer that is to be previewed. It may reach beyond the image.
+
+    It surrounds the last of the ``shapes``, or else the middle of the view. Along the layer's other
+    axes it is where the sliders stand.
+    """
     if shapes is None:
-        middle = np.array(dims.point)
-        middle[list(dims.displayed)] = viewer.camera.center[-dims.ndisplay :]
-        corners = np.add.outer([-_SIDE / 2, _SIDE / 2 - 1], layer.world_to_data(middle)[-2:])
-    elif shapes.data:
-        outline = map(shapes.data_to_world, shapes.data[-1])
-        corners = np.array([layer.world_to_data(_within(dims.point, p))[-2:] for p in outline])
+        points = _corners_in_view(viewer, layer)
     else:
+        points = _shape_vertices(viewer, layer, shapes)
+    sliders = layer.world_to_data(viewer.dims.point)[:-2]
+    firsts = [*sliders, *points.min(0)]
+    lasts = [*sliders, *points.max(0)]
+    box = [slice(None)] * image_of(layer).data.ndim
+    for axis, first, last in zip(image_axis_indices(layer), firsts, lasts, strict=True):
+        box[axis] = slice(round(first), round(last) + 1)
+    return tuple(box)
+
+
+def _corners_in_view(viewer: Any, layer: Any) -> np.ndarray:
+    """The (row, col) of two opposite corners of a square in the middle of the view."""
+    dims = viewer.dims
+    middle = np.array(dims.point)
+    middle[list(dims.displayed)] = viewer.camera.center[-dims.ndisplay :]
+    reach = [-_PREVIEW_SIDE / 2, _PREVIEW_SIDE / 2 - 1]
+    return np.add.outer(reach, layer.world_to_data(middle)[-2:])
+
+
+def _shape_vertices(viewer: Any, layer: Any, shapes: Any) -> np.ndarray:
+    """The (row, col) in the ``layer`` of each vertex of the last of the ``shapes``."""
+    if not shapes.data:
         raise ValueError(f"Draw a shape in {shapes.name} first.")
-    place = layer.world_to_data(dims.point)[:-2]
-    ends = zip([*place, *corners.min(0)], [*place, *corners.max(0)], strict=True)
-    spans = dict(
-        zip(shown_axes(layer), (slice(round(a), round(b) + 1) for a, b in ends), strict=True)
-    )
-    return tuple(spans.get(axis, slice(None)) for axis in range(image_of(layer).data.ndim))
-
-
-def _within(point: Any, last: Any) -> list[float]:
-    """``point`` with its ``last`` coordinates replaced."""
-    return [*point[: len(point) - len(last)], *last]
+    sliders = viewer.dims.point
+    vertices = []
+    for vertex in shapes.data[-1]:
+        world = shapes.data_to_world(vertex)
+        # A shape may have fewer axes than the viewer. The sliders give the leading ones.
+        world = [*sliders[: len(sliders) - len(world)], *world]
+        vertices.append(layer.world_to_data(world)[-2:])
+    return np.array(vertices)

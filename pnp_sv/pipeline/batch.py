@@ -1,158 +1,213 @@
-"""Many files: where each result goes, what counts as done, and what happens when one fails."""
+"""Batches of images: where each result goes, which are done, and what happens when one fails."""
 
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from pnp_sv.base.atomic import located
+from pnp_sv.base.notes import Note
 from pnp_sv.base.resources import memory_errors
 from pnp_sv.digest import digest
 from pnp_sv.io.files import files_of, find_images, is_folder, split_path
 from pnp_sv.io.formats import extension, format_of, stem
 from pnp_sv.io.writing import writable_format
+from pnp_sv.pipeline.job import ImageJob
 from pnp_sv.pipeline.outputs import Guard
 
-logger = logging.getLogger("pnp_sv")
-
-Extras = Callable[[Path], dict[str, Path]]
+_Status = Literal["written", "skipped", "failed"]
 
 
-class Job(NamedTuple):
-    """``extras`` are further outputs by name, such as a preview."""
+@dataclass(frozen=True)
+class ResultFiles:
+    """An image's file, the file for its result, and any further outputs by what they hold."""
 
     source: Path
     target: Path
-    extras: dict[str, Path]
+    extras: Mapping[str, Path] = field(default_factory=dict)
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [self.target, *self.extras.values()]
+
+
+@dataclass(frozen=True)
+class Tally:
+    """How many results were written, were skipped as already done, and failed."""
+
+    written: int = 0
+    skipped: int = 0
+    failed: int = 0
+    #: Whether the results went into a folder. Otherwise there is one, whose failure is raised.
+    into_folder: bool = False
+
+    @property
+    def any_succeeded(self) -> bool:
+        return self.written + self.skipped > 0
 
 
 class Batch:
-    """Images, and where their results go: one file, or a folder in which they keep their names.
+    """A job's images, and where their results go: one file, or a folder under the images' names.
 
-    Args:
-        others: Further inputs by name, such as the PSF. They are not processed.
-        settings: All else that decides a result.
-        suffix: The extension of the results in a folder.
-        extras: From the path of a result to those of its further outputs.
-        operator: A file for the operator. Of a single result, it is one more further output.
+    Building a batch checks every output, so that a bad one is refused before any work is done.
+    ``extras`` gives the further outputs that accompany the result at a path.
+
+    Attributes:
+        files: The files of each image.
+        identity: A hash of all that decides the results, other than the images themselves. A single
+            result has none, since it gets no receipt and is never skipped.
     """
 
     def __init__(
-        self,
-        sources: Sequence[Path],
-        output: Path,
-        *,
-        others: dict[str, Path],
-        settings: dict[str, Any],
-        overwrite: bool = False,
-        suffix: str | None = None,
-        extras: Extras = lambda target: {},
-        operator: Path | None = None,
+        self, job: ImageJob, extras: Callable[[Path], Mapping[str, Path]] = lambda target: {}
     ) -> None:
-        files = images_among(sources, others.values())
-        into_folder = not output.suffix or is_folder(located(output))
-        self.single = len(sources) == 1 and not is_folder(sources[0]) and not into_folder
-        if not self.single and not is_folder(output) and (output.is_file() or extension(output)):
-            raise ValueError(
-                f"got {len(files)} images and the output {output}; name a folder for them"
-            )
+        output = job.output
+        images = images_among(job.images, job.input_files)
+        self.into_folder = _goes_into_folder(job.images, output.path)
+        if self.into_folder:
+            _check_folder(output.path, len(images))
+        else:
+            check_suffix(output.path, output.suffix)
+        self.guard = Guard([*images, *job.input_files], overwrite=output.overwrite)
 
-        if self.single:
-            check_suffix(output, suffix)
-        kept = {"operator": operator} if self.single and operator else {}
-        self.guard, self.jobs = Guard([*files, *others.values()], overwrite=overwrite), []
-        taken: dict[str, Path] = {}
-        for source in files:
-            target = output if self.single else output / _result_name(source, suffix)
-            if self.single or suffix:
-                writable_format(target, settings.get("dtype"))
-            self.jobs.append(Job(source, target, extras(target) | kept))
-            for path in target, *self.jobs[-1].extras.values():
-                self.guard.check(path)
-                # Without case, since some file systems ignore it.
-                if (first := taken.setdefault(path.name.casefold(), source)) != source:
-                    raise ValueError(f"{first} and {source} would both be written to {path}")
-        contents = {name: _content(path) for name, path in others.items()}
-        self._common = None if self.single else digest(settings | contents)
-        #: How many jobs were "written", "skipped" and "failed".
-        self.count: Counter[str] = Counter()
+        self.files: list[ResultFiles] = []
+        for image in images:
+            if self.into_folder:
+                target = output.path / _result_name(image, output.suffix)
+                further = extras(target)
+            else:
+                target = output.path
+                # A batch shares its operator, but that of a single image is one of its outputs.
+                operator = {"operator": output.save_psf} if output.save_psf else {}
+                further = {**extras(target), **operator}
+            if output.suffix or not self.into_folder:
+                writable_format(target, job.dtype)
+            self.files.append(ResultFiles(image, target, further))
+        self._check_outputs()
+        self.identity = _job_identity(job) if self.into_folder else None
 
-    @contextmanager
-    def sharing(self, path: Path, sources: Sequence[Path], *, decides: bool) -> Iterator[bool]:
-        """Hold a further output that is made from ``sources``. Yields whether it is done already.
+    def identity_with(self, images: Sequence[Path]) -> str:
+        """The identity of work that depends on the job and on the content of these images."""
+        return digest(self.identity, [_content(image) for image in images])
 
-        If it ``decides`` the results, they count as done only with the same sources.
+    def run(
+        self,
+        work: Callable[[ResultFiles], object],
+        *,
+        threads: int = 1,
+        depends_on: Sequence[Path] = (),
+    ) -> Tally:
+        """Do the ``work`` for each result that is not done yet.
+
+        In a folder, an image that fails does not stop the rest. If every result ``depends_on``
+        some further images, it counts as done only while those are unchanged.
         """
-        identity = digest(self._common, list(map(_content, sources)))
-        self._common = identity if decides else self._common
-        with self.guard.writing(path, job=identity) as done:
-            yield done
+        common = self.identity_with(depends_on) if depends_on else self.identity
 
-    def run(self, work: Callable[[Job], object], at_once: int = 1) -> None:
-        """Do each job that is not done yet. In a folder, one that fails does not stop the rest."""
-
-        def do(job: Job) -> str:
-            identity = self._common and digest(self._common, _content(job.source))
-            with self.guard.writing(job.target, *job.extras.values(), job=identity) as done:
+        def write(files: ResultFiles) -> _Status:
+            identity = common and digest(common, _content(files.source))
+            with self.guard.writing(*files.outputs, identity=identity) as done:
                 if not done:
-                    work(job)
+                    work(files)
             return "skipped" if done else "written"
 
-        def attempt(job: Job) -> str:
+        def attempt(files: ResultFiles) -> _Status:
             try:
                 with memory_errors():
-                    return do(job)
+                    return write(files)
             except (ValueError, OSError, MemoryError) as error:
-                named = str(split_path(job.source)[0]) in str(error)
-                logger.error("%s", error if named else f"{job.source}: {error}")
+                names_the_image = str(split_path(files.source)[0]) in str(error)
+                text = str(error) if names_the_image else f"{files.source}: {error}"
+                Note(text, level=logging.ERROR).log()
                 return "failed"
 
-        if self.single or at_once == 1:
-            self.count.update(map(do if self.single else attempt, self.jobs))
-            return
-        pool = ThreadPoolExecutor(at_once)
-        try:
-            self.count.update(pool.map(attempt, self.jobs))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)  # An interruption must not wait for all.
+        if not self.into_folder:
+            counts = Counter(map(write, self.files))
+        elif threads == 1:
+            counts = Counter(map(attempt, self.files))
+        else:
+            pool = ThreadPoolExecutor(threads)
+            try:
+                counts = Counter(pool.map(attempt, self.files))
+            finally:
+                # After an interruption, do not wait for the images that remain.
+                pool.shutdown(wait=False, cancel_futures=True)
+        return Tally(counts["written"], counts["skipped"], counts["failed"], self.into_folder)
+
+    def _check_outputs(self) -> None:
+        """Refuse outputs that the guard forbids, and one name for the outputs of two images."""
+        sources: dict[str, Path] = {}
+        for files in self.files:
+            for path in files.outputs:
+                self.guard.check(path)
+                # Names are compared without case, since some file systems ignore it.
+                first = sources.setdefault(path.name.casefold(), files.source)
+                if first != files.source:
+                    raise ValueError(f"{first} and {files.source} would both be written to {path}")
 
 
 def check_suffix(output: Path, suffix: str | None) -> None:
-    """Refuse a format that is not that of the one ``output``."""
-    ending = f".{(suffix or '').lstrip('.').lower()}"
-    if suffix and not output.name.lower().endswith(ending):
+    """Refuse a ``--format`` that contradicts the name of a single ``output``."""
+    if suffix and not output.name.lower().endswith(f".{suffix.lstrip('.').lower()}"):
         raise ValueError(
             f"got --format {suffix} and the output {output}; a file's name gives its format, so "
             "leave out --format, or name a folder"
         )
 
 
-def images_among(sources: Sequence[Path], others: Iterable[Path]) -> list[Path]:
-    """Each image once. Those of the ``others``, such as a mask, that lie in a folder are none."""
+def images_among(sources: Sequence[Path], other_inputs: Iterable[Path]) -> list[Path]:
+    """The images in these files and folders, each once.
+
+    One of the ``other_inputs``, such as a mask, is passed over if it merely lies in such a folder.
+    """
     named = set(sources)
-    reserved = {os.path.realpath(file) for path in others for file in files_of(path)}
-    found = dict.fromkeys(find_images(sources))
-    files = [file for file in found if file in named or os.path.realpath(file) not in reserved]
+    reserved = {os.path.realpath(file) for path in other_inputs for file in files_of(path)}
+    candidates = dict.fromkeys(find_images(sources))
+    files = [file for file in candidates if file in named or os.path.realpath(file) not in reserved]
     if not files:
         raise ValueError(f"{sources[0]} holds no image but those that the options name")
     return files
 
 
+def _goes_into_folder(sources: Sequence[Path], output: Path) -> bool:
+    several = len(sources) != 1 or is_folder(sources[0])
+    return several or not output.suffix or is_folder(located(output))
+
+
+def _check_folder(output: Path, image_count: int) -> None:
+    if not is_folder(output) and (output.is_file() or extension(output)):
+        raise ValueError(
+            f"got {image_count} images and the output {output}; name a folder for them"
+        )
+
+
+def _job_identity(job: ImageJob) -> str:
+    # `digest` knows a file by its content alone. The name counts too, since the history records it.
+    inputs = [(str(path), _content(path)) for path in job.input_files]
+    return digest(job.result_settings(), inputs)
+
+
 def _content(source: Path) -> Any:
-    """What `digest` needs to know an input by its content."""
+    """The files that hold an image, and the name of its array there, for `digest` to hash."""
     return files_of(source), split_path(source)[1]
 
 
 def _result_name(source: Path, suffix: str | None) -> str:
-    """An instrument's own format is not written, and each of its scenes gets a name of its own."""
+    """The name of an image's result in a folder.
+
+    An instrument's format is only read, so the result gets another extension. Each scene of such a
+    file gets a name that includes the scene's.
+    """
     file, scene = split_path(source)
-    output = format_of(file).output if extension(file) else None
-    name = stem(file) + (re.sub(r"[^\w.-]+", "_", f"-{scene}") if output and scene else "")
+    substitute = format_of(file).output if extension(file) else None
+    name = stem(file)
+    if substitute and scene:
+        name += re.sub(r"[^\w.-]+", "_", f"-{scene}")
     if suffix:
         return f"{name}.{suffix.lstrip('.')}"
-    return name + output if output else file.name
+    return name + substitute if substitute else file.name

@@ -1,4 +1,4 @@
-"""The operators of an image's channels, taken apart and put together."""
+"""The operators of an image's channels: splitting them, joining them, and which have none."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,75 +11,82 @@ from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 
 
 def channel_count(image: Image) -> int:
-    """How many channels an operator of the image may have, if it has more than one."""
+    """The number of channels of an operator that gives each of the image's channels a blur."""
     return 3 if image.metadata.mosaic else max(image.size("C"), image.colours)
 
 
-def each_channel(image: Image, name: str, value: Any) -> tuple[Any, ...] | None:
-    """The value of the option ``name``, which is one for all channels or one for each."""
-    if value is None:
+def per_channel(image: Image, option: str, setting: Any) -> tuple[Any, ...] | None:
+    """An option's ``setting`` as a tuple, which must have one value or one for each channel."""
+    if setting is None:
         return None
-    values, count = tuple(np.ravel(value).tolist()), channel_count(image)
+    values = tuple(np.ravel(setting).tolist())
+    count = channel_count(image)
     if len(values) not in (1, count):
+        channels = "1 channel" if count == 1 else f"{count} channels"
         raise ValueError(
-            f"got {len(values)} values of --{name} for {count} channel{'s' * (count > 1)}; "
-            "give one, or one for each channel"
+            f"got {len(values)} values of --{option} for {channels}; give one, or one for each "
+            "channel"
         )
     return values
 
 
-def joined(parts: Sequence[Any]) -> ShiftVaryingBlur:
-    """One `ShiftVaryingBlur` from those of single channels, on all their nodes, in the widest box.
+def join_channels(operators: Sequence[Any]) -> ShiftVaryingBlur:
+    """One `ShiftVaryingBlur` from those of single channels.
 
-    Its report lists theirs as ``"parts"``.
+    It has PSFs at all of their positions, padded to the largest size. Its report lists their
+    reports under ``"parts"``.
     """
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    places = np.unique(np.concatenate([part.positions for part in parts]), axis=0)
-    box, psfs = np.max([part.psf_shape for part in parts], 0), []
-    for part in parts:
-        before = box // 2 - np.array(part.psf_shape) // 2
-        widths = zip(before, box - part.psf_shape - before, strict=True)
-        psfs.append(np.pad(part.psfs_at(places).numpy(), [(0, 0), (0, 0), *widths]))
+    if len(operators) == 1:
+        return operators[0]
+    positions = np.unique(np.concatenate([blur.positions for blur in operators]), axis=0)
+    largest = np.max([blur.psf_shape for blur in operators], axis=0)
+    psfs = []
+    for blur in operators:
+        before = largest // 2 - np.array(blur.psf_shape) // 2
+        after = largest - blur.psf_shape - before
+        padding = [(0, 0), (0, 0), *zip(before, after, strict=True)]
+        psfs.append(np.pad(blur.psfs_at(positions).numpy(), padding))
     changes = {
-        "psfs": np.concatenate(psfs, 1),
-        "positions": places,
+        "psfs": np.concatenate(psfs, axis=1),
+        "positions": positions,
         "normalize": False,
-        "error": max(part.error for part in parts),
-        "offset": [part.offset[0] for part in parts],
-        "report": {"parts": [part.report for part in parts]},
+        "error": max(blur.error for blur in operators),
+        "offset": [blur.offset[0] for blur in operators],
+        "report": {"parts": [blur.report for blur in operators]},
     }
-    return ShiftVaryingBlur.rebuild(first.arguments() | changes)
+    return ShiftVaryingBlur.rebuild(operators[0].arguments() | changes)
 
 
-def part(physics: BlurOperator, channel: int) -> BlurOperator:
-    """The operator of one channel, whose report describes that channel's optics alone."""
+def channel_operator(physics: BlurOperator, channel: int) -> BlurOperator:
+    """The operator of one channel, with a report that describes that channel's optics alone."""
     if physics.channels == 1:
         return physics
     report = physics.report["parts"][channel] if "parts" in physics.report else physics.report
-    if scope := report.get("microscope"):
-        lights = {name: np.ravel(scope[name]) for name in ("wavelength", "excitation", "pinhole")}
-        own = {name: values.tolist()[channel % len(values)] for name, values in lights.items()}
-        report = report | {"microscope": scope | own}
+    if report.get("microscope"):
+        microscope = dict(report["microscope"])
+        for name in "wavelength", "excitation", "pinhole":
+            values = np.ravel(microscope[name]).tolist()
+            microscope[name] = values[channel % len(values)]  # A single value serves every channel.
+        report = report | {"microscope": microscope}
     return physics.channel(channel).changed(report=report)
 
 
 def unblurred_channels(physics: Any) -> set[int]:
-    """The channels for which a microscope has no emission wavelength."""
-    reports = getattr(physics, "report", {})
-    lights = [
-        light
-        for report in reports.get("parts", [reports])
-        for light in np.ravel(report.get("microscope", {}).get("wavelength", 1))
-    ]
-    return {channel for channel, light in enumerate(lights) if light is None}
+    """The channels that the operator's microscope does not blur, for lack of an emission."""
+    report = getattr(physics, "report", {})
+    emits: list[bool] = []
+    for part in report.get("parts", [report]):
+        if "wavelength" in part.get("microscope", {}):
+            emits += [length is not None for length in np.ravel(part["microscope"]["wavelength"])]
+        else:
+            emits.append(True)
+    return {channel for channel, is_blurred in enumerate(emits) if not is_blurred}
 
 
 def passed_through(image: Image, physics: Any) -> set[int]:
-    """The channels that stay as they are, since the blur is not theirs.
+    """The channels that are to be left as they are, since the operator's blur is not theirs.
 
-    One PSF for several channels is that of the fluorescent ones, and not of transmitted light.
+    A single PSF for several channels is taken to describe fluorescence, not transmitted light.
     """
     modes = image.metadata.modes or ()
     transmitted = {channel for channel, mode in enumerate(modes) if mode == TRANSMITTED}

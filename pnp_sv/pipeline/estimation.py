@@ -1,8 +1,7 @@
-"""The blur from the images themselves: which of their pixels go to `estimate_blur`."""
+"""Estimating the blur from the images themselves: which of their pixels go to `estimate_blur`."""
 
-import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -10,97 +9,117 @@ from typing import Any, TypeVar
 import numpy as np
 
 import pnp_sv as ps
+from pnp_sv.base.notes import note
 from pnp_sv.io import Image
 from pnp_sv.io.image import MAX_SIDE, Index
 from pnp_sv.physics import BlurOperator
 from pnp_sv.physics.checks import format_shape
-from pnp_sv.pipeline.channels import joined, part, unblurred_channels
+from pnp_sv.physics.export import without_deepinv
+from pnp_sv.pipeline.channels import channel_operator, join_channels, unblurred_channels
 from pnp_sv.pipeline.levels import stated_saturation
 from pnp_sv.pipeline.masks import map_over
 
-logger = logging.getLogger("pnp_sv")
-
 T = TypeVar("T")
 
-#: An estimate sees at most this many planes or volumes of a channel.
-MOST_FRAMES = 8
-# It sees fewer if they hold more values than this, though always one.
-_MOST_VALUES = 2**27
+#: To bound its time, an estimate sees at most this many planes or volumes of a channel.
+MAX_FRAMES = 8
+# It sees fewer, though at least one, if they hold more values than this: 512 MiB of float32.
+_MAX_VALUES = 2**27
 
 
 @dataclass(frozen=True)
-class Pixels:
-    """How an image's values are taken. See `deblur_image` and `Solver` for the settings."""
+class PixelSelection:
+    """Which of an image's pixels an estimate uses, and how it decodes them.
+
+    `deblur_image` describes ``weights`` and ``linearize``, and `Solver` describes ``saturation``.
+    """
 
     weights: Any = None
     linearize: bool | None = None
     saturation: float | None = None
 
-    def light(self, image: Image, index: Index) -> np.ndarray:
-        """A plane or a volume in linear light, with NaN for the pixels that are left out."""
-        whole = tuple(slice(0, n) for n in image.shape)
+    def usable_light(self, image: Image, index: Index) -> np.ndarray:
+        """A plane or volume in linear light, with NaN where it is masked, flagged or saturated."""
         light = image.light(index, linearize=self.linearize)
-        trust = map_over(image, 1 if self.weights is None else self.weights, "weights")
-        used = (trust(index, whole) > 0) & image.measured(index)
-        used = used & (light < (self.saturation or stated_saturation(image, index) or np.inf))
-        return np.where(used, light, np.nan).astype(np.float32)
+        weights_at = map_over(image, 1 if self.weights is None else self.weights, "weights")
+        frame = tuple(slice(0, size) for size in image.shape)
+        saturation = self.saturation or stated_saturation(image, index) or np.inf
+        usable = (weights_at(index, frame) > 0) & image.measured(index) & (light < saturation)
+        return np.where(usable, light, np.nan).astype(np.float32)
 
 
-def spread(items: Sequence[T], most: int) -> list[T]:
-    """The middle one from each of so many equal stretches."""
-    count = min(len(items), most)
+def spread(items: Sequence[T], limit: int) -> list[T]:
+    """At most ``limit`` evenly spaced items: the middle one of each of so many equal stretches."""
+    count = min(len(items), limit)
     return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
 
 
-def estimated(
+def estimate_operator(
     images: Sequence[Image],
     start: BlurOperator | None,
-    pixels: Pixels,
+    pixels: PixelSelection,
     progress: Callable[[float], object],
 ) -> BlurOperator:
-    """One operator for images of one size and kind: ``start`` mended, or a new one.
+    """Estimate one operator for images of one size and kind, from a ``start`` if there is one.
 
-    The colours of a picture share an estimate, and each channel along C gets its own.
+    The colours of a picture share an estimate, and each channel along C gets a separate one.
     """
-    images = [image.as_volumes() if start and len(start.shape) == 3 else image for image in images]
-    first, mosaic = images[0], images[0].metadata.mosaic
-    if math.prod(first.shape) > MAX_SIDE**2:
+    if start and len(start.shape) == 3:
+        images = [image.as_volumes() for image in images]
+    first = images[0]
+    frame_size = math.prod(first.shape)
+    if frame_size > MAX_SIDE**2:
         raise ValueError(
-            f"got a frame of {format_shape(first.shape)}, and a blur is estimated from at most 2²⁸ pixels; "
-            "estimate it on a part, or give the blur by --psf FILE"
+            f"got a frame of {format_shape(first.shape)}, and a blur is estimated from at most 2²⁸ "
+            "pixels; estimate it on a part, or give the blur by --psf FILE"
         )
-    most = min(max(_MOST_VALUES // (first.colours * math.prod(first.shape)), 1), MOST_FRAMES)
-    count = first.size("C") if first.colours == 1 and not mosaic else 1
+    frames_in_memory = max(_MAX_VALUES // (first.colours * frame_size), 1)
+    frame_limit = min(frames_in_memory, MAX_FRAMES)
+    mosaic = first.metadata.mosaic
+    estimate_count = first.size("C") if first.colours == 1 and not mosaic else 1
+    by_channel = estimate_count > 1
 
     def advance(channel: int, fraction: float) -> None:
-        progress((channel + fraction) / count)
+        progress((channel + fraction) / estimate_count)
 
-    parts = []
-    for channel in range(count):
-        own = start and (part(start, channel) if count > 1 else start)
-        if own and unblurred_channels(own):
-            parts.append(own)
+    operators = []
+    for channel in range(estimate_count):
+        channel_start = channel_operator(start, channel) if start and by_channel else start
+        if channel_start and unblurred_channels(channel_start):
+            operators.append(channel_start)
             continue
-        frames = [(i, at) for i in images for at in _frames(i, channel if count > 1 else None)]
-        if len(frames) > most and not channel:
-            logger.warning("the blur is estimated from %d of %d frames", most, len(frames))
-        y = np.stack([pixels.light(*frame) for frame in spread(frames, most)])
-        parts.append(ps.estimate_blur(y, own, mosaic=mosaic, progress=partial(advance, channel)))
-    return joined(parts)
+        frames = _frames(images, channel if by_channel else None)
+        if len(frames) > frame_limit and channel == 0:
+            note(f"the blur is estimated from {frame_limit} of {len(frames)} frames")
+        chosen = spread(frames, frame_limit)
+        y = np.stack([pixels.usable_light(image, index) for image, index in chosen])
+        operators.append(
+            without_deepinv(ps.estimate_blur)(
+                y, channel_start, mosaic=mosaic, progress=partial(advance, channel)
+            )
+        )
+    return join_channels(operators)
 
 
-def summary(physics: BlurOperator) -> list[str]:
-    """What `estimated` found, in lines of text."""
+def estimate_summary(physics: BlurOperator) -> list[str]:
+    """Lines of text on what `estimate_operator` found."""
     from pnp_sv.reports.blind import summary
 
     if "parts" not in physics.report:
         return summary(physics)
     channels = sorted(set(range(physics.channels)) - unblurred_channels(physics))
-    return [f"channel {c}: {line}" for c in channels for line in summary(part(physics, c))]
+    return [
+        f"channel {channel}: {line}"
+        for channel in channels
+        for line in summary(channel_operator(physics, channel))
+    ]
 
 
-def _frames(image: Image, channel: int | None) -> Iterator[Index]:
-    """The planes or volumes of one ``channel``, or of all."""
-    for index in image.indices():
-        if channel is None or index[image.stack_axes.index("C")] == channel:
-            yield index
+def _frames(images: Sequence[Image], channel: int | None) -> list[tuple[Image, Index]]:
+    """The planes or volumes of one ``channel``, or of all if that is None."""
+    return [
+        (image, index)
+        for image in images
+        for index in image.indices()
+        if channel is None or index[image.stack_axes.index("C")] == channel
+    ]

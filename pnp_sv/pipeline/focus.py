@@ -1,4 +1,7 @@
-"""The core of a PSF: where in its box it lies, how far it reaches, and the plane through it."""
+"""The core of a PSF, where it has at least half of its peak, and the plane in which it is sharpest.
+
+PSFs are ``(n, C, *psf_shape)`` arrays here, with their centre at index ``size // 2``.
+"""
 
 import numpy as np
 
@@ -6,35 +9,42 @@ from pnp_sv.physics import ShiftVaryingBlur
 
 
 def core(psfs: np.ndarray) -> np.ndarray:
-    """The offsets from the centre at which any of ``(n, C, *taps)`` PSFs has half of its peak."""
-    psfs = abs(np.nan_to_num(psfs))
-    peaks = psfs.max(tuple(range(2, psfs.ndim)), keepdims=True)
-    return np.argwhere((psfs >= peaks / 2).any((0, 1))) - np.array(psfs.shape[2:]) // 2
+    """The ``(m, ndim)`` offsets from the centre of the pixels that lie in any PSF's core."""
+    magnitudes = abs(np.nan_to_num(psfs))
+    peaks = magnitudes.max(tuple(range(2, psfs.ndim)), keepdims=True)
+    in_any_core = (magnitudes >= peaks / 2).any((0, 1))
+    return np.argwhere(in_any_core) - np.array(psfs.shape[2:]) // 2
 
 
-def off_centre(psfs: np.ndarray) -> np.ndarray:
-    """The whole pixels by which the middle of the `core` lies off the centre."""
+def core_misses_centre(psfs: np.ndarray) -> bool:
+    """Whether the centre pixel lies in none of the PSFs' cores."""
+    return bool(core(psfs).any(1).all())
+
+
+def core_shift(psfs: np.ndarray) -> np.ndarray:
+    """The offset of the cores' centroid from the centre along each axis, in whole pixels."""
     return core(psfs).mean(0).round().astype(int)
 
 
-def centred(psfs: np.ndarray) -> np.ndarray:
-    """``(n, C, *taps)`` PSFs in a larger box, at whose centre their common core lies."""
-    widths = [(max(-2 * shift, 0), max(2 * shift, 0)) for shift in off_centre(psfs)]
-    return np.pad(psfs, [(0, 0), (0, 0), *widths])
+def centre_psfs(psfs: np.ndarray) -> np.ndarray:
+    """Pad the PSFs with zeros on one side, so that their common core lies at the centre."""
+    padding = [(max(-2 * shift, 0), max(2 * shift, 0)) for shift in core_shift(psfs)]
+    return np.pad(psfs, [(0, 0), (0, 0), *padding])
 
 
-def in_focus(physics: ShiftVaryingBlur) -> ShiftVaryingBlur:
-    """The 2-D operator of the sharpest plane of each PSF, halfway through the volume."""
-    places = np.unique(physics.positions[:, 1:], axis=0)
-    psfs = physics.psfs_at(np.insert(places, 0, (physics.shape[0] - 1) / 2, 1)).numpy()
+def focal_plane_operator(physics: ShiftVaryingBlur) -> ShiftVaryingBlur:
+    """The 2-D operator made of each 3-D PSF's sharpest plane, halfway through the volume."""
+    positions = np.unique(physics.positions[:, 1:], axis=0)
+    middle_depth = (physics.shape[0] - 1) / 2
+    psfs = physics.psfs_at(np.insert(positions, 0, middle_depth, axis=1)).numpy()
     sharpest = psfs.var((3, 4), keepdims=True).argmax(2, keepdims=True)
     planes = np.take_along_axis(psfs, sharpest, 2)[:, :, 0]
-    # Each keeps the light of its whole PSF, and so any vignetting.
-    light = psfs.sum((2, 3, 4)) / planes.sum((2, 3)).clip(1e-300)
+    # Each plane is scaled to the sum of its whole PSF, which keeps any vignetting.
+    scale = psfs.sum((2, 3, 4)) / planes.sum((2, 3)).clip(1e-300)
     changes = {
-        "psfs": planes * light[..., None, None],
+        "psfs": planes * scale[..., None, None],
         "shape": physics.shape[1:],
-        "positions": places,
+        "positions": positions,
         "voxel_size": physics.voxel_size and physics.voxel_size[1:],
         "place": None,
     }

@@ -1,38 +1,43 @@
 """An image file of PSFs, brought to the channels, the pixels and the row order of an image."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from pnp_sv.base.notes import note
 from pnp_sv.io import Image, read_positions
 from pnp_sv.physics.checks import format_shape
 from pnp_sv.physics.pedestal import without_pedestal
 from pnp_sv.physics.resampling import resample_psfs
 from pnp_sv.pipeline.psf_library import read_psfs
 
-logger = logging.getLogger("pnp_sv")
-
-# Two pixel sizes that differ by less than this share are the same.
-_SAME_SIZE = 0.005
-# A PSF that resampling would make larger than this has the wrong size or unit in its file.
-_MOST_VALUES = 2**26
+#: Pixel sizes that differ by less than this fraction are taken as equal, since files round them.
+SIZE_TOLERANCE = 0.005
+# If resampling would give a PSF more values than this, a file has the wrong pixel size or unit.
+_MAX_PSF_VALUES = 2**26
 
 
 @dataclass(frozen=True)
 class PSFStack:
-    """``image`` is in linear light. ``table`` is the file that its ``places`` are from, if any.
+    """The PSFs of one file, and where in the field they lie.
 
-    It is read as 2-D PSFs. `interpreted` says whether they are planes of 3-D ones.
+    A stack is first read as 2-D PSFs. Files often label their axes wrongly or not at all, so
+    `interpreted` decides, for each image, whether they are the planes of 3-D PSFs.
+
+    Attributes:
+        image: The file's values in linear light. For 3-D PSFs it is a view of volumes.
+        positions: ``(n, ndim)`` in pixels, from the ``table`` or from the file's header.
+        table: The file of positions that the user gave.
+        grid: The numbers of PSFs along each axis that the user gave.
     """
 
     path: Path
     image: Image
-    places: np.ndarray | None
+    positions: np.ndarray | None
     table: Path | None
     grid: tuple[int, ...] | None
 
@@ -42,130 +47,167 @@ class PSFStack:
     ) -> Self:
         if grid and table:
             raise ValueError("got both a grid and positions; give one of them")
-        image, listed = read_psfs(path, axes)
+        image, positions = read_psfs(path, axes)
         if image.metadata.mosaic:
             raise ValueError(f"{path} is a colour mosaic; make an operator of it with calibrate")
         light = image.white * image.curve().decode(np.asarray(image.data, float) / image.white)
         image = replace(image, data=light)
-        if set(image.stack_axes) == {"Q"}:  # MATLAB has the rows and columns of a grid last.
+        if set(image.stack_axes) == {"Q"}:  # MATLAB puts the rows and columns of a grid last.
             image = image.arranged("QYXS")
-        places = _positions(table) if table else None if grid else listed
-        return cls(path, image, places, table, grid)
+        if table:
+            positions = _positions_of_any_dimension(table)
+        elif grid:
+            positions = None
+        return cls(path, image, positions, table, grid)
 
     @property
-    def count(self) -> int | None:
-        """The number of PSFs that the grid or the positions call for."""
-        return (
-            math.prod(self.grid) if self.grid else None if self.places is None else len(self.places)
-        )
+    def expected_count(self) -> int | None:
+        """The number of PSFs that the grid or the positions call for, if there are any."""
+        if self.grid:
+            return math.prod(self.grid)
+        return None if self.positions is None else len(self.positions)
 
     @property
-    def may_be_mislabelled(self) -> bool:
-        """Whether its colours may be depths. tifffile saves any three or four planes as colour."""
-        planar = self.image.axes == "SYX" and self.count is None
-        return planar and bool(np.ptp(self.image.data[:3], axis=0).any())
+    def colours_may_be_planes(self) -> bool:
+        """Whether the file's colours may be depths: tifffile saves any 3 or 4 planes as colour."""
+        planar_colour = self.image.axes == "SYX" and self.expected_count is None
+        return planar_colour and bool(np.ptp(self.image.data[:3], axis=0).any())
 
-    def interpreted(self, channels: int, volume: bool) -> Self:
-        """The stack for an image of so many ``channels``, which may be a ``volume``.
+    def interpreted(self, channels: int, *, for_volume: bool) -> Self:
+        """The stack as 2-D or 3-D PSFs, for an image of so many ``channels``.
 
-        Where it holds 3-D PSFs, its ``image`` is a view of volumes.
+        ``for_volume`` says that the image may be a volume, which makes 3-D PSFs plausible.
         """
         image = self.image
-        if volume and self.may_be_mislabelled and image.size("S") != channels:
-            axes = "ZYX" if image.size("S") == 3 else "QYX"
-            logger.warning("took the %d colours of %s as planes", image.size("S"), self.path)
-            return replace(self, image=replace(image, axes=axes)).interpreted(channels, volume)
-        if not self._is_deep(channels, volume):
-            return replace(self, places=read_positions(self.table)) if self.table else self
+        colours = image.size("S")
+        if for_volume and self.colours_may_be_planes and colours != channels:
+            note(f"took the {colours} colours of {self.path} as planes")
+            # Four planes could be a 2×2 grid as well, so their axis stays unnamed.
+            relabelled = replace(image, axes="ZYX" if colours == 3 else "QYX")
+            return replace(self, image=relabelled).interpreted(channels, for_volume=for_volume)
+        if not self._holds_3d_psfs(channels, for_volume):
+            return replace(self, positions=read_positions(self.table)) if self.table else self
+
         if "Z" not in image.stack_axes:
-            at = image.axes.rindex(image.stack_axes[-1])
-            image = replace(image, axes=f"{image.axes[:at]}Z{image.axes[at + 1 :]}")
-            logger.warning("took %s as 3-D, with the axes %s", self.path, image.axes)
-        places = None if self.table is None else read_positions(self.table, depth=True)
-        if places is not None and places.shape[1] == 2:
-            places = np.insert(places, 0, 0, 1)
+            last = image.axes.rindex(image.stack_axes[-1])
+            image = replace(image, axes=f"{image.axes[:last]}Z{image.axes[last + 1 :]}")
+            note(f"took {self.path} as 3-D, with the axes {image.axes}")
+        # Positions or a grid without depths put all the PSFs at one depth.
+        positions = None if self.table is None else read_positions(self.table, depth=True)
+        if positions is not None and positions.shape[1] == 2:
+            positions = np.insert(positions, 0, 0, axis=1)
         grid = self.grid and (1, *self.grid)[-3:]
-        return replace(self, image=replace(image, depth="Z"), places=places, grid=grid)
+        return replace(self, image=replace(image, depth="Z"), positions=positions, grid=grid)
 
     def for_image(
         self, image: Image, channels: int, binning: int, background: float | None
     ) -> np.ndarray:
-        """The PSFs as ``(n, C, *taps)`` if they have `places`, and else with a grid's axes."""
+        """The PSFs without their ``background``, on the image's pixels before its ``binning``.
+
+        They are ``(n, C, *psf_shape)`` with `positions`, and else ``(*grid, C, *psf_shape)``.
+        """
         stack = self.image.in_row_order(image.metadata.row_order)
         if stack is not self.image:
-            logger.warning("turned the PSF over: its rows run the other way than the image's")
-        psfs = without_pedestal(self._arranged(stack, channels), len(stack.space), background)
-        # An angle is compared with an angle, or else a length with a length.
-        angles = self.image.metadata.sky_scale, image.metadata.sky_scale, "arcsec"
-        own, wanted, unit = angles if all(angles) else (self.image.spacing, image.spacing, "µm")
-        steps = (stack.metadata.z_step, image.metadata.z_step) if image.depth else (None, None)
-        psfs = resampled(psfs, (steps[0], own), (steps[1], wanted), binning, unit)
-        if self.places is None:
-            return psfs.reshape(*self._grid(len(psfs)), *psfs.shape[1:])
-        if len(self.places) != len(psfs):
+            note("turned the PSF over: its rows run the other way than the image's")
+        psfs = without_pedestal(self._listed(stack, channels), len(stack.space), background)
+
+        # Pixels are compared as angles on the sky if both files state one, and else as lengths.
+        psf_pixel, image_pixel = stack.metadata.sky_scale, image.metadata.sky_scale
+        unit = "arcsec"
+        if not (psf_pixel and image_pixel):
+            psf_pixel, image_pixel = stack.spacing, image.spacing
+            unit = "µm"
+        source = GridSpacing(stack.metadata.z_step if image.depth else None, psf_pixel)
+        target = GridSpacing(image.metadata.z_step, image_pixel)
+        psfs = match_spacing(psfs, source, target, binning, unit)
+
+        if self.positions is None:
+            return psfs.reshape(*self._grid_for(len(psfs)), *psfs.shape[1:])
+        if len(self.positions) != len(psfs):
             raise ValueError(
                 f"{self.path} has {len(psfs)} PSFs, but {self.table or 'its header'} has "
-                f"{len(self.places)} positions"
+                f"{len(self.positions)} positions"
             )
         return psfs
 
-    def _is_deep(self, channels: int, volume: bool) -> bool:
-        """A grid or positions that fit the planes make them 2-D PSFs, whatever the file says."""
-        image, psfs = self.image, self._arranged(self.image, channels)
-        declared = "Z" in image.stack_axes and image.size("Z") > 1
-        sides = [n for n in image.stack_shape if n > 1]
+    def _holds_3d_psfs(self, channels: int, for_volume: bool) -> bool:
+        image = self.image
+        flat_psfs = self._listed(image, channels)
+        has_z_axis = "Z" in image.stack_axes and image.size("Z") > 1
+        stack_sizes = [size for size in image.stack_shape if size > 1]
         if self.grid and len(self.grid) == 3:
-            return bool(sides)
-        if self.count is not None:
-            fits = len(psfs) == self.count and psfs.shape[1] in (1, channels)
-            return not fits and (declared or volume) and len(sides) > (self.count > 1)
-        if declared or not volume or len(psfs) == 1 or not sides:
-            return declared
-        if len(image.stack_axes) > 3:
-            return True
-        if len(sides) == 1 or (sides == [channels, image.stack_shape[-1]] and channels > 1):
-            planes = image.planes[: sides[-1] * image.colours : image.colours]
-            if _through_focus(planes):
-                return self._unless_a_grid(len(psfs))
-        return False
+            return bool(stack_sizes)
 
-    def _unless_a_grid(self, count: int) -> bool:
-        """Planes that pass through a focus are depths, but not silently where they fill a grid."""
-        try:
-            grid = self._grid(count)
-        except ValueError:
+        count = self.expected_count
+        if count is not None:
+            # A position for each plane makes the planes 2-D PSFs, whatever the file says.
+            if len(flat_psfs) == count and flat_psfs.shape[1] in (1, channels):
+                return False
+            # 3-D PSFs need an axis for depth and, if there are several, another to count them.
+            axes_needed = 2 if count > 1 else 1
+            return (has_z_axis or for_volume) and len(stack_sizes) >= axes_needed
+
+        if has_z_axis:
             return True
+        if not for_volume or len(flat_psfs) == 1 or not stack_sizes:
+            return False
+        if len(image.stack_axes) > 3:  # A 2-D grid has at most rows, columns and channels.
+            return True
+        one_stack_per_channel = channels > 1 and stack_sizes == [channels, image.stack_shape[-1]]
+        if len(stack_sizes) != 1 and not one_stack_per_channel:
+            return False
+        first_stack = image.planes[: stack_sizes[-1] * image.colours : image.colours]
+        if not _passes_through_focus(first_stack):
+            return False
+        self._refuse_if_also_a_grid(len(flat_psfs))
+        return True
+
+    def _refuse_if_also_a_grid(self, count: int) -> None:
+        """Ask the user about planes that look like a Z stack, but whose number fills a grid."""
+        try:
+            grid = self._grid_for(count)
+        except ValueError:
+            return
         axes = "CZYX"[-len(self.image.stack_axes) - 2 :]
         raise ValueError(
             f"{self.path} does not name its axes, and its planes both pass through a focus and "
             f"fill a grid; give --psf-axes {axes} for a 3-D PSF, or --grid {grid[0]}x{grid[1]}"
         )
 
-    def _arranged(self, stack: Image, channels: int) -> np.ndarray:
-        """The PSFs as ``(n, C, *taps)``."""
-        count, axes = self.count or 1, len(stack.space)
-        if stack.axes == "SYX" and (count > 1 or stack.size("S") != 3):
+    def _listed(self, stack: Image, channels: int) -> np.ndarray:
+        """The PSFs of ``stack`` as ``(n, C, *psf_shape)``, for an image of so many channels."""
+        several = (self.expected_count or 1) > 1
+        ndim = len(stack.space)
+        if stack.axes == "SYX" and (several or stack.size("S") != 3):
             return stack.data[:, None]  # Some writers label any three or four planes as colour.
-        one_for_each_place = self.count == len(stack.data) and stack.axes == "QQ" + stack.space
-        if stack.axes == "Q" * (axes + 1) + stack.space or one_for_each_place:
-            return stack.data.reshape(-1, *stack.data.shape[-axes - 1 :])
+
+        # Unnamed axes are read as a grid's axes, or as one for the positions, and then channels.
+        grid_of_channels = stack.axes == "Q" * (ndim + 1) + stack.space
+        one_per_position = self.expected_count == len(stack.data)
+        if grid_of_channels or (one_per_position and stack.axes == "QQ" + stack.space):
+            return stack.data.reshape(-1, *stack.data.shape[-ndim - 1 :])
+
         stack = stack.arranged("QTZCSYX")
         psfs = np.stack(
             [stack.plane(i)[: stack.colours] * stack.measured(i) for i in stack.indices()]
         )
         if stack.colours == 3:
             return psfs if channels == 3 else psfs.mean(1, keepdims=True)
-        # Others label a plain stack as channels, so that counts only where the image agrees.
-        unlike = count > 1 or (stack.size("C") != channels and not stack.depth)
-        alone = stack.stack_axes == "C" and unlike
-        return psfs.reshape(-1, 1 if alone else stack.size("C"), *stack.shape)
+        # Other writers label any stack as channels, so that label counts only if the image agrees.
+        implausible = several or (stack.size("C") != channels and not stack.depth)
+        psf_channels = 1 if stack.stack_axes == "C" and implausible else stack.size("C")
+        return psfs.reshape(-1, psf_channels, *stack.shape)
 
-    def _grid(self, count: int) -> tuple[int, ...]:
-        image, axes = self.image, len(self.image.space)
-        usual = (1, 1, 1) if image.depth else (math.isqrt(count),) * 2
-        grid = self.grid or (
-            image.data.shape[:axes] if image.axes.startswith("Q" * axes) else usual
-        )
+    def _grid_for(self, count: int) -> tuple[int, ...]:
+        """The grid that ``count`` PSFs fill: the user's, the file's own axes, or else a square."""
+        image = self.image
+        ndim = len(image.space)
+        if self.grid:
+            grid = self.grid
+        elif image.axes.startswith("Q" * ndim):
+            grid = image.data.shape[:ndim]
+        else:
+            grid = (1, 1, 1) if image.depth else (math.isqrt(count),) * 2
         if math.prod(grid) == count:
             return grid
         if self.grid:
@@ -183,52 +225,68 @@ class PSFStack:
         )
 
 
-#: The distance between planes, and those between rows and between columns, where they are known.
-Sampling = tuple[float | None, Sequence[float] | None]
+class GridSpacing(NamedTuple):
+    """The distance between planes, and the (y, x) size of a pixel. Either may be unknown."""
+
+    z_step: float | None
+    pixel: Sequence[float] | None
 
 
-def resampled(
-    psfs: np.ndarray, own: Sampling, wanted: Sampling, binning: int, unit: str = "µm"
+def match_spacing(
+    psfs: np.ndarray, source: GridSpacing, target: GridSpacing, binning: int, unit: str = "µm"
 ) -> np.ndarray:
-    """PSFs on the ``wanted`` planes, and on the pixels of a sensor before its ``binning``."""
-    (own_step, own_pixel), (step, pixel) = own, wanted
+    """Resample ``(n, C, *psf_shape)`` PSFs to the ``target``, as it was before its ``binning``.
+
+    An axis is left alone unless both spacings along it are known. ``unit`` is that of the pixels.
+    """
     if not np.isfinite(psfs).all():
-        return psfs
-    deeper = step / own_step if own_step and step else 1.0
-    wider = np.divide(pixel, own_pixel) / binning if own_pixel and pixel else np.ones(2)
-    if (size := psfs[0, 0].size / deeper / wider.prod()) > max(_MOST_VALUES, psfs[0, 0].size):
+        return psfs  # They cannot be resampled, and the operator will refuse them.
+    z_ratio = target.z_step / source.z_step if source.z_step and target.z_step else 1.0
+    pixel_ratios = np.ones(2)
+    if source.pixel and target.pixel:
+        pixel_ratios = np.divide(target.pixel, source.pixel) / binning
+    old_size = psfs[0, 0].size
+    new_size = old_size / z_ratio / pixel_ratios.prod()
+    if new_size > max(_MAX_PSF_VALUES, old_size):
         raise ValueError(
-            f"by the sizes that the two files state, the PSF covers {size:.2g} of the image's "
+            f"by the sizes that the two files state, the PSF covers {new_size:.2g} of the image's "
             "pixels; compare them with pnp-sv info, and correct the image's with --voxel-size"
         )
-    if abs(deeper - 1) > _SAME_SIZE:
-        psfs = np.moveaxis(resample_psfs(np.moveaxis(psfs, -3, -1), [deeper]), -1, -3)
-        message = "resampled the PSF from a Z step of %.4g µm to the image's %.4g"
-        logger.warning(message, own_step, step)
-    if own_pixel and pixel and abs(wider - 1).max() > _SAME_SIZE:
-        psfs = resample_psfs(psfs, wider.tolist())
-        message = "resampled the PSF from pixels of %.4g %s to the image's %.4g"
-        logger.warning(message, own_pixel[1], unit, pixel[1])
+    if abs(z_ratio - 1) > SIZE_TOLERANCE:
+        depth_last = resample_psfs(np.moveaxis(psfs, -3, -1), [z_ratio])
+        psfs = np.moveaxis(depth_last, -1, -3)
+        note(
+            f"resampled the PSF from a Z step of {source.z_step:.4g} µm to the image's "
+            f"{target.z_step:.4g}"
+        )
+    if source.pixel and target.pixel and abs(pixel_ratios - 1).max() > SIZE_TOLERANCE:
+        psfs = resample_psfs(psfs, pixel_ratios.tolist())
+        note(
+            f"resampled the PSF from pixels of {source.pixel[1]:.4g} {unit} to the image's "
+            f"{target.pixel[1]:.4g}"
+        )
     return psfs
 
 
-def _positions(table: Path) -> np.ndarray:
-    """With their depths or without, since it is not yet known whether the PSFs are 3-D."""
+def _positions_of_any_dimension(table: Path) -> np.ndarray:
+    """A table's positions, with depths if it has any: the PSFs may yet turn out 2-D or 3-D."""
     try:
         return read_positions(table, depth=True)
     except ValueError:
         return read_positions(table)
 
 
-def _through_focus(planes: np.ndarray) -> bool:
-    """Whether n planes blur steadily on both sides of the sharpest.
+def _passes_through_focus(planes: np.ndarray) -> bool:
+    """Whether ``(n, H, W)`` planes lose sharpness steadily on both sides of the sharpest.
 
-    In a grid, the PSFs √n before and after the sharpest are its neighbours too, and about as sharp
-    as those next to it. In a Z stack they are far out of focus.
+    In a square grid, the PSFs √n before and after the sharpest are its neighbours too, and about as
+    sharp as those next to it. In a Z stack they are far out of focus. Sharpness is the variance,
+    and the factor of two that separates the cases is a heuristic.
     """
-    sharpness, row = planes.var((1, 2)), math.ceil(len(planes) ** 0.5)
-    near, far = (
-        sharpness.take(sharpness.argmax() + np.array([-step, step]), mode="clip")
-        for step in (1, row)
-    )
-    return bool((far < near / 2).all())
+    sharpness = planes.var((1, 2))
+
+    def on_both_sides(distance: int) -> np.ndarray:
+        return sharpness.take(sharpness.argmax() + np.array([-distance, distance]), mode="clip")
+
+    grid_side = math.ceil(len(planes) ** 0.5)
+    return bool((on_both_sides(grid_side) < on_both_sides(1) / 2).all())

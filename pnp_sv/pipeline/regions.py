@@ -1,4 +1,4 @@
-"""A quick look at one region of an image, with that region's part of the blur."""
+"""A quick restoration of one region of an image, with that region's part of the blur."""
 
 from collections.abc import Callable
 
@@ -9,33 +9,51 @@ from pnp_sv.io.lazy import Box
 from pnp_sv.physics import BlurOperator
 from pnp_sv.pipeline.blocks.cut import GRAIN, Block, within
 
-_TILE = 12  # A box that begins at a multiple of this keeps the pattern of any colour mosaic.
+# A crop that begins at a multiple of this keeps the pattern of a mosaic with a period of 2, 4 or 6.
+_MOSAIC_ALIGNMENT = 12
 
 
-def restored_region(
+def restore_region(
     image: Image, physics: BlurOperator, region: Box, restore: Callable[..., Image]
 ) -> tuple[Image, tuple[int, ...]]:
-    """``restore(image, physics, weights=…)`` of a box of the array, and the index where it begins.
+    """Restore a ``region`` of the image's array by ``restore(image, physics, weights=…)``.
 
-    The box is held within the array, and takes in all channels, and all depths under a 3-D blur.
-    The noise is estimated from the box alone.
+    The region is clipped to the array, and widened to all channels and, under a 3-D blur, to all
+    depths. The noise is estimated from the region alone.
+
+    Returns:
+        The restored region, and the index in the image's array at which it begins.
     """
     space = (image.as_volumes() if len(physics.shape) == 3 else image).space
+    uncut_axes = "CS" + space[:-2]
     kept, solved = [], []
-    for axis, span, n in zip(image.axes, region, image.data.shape, strict=True):
-        first, last = (0, n) if axis in "CS" + space[:-2] else (span.start or 0, span.stop or n)
-        first = min(max(first, 0), n - 1)
-        kept.append(slice(first, min(max(last, first + 1), n)))
-        halo = (GRAIN if physics.croppable else n) * (axis in space[-2:])
-        start = max(first - halo, 0) // _TILE * _TILE if halo else first
-        solved.append(slice(start, min(kept[-1].stop + halo, n)))
+    for axis, span, size in zip(image.axes, region, image.data.shape, strict=True):
+        clipped = slice(0, size) if axis in uncut_axes else _clipped(span, size)
+        kept.append(clipped)
+        if axis in space[-2:]:
+            # The solve includes a halo. An operator that cannot be cropped needs the whole frame.
+            halo = GRAIN if physics.croppable else size
+            start = max(clipped.start - halo, 0) // _MOSAIC_ALIGNMENT * _MOSAIC_ALIGNMENT
+            solved.append(slice(start, min(clipped.stop + halo, size)))
+        else:
+            solved.append(clipped)
+
     box = tuple(solved[image.axes.index(axis)] for axis in space)
-    own, explained = Block(physics.shape, box, box).operator(physics)
-    result = restore(_cut(image, tuple(solved)), own, weights=explained)
+    cropped_physics, valid_pixels = Block(physics.shape, box, box).operator(physics)
+    result = restore(_crop(image, tuple(solved)), cropped_physics, weights=valid_pixels)
+
+    # The result's axes can differ from the image's, as when a mosaic becomes RGB.
     spans = dict(zip(image.axes, within(tuple(kept), tuple(solved)), strict=True))
-    inner = tuple(spans[axis] if axis in space else slice(None) for axis in result.axes)
-    return _cut(result, inner), tuple(span.start for span in kept)
+    without_halo = tuple(spans[axis] if axis in space else slice(None) for axis in result.axes)
+    return _crop(result, without_halo), tuple(span.start for span in kept)
 
 
-def _cut(image: Image, box: Box) -> Image:
+def _clipped(span: slice, size: int) -> slice:
+    """The part of a span that lies within an axis of this size, or else the nearest element."""
+    start = min(max(span.start or 0, 0), size - 1)
+    stop = min(max(span.stop or size, start + 1), size)
+    return slice(start, stop)
+
+
+def _crop(image: Image, box: Box) -> Image:
     return image.viewed(lambda array: np.asarray(array[box]))

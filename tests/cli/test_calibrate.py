@@ -30,8 +30,8 @@ def lines(name):
 
 
 def places_of(table, verdict, picture="0"):
-    own = [line for line in table if (line["verdict"], line["picture"]) == (verdict, picture)]
-    return sorted([round(float(line["row"])), round(float(line["col"]))] for line in own)
+    lines = [line for line in table if (line["verdict"], line["picture"]) == (verdict, picture)]
+    return sorted([round(float(line["row"])), round(float(line["col"]))] for line in lines)
 
 
 def frames(*shape, **metadata):
@@ -91,10 +91,10 @@ def test_a_mask_is_turned_the_pictures_way_up_and_may_be_a_volume(tmp_path):
 def test_a_chart_is_calibrated_as_in_python(run):
     lens = ps.SeidelLens(defocus=0.5)
     np.save("chart.npy", chart := ps.calibration.simulate_chart(lens, (128, 128), square=32))
-    said = run("calibrate", "chart.npy", "--target", "edges", "-o", "a.safetensors").output
+    output = run("calibrate", "chart.npy", "--target", "edges", "-o", "a.safetensors").output
     expected = ps.calibrate(chart, target="edges")
     assert torch.equal(ps.load_physics("a.safetensors").psfs, expected.psfs)
-    assert "wrote a.safetensors and a.report.png" in said
+    assert "wrote a.safetensors and a.report.png" in output
     assert PIL.Image.open("a.report.png").width > 500
 
 

@@ -17,10 +17,10 @@ from pnp_sv.evaluation import psnr
 from tests.helpers import at_resolution, blurred, gaussian, photo
 
 SHARP, PSF = 1000 * photo(96), gaussian(13, 1.3)
-LIGHT, GRAIN = blurred(SHARP, PSF), np.random.default_rng(0).standard_normal(SHARP.shape)
-Y = np.float32(LIGHT + 5 * GRAIN)
+LIGHT, UNIT_NOISE = blurred(SHARP, PSF), np.random.default_rng(0).standard_normal(SHARP.shape)
+Y = np.float32(LIGHT + 5 * UNIT_NOISE)
 ERRORS = np.where(np.arange(96) < 48, 3.0, 40.0) * np.ones((96, 1))
-UNEVEN = np.float32(LIGHT + ERRORS * GRAIN)
+UNEVEN = np.float32(LIGHT + ERRORS * UNIT_NOISE)
 
 
 @pytest.fixture
@@ -68,22 +68,26 @@ def test_under_a_curve_it_is_in_the_encoded_values(deblur):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     truth = np.dstack([SHARP, SHARP.T, SHARP[::-1]]) / 1100 + 0.02
     y = encoded(np.dstack([blurred(plane, PSF) for plane in truth.transpose(2, 0, 1)]))
-    PIL.Image.fromarray(np.uint8(y + 0.5 + GRAIN[..., None])).save("y.png", icc_profile=profile)
+    PIL.Image.fromarray(np.uint8(y + 0.5 + UNIT_NOISE[..., None])).save(
+        "y.png", icc_profile=profile
+    )
     deblur("y.png", "x.tif", "--uncertainty", "--resolution", 0)
-    x, spread = map(ps.read_image, ("x.tif", "x.tif.uncertainty.tif"))
-    assert 0.85 < np.mean(abs(x.data - encoded(truth) / 255) < 2 * spread.data) < 0.995
-    assert (x.metadata.srgb, spread.metadata.srgb) == (True, False)
+    x, deviations = map(ps.read_image, ("x.tif", "x.tif.uncertainty.tif"))
+    assert 0.85 < np.mean(abs(x.data - encoded(truth) / 255) < 2 * deviations.data) < 0.995
+    assert (x.metadata.srgb, deviations.metadata.srgb) == (True, False)
 
 
 def test_it_holds_in_blocks_too(deblur):
     truth = 1000 * photo(192)
-    np.save("y.npy", blurred(truth, PSF) + 5 * np.tile(GRAIN, (2, 2)))
+    np.save("y.npy", blurred(truth, PSF) + 5 * np.tile(UNIT_NOISE, (2, 2)))
     deblur("y.npy", "whole.fits", "--uncertainty")
     deblur("y.npy", "x.fits", "--uncertainty", "--memory", "12MB")
     assert '"blocks": 1,' not in "".join(fits.getheader("x.fits")["HISTORY"])
-    spread = fits.getdata("x.fits", "ERR")
-    assert np.median(spread / fits.getdata("whole.fits", "ERR")) == pytest.approx(1, abs=0.1)
-    within = abs(fits.getdata("x.fits") - at_resolution(truth, resolution("x.fits"))) < 2 * spread
+    deviations = fits.getdata("x.fits", "ERR")
+    assert np.median(deviations / fits.getdata("whole.fits", "ERR")) == pytest.approx(1, abs=0.1)
+    within = (
+        abs(fits.getdata("x.fits") - at_resolution(truth, resolution("x.fits"))) < 2 * deviations
+    )
     assert min(within.mean(), within[80:112].mean(), within[:, 80:112].mean()) > 0.9  # At the cuts.
 
 
@@ -98,7 +102,7 @@ def test_the_uncertaintys_file_is_guarded_too(deblur, run):
     ("name", "power"), [("ERR", 1), ("VARIANCE", 2), ("IVAR", -2), ("SCI.ERR", 1)]
 )
 def test_a_files_errors_weigh_its_pixels_and_are_not_passed_on(deblur, name, power):
-    quality = np.int16(GRAIN > 2)
+    quality = np.int16(UNIT_NOISE > 2)
     write(
         "a.fits", (name, ERRORS**power), ("SCI", UNEVEN), ("VAR_POISSON", ERRORS), ("DQ", quality)
     )
@@ -110,7 +114,7 @@ def test_a_files_errors_weigh_its_pixels_and_are_not_passed_on(deblur, name, pow
     # Each half is as good as if the whole image had its noise.
     for half, noise in (np.s_[:, :40], 3), (np.s_[:, 56:], 40):
         even = ps.DPIR(ps.ShiftVaryingBlur(PSF, Y.shape), noise=noise, resolution=0).reconstruct(
-            LIGHT + noise * GRAIN
+            LIGHT + noise * UNIT_NOISE
         )
         scores = [
             psnr(x[half] / 1000, SHARP[half] / 1000) for x in (fits.getdata("x.fits", "SCI"), even)
@@ -144,7 +148,7 @@ def test_in_python_they_stay_with_their_values_alone(tmp_path):
 
 
 def test_astropys_own_files_are_read_by_their_type(tmp_path):
-    ccd = CCDData(UNEVEN, unit="adu", uncertainty=InverseVariance(ERRORS**-2), mask=GRAIN > 3)
+    ccd = CCDData(UNEVEN, unit="adu", uncertainty=InverseVariance(ERRORS**-2), mask=UNIT_NOISE > 3)
     ccd.write(tmp_path / "a.fits")
     np.testing.assert_allclose(ps.read_image(tmp_path / "a.fits").uncertainty, ERRORS)
 
@@ -159,7 +163,7 @@ def test_errors_from_each_pixels_own_counts_lose_no_light(deblur):
 def test_an_empty_plane_is_ignored_and_an_infinite_error_leaves_its_pixel_out(deblur):
     write("plain.fits", ("SCI", Y))
     write("empty.fits", ("SCI", Y), ("ERR", 0 * Y))
-    bad = (GRAIN > 1.5) & (np.arange(96) < 30)
+    bad = (UNIT_NOISE > 1.5) & (np.arange(96) < 30)
     write("bad.fits", ("SCI", Y + 30 * bad), ("IVAR", ~bad / 25))
     write("holes.fits", ("SCI", np.where(bad, np.nan, Y)), ("ERR", 5 + 0 * Y))
     x = {

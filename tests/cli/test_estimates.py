@@ -36,8 +36,8 @@ def test_each_channel_is_estimated_from_a_few_of_its_planes(run, calls):
     levels = np.arange(40).reshape(20, 2, 1, 1)
     ps.write_image("y.tif", ps.Image(np.float32(SCENE + levels), "TCYX"))
     options = "--psf", "auto", "--boundary", "reflect", "--save-psf", "a.safetensors"
-    said = run("deblur", "y.tif", *options, *FAST, "-o", "x.npy").stdout
-    assert "channel 1: {'call': 2}" in said
+    output = run("deblur", "y.tif", *options, *FAST, "-o", "x.npy").stdout
+    assert "channel 1: {'call': 2}" in output
     times = np.array([1, 3, 6, 8, 11, 13, 16, 18])
     for channel, call in enumerate(calls):
         np.testing.assert_allclose(call["y"][:, 0], SCENE + levels[times, channel, None][:, 0])
@@ -65,8 +65,10 @@ def test_a_picture_is_one_estimate_from_its_linear_light_that_is_used(run, calls
 
 def test_a_mosaic_is_named_and_a_z_stack_is_taken_plane_by_plane(run, calls):
     ps.write_image("y.tif", ps.Image(np.stack([SCENE] * 2), "ZYX"))
-    said = run("deblur", "y.tif", "--psf", "auto", "--mosaic", "GRBG", *FAST, "-o", "x.tif").stderr
-    assert "plane by plane" in said
+    output = run(
+        "deblur", "y.tif", "--psf", "auto", "--mosaic", "GRBG", *FAST, "-o", "x.tif"
+    ).stderr
+    assert "plane by plane" in output
     assert [(call["y"].shape, call["mosaic"]) for call in calls] == [((2, 1, 24, 24), "GRBG")]
 
 
@@ -77,9 +79,9 @@ def test_each_channel_of_a_microscope_is_refined_from_its_own_optics(run, calls)
     run("deblur", "y.ome.tif", "--refine", *FAST, "--save-psf", "a.safetensors", "-o", "x.tif")
     for call, light in zip(calls, (0.5, 0.6), strict=True):
         assert call["y"].shape == (1, 1, 4, 24, 24)
-        own = ps.Microscope(**call["start"].report["microscope"])
-        assert own.wavelength == light
-        expected = own.psf(call["start"].psf_shape)[0]
+        microscope = ps.Microscope(**call["start"].report["microscope"])
+        assert microscope.wavelength == light
+        expected = microscope.psf(call["start"].psf_shape)[0]
         np.testing.assert_allclose(call["start"].psf_at(0, 0, 0), expected, atol=1e-7)
     assert ps.load_physics("a.safetensors").psf_at(0, 0, 0)[1].max() == 1
     assert '"refined": true' in ps.read_image("x.tif").metadata.history[-1]

@@ -121,7 +121,7 @@ def test_a_mosaic_and_fused_frames_have_one_too(run):
 @pytest.mark.parametrize("side", [8, 40, 512])
 def test_white_noise_fits_at_any_size_and_has_a_flat_spectrum(side):
     noise = np.random.default_rng(side).standard_normal((20, 1, side, side))
-    assert not any(judged(own).findings for own in noise)
+    assert not any(judged(sample).findings for sample in noise)
     np.testing.assert_allclose(by_ring(spectrum(3 * noise[:, 0])[0])[1][1:], 9, rtol=2 / side**0.5)
 
 

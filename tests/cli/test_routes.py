@@ -43,10 +43,10 @@ def record(name):
     ],
 )
 def test_a_width_is_scipys_gaussian(run, name, options, widths):
-    said = run("simulate", name, "--fwhm", *options, "-o", "y.tif").stderr
+    output = run("simulate", name, "--fwhm", *options, "-o", "y.tif").stderr
     expected = ndimage.gaussian_filter(ps.read_image(name).data, widths / SIGMAS, mode="mirror")
     np.testing.assert_allclose(ps.read_image("y.tif").data, expected, atol=1e-3)
-    assert ("--fwhm Z,Y,X" in said) == (options == ["3"])
+    assert ("--fwhm Z,Y,X" in output) == (options == ["3"])
     assert record("y.tif")["fwhm"] == json.loads(f"[{options[0]}]")
 
 

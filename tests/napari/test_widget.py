@@ -15,6 +15,7 @@ import pnp_sv as ps
 from pnp_sv.evaluation import psnr
 from pnp_sv.io import Metadata
 from pnp_sv.napari.layers import file_of
+from pnp_sv.pipeline.batch import Tally
 from tests.helpers import blurred, gaussian, photo, star_field
 from tests.io.vendors import write_lif
 
@@ -45,6 +46,51 @@ def test_the_result_is_that_of_the_command_and_keeps_the_layers_place_and_look(
     written = shown_command(widget, run)
     np.testing.assert_allclose(after.data, written.data, atol=0.01)
     assert written.metadata.pixel_size == (0.5, 0.5)
+
+
+COMMON_FIELDS = {
+    "refine": True, "planes": True, "axes": "ZYX", "voxel_size": "0.3,0.1,0.2", "solver": "rl",
+    "strength": "0", "resolution": "2,3", "uncertainty": True,
+}  # fmt: skip
+STACK_FIELDS = {"positions": "xy.csv", "grid": "2x3", "psf_axes": "QYX", "centre_psf": True}
+
+
+@pytest.mark.parametrize(("route", "fields"), [
+    ("The microscope", {"na": "1.2", "wavelength": "0.5,0.6", "immersion": "1.5", "sample": "1.4",
+                        "pinhole": "1,0", "depth": "7"}),
+    ("PSFs or an operator in a file",
+     {"psf": "./auto", "offset": "4,6", "binning": "2", **STACK_FIELDS}),
+    ("PSFs in a layer", STACK_FIELDS),
+    ("Beads or stars in a layer", {}),
+    ("A lens", {"f_number": "4", "seidel": "coma=1,field-curvature=-2", "wavelength": "0.7"}),
+    ("A Gaussian", {"fwhm": "2,3"}),
+    ("From the image itself", {"refine": False}),
+])  # fmt: skip
+def test_every_field_gives_the_job_of_the_command_that_is_shown(
+    viewer, widget, run, monkeypatch, route, fields
+):
+    def deblur(job, observer):
+        jobs["deblur"] = job
+        return Tally(written=1)
+
+    def calibrate(job, observer):
+        jobs["calibrate"] = job
+        return [], [job.output]
+
+    jobs = {"calibrate": None}
+    monkeypatch.setattr("pnp_sv.pipeline.runners.deblur.run_deblur", deblur)
+    monkeypatch.setattr("pnp_sv.pipeline.runners.calibrate.run_calibrate", calibrate)
+    viewer.add_image(np.zeros((5, 8, 8)), scale=(2, 0.5, 0.5), axis_labels=tuple("zyx"))
+    widget.form.route.setCurrentText(route)
+    fields = COMMON_FIELDS | fields
+    assert fields.keys() == {name for name, f in widget.form.fields.items() if not f.isHidden()}
+    for name, entry in fields.items():
+        field = widget.form.fields[name]
+        (field.setChecked if isinstance(entry, bool) else field.setText)(entry)
+    for line in widget.command.toPlainText().splitlines():
+        run(*shlex.split(line)[1:])
+    from_form = widget.request().job()
+    assert jobs == {"deblur": from_form.job, "calibrate": from_form.calibration}
 
 
 def test_a_files_channels_optics_and_scale_are_kept(viewer, widget, press, run):
@@ -128,12 +174,12 @@ def test_a_psf_layer_and_the_uncertainty_of_a_colour_picture(viewer, widget, pre
     viewer.add_image(y, name="picture", rgb=True), viewer.add_image(PSF, name="spot")
     widget.form.source.setCurrentText("spot")
     press("restore", "PSFs in a layer", uncertainty=True)
-    spread, result = viewer.layers[2:]
+    deviations, result = viewer.layers[2:]
     expected = ps.DPIR(ps.ShiftVaryingBlur(PSF, (48, 48))).solve(y, uncertainty=True)
     assert result.rgb
-    assert not spread.visible
+    assert not deviations.visible
     np.testing.assert_allclose(result.data, expected.image, atol=0.1)
-    np.testing.assert_allclose(spread.data, expected.uncertainty, rtol=0.02)
+    np.testing.assert_allclose(deviations.data, expected.uncertainty, rtol=0.02)
 
 
 def test_work_runs_in_another_thread_tells_its_progress_and_can_be_cancelled(

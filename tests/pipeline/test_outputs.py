@@ -13,6 +13,7 @@ import pytest
 
 import pnp_sv as ps
 from pnp_sv.pipeline.batch import Batch
+from pnp_sv.pipeline.job import BlurSettings, ImageJob, OutputSettings
 from tests.helpers import blurred, gaussian, photo, star_field
 
 SIMULATE = "simulate", "--psf", "psf.npy"
@@ -118,8 +119,8 @@ def test_a_file_that_appears_during_the_work_is_not_replaced(run, monkeypatch):
         Path("x.tif").write_text("theirs")
         return x
 
-    monkeypatch.setitem(ps.denoisers.registry.TRAINING_FREE, "own", prior)
-    run(*DEBLUR[:3], "--denoiser", "own", "night1/001.tif", "-o", "x.tif", refused="exists")
+    monkeypatch.setitem(ps.denoisers.registry.TRAINING_FREE, "meddling", prior)
+    run(*DEBLUR[:3], "--denoiser", "meddling", "night1/001.tif", "-o", "x.tif", refused="exists")
     assert Path("x.tif").read_text() == "theirs"
 
 
@@ -138,12 +139,23 @@ def test_only_the_same_job_counts_as_done(run):
     assert "1 skipped" in run(*DEBLUR, "night1", "-o", "out").output
 
 
+@pytest.mark.parametrize(
+    "option",
+    ["--dtype uint16", "--uncertainty", "--pixel-size 2", "--boundary zero", "--mask mask.npy"],
+)
+def test_a_setting_from_any_part_of_the_job_makes_it_another(run, option):
+    np.save("mask.npy", np.ones((24, 24)))
+    run(*DEBLUR, "night1", "-o", "out")
+    assert "1 skipped" in run(*DEBLUR, "night1", "-o", "out", "--memory", "1GB").output
+    run(*DEBLUR, "night1", "-o", "out", *option.split(), refused="not from these inputs")
+
+
 def test_a_batch_that_stopped_between_preview_and_result_goes_on(run, monkeypatch):
     def interrupted(*arguments, **options):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(ps, "write_image", interrupted)
+        patch.setattr("pnp_sv.pipeline.runners.image_files.write_image", interrupted)
         assert run(*DEBLUR, "night1", "-o", "out", "--preview", refused=...).exit_code
     assert not list(Path("out").glob("0*"))
     assert "1 written" in run(*DEBLUR, "night1", "-o", "out", "--preview").output
@@ -170,6 +182,7 @@ def test_each_file_of_a_simulation_has_its_own_noise_whatever_else_is_there(run)
 
 def test_the_work_of_planning_grows_as_the_number_of_files(monkeypatch):
     calls = []
+    blur = BlurSettings(psf=Path("psf.npy"))
     equal, stat = Path.__eq__, os.stat
     monkeypatch.setattr(Path, "__eq__", lambda a, b: calls.append(1) or equal(a, b))
     monkeypatch.setattr(os, "stat", lambda *a, **k: calls.append(1) or stat(*a, **k))
@@ -179,7 +192,8 @@ def test_the_work_of_planning_grows_as_the_number_of_files(monkeypatch):
         for file in files:
             file.touch()
         calls.clear()
-        Batch(files, Path("out"), others={"psf": Path("psf.npy")}, settings={})
+        output = OutputSettings(path=Path("out"))
+        Batch(ImageJob(images=tuple(files), output=output, blurs=(blur,)))
         return len(calls)
 
     assert work(800) < 4.2 * work(200)

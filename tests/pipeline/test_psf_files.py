@@ -110,11 +110,13 @@ def test_a_pedestal_comes_off_before_the_psf_is_resampled(tmp_path):
     assert operator(tmp_path / "raised.tif", volume("YX"), psf_background=0).kernels.min() > 1e-5
 
 
-@pytest.mark.parametrize(("own", "step", "who"), [(0.2, None, "psf.ome.tif"), (None, 0.3, "image")])
-def test_a_z_step_that_only_one_of_them_states_is_said(tmp_path, caplog, own, step, who):
-    ps.write_image(tmp_path / "psf.ome.tif", ps.Image(TAILED, "ZYX", Metadata(z_step=own)))
+@pytest.mark.parametrize(
+    ("psf_step", "step", "who"), [(0.2, None, "psf.ome.tif"), (None, 0.3, "image")]
+)
+def test_a_z_step_that_only_one_of_them_states_is_said(tmp_path, caplog, psf_step, step, who):
+    ps.write_image(tmp_path / "psf.ome.tif", ps.Image(TAILED, "ZYX", Metadata(z_step=psf_step)))
     operator(tmp_path / "psf.ome.tif", volume(z_step=step))
-    assert f"{who} states a Z step, of {own or step} µm" in caplog.text
+    assert f"{who} states a Z step, of {psf_step or step} µm" in caplog.text
 
 
 def test_a_psf_from_a_stack_that_ran_the_other_way_is_turned_over(run):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import pnp_sv as ps
-from pnp_sv.pipeline.regions import restored_region
+from pnp_sv.pipeline.regions import restore_region
 
 
 @pytest.mark.parametrize("side", [2, 4, 6])
@@ -15,5 +15,5 @@ def test_a_region_begins_where_a_mosaics_tile_does(side):
         return part
 
     for first in range(16, 40):
-        restored_region(image, physics, (slice(first, first + 8),) * 2, restore)
+        restore_region(image, physics, (slice(first, first + 8),) * 2, restore)
     assert corners == [0] * 24

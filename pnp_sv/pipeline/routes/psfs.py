@@ -1,128 +1,158 @@
 """The blur as an image of one PSF, or of a stack of them."""
 
-import logging
 import math
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from pnp_sv.base.notes import note
 from pnp_sv.io import Image, Metadata
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.checks import format_shape
 from pnp_sv.pipeline import focus
 from pnp_sv.pipeline.channels import channel_count
+from pnp_sv.pipeline.job import BlurSettings
 from pnp_sv.pipeline.psf_stack import PSFStack
-from pnp_sv.pipeline.routes.base import may_be_deep
-from pnp_sv.pipeline.routes.measured import FileRoute, opposite, turned
+from pnp_sv.pipeline.routes.base import may_be_volume
+from pnp_sv.pipeline.routes.file import FileRoute, flipped_positions, known_to_differ
 
-logger = logging.getLogger("pnp_sv")
+# An arbitrary (depth, height, width), in which PSFs are shown if nothing gives their frame.
+_DEFAULT_SHAPE = 64, 512, 512
+# A position more than this fraction of the frame outside it is taken for a mistake. A heuristic.
+_MAX_OVERHANG = 0.25
 
-# The volume in which a 3-D PSF is shown is this deep, and any frame this wide, if nothing says.
-_SOME_FRAME = 64, 512, 512
 
-
-@dataclass(kw_only=True)
 class PSFRoute(FileRoute):
-    """See `OperatorSource` for the settings."""
+    """Builds a `ShiftVaryingBlur` from the PSFs in an image file."""
 
-    positions: Path | None = None
-    grid: Shape | None = None
-    psf_axes: str | None = None
-    normalize: bool = True
-    psf_background: float | None = None
-    centre_psf: bool = False
+    def __init__(self, settings: BlurSettings, path: Path) -> None:
+        super().__init__(settings, path)
+        self.stack = PSFStack.read(path, settings.positions, settings.grid, settings.psf_axes)
 
-    def __post_init__(self) -> None:
-        self.stack = PSFStack.read(self.path, self.positions, self.grid, self.psf_axes)
+    def unbinned_operator(self, image: Image) -> tuple[BlurOperator, Image]:
+        planes = self.settings.planes
+        channels = channel_count(image)
+        stack = self.stack.interpreted(channels, for_volume=may_be_volume(image) or planes)
+        if stack.image.depth and not (planes or image.depth_axis or image.rows == "Z"):
+            raise self._flat_image_error(stack, image)
+        view = self.volume_view(image) if stack.image.depth else image
+        return self._sensor_operator(stack, view, channels), view
 
-    def unbinned(self, image: Image) -> tuple[BlurOperator, Image]:
-        stack = self.stack.interpreted(channel_count(image), may_be_deep(image) or self.planes)
-        if stack.image.depth and not (self.planes or image.depth_axis or image.rows == "Z"):
-            raise self._too_deep(stack, image)
-        view = self.volumes(image) if stack.image.depth else image
-        return self._over(stack, view, channel_count(image)), view
-
-    def standalone(self, shape: Any, guess: bool) -> BlurOperator:
+    def standalone(self, shape: Shape | None, guess: bool) -> BlurOperator:
         if shape is None and not guess:
             raise ValueError(f"{self.path} does not say how large the frame is; give --shape HxW")
-        own = self.stack.image
-        stack = self.stack.interpreted(own.colours, guess and (shape is None or len(shape) == 3))
-        space, places = stack.image.depth + "YX", stack.places
-        usual = _SOME_FRAME[-len(space) :]
-        if places is not None:
-            usual = tuple(int(end) + 1 for end in places.max(0) + places.min(0).clip(0))
-        if guess and shape is not None:
-            shape = (usual[0], *shape)[-len(space) :]
-        channels = max(own.colours, own.size("C")) if stack.image.depth else own.colours
-        shape = usual if shape is None else tuple(shape)
-        blank = np.broadcast_to(0, (channels, *shape))
-        axes = "C" + "ZYX"[-len(shape) :]
-        image = Image(blank, axes, Metadata(z_step=own.metadata.z_step), depth=axes[1:-2])
-        if len(shape) != len(space):
-            raise self._too_deep(stack, image)
-        return self.binned(self._over(stack, image, channels), shape)
+        file = self.stack.image
+        for_volume = guess and (shape is None or len(shape) == 3)
+        stack = self.stack.interpreted(file.colours, for_volume=for_volume)
+        ndim = 3 if stack.image.depth else 2
 
-    def note_planes(self, image: Image) -> None:
-        several = len(self.stack.image.planes) > 3 or self.stack.may_be_mislabelled
-        if image.depth_axis and several and not self.stack.count:
-            message = "took %s as 2-D PSFs, and the image plane by plane; if it is 3-D, give %s"
-            logger.warning(message, self.path, "--psf-axes, such as ZYX")
-        else:
-            super().note_planes(image)
+        guessed = _DEFAULT_SHAPE[-ndim:]
+        if stack.positions is not None:
+            # The frame reaches as far beyond the last position as the first lies from its start.
+            last_pixel = stack.positions.max(0) + stack.positions.min(0).clip(0)
+            guessed = tuple(int(index) + 1 for index in last_pixel)
+        if shape is None:
+            shape = guessed
+        elif guess:
+            shape = (guessed[0], *shape)[-ndim:]  # This adds or drops a depth, to suit the PSFs.
+        shape = tuple(shape)
 
-    def _too_deep(self, stack: PSFStack, image: Image) -> ValueError:
-        if stack.count:
-            return self.not_a_volume(image)
-        side = math.isqrt(count := stack.image.size("Z"))
-        example = f"{side}x{side}" if side**2 == count else "RxC"
-        way = f"--grid {example} or --positions for PSFs from across the field"
-        return self.not_a_volume(image, f"declares {count} planes along Z", way)
-
-    def _over(self, stack: PSFStack, image: Image, channels: int) -> BlurOperator:
-        """The operator of the sensor's pixels under the image."""
-        shape, axes = self.sensor(image.shape), len(image.shape)
-        psfs = stack.for_image(image, channels, self.binning, self.psf_background)
-        nodes = psfs.reshape(-1, *psfs.shape[-axes - 1 :])
-        places = None if stack.places is None else self._placed(stack, stack.places, image)
-        if self.offset and places is None and max(psfs.shape[:axes][-len(self.offset) :]) > 1:
-            raise ValueError("a crop needs a saved operator or PSF positions on the sensor")
-        voxel = self.voxel(image, stack.image.voxel_size) if image.depth else None
-        if self.centre_psf:
-            nodes = focus.centred(nodes)
-            psfs = nodes.reshape(*psfs.shape[:-axes], *nodes.shape[2:])
-        physics = ShiftVaryingBlur(
-            psfs, shape, positions=places, normalize=self.normalize, voxel_size=voxel, pedestal=0
+        channels = max(file.colours, file.size("C")) if stack.image.depth else file.colours
+        depth_axis = "Z" if len(shape) == 3 else ""
+        blank = Image(
+            np.broadcast_to(0, (channels, *shape)),
+            f"C{depth_axis}YX",
+            Metadata(z_step=file.metadata.z_step),
+            depth=depth_axis,
         )
-        if image.depth and not self.planes and focus.core(nodes).any(1).all():
-            logger.warning(
-                "the PSF's core lies %d planes, %d rows and %d columns off its centre, which "
-                "shifts the result; --centre-psf moves it there",
-                *focus.off_centre(nodes),
+        if len(shape) != ndim:
+            raise self._flat_image_error(stack, blank)
+        return self.binned_operator(self._sensor_operator(stack, blank, channels), shape)
+
+    def note_plane_by_plane(self, image: Image) -> None:
+        # Up to three planes may be the colours of one 2-D PSF.
+        could_be_3d = len(self.stack.image.planes) > 3 or self.stack.colours_may_be_planes
+        if image.depth_axis and could_be_3d and not self.stack.expected_count:
+            note(
+                f"took {self.path} as 2-D PSFs, and the image plane by plane; if it is 3-D, give "
+                "--psf-axes, such as ZYX"
             )
+        else:
+            super().note_plane_by_plane(image)
+
+    def _flat_image_error(self, stack: PSFStack, image: Image) -> ValueError:
+        """The error for 3-D PSFs and an image without depth. They may be mislabelled 2-D PSFs."""
+        if stack.expected_count:
+            return self.no_depth_error(image)
+        count = stack.image.size("Z")
+        side = math.isqrt(count)
+        example = f"{side}x{side}" if side**2 == count else "RxC"
+        remedy = f"--grid {example} or --positions for PSFs from across the field"
+        return self.no_depth_error(image, f"declares {count} planes along Z", remedy)
+
+    def _sensor_operator(self, stack: PSFStack, image: Image, channels: int) -> BlurOperator:
+        """The operator of the sensor's unbinned pixels under the image."""
+        settings = self.settings
+        ndim = len(image.shape)
+        psfs = stack.for_image(image, channels, settings.binning, settings.psf_background)
+        positions = None
+        if stack.positions is not None:
+            positions = self._positions_in_image(stack, stack.positions, image)
+        elif settings.offset:
+            grid = psfs.shape[:ndim]
+            if max(grid[-len(settings.offset) :]) > 1:
+                raise ValueError("a crop needs a saved operator or PSF positions on the sensor")
+
+        listed = psfs.reshape(-1, *psfs.shape[-ndim - 1 :])  # This is (n, C, *psf_shape).
+        if settings.centre_psf:
+            listed = focus.centre_psfs(listed)
+            psfs = listed.reshape(*psfs.shape[:-ndim], *listed.shape[2:])
+        voxel_size = None
+        if image.depth:
+            voxel_size = self.unbinned_voxel_size(image, stack.image.voxel_size)
+        physics = ShiftVaryingBlur(
+            psfs,
+            self.unbinned_shape(image.shape),
+            positions=positions,
+            normalize=settings.normalize,
+            voxel_size=voxel_size,
+            pedestal=0,
+        )
         if not image.depth:
             return physics
-        stated = stack.image.metadata
-        return self.along_depth(physics, image, stated.z_step, stated.z_direction)
 
-    def _placed(self, stack: PSFStack, places: np.ndarray, image: Image) -> np.ndarray:
-        """The stack's ``places``, counted from the image's first pixel."""
-        shape = self.sensor(image.shape)
-        if not stack.table and opposite(stack.image.metadata.row_order, image):
-            if self.offset:
+        if not settings.planes and focus.core_misses_centre(listed):
+            planes, rows, columns = focus.core_shift(listed)
+            note(
+                f"the PSF's core lies {planes} planes, {rows} rows and {columns} columns off its "
+                "centre, which shifts the result; --centre-psf moves it there"
+            )
+        stated = stack.image.metadata
+        return self.aligned_in_depth(physics, image, stated.z_step, stated.z_direction)
+
+    def _positions_in_image(
+        self, stack: PSFStack, positions: np.ndarray, image: Image
+    ) -> np.ndarray:
+        """The stack's ``positions`` on the sensor, counted from the image's first pixel."""
+        shape = self.unbinned_shape(image.shape)
+        # A table follows the image's rows, but positions from a header follow those of their file.
+        orders = stack.image.metadata.row_order, image.metadata.row_order
+        if not stack.table and known_to_differ(*orders):
+            if self.settings.offset:
                 raise ValueError(
                     f"the rows of {self.path} run the other way; a crop needs --positions"
                 )
-            places = turned(places, shape)
-        if self.offset:
-            return places - self.corner(len(shape))
-        # Only across the field: a stack may well be shallower than the depths that were measured.
-        if len(places) > 1 and (abs(places[:, -2:] / shape[-2:] - 0.5) > 0.75).any():
+            positions = flipped_positions(positions, shape)
+        if self.settings.offset:
+            return positions - self.crop_corner(len(shape))
+        # Depths are not checked, since a stack may well be shallower than the one calibrated.
+        from_middle = abs(positions[:, -2:] / shape[-2:] - 0.5)
+        if len(positions) > 1 and (from_middle > 0.5 + _MAX_OVERHANG).any():
+            y, x = positions[:, -2:].max(0)
             raise ValueError(
-                f"{stack.table or self.path} reaches x = {places[:, -1].max():g}, y = "
-                f"{places[:, -2].max():g}, far outside the {format_shape(image.shape[-2:])} image; "
-                "give positions in its pixels, or --offset for a crop of the sensor, or --binning"
+                f"{stack.table or self.path} reaches x = {x:g}, y = {y:g}, far outside the "
+                f"{format_shape(image.shape[-2:])} image; give positions in its pixels, or "
+                "--offset for a crop of the sensor, or --binning"
             )
-        return places
+        return positions
