@@ -1,1 +1,1 @@
-"""Plots, tables and pages."""
+"""Summaries, figures, tables and HTML pages that show a person what was found or done."""

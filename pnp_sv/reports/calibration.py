@@ -1,21 +1,37 @@
-"""A picture and a few lines that say how far to trust a bead calibration."""
+"""A summary and a figure that say how far to trust a calibration from beads or stars."""
+
+from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pnp_sv.calibration.lens_fit import FITTED
 from pnp_sv.calibration.points.channel import ChannelFit
 from pnp_sv.calibration.points.fit import Calibration
 from pnp_sv.calibration.points.sources import Verdict
-from pnp_sv.calibration.stamps import fwhm, reboxed
+from pnp_sv.calibration.stamps import reboxed
 from pnp_sv.evaluation.metrics import spot_shapes
 from pnp_sv.physics import ShiftVaryingBlur
 from pnp_sv.physics.checks import format_shape
-from pnp_sv.reports.figures import draw_field, draw_psfs, label, mosaic, panels
+from pnp_sv.reports.figures import (
+    frame_extent,
+    label_panel,
+    legend_below,
+    montage,
+    panel_grid,
+    shade_extrapolated,
+)
+from pnp_sv.reports.psfs import draw_field, draw_psfs
+from pnp_sv.reports.wording import (
+    axial_and_lateral_fwhm,
+    describe_aberrations,
+    describe_model_error,
+    describe_psf_sizes,
+    length_unit,
+)
 
-# One for each Verdict.
-_COLOURS = (
+# A source is marked in the colour of its verdict. They are in the order of that enumeration.
+_VERDICT_COLOURS = (
     "lime",
     "red",
     "orange",
@@ -26,161 +42,170 @@ _COLOURS = (
     "brown",
     "silver",
 )
-_CHANGES = {"depth": "with depth", "field": "across the field"}
+_VARIATION_PHRASES = {"depth": "with depth", "field": "across the field"}
+# The maps of width and ellipticity sample the field on this grid.
+_MAP_SHAPE = 17, 17
+_EXAMPLES_SHAPE = 2, 6
 
 
 def summary(calibration: Calibration) -> list[str]:
-    lines, physics = [], calibration.physics
+    """Return lines on each channel's sources, PSFs and residual, and on the operator's error."""
+    physics = calibration.physics
+    lines = []
     for index, channel in enumerate(calibration.channels):
-        found = channel.summary
-        counts = [f"{found['sources'][v]} {v}" for v in Verdict if v in found["sources"]]
-        own = ["sources: " + ", ".join(counts), f"PSFs: {psf_sizes(physics, index)}"]
-        if "varies" in found:
-            changes = " and ".join(_CHANGES[name] for name in found["varies"])
-            nodes = f"{format_shape(channel.nodes)} nodes"
-            own.append(
-                f"the PSF changes {changes}: {nodes}" if changes else "one PSF fits all the beads"
-            )
-        if found.get("shift") is not None:
-            own.append(f"shift: up to {found['shift']:.2f} pixels from the channels' common centre")
-        elif "shift" in found:
-            own.append("shift: not measured, since no other channel shows the same sources")
-        if found["model"] == "seidel":
-            own.append("waves: " + ", ".join(f"{name} {found[name]:.2f}" for name in FITTED))
-            own.append("optical centre: row {:.1f}, col {:.1f}".format(*found["centre"]))
-            own.append(f"residual: {found['residual']:.1%} of a source, noise included")
-        else:
-            own.append(f"model: {found['rank']} eigen-PSFs; {found['uncovered']:.0%} extrapolated")
-            own.append(f"held-out residual: {found['residual']:.1%} of a source, noise included")
-        lines += [f"channel {index} {line}" if physics.channels > 1 else line for line in own]
-    return [*lines, f"operator error: {physics.error:.2%} of an image's range"]
+        prefix = f"channel {index} " if physics.channels > 1 else ""
+        lines += [prefix + line for line in _channel_summary(physics, channel, index)]
+    return [*lines, describe_model_error(physics)]
 
 
-def psf_sizes(physics: ShiftVaryingBlur, channel: int) -> str:
-    kernels = physics.kernels[:, channel].numpy()
-    if len(physics.shape) == 2:
-        return f"{kernels.shape[1]} pixels across, FWHM {_span(spot_shapes(kernels)[0], 1)}"
-    axial, lateral = _widths(kernels, physics)
-    return (
-        f"{format_shape(physics.psf_shape)} voxels, FWHM {_span(lateral, 2)} across and {_span(axial, 2)} "
-        f"along Z, in {_unit(physics)}"
-    )
-
-
-def _span(values: np.ndarray, digits: int) -> str:
-    return " to ".join(dict.fromkeys(f"{v:.{digits}f}" for v in (values.min(), values.max())))
-
-
-def _widths(psfs: np.ndarray, physics: ShiftVaryingBlur) -> tuple[np.ndarray, np.ndarray]:
-    """Each 3-D PSF's FWHM along Z, and the geometric mean of those across."""
-    widths = np.array([fwhm(psf) for psf in psfs]) * (physics.voxel_size or 1)
-    return widths[:, 0], np.sqrt(widths[:, 1:].prod(1))
-
-
-def _unit(physics: ShiftVaryingBlur) -> str:
-    return "µm" if physics.voxel_size else "voxels"
+def _channel_summary(physics: ShiftVaryingBlur, channel: ChannelFit, index: int) -> Iterator[str]:
+    report = channel.summary
+    counts = report["sources"]
+    yield "sources: " + ", ".join(f"{counts[name]} {name}" for name in Verdict if name in counts)
+    yield f"PSFs: {describe_psf_sizes(physics, index)}"
+    if report.get("varies"):
+        variations = " and ".join(_VARIATION_PHRASES[name] for name in report["varies"])
+        yield f"the PSF changes {variations}: {format_shape(channel.nodes)} nodes"
+    elif "varies" in report:
+        yield "one PSF fits all the beads"
+    if report.get("shift") is not None:
+        yield f"shift: up to {report['shift']:.2f} pixels from the channels' common centre"
+    elif "shift" in report:
+        yield "shift: not measured, since no other channel shows the same sources"
+    if report["model"] == "seidel":
+        yield describe_aberrations(report)
+        yield "optical centre: row {:.1f}, col {:.1f}".format(*report["centre"])
+        yield f"residual: {report['residual']:.1%} of a source, noise included"
+    else:
+        yield f"model: {report['rank']} eigen-PSFs; {report['uncovered']:.0%} extrapolated"
+        yield f"held-out residual: {report['residual']:.1%} of a source, noise included"
 
 
 def figure(calibration: Calibration) -> Figure:
-    """For each channel: the sources, the PSF field, examples, maps of width, and the residual."""
+    """Show each channel's sources, fitted PSFs, examples, widths and residuals, in two rows."""
     physics = calibration.physics
-    volume = len(physics.shape) == 3
-    result, axes = panels(2 * physics.channels, 3 + volume, 5)
+    is_volume = len(physics.shape) == 3
+    canvas, panels = panel_grid(2 * physics.channels, 4 if is_volume else 3, 5)
     for index, channel in enumerate(calibration.channels):
-        sources, *others, coverage = axes[2 * index : 2 * index + 2].flat
-        _draw_sources(sources, channel, channel.picture.max(0) if volume else channel.picture, -2)
-        sources.legend(
-            ncols=3, fontsize=8, frameon=False, loc="upper center", bbox_to_anchor=(0.5, 0)
-        )
-        label(sources, "Sources" + f", channel {index}" * (physics.channels > 1))
-        (_draw_volume if volume else _draw_plane)(result, others, physics, channel, index)
+        sources_panel, *psf_panels, residual_panel = panels[2 * index : 2 * index + 2].flat
 
-        share = 100 * channel.residuals
-        coverage.imshow(channel.uncovered, "Reds", vmin=0, vmax=4, extent=_extent(physics))
-        result.colorbar(coverage.scatter(*channel.stamps.places.T[:-3:-1], 25, share), shrink=0.7)
-        label(coverage, "Residual, %. Red: far from any source")
-    return result
+        top_view = channel.picture.max(0) if is_volume else channel.picture
+        _draw_sources(sources_panel, channel, top_view, vertical_axis=-2)
+        legend_below(sources_panel)
+        title = f"Sources, channel {index}" if physics.channels > 1 else "Sources"
+        label_panel(sources_panel, title)
+
+        if is_volume:
+            _draw_volume_psfs(psf_panels[:4], physics, channel, index)
+            _draw_axial_widths(canvas, psf_panels[4:], physics, channel)
+        else:
+            _draw_plane_psfs(canvas, psf_panels, physics, channel, index)
+
+        shade_extrapolated(residual_panel, channel.uncovered, physics.shape)
+        rows, cols = channel.stamps.places.T[-2:]
+        dots = residual_panel.scatter(cols, rows, s=25, c=100 * channel.residuals)
+        canvas.colorbar(dots, shrink=0.7)
+        label_panel(residual_panel, "Residual, %. Red: far from any source")
+    return canvas
 
 
-def _extent(physics: ShiftVaryingBlur) -> tuple[float, float, float, float]:
-    return -0.5, physics.shape[-1] - 0.5, physics.shape[-2] - 0.5, -0.5
-
-
-def _draw_sources(panel: Axes, channel: ChannelFit, picture: np.ndarray, down: int) -> None:
-    """The sources on a ``picture`` whose rows run along their axis ``down``."""
-    panel.imshow(np.sqrt(picture.clip(0, np.quantile(picture, 0.999))), "gray")
-    size = min(70, 1.5e4 / len(channel.sources))
-    for order, (verdict, colour) in enumerate(zip(Verdict, _COLOURS, strict=True)):
-        if places := [s.place[[-1, down]] for s in channel.sources if s.verdict == verdict]:
-            (x, y), name = np.transpose(places), f"{len(places)} {verdict}"
+def _draw_sources(panel: Axes, channel: ChannelFit, image: np.ndarray, vertical_axis: int) -> None:
+    """Circle the sources on a 2-D ``image``, whose rows run along ``vertical_axis`` of the data."""
+    panel.imshow(np.sqrt(image.clip(0, np.quantile(image, 0.999))), "gray")
+    marker_area = min(70, 1.5e4 / len(channel.sources))  # Circles shrink in a crowded field.
+    for order, (verdict, colour) in enumerate(zip(Verdict, _VERDICT_COLOURS, strict=True)):
+        positions = np.array([one.place for one in channel.sources if one.verdict == verdict])
+        if len(positions):
             panel.scatter(
-                x, y, size, "none", edgecolors=colour, linewidths=0.7, label=name, zorder=20 - order
+                positions[:, -1],
+                positions[:, vertical_axis],
+                s=marker_area,
+                c="none",
+                edgecolors=colour,
+                linewidths=0.7,
+                label=f"{len(positions)} {verdict}",
+                zorder=20 - order,
             )
-    panel.set(xlim=(-0.5, picture.shape[1] - 0.5), ylim=(picture.shape[0] - 0.5, -0.5))
+    extent = frame_extent(image.shape)
+    panel.set(xlim=extent[:2], ylim=extent[2:])
 
 
-def _draw_plane(
-    result: Figure, axes: list[Axes], physics: ShiftVaryingBlur, channel: ChannelFit, index: int
+def _draw_plane_psfs(
+    canvas: Figure, panels: list[Axes], physics: ShiftVaryingBlur, channel: ChannelFit, index: int
 ) -> None:
-    field, examples, *maps = axes
-    draw_field(field, physics, "Fitted PSFs", channel=index)
-    draw_psfs(examples, _examples(channel), "Measured, and under each its model")
-    shapes = spot_shapes(physics.psf_grid((17, 17))[:, :, index].flatten(0, 1).numpy())
-    for panel, values, title in zip(maps, shapes, ("FWHM, pixels", "Ellipticity"), strict=True):
-        shown = panel.imshow(
-            values.reshape(17, 17), extent=_extent(physics), interpolation="bilinear"
-        )
-        result.colorbar(shown, shrink=0.7)
-        label(panel, title)
+    field_panel, examples_panel, *map_panels = panels
+    draw_field(field_panel, physics, "Fitted PSFs", channel=index)
+    draw_psfs(examples_panel, _examples(channel), "Measured, and under each its model")
+    psfs = physics.psf_grid(_MAP_SHAPE)[:, :, index].flatten(0, 1).numpy()
+    titles = "FWHM, pixels", "Ellipticity"
+    extent = frame_extent(physics.shape)
+    for panel, values, title in zip(map_panels, spot_shapes(psfs), titles, strict=True):
+        heat_map = panel.imshow(values.reshape(_MAP_SHAPE), extent=extent, interpolation="bilinear")
+        canvas.colorbar(heat_map, shrink=0.7)
+        label_panel(panel, title)
 
 
-def _draw_volume(
-    result: Figure, axes: list[Axes], physics: ShiftVaryingBlur, channel: ChannelFit, index: int
+def _draw_volume_psfs(
+    panels: list[Axes], physics: ShiftVaryingBlur, channel: ChannelFit, index: int
 ) -> None:
-    """Views from the side are drawn in their true proportions, where the voxel size is known."""
-    side, whole, examples, field, in_depth, across = axes
-    (dz, dy, dx), places = physics.voxel_size or (1, 1, 1), channel.stamps.places
-    _draw_sources(side, channel, channel.picture.max(1), 0)
-    side.set_aspect("auto")
-    label(side, "Sources, XZ, stretched")
+    """Draw side views of the sources and the PSFs. The PSFs get their true proportions."""
+    sources_panel, sections_panel, examples_panel, field_panel = panels
+    dz, _, dx = physics.voxel_size or (1, 1, 1)
+    _draw_sources(sources_panel, channel, channel.picture.max(1), vertical_axis=0)
+    sources_panel.set_aspect("auto")
+    label_panel(sources_panel, "Sources, XZ, stretched")
 
-    psf = physics.psfs_at(np.median(places, 0, keepdims=True))[0, index].numpy()
-    cuts = np.stack([psf[:, psf.shape[1] // 2], psf[:, :, psf.shape[2] // 2]])
-    decades = np.log10(mosaic(cuts[None]).clip(1e-4))
-    whole.imshow(decades, "magma", vmin=-4, vmax=0, aspect=dz / dx)
-    label(whole, "The PSF, XZ and YZ, over four decades")
-    draw_psfs(examples, _examples(channel).max(3), "Measured cores, XZ, each over its model")
+    median_position = np.median(channel.stamps.places, 0, keepdims=True)
+    psf = physics.psfs_at(median_position)[0, index].numpy()
+    sections = np.stack([psf[:, psf.shape[1] // 2], psf[:, :, psf.shape[2] // 2]])
+    decades = np.log10(montage(sections[None]).clip(1e-4))
+    sections_panel.imshow(decades, "magma", vmin=-4, vmax=0, aspect=dz / dx)
+    label_panel(sections_panel, "The PSF, XZ and YZ, over four decades")
+    draw_psfs(examples_panel, _examples(channel).max(3), "Measured cores, XZ, each over its model")
 
-    # The field's diagonal from left to right, and depth from top to bottom.
-    depths, steps = (np.linspace(0, 1, 3 if count > 1 else 1) for count in channel.nodes[:2])
-    ends = physics.positions.min(0), physics.positions.max(0)
-    points = ends[0] + (ends[1] - ends[0]) * np.array([(z, s, s) for z in depths for s in steps])
-    cores = reboxed(physics.psfs_at(points)[:, index].numpy(), channel.stamps.images.shape[1:])
-    tiles = cores.max(2).reshape(len(depths), len(steps), cores.shape[1], -1)
-    draw_psfs(field, tiles, "Fitted cores, XZ, by depth and along the diagonal")
-    for panel in examples, field:
+    # Depth runs from top to bottom, and the field's diagonal from left to right.
+    depths, diagonal = (np.linspace(0, 1, 3 if count > 1 else 1) for count in channel.nodes[:2])
+    fractions = np.array([(z, along, along) for z in depths for along in diagonal])
+    first_node, last_node = physics.positions.min(0), physics.positions.max(0)
+    psfs = physics.psfs_at(first_node + (last_node - first_node) * fractions)[:, index].numpy()
+    cores = reboxed(psfs, channel.stamps.images.shape[1:])
+    side_views = cores.max(2).reshape(len(depths), len(diagonal), cores.shape[1], -1)
+    draw_psfs(field_panel, side_views, "Fitted cores, XZ, by depth and along the diagonal")
+    for panel in examples_panel, field_panel:
         panel.set_aspect(dz / dx)
 
-    measured, modelled = (_widths(a, physics)[0] for a in (channel.stamps.images, channel.modelled))
-    in_depth.plot(places[:, 0], measured, "o", label="measured")
-    in_depth.plot(places[:, 0], modelled, "+", label="modelled")
-    in_depth.set(
-        title=f"The beads' FWHM along Z, {_unit(physics)}",
+
+def _draw_axial_widths(
+    canvas: Figure, panels: list[Axes], physics: ShiftVaryingBlur, channel: ChannelFit
+) -> None:
+    """Plot the beads' FWHM along Z, against their depth and across the field."""
+    depth_panel, field_panel = panels
+    planes, rows, cols = channel.stamps.places.T
+    measured_fwhm, _ = axial_and_lateral_fwhm(channel.stamps.images, physics)
+    model_fwhm, _ = axial_and_lateral_fwhm(channel.modelled, physics)
+    depth_panel.plot(planes, measured_fwhm, "o", label="measured")
+    depth_panel.plot(planes, model_fwhm, "+", label="modelled")
+    depth_panel.set(
+        title=f"The beads' FWHM along Z, {length_unit(physics)}",
         xlabel="plane",
-        ylim=(0, 1.2 * measured.max()),
+        ylim=(0, 1.2 * measured_fwhm.max()),
         xlim=(0, physics.shape[0] - 1),
     )
-    in_depth.legend(frameon=False)
-    result.colorbar(across.scatter(places[:, 2], places[:, 1], 40, measured), shrink=0.7)
-    across.set(xlim=_extent(physics)[:2], ylim=_extent(physics)[2:], aspect=dy / dx)
-    label(across, "The same, across the field")
+    depth_panel.legend(frameon=False)
+
+    _, dy, dx = physics.voxel_size or (1, 1, 1)
+    extent = frame_extent(physics.shape)
+    canvas.colorbar(field_panel.scatter(cols, rows, s=40, c=measured_fwhm), shrink=0.7)
+    field_panel.set(xlim=extent[:2], ylim=extent[2:], aspect=dy / dx)
+    label_panel(field_panel, "The same, across the field")
 
 
 def _examples(channel: ChannelFit) -> np.ndarray:
-    """Two rows of six sources, from the centre outward, each over its model."""
-    radius = np.linalg.norm(
-        (channel.stamps.places - np.array(channel.picture.shape) / 2)[:, -2:], axis=1
-    )
-    chosen = radius.argsort()[np.linspace(0, len(radius) - 1, 12).astype(int)].reshape(2, 6)
-    both = channel.stamps.images, channel.modelled
-    return np.stack([images[row] for row in chosen for images in both])
+    """Return a grid of sources from the centre outward, with a row of models under each row."""
+    offsets = channel.stamps.places - np.array(channel.picture.shape) / 2
+    by_radius = np.linalg.norm(offsets[:, -2:], axis=1).argsort()
+    evenly_spaced = np.linspace(0, len(by_radius) - 1, np.prod(_EXAMPLES_SHAPE)).astype(int)
+    rows = []
+    for sources in by_radius[evenly_spaced].reshape(_EXAMPLES_SHAPE):
+        rows += [channel.stamps.images[sources], channel.modelled[sources]]
+    return np.stack(rows)

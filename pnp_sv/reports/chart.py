@@ -1,4 +1,4 @@
-"""A picture and a few lines that say what a chart showed of a lens, and how far to trust it."""
+"""A summary and a figure that say what a chart showed of a lens, and how far to trust it."""
 
 import textwrap
 
@@ -10,109 +10,139 @@ from matplotlib.figure import Figure
 from pnp_sv.calibration.chart.edges import Verdict
 from pnp_sv.calibration.chart.fit import ChartCalibration
 from pnp_sv.physics.nodes import corner_to_corner
-from pnp_sv.reports.figures import draw_field, label, panels
+from pnp_sv.reports.figures import (
+    frame_extent,
+    label_panel,
+    legend_below,
+    panel_grid,
+    shade_extrapolated,
+)
+from pnp_sv.reports.psfs import draw_field
+from pnp_sv.reports.wording import describe_model_error
 
-# One for each Verdict of an edge.
-_COLOURS = ("lime", "deepskyblue", "yellow", "orange", "magenta", "tan", "red")
+# An edge is drawn in the colour of its verdict. They are in the order of that enumeration.
+_VERDICT_COLOURS = ("lime", "deepskyblue", "yellow", "orange", "magenta", "tan", "red")
+# The MTF is sampled up to the Nyquist frequency, in cycles per pixel.
 _FREQUENCIES = np.linspace(0, 0.5, 101)
-_HEIGHTS = (0.0, 0.4, 0.65, 0.85)  # As shares of the way from the frame's centre to its corners.
-_MAP = (17, 17)
+# A field height is a fraction of the way from the frame's centre to its corners.
+_FIELD_HEIGHTS = (0.0, 0.4, 0.65, 0.85)
+# The map of MTF50 samples the field on this grid.
+_MAP_SHAPE = 17, 17
 
 
 def summary(calibration: ChartCalibration) -> list[str]:
-    physics, found = calibration.physics, calibration.physics.report["chart"]
-    counts = [f"{found['edges'][v]} {v}" for v in Verdict if v in found["edges"]]
+    """Return lines on the edges that were used, each channel's MTF50, and the residual."""
+    physics = calibration.physics
+    report = physics.report["chart"]
+    counts = report["edges"]
     lines = [
-        "edges: " + ", ".join(counts),
-        f"PSFs: {physics.psf_shape[0]} pixels across; {found['uncovered']:.0%} extrapolated",
+        "edges: " + ", ".join(f"{counts[name]} {name}" for name in Verdict if name in counts),
+        f"PSFs: {physics.psf_shape[0]} pixels across; {report['uncovered']:.0%} extrapolated",
     ]
-    if found["overexposed"] >= 0.005:
-        lines.append(f"overexposed: {found['overexposed']:.0%} of the chart")
-    halves = {height: _mtf50(curves) for height, curves in _curves(calibration).items()}
+    if report["overexposed"] >= 0.005:  # Less would be printed as 0%.
+        lines.append(f"overexposed: {report['overexposed']:.0%} of the chart")
+    mtf50_by_height = {height: _mtf50(mtf) for height, mtf in _mtf_by_height(calibration).items()}
     for index in range(physics.channels):
-        parts = ["{:.3f}/{:.3f} at {:.0%}".format(*own[index], h) for h, own in halves.items()]
-        name = f"channel {index} " * (physics.channels > 1)
-        lines.append(f"{name}MTF50, radial/tangential, by field height: {', '.join(parts)}")
+        prefix = f"channel {index} " if physics.channels > 1 else ""
+        values = ", ".join(
+            "{:.3f}/{:.3f} at {:.0%}".format(*mtf50[index], height)
+            for height, mtf50 in mtf50_by_height.items()
+        )
+        lines.append(f"{prefix}MTF50, radial/tangential, by field height: {values}")
     return [
         *lines,
-        f"residual: {found['residual']:.2%} of the contrast; {found['misfit']:.2%} without noise",
-        f"operator error: {physics.error:.2%} of an image's range",
+        f"residual: {report['residual']:.2%} of the contrast; {report['misfit']:.2%} without noise",
+        describe_model_error(physics),
     ]
 
 
 def figure(calibration: ChartCalibration) -> Figure:
-    """The edges and their residuals, and for each channel its PSFs, MTF curves and MTF50."""
+    """Show the edges, their residuals and the summary, over each channel's PSFs and MTF."""
     physics = calibration.physics
-    result, axes = panels(1 + physics.channels, 3, 5)
-    extent = -0.5, physics.shape[1] - 0.5, physics.shape[0] - 0.5, -0.5
-    _draw_edges(result, axes[0], calibration, extent)
-    curves = _curves(calibration)
-    halves = _mtf50(calibration.mtf(corner_to_corner(_MAP, physics.shape), _FREQUENCIES)).mean(2)
-    for index, (field, plot, chart) in enumerate(axes[1:]):
-        name = f", channel {index}" * (physics.channels > 1)
-        draw_field(field, physics, "Fitted PSFs" + name, channel=index)
-        for k, (height, own) in enumerate(curves.items()):
-            plot.plot(_FREQUENCIES, own[index, 0], f"C{k}-", label=f"{height:.0%}")
-            plot.plot(_FREQUENCIES, own[index, 1], f"C{k}--")
-        plot.set(xlim=(0, 0.5), ylim=(0, 1), xlabel="cycles a pixel")
-        plot.set_title("MTF of radial lines, and dashed of tangential ones", fontsize=11)
-        plot.legend(title="field height", frameon=False)
-        plot.grid(alpha=0.3)
-        shown = chart.imshow(
-            halves[:, index].reshape(_MAP), extent=extent, interpolation="bilinear"
-        )
-        result.colorbar(shown, shrink=0.7)
-        label(chart, "MTF50, cycles a pixel")
-    return result
+    canvas, panels = panel_grid(1 + physics.channels, 3, 5)
+    edges_panel, residual_panel, text_panel = panels[0]
+    _draw_edges(edges_panel, calibration)
+    _draw_residuals(canvas, residual_panel, calibration)
+    text = "\n\n".join(textwrap.fill(line, 58) for line in summary(calibration))
+    text_panel.text(0, 0.5, text, va="center", fontsize=10)
+    text_panel.set_axis_off()
+
+    mtf_by_height = _mtf_by_height(calibration)
+    map_positions = corner_to_corner(_MAP_SHAPE, physics.shape)
+    # The map shows the mean of the radial and the tangential value.
+    mtf50 = _mtf50(calibration.mtf(map_positions, _FREQUENCIES)).mean(2)
+    extent = frame_extent(physics.shape)
+    for index, (field_panel, mtf_panel, map_panel) in enumerate(panels[1:]):
+        title = f"Fitted PSFs, channel {index}" if physics.channels > 1 else "Fitted PSFs"
+        draw_field(field_panel, physics, title, channel=index)
+        _draw_mtf(mtf_panel, mtf_by_height, index)
+        values = mtf50[:, index].reshape(_MAP_SHAPE)
+        heat_map = map_panel.imshow(values, extent=extent, interpolation="bilinear")
+        canvas.colorbar(heat_map, shrink=0.7)
+        label_panel(map_panel, "MTF50, cycles a pixel")
+    return canvas
 
 
-def _draw_edges(
-    result: Figure,
-    axes: list[Axes],
-    calibration: ChartCalibration,
-    extent: tuple[float, float, float, float],
-) -> None:
-    """The first picture with its edges, the residuals of all the pictures, and the summary."""
-    (found, residuals, text), first = axes, calibration.pictures[0]
-    found.imshow(first.preview, "gray", extent=extent)
-    for verdict, colour in zip(Verdict, _COLOURS, strict=False):
-        if len(edges := first.edges[first.verdicts == verdict, :, ::-1]):
-            name = f"{len(edges)} {verdict}"
-            found.add_collection(LineCollection(list(edges), colors=colour, lw=1, label=name))
-    found.legend(ncols=3, fontsize=8, frameon=False, loc="upper center", bbox_to_anchor=(0.5, 0))
-    label(found, "Edges" + " of the first picture" * (len(calibration.pictures) > 1))
-
-    residuals.imshow(calibration.uncovered, "Reds", vmin=0, vmax=4, extent=extent)
-    edges = np.concatenate([picture.edges for picture in calibration.pictures])
-    shares = np.concatenate([picture.residuals for picture in calibration.pictures])
-    lines = LineCollection(list(edges[..., ::-1]), array=100 * shares, lw=2)
-    result.colorbar(residuals.add_collection(lines), shrink=0.7)
-    label(residuals, "Residual, % of the contrast. Red: far from any edge")
-    for panel in found, residuals:
-        panel.set(xlim=extent[:2], ylim=extent[2:])
-
-    words = "\n\n".join(textwrap.fill(line, 58) for line in summary(calibration))
-    text.text(0, 0.5, words, va="center", fontsize=10)
-    text.set_axis_off()
+def _draw_edges(panel: Axes, calibration: ChartCalibration) -> None:
+    """Draw the first picture, with each edge in the colour of its verdict."""
+    first = calibration.pictures[0]
+    extent = frame_extent(calibration.physics.shape)
+    panel.imshow(first.preview, "gray", extent=extent)
+    for verdict, colour in zip(Verdict, _VERDICT_COLOURS, strict=False):
+        ends = first.edges[first.verdicts == verdict, :, ::-1]  # Matplotlib takes (x, y).
+        if len(ends):
+            name = f"{len(ends)} {verdict}"
+            panel.add_collection(LineCollection(list(ends), colors=colour, lw=1, label=name))
+    legend_below(panel)
+    label_panel(panel, "Edges of the first picture" if len(calibration.pictures) > 1 else "Edges")
+    panel.set(xlim=extent[:2], ylim=extent[2:])
 
 
-def _curves(calibration: ChartCalibration) -> dict[float, np.ndarray]:
-    """By field height, the ``(C, 2, frequencies)`` MTF: the mean of the half diagonals.
+def _draw_residuals(canvas: Figure, panel: Axes, calibration: ChartCalibration) -> None:
+    """Draw the edges of all pictures, coloured by their residuals."""
+    shape = calibration.physics.shape
+    shade_extrapolated(panel, calibration.uncovered, shape)
+    ends = np.concatenate([picture.edges for picture in calibration.pictures])
+    residuals = np.concatenate([picture.residuals for picture in calibration.pictures])
+    lines = LineCollection(list(ends[..., ::-1]), array=100 * residuals, lw=2)
+    canvas.colorbar(panel.add_collection(lines), shrink=0.7)
+    label_panel(panel, "Residual, % of the contrast. Red: far from any edge")
+    extent = frame_extent(shape)
+    panel.set(xlim=extent[:2], ylim=extent[2:])
 
-    Places that are far from any edge are left out, unless all are.
+
+def _draw_mtf(panel: Axes, mtf_by_height: dict[float, np.ndarray], channel: int) -> None:
+    for k, (height, mtf) in enumerate(mtf_by_height.items()):
+        radial, tangential = mtf[channel]
+        panel.plot(_FREQUENCIES, radial, f"C{k}-", label=f"{height:.0%}")
+        panel.plot(_FREQUENCIES, tangential, f"C{k}--")
+    panel.set(xlim=(0, 0.5), ylim=(0, 1), xlabel="cycles a pixel")
+    panel.set_title("MTF of radial lines, and dashed of tangential ones", fontsize=11)
+    panel.legend(title="field height", frameon=False)
+    panel.grid(alpha=0.3)
+
+
+def _mtf_by_height(calibration: ChartCalibration) -> dict[float, np.ndarray]:
+    """Map each field height to its radial and tangential MTF, as ``(C, 2, frequencies)``.
+
+    Each is the mean over the four directions to the corners. Points that are far from any edge
+    are left out, unless all points are.
     """
-    shares = 0.5 + np.multiply.outer(_HEIGHTS, corner_to_corner((2, 2), (2, 2)) - 0.5)
-    cells = (shares * calibration.uncovered.shape).astype(int)
-    far = calibration.uncovered[cells[..., 0], cells[..., 1]]
-    places, near = shares * (np.array(calibration.physics.shape) - 1), ~far | far.all()
+    directions = corner_to_corner((2, 2), (2, 2)) - 0.5
+    # These are (row, col) as fractions of the frame, for each height and each direction.
+    fractions = 0.5 + np.multiply.outer(_FIELD_HEIGHTS, directions)
+    cells = (fractions * calibration.uncovered.shape).astype(int)
+    is_extrapolated = calibration.uncovered[cells[..., 0], cells[..., 1]]
+    is_usable = ~is_extrapolated | is_extrapolated.all()
+    positions = fractions * (np.array(calibration.physics.shape) - 1)
     return {
-        height: calibration.mtf(own[kept], _FREQUENCIES).mean(0)
-        for height, own, kept in zip(_HEIGHTS, places, near, strict=True)
-        if kept.any()
+        height: calibration.mtf(points[usable], _FREQUENCIES).mean(0)
+        for height, points, usable in zip(_FIELD_HEIGHTS, positions, is_usable, strict=True)
+        if usable.any()
     }
 
 
-def _mtf50(curves: np.ndarray) -> np.ndarray:
-    """The frequency at which each curve first falls to a half, or else the highest."""
-    rising = -np.minimum.accumulate(curves, -1)
-    return np.apply_along_axis(lambda curve: np.interp(-0.5, curve, _FREQUENCIES), -1, rising)
+def _mtf50(mtf: np.ndarray) -> np.ndarray:
+    """Return the frequency at which each curve first falls to a half, or else the highest one."""
+    increasing = -np.minimum.accumulate(mtf, -1)  # numpy.interp needs that.
+    return np.apply_along_axis(lambda curve: np.interp(-0.5, curve, _FREQUENCIES), -1, increasing)

@@ -1,4 +1,4 @@
-"""A suite's results as tables. Names from users stay text in each format."""
+"""A suite's results as tables, in CSV and Markdown. A user's names stay plain text in both."""
 
 import csv
 import io
@@ -12,103 +12,160 @@ import numpy as np
 from pnp_sv.evaluation.ranking import Place, places, ranking, scores_of
 from pnp_sv.evaluation.results import Case, Results, grouped
 
-# The columns that are means over the images, each with its format.
-_MEANS = {"PSNR": ".2f", "SSIM": ".3f", "LPIPS": ".3f", "Seconds": ".1f", "Applications": ".0f"}
-_PLACED = "Place", "dB behind, with its 95% interval"
+# These columns are means over the images. Each is named after a field of `Case`, and has a format.
+_MEAN_COLUMNS = {
+    "PSNR": ".2f",
+    "SSIM": ".3f",
+    "LPIPS": ".3f",
+    "Seconds": ".1f",
+    "Applications": ".0f",
+}
+_RANK_COLUMN = "Place"
+_GAP_COLUMN = "dB behind, with its 95% interval"
+# A spreadsheet would run text that begins like this as a formula.
+_FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
-class Table(NamedTuple):
+class ResultTable(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
 
 
-def tables(results: Results) -> list[Table]:
-    """The means over the images, and the operators' own errors."""
-    found = [_ranking(results), _restorations(results), _operators(results), _trainings(results)]
+def result_tables(results: Results) -> list[ResultTable]:
+    """Return the tables of priors, restorations, operators and trainings that have any rows."""
+    tables = [
+        _priors_table(results),
+        _restorations_table(results),
+        _operators_table(results),
+        _trainings_table(results),
+    ]
     if quoted := results.suite.quoted:
-        found.append(Table("Quoted, and not measured here", quoted[0], quoted[1:]))
-    return [table for table in found if table.rows]
+        tables.append(ResultTable("Quoted, and not measured here", quoted[0], quoted[1:]))
+    return [table for table in tables if table.rows]
 
 
-def _restorations(results: Results) -> Table:
+def _priors_table(results: Results) -> ResultTable:
     rows = []
-    for (true, noise), cases in grouped(results.cases, "true", "noise").items():
-        methods = grouped(cases, "assumed", "method")
-        found = places(list(map(scores_of, methods.values())))
-        for (names, same), place in zip(methods.items(), found, strict=True):
-            means = (_mean(same, column) for column in _MEANS)
-            rows.append([true, f"{noise:g}", *names, *means, *_placed(place), same[0].mode])
-    count, suite = len(grouped(results.cases, "image")), results.suite
+    for standing in ranking(results):
+        seconds = standing.seconds
+        rows.append(
+            [
+                _format_rank(standing.place),
+                standing.method,
+                f"{standing.restoring:.2f}",
+                _format_gap(standing.place),
+                f"{standing.denoising:.2f}",
+                f"{seconds:.2g}" if seconds < 10 else f"{seconds:.0f}",
+                f"{standing.parameters or ''}",
+            ]
+        )
+    header = [
+        _RANK_COLUMN,
+        "Prior",
+        "Restoration PSNR",
+        _GAP_COLUMN,
+        f"Denoising PSNR at σ = {results.suite.denoising:.3g}",
+        "Seconds to denoise",
+        "Parameters",
+    ]
+    return ResultTable("Priors", header, rows)
+
+
+def _restorations_table(results: Results) -> ResultTable:
+    rows = []
+    # Methods are ranked among those that faced the same true operator and the same noise.
+    for (true_operator, noise), cases in grouped(results.cases, "true", "noise").items():
+        by_method = grouped(cases, "assumed", "method")
+        ranks = places([scores_of(method_cases) for method_cases in by_method.values()])
+        for (names, method_cases), rank in zip(by_method.items(), ranks, strict=True):
+            means = [_format_mean(method_cases, column) for column in _MEAN_COLUMNS]
+            standing = _format_rank(rank), _format_gap(rank)
+            mode = method_cases[0].mode
+            rows.append([true_operator, f"{noise:g}", *names, *means, *standing, mode])
+    suite = results.suite
+    count = len(grouped(results.cases, "image"))
     title = f"Restoration, mean of {count} {'volumes' if suite.planes else 'images'}"
-    title += f", with {suite.photons:g} photons at the peak" * bool(suite.photons)
-    header = ["True operator", "Noise", "Assumed", "Method", *_MEANS, *_PLACED, "Mode"]
-    return Table(title, header, rows)
+    if suite.photons:
+        title += f", with {suite.photons:g} photons at the peak"
+    header = ["True operator", "Noise", "Assumed", "Method", *_MEAN_COLUMNS]
+    return ResultTable(title, [*header, _RANK_COLUMN, _GAP_COLUMN, "Mode"], rows)
 
 
-def _mean(cases: list[Case], column: str) -> str:
-    values = [getattr(case, column.lower()) for case in cases]
-    return "unavailable" if None in values else format(np.mean(values), _MEANS[column])
-
-
-def _operators(results: Results) -> Table:
+def _operators_table(results: Results) -> ResultTable:
     rows = []
-    for s in results.scores:
-        seconds = f"{s.seconds:.0f}" if s.seconds else ""
-        rows.append([s.true, s.assumed, f"{s.mse:.2e}", f"{s.parameters or ''}", seconds])
+    for score in results.scores:
+        parameters = f"{score.parameters or ''}"
+        seconds = f"{score.seconds:.0f}" if score.seconds else ""
+        rows.append([score.true, score.assumed, f"{score.mse:.2e}", parameters, seconds])
     header = ["True operator", "Assumed", "MSE", "Parameters", "Seconds to learn"]
-    return Table("Operators on the test images", header, rows)
+    return ResultTable("Operators on the test images", header, rows)
 
 
-def _trainings(results: Results) -> Table:
-    rows = []
-    for t in results.trainings.values():
-        minutes, score = f"{t.seconds / 60:.1f}", f"{t.score:.2f}"
-        rows.append([t.method, str(t.parameters), str(t.steps), minutes, score, t.file.name])
+def _trainings_table(results: Results) -> ResultTable:
+    rows = [
+        [
+            training.method,
+            str(training.parameters),
+            str(training.steps),
+            f"{training.seconds / 60:.1f}",
+            f"{training.score:.2f}",
+            training.file.name,
+        ]
+        for training in results.trainings.values()
+    ]
     header = ["Method", "Parameters", "Steps", "Minutes", "Validation PSNR", "File in cases/"]
-    return Table("Networks that were trained", header, rows)
+    return ResultTable("Networks that were trained", header, rows)
 
 
-def _ranking(results: Results) -> Table:
-    rows = []
-    for own in ranking(results):
-        place, behind = _placed(own.place)
-        seconds = f"{own.seconds:.2g}" if own.seconds < 10 else f"{own.seconds:.0f}"
-        scores = f"{own.restoring:.2f}", behind, f"{own.denoising:.2f}"
-        rows.append([place, own.method, *scores, seconds, f"{own.parameters or ''}"])
-    denoising = f"Denoising PSNR at σ = {results.suite.denoising:.3g}"
-    header = [_PLACED[0], "Prior", "Restoration PSNR", _PLACED[1], denoising]
-    return Table("Priors", [*header, "Seconds to denoise", "Parameters"], rows)
+def _format_mean(cases: list[Case], column: str) -> str:
+    values = [getattr(case, column.lower()) for case in cases]
+    return "unavailable" if None in values else format(np.mean(values), _MEAN_COLUMNS[column])
 
 
-def _placed(place: Place) -> tuple[str, str]:
-    behind = f"{place.behind:.2f}" + f" ± {place.margin:.2f}" * bool(np.isfinite(place.margin))
-    return "–".join(map(str, dict.fromkeys(place[:2]))), behind if place.behind else ""
+def _format_rank(rank: Place) -> str:
+    """Return a rank such as "2", or "2–4" where the confidence intervals overlap."""
+    return str(rank.best) if rank.best == rank.worst else f"{rank.best}–{rank.worst}"
+
+
+def _format_gap(rank: Place) -> str:
+    """Return the distance from the leader in dB, with its margin if that is known."""
+    if not rank.behind:
+        return ""
+    margin = f" ± {rank.margin:.2f}" if np.isfinite(rank.margin) else ""
+    return f"{rank.behind:.2f}{margin}"
 
 
 def as_csv(results: Results) -> str:
-    """One row for each case."""
+    """Return a CSV file's text, with one row for each case."""
     names = [field.name for field in fields(Case) if field.name != "file"]
-    return csv_text([names, *([getattr(case, name) for name in names] for case in results.cases)])
+    rows = [[getattr(case, name) for name in names] for case in results.cases]
+    return csv_text([names, *rows])
 
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:
-    def cell(value: object) -> object:
-        # A spreadsheet would run text that begins like a formula.
-        risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
-        return f"'{value}" if risky else "unavailable" if value is None else value
+    """Return ``rows`` as CSV that is safe to open in a spreadsheet. None becomes "unavailable"."""
 
-    csv.writer(text := io.StringIO()).writerows(map(cell, row) for row in rows)
+    def safe_cell(value: object) -> object:
+        if isinstance(value, str) and _FORMULA_START.match(value):
+            return f"'{value}"
+        return "unavailable" if value is None else value
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(safe_cell, row) for row in rows)
     return text.getvalue()
 
 
 def as_markdown(results: Results) -> str:
-    def plain(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", " ".join(text.split()))
+    """Return the suite's name, its notes and its `result_tables` as a Markdown document."""
+    blocks = [f"# {_escape_markdown(results.suite.name)}", _escape_markdown(results.suite.notes)]
+    for table in result_tables(results):
+        rows = [table.header, ["---"] * len(table.header), *table.rows]
+        lines = ("| " + " | ".join(map(_escape_markdown, row)) + " |" for row in rows)
+        blocks += [f"## {table.title}", "\n".join(lines)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
-    parts = [f"# {plain(results.suite.name)}", plain(results.suite.notes)]
-    for table in tables(results):
-        lines = [table.header, ["---"] * len(table.header), *table.rows]
-        text = "\n".join("| " + " | ".join(map(plain, line)) + " |" for line in lines)
-        parts += [f"## {table.title}", text]
-    return "\n\n".join(filter(None, parts)) + "\n"
+
+def _escape_markdown(text: str) -> str:
+    one_line = " ".join(text.split())
+    return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", one_line)
