@@ -1,12 +1,12 @@
-"""How the noise of one pixel is related to that of others: along each axis, and between colours.
+"""The correlation of the noise between pixels and between colours.
 
 Interpolation, demosaicing and compression correlate neighbouring pixels, and a sensor's readout
-adds an offset to whole lines. The spectrum along each axis is modelled as
+adds an offset to whole lines. The noise's power spectrum is modelled as separable, with the factor
 
-    exp(−a · sin²(π f) − b · (2 f)⁶),    with a, b ≥ 0.
+    exp(−a · sin²(π f) − b · (2 f)⁶),    a, b ≥ 0,
 
-The first term is that of smoothing, and the second that of interpolation, which leaves all but the
-highest frequencies as they were.
+along each axis. The decay a describes smoothing. The decay b describes interpolation, which leaves
+all but the highest frequencies as they were. `pnp_sv.sensor.noise_fit` estimates them.
 """
 
 from dataclasses import dataclass
@@ -15,58 +15,70 @@ from functools import cached_property
 import numpy as np
 from scipy import fft
 
-#: The number of terms along each axis.
-TERMS = 2
+DECAYS_PER_AXIS = 2
 # The filter that gives white noise this spectrum is cut off this many pixels from its centre.
-_REACH = 3
-_SAMPLES = 32
+_FILTER_RADIUS = 3
+# The filter is designed from the spectrum at this many frequencies.
+_DESIGN_FREQUENCIES = 32
+_ZERO_LAG = 2 * _FILTER_RADIUS
 
 
-def spectral_basis(frequency: np.ndarray) -> np.ndarray:
-    """For ``(m, axes)`` frequencies, the ``(axes · TERMS, m)`` functions that the terms weigh."""
-    terms = np.sin(np.pi * frequency.T) ** 2, (2 * frequency.T) ** 6
-    return np.stack(terms, 1).reshape(-1, len(frequency))
+def decay_basis(frequency: np.ndarray) -> np.ndarray:
+    """The ``(2 · axes, m)`` functions that the decays multiply, at ``(m, axes)`` frequencies."""
+    smoothing = np.sin(np.pi * frequency.T) ** 2
+    interpolation = (2 * frequency.T) ** 6
+    return np.stack([smoothing, interpolation], 1).reshape(-1, len(frequency))
 
 
 @dataclass(frozen=True)
-class Correlation:
-    """By default the noise is white.
+class NoiseCorrelation:
+    """How noise departs from being white. With the defaults it is white, and this object is false.
 
     Attributes:
-        decays: The terms a and b of each axis in turn.
-        colours: The correlation coefficient between any two colours of one pixel.
-        channels: The number of colours that share it.
-        stripes: For each axis, the standard deviation of an offset that each line across it has.
+        decays: The decays a and b of each axis in turn.
+        between_colours: The correlation coefficient between any two colours of one pixel.
+        channels: The number of colours that are so correlated.
+        stripes: For each axis, the standard deviation of the offsets of the lines across it.
     """
 
     decays: tuple[float, ...] = ()
-    colours: float = 0.0
+    between_colours: float = 0.0
     channels: int = 1
     stripes: tuple[float, ...] = ()
 
     def __bool__(self) -> bool:
-        return any((*self.decays, self.colours, *self.stripes))
+        return any((*self.decays, self.between_colours, *self.stripes))
 
     @cached_property
     def autocovariances(self) -> list[np.ndarray]:
-        """Along each axis, that of noise whose spectrum peaks at 1. Lag 0 is in the middle."""
-        basis, lags = spectral_basis(fft.fftfreq(_SAMPLES)[:, None]), np.arange(-_REACH, _REACH + 1)
-        spectra = np.exp(-np.reshape(self.decays, (-1, TERMS)) @ basis)
-        # A filter's correlation with itself is a valid covariance, wherever the filter is cut off.
+        """The autocovariance along each axis, with lag 0 in the middle. Its spectrum peaks at 1."""
+        basis = decay_basis(fft.fftfreq(_DESIGN_FREQUENCIES)[:, None])
+        spectra = np.exp(-np.reshape(self.decays, (-1, DECAYS_PER_AXIS)) @ basis)
+        # A filter's autocorrelation is a valid covariance, wherever the filter is cut off.
+        lags = np.arange(-_FILTER_RADIUS, _FILTER_RADIUS + 1)
         filters = fft.ifft(np.sqrt(spectra)).real[:, lags]
         return [np.convolve(taps, taps) / taps.sum() ** 2 for taps in filters]
 
     @property
-    def neighbours(self) -> tuple[float, ...]:
+    def between_neighbours(self) -> tuple[float, ...]:
         """The correlation coefficient between adjacent pixels along each axis."""
-        return tuple(float(c[2 * _REACH + 1] / c[2 * _REACH]) for c in self.autocovariances)
+        return tuple(float(c[_ZERO_LAG + 1] / c[_ZERO_LAG]) for c in self.autocovariances)
 
     @property
-    def spatial_peak(self) -> float:
+    def spatial_peak_factor(self) -> float:
         """The power of one channel's noise at low frequencies, over its variance."""
-        return float(np.prod([1 / c[2 * _REACH] for c in self.autocovariances]))
+        return float(np.prod([1 / c[_ZERO_LAG] for c in self.autocovariances]))
 
     @property
-    def peak(self) -> float:
-        """The largest eigenvalue of the covariance, over a pixel's variance. Stripes are apart."""
-        return self.spatial_peak * (1 + (self.channels - 1) * self.colours)
+    def peak_factor(self) -> float:
+        """The largest eigenvalue of the covariance without stripes, over a pixel's variance."""
+        return self.spatial_peak_factor * (1 + (self.channels - 1) * self.between_colours)
+
+    peak = property(lambda self: self.peak_factor)  # TRANSITION
+    colours = property(lambda self: self.between_colours)  # TRANSITION
+    neighbours = property(lambda self: self.between_neighbours)  # TRANSITION
+
+
+class Correlation(NoiseCorrelation):  # TRANSITION
+    def __init__(self, decays=(), colours=0.0, **rest):  # type: ignore  # TRANSITION
+        super().__init__(decays, colours, **rest)  # TRANSITION

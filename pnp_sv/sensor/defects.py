@@ -1,11 +1,11 @@
-"""Pixels that do not follow the model of a measurement: no scene could make them through the PSF.
+"""Outliers that no scene could make through the PSF: hot pixels, rays, bad lines and blank regions.
 
-Each test compares a step between neighbouring pixels with the steps beside it. Optics spread a
-step over several pixels, and a fault of the sensor does not.
+Optics spread a step over several pixels, and a fault of the sensor does not. Each test therefore
+compares a step between neighbouring pixels with the steps beside it. The PSFs give the largest
+ratio that real detail can have, and the local roughness gives the allowance for noise.
 """
 
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,98 +19,120 @@ from pnp_sv.base.filters import (
     shifted,
     spatial_axes,
 )
+from pnp_sv.physics.model import ForwardModel
+from pnp_sv.physics.sampling import local_colour
+from pnp_sv.sensor.roughness import local_roughness, quantisation_step
 
+# Gaussian noise exceeds this many standard deviations about once in a billion pixels.
+_NOISE_SIGMAS = 6
+# The other thresholds are heuristics.
 # Faults are sought that are up to this many pixels across, and of any length.
-_WIDEST = 3
-# Noise exceeds this many standard deviations about once in a billion pixels.
-_SIGNIFICANT = 6
-# How many times sharper than its PSF real detail may be. A PSF that is a third too wide does that.
-_MARGIN = 3
+_MAX_FAULT_WIDTH = 3
+# Real detail may be this many times as sharp as the PSF allows, as if that were a third too wide.
+_SHARPNESS_MARGIN = 3
+# Faulty pixels are isolated if they are less than this fraction of their line.
+_ISOLATED_FRACTION = 0.05
+# In a mosaic, a neighbour that gets less than this fraction of a point's peak says little about it.
+_MIN_NEIGHBOUR_RESPONSE = 0.05
+# A peak in a mosaic is real light as the fraction that its neighbours predict goes through this.
+_PREDICTED_RAMP = 0.25, 0.5
 # Noise does not repeat one value this many times in a row.
-_RUN = 9
-# In a recorded plane, at least this share of the pixels differ from their neighbours.
-_RECORDED = 0.02
+_MIN_BLANK_RUN = 9
+# In a plane that was recorded, at least this fraction of the pixels differ from their neighbours.
+_MIN_VARYING_FRACTION = 0.02
 
 
-def roughness(y: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
-    """The standard deviation of white noise that would be as rough as ``y`` is around each pixel.
-
-    It is a mean of square roots, which a few wild pixels hardly move, and at least the step in
-    which the values are rounded or counted. Only the ``known`` pixels have noise to count.
-    """
-    axes = [axis for axis in spatial_axes(y) if y.shape[axis] > 2] or spatial_axes(y)
-    steps = (np.sqrt(abs(ndimage.correlate1d(y, [1, -2, 1], axis))) for axis in axes)
-    mean, averaged = (
-        sum(steps) / len(axes),
-        partial(ndimage.uniform_filter, size=15, axes=spatial_axes(y)),
-    )
-    if known is None or known.all():
-        mean = averaged(mean)
-    else:
-        mean = averaged(mean * known) / averaged(known.astype(np.float32)).clip(1e-4)
-    # E √|n| is 0.822 for unit Gaussian noise, and a second difference has a variance of 6.
-    return np.maximum((mean / 0.822) ** 2 / 6**0.5, max(quantum(y) / 2, 1e-5 * np.ptp(y)))
-
-
-def grain(y: np.ndarray) -> float:
-    """The least that the noise of ``y`` can be: the `roughness` of its smoothest places."""
-    return float(np.quantile(roughness(y).flat[:: y.size // 50_000 + 1], 0.1))
-
-
-def quantum(y: np.ndarray) -> float:
-    """The step between the levels of rounded values. Next to nothing for continuous ones."""
-    steps = np.diff(np.unique(y.flat[:: y.size // 50_000 + 1]))
-    return float(steps.min()) if len(steps) > 2 else 0.0
-
-
-def faultiness(
-    y: np.ndarray, psfs: np.ndarray, least: float = 0.0, known: np.ndarray | None = None
+def find_faults(
+    y: np.ndarray, known: np.ndarray, model: ForwardModel, min_noise: float = 0.0
 ) -> np.ndarray:
-    """From 0 to 1, how surely each pixel is a hot or dead one, or part of a line or a cosmic ray.
+    """The `fault_scores` of single pixels and of whole lines in a ``(C, *space)`` measurement.
 
-    It rises from 0 where a pixel stands out by all that noise and the ``(n, *taps)`` PSFs
-    allow, to 1 at twice that. The noise is taken to be at ``least`` so large.
+    The result has the shape of ``y``, or is ``(H, W)`` for a mosaic.
     """
-    scale = float(np.ptp(y)) or 1.0
-    y = ((y - y.mean()) / scale).astype(np.float32)
-    worst, deviation = np.zeros_like(y), np.maximum(roughness(y, known), least / scale + 1e-30)
-    for run, limit in zip(_runs(y), _sharpness(psfs), strict=True):
-        allowed = _SIGNIFICANT * deviation + _MARGIN * limit * (run.shoulder + deviation)
+    psfs = model.psfs.reshape(-1, *model.psfs.shape[1 - y.ndim :])
+    sampling, sites = model.sampling, model.sampling.sites
+    if not sampling.is_mosaic:
+        scores = fault_scores(y, psfs, min_noise, known)
+        return _with_faulty_lines(scores, y, psfs, min_noise, sites, known)
+    min_noise = max(min_noise, quantisation_step(y[sites]) / 2)
+    scores = fault_scores(sampling.without_colour_pattern(y), psfs, min_noise)
+    scores = scores * _unexplained_by_same_colour(y, model) * sites
+    return _with_faulty_lines(scores, y, psfs, min_noise, sites, known).max(0)
+
+
+def fault_scores(
+    y: np.ndarray, psfs: np.ndarray, min_noise: float = 0.0, known: np.ndarray | None = None
+) -> np.ndarray:
+    """From 0 to 1, how surely each pixel is hot or dead, or part of a bad line or a cosmic ray.
+
+    The score is 0 where a pixel stands out by as much as the noise and the ``(n, *taps)`` PSFs
+    allow, and 1 at twice that. The noise's standard deviation is taken as at least ``min_noise``.
+    """
+    image_range = float(np.ptp(y)) or 1.0
+    y = ((y - y.mean()) / image_range).astype(np.float32)
+    sigma = np.maximum(local_roughness(y, known), min_noise / image_range + 1e-30)
+    worst = np.zeros_like(y)
+    for run, sharpness in zip(_runs(y), _psf_sharpness(psfs), strict=True):
+        allowed = _NOISE_SIGMAS * sigma + _SHARPNESS_MARGIN * sharpness * (run.shoulder + sigma)
         excess = np.maximum(run.rise, run.fall) / allowed
-        for step in range(run.width if excess.max() > 1 else 0):
-            np.maximum(worst, shifted(excess, -step, run.axis), out=worst)
+        if excess.max() > 1:
+            for position in range(run.width):  # Every pixel of a run gets the run's excess.
+                np.maximum(worst, shifted(excess, -position, run.axis), out=worst)
     return ramp(worst, 1, 2)
 
 
-def with_lines(
-    faults: np.ndarray,
+def _with_faulty_lines(
+    scores: np.ndarray,
     y: np.ndarray,
     psfs: np.ndarray,
-    least: float,
+    min_noise: float,
     sites: np.ndarray,
     known: np.ndarray,
 ) -> np.ndarray:
-    """Adds the `faultiness` of whole rows and columns, whose means show a far smaller fault.
+    """Raise the ``scores`` of single pixels to those of their rows and columns.
 
-    The means are over the ``sites``, which leave out the holes in a mosaic's planes. A line
-    without a ``known`` pixel has no mean of its own, by which its neighbours could be judged.
+    The mean of a line shows a far smaller fault than one pixel does. The means are over the
+    ``sites``, which leave out the holes in a mosaic's planes.
     """
-    worst = faults
+    combined = scores
     for axis in spatial_axes(y):
-        along = tuple(other for other in spatial_axes(y) if other != axis)
-        # A few hot pixels must not condemn their line.
-        lone = (faults == 1) & (faults.mean(along, keepdims=True) < 0.05)
-        counts = sites.sum(along)
-        profile = (inpaint(y, ~lone) * sites).sum(along) / counts.clip(1)
-        profile = inpaint(profile, (known & sites).any(along))
-        means = faultiness(profile, psfs.sum(along), least)
-        worst = np.maximum(worst, np.expand_dims(means, along))
-    return worst
+        along_lines = tuple(other for other in spatial_axes(y) if other != axis)
+        # A few hot pixels must not make their whole line look faulty.
+        isolated = (scores == 1) & (scores.mean(along_lines, keepdims=True) < _ISOLATED_FRACTION)
+        means = (inpaint(y, ~isolated) * sites).sum(along_lines) / sites.sum(along_lines).clip(1)
+        # A line without a known pixel has no mean by which its neighbours could be judged.
+        means = inpaint(means, (known & sites).any(along_lines))
+        line_scores = fault_scores(means, psfs.sum(along_lines), min_noise)
+        combined = np.maximum(combined, np.expand_dims(line_scores, along_lines))
+    return combined
+
+
+def _unexplained_by_same_colour(y: np.ndarray, model: ForwardModel) -> np.ndarray:
+    """From 0 to 1, how far each pixel of a mosaic stands out alone among those of its colour.
+
+    A point of one pure colour looks like a hot pixel among its direct neighbours, but it also
+    lights the nearest pixels of that colour. A ridge regression of those on a Gaussian spot
+    predicts its peak.
+    """
+    sites = model.sampling.sites
+    squared_radius = np.square(np.indices((1, 7, 7))[1:] - 3).sum(0)
+    spot = np.exp(-2 * squared_radius / model.spot_radius**2)
+    spot[0, 3, 3] = 0  # A pixel takes no part in its own prediction.
+    excess = (y - local_colour(y)) * sites
+    spot_energy = ndimage.correlate(sites.astype(float), spot**2, mode="constant")
+    matched = ndimage.correlate(excess, spot, mode="constant")
+    predicted = matched / (spot_energy + _MIN_NEIGHBOUR_RESPONSE**2)
+    return 1 - ramp(predicted * excess / (excess**2 + 1e-300), *_PREDICTED_RAMP)
 
 
 class _Run(NamedTuple):
-    """For the ``width`` pixels from each one on: how far they stand above all their neighbours,
-    how far below, and the step from those neighbours to the pixels beyond."""
+    """Maps that describe the run of ``width`` pixels along ``axis`` which begins at each pixel.
+
+    Attributes:
+        rise: How far the run stands above all its neighbours.
+        fall: How far it lies below all of them.
+        shoulder: The step from those neighbours to the pixels beyond them.
+    """
 
     axis: int
     width: int
@@ -120,80 +142,93 @@ class _Run(NamedTuple):
 
 
 def _runs(y: np.ndarray) -> Iterator[_Run]:
-    """A single pixel among all its neighbours, and then the runs of each width along each axis."""
-    axes, high, low = spatial_axes(y), largest_neighbour(y), -largest_neighbour(-y)
-    beyond = -maximum_filter(-y, 2, axes), maximum_filter(y, 2, axes)
-    yield _Run(1, 1, y - high, low - y, np.where(y > high, high - beyond[0], beyond[1] - low))
+    """Yield single pixels among all their neighbours, then runs of each width along each axis."""
+    axes = spatial_axes(y)
+    highest, lowest = largest_neighbour(y), -largest_neighbour(-y)
+    outer_max, outer_min = maximum_filter(y, 2, axes), -maximum_filter(-y, 2, axes)
+    shoulder = np.where(y > highest, highest - outer_min, outer_max - lowest)
+    yield _Run(axis=1, width=1, rise=y - highest, fall=lowest - y, shoulder=shoulder)
+
     for axis in axes:
-        at = {step: shifted(y, step, axis) for step in range(-2, _WIDEST + 2)}
-        low, high, before = y, y, abs(at[-1] - at[-2])
-        for width in range(1, _WIDEST + 1):
-            low, high = np.minimum(low, at[width - 1]), np.maximum(high, at[width - 1])
-            rise, fall = low - np.maximum(at[-1], at[width]), np.minimum(at[-1], at[width]) - high
-            yield _Run(axis, width, rise, fall, (before + abs(at[width] - at[width + 1])) / 2)
+        at = {step: shifted(y, step, axis) for step in range(-2, _MAX_FAULT_WIDTH + 2)}
+        step_before = abs(at[-1] - at[-2])
+        run_min = run_max = y
+        for width in range(1, _MAX_FAULT_WIDTH + 1):
+            run_min = np.minimum(run_min, at[width - 1])
+            run_max = np.maximum(run_max, at[width - 1])
+            rise = run_min - np.maximum(at[-1], at[width])
+            fall = np.minimum(at[-1], at[width]) - run_max
+            step_after = abs(at[width] - at[width + 1])
+            yield _Run(axis, width, rise, fall, (step_before + step_after) / 2)
 
 
-def _sharpness(psfs: np.ndarray) -> list[float]:
-    """For each of the `_runs`, the largest rise over its shoulder in the image of any point."""
+def _psf_sharpness(psfs: np.ndarray) -> list[float]:
+    """For each of the `_runs`, the largest ratio of rise to shoulder in the image of any point."""
     psfs = np.pad(psfs, [(0, 0)] + [(2, 2)] * (psfs.ndim - 1)).astype(np.float32)
     psfs /= psfs.max(spatial_axes(psfs), keepdims=True).clip(1e-30)
-    # Only what holds a twentieth of the peak is looked at, which saves time on wide wings.
-    box = ndimage.find_objects(maximum_filter(psfs.max(0) > 0.05, 3).astype(int))
-    psfs = psfs[:, *box[0]] if box else psfs
-    # A point between two pixels is the sharpest thing of even width.
-    psfs = np.concatenate(
-        [psfs, *((psfs + shifted(psfs, 1, axis)) / 2 for axis in spatial_axes(psfs))]
-    )
-    # The top of any smooth peak is a parabola, for which the ratio is w / (w + 2).
-    return [
-        max(float((run.rise / (run.shoulder + 3e-3)).max()), run.width / (run.width + 2))
-        for run in _runs(psfs)
-    ]
+    # Cropping to the region above a twentieth of the peak saves time on wide wings.
+    cores = ndimage.find_objects(maximum_filter(psfs.max(0) > 0.05, 3).astype(int))
+    if cores:
+        psfs = psfs[:, *cores[0]]
+    # A point between two pixels makes the sharpest run of even width.
+    between_pixels = [(psfs + shifted(psfs, 1, axis)) / 2 for axis in spatial_axes(psfs)]
+    ratios = []
+    for run in _runs(np.concatenate([psfs, *between_pixels])):
+        # The small addend keeps ripples in the wings from counting as sharp detail.
+        largest = float((run.rise / (run.shoulder + 3e-3)).max())
+        # The top of any smooth peak is a parabola, which has this ratio.
+        ratios.append(max(largest, run.width / (run.width + 2)))
+    return ratios
 
 
-def blank_pixels(y: np.ndarray, known: np.ndarray, least: float = 0.0) -> np.ndarray:
-    """Regions that were filled in, not measured: they have one exact value, and a sharp outline.
+def blank_pixels(y: np.ndarray, known: np.ndarray, min_noise: float = 0.0) -> np.ndarray:
+    """A mask of the regions that were filled in, not measured: one value within a sharp outline.
 
-    Darkness has one value too, but light fades into it. Steps up to ``least`` are noise.
+    A dark region has one value too, but light fades into it. Steps up to ``min_noise`` are noise.
     """
-    return _blank_regions(y, known, least) | _beside_lone_planes(y, known)
+    return _blank_regions(y, known, min_noise) | _unrecorded_planes(y, known)
 
 
-def _beside_lone_planes(y: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """The planes of a volume that were never recorded, where those that were lie singly.
+def _blank_regions(y: np.ndarray, known: np.ndarray, min_noise: float) -> np.ndarray:
+    constant = np.zeros(y.shape, bool)
+    for axis in spatial_axes(y):
+        if y.shape[axis] >= _MIN_BLANK_RUN:
+            # An erosion and a dilation keep the runs of one value that are long enough.
+            like_neighbours = known & (y == shifted(y, 1, axis)) & (y == shifted(y, -1, axis))
+            run_centres = ~maximum_filter(~like_neighbours, _MIN_BLANK_RUN // 2 - 1, [axis])
+            constant |= maximum_filter(run_centres, _MIN_BLANK_RUN // 2, [axis])
+    if not constant.any():
+        return constant
 
-    Such a plane has no neighbour of its kind by which to judge how fast light fades.
+    connectivity = ndimage.generate_binary_structure(y.ndim, 1)
+    connectivity[[0, 2]] = False  # A region lies within one channel.
+    labels, count = ndimage.label(constant, connectivity)
+    # An outline is sharp if, summed around the region, its first step far exceeds the next.
+    noise_step = max(quantisation_step(y[known]), min_noise)
+    outside = known & ~constant
+    sharpness = np.zeros(count + 1)
+    for axis in spatial_axes(y):
+        for way in (1, -1):
+            outline = constant & shifted(outside, way, axis) & shifted(outside, 2 * way, axis)
+            near, far = shifted(y, way, axis), shifted(y, 2 * way, axis)
+            first_step, next_step = abs(near - y)[outline], abs(far - near)[outline]
+            excess = first_step - _SHARPNESS_MARGIN * (next_step + noise_step)
+            sharpness += np.bincount(labels[outline], excess, count + 1)
+    return (sharpness > 0)[labels]
+
+
+def _unrecorded_planes(y: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """A mask of the constant planes of a volume, if a recorded plane lies alone between two.
+
+    `_blank_regions` misses these, since it needs two recorded planes to see how fast light fades.
     """
     if y.ndim < 4:
         return np.zeros(y.shape, bool)
-    changes = np.mean((y != shifted(y, 1, 3)) & known, (2, 3), keepdims=True)
-    empty, recorded = changes == 0, changes > _RECORDED
-    lone = recorded & shifted(empty, 1, 1) & shifted(empty, -1, 1)
-    return known & empty & lone.any(1, keepdims=True)
+    varying_fraction = np.mean((y != shifted(y, 1, 3)) & known, (2, 3), keepdims=True)
+    constant = varying_fraction == 0
+    recorded = varying_fraction > _MIN_VARYING_FRACTION
+    alone = recorded & shifted(constant, 1, 1) & shifted(constant, -1, 1)
+    return known & constant & alone.any(1, keepdims=True)
 
 
-def _blank_regions(y: np.ndarray, known: np.ndarray, least: float) -> np.ndarray:
-    flat = np.zeros(y.shape, bool)
-    for axis in spatial_axes(y):
-        same = known & (y == shifted(y, 1, axis)) & (y == shifted(y, -1, axis))
-        if y.shape[axis] >= _RUN:
-            middles = ~maximum_filter(~same, _RUN // 2 - 1, [axis])
-            flat |= maximum_filter(middles, _RUN // 2, [axis])
-    if not flat.any():
-        return flat
-    labels, count = ndimage.label(flat, _within_channels(y.ndim))
-    excess, step = np.zeros(count + 1), max(quantum(y[known]), least)
-    for axis in spatial_axes(y):
-        for way in (1, -1):
-            near, far = shifted(y, way, axis), shifted(y, 2 * way, axis)
-            outside = known & ~flat
-            rim = flat & shifted(outside, way, axis) & shifted(outside, 2 * way, axis)
-            first, second = abs(near - y)[rim], abs(far - near)[rim]
-            excess += np.bincount(labels[rim], first - _MARGIN * (second + step), count + 1)
-    return (excess > 0)[labels]
-
-
-def _within_channels(ndim: int) -> np.ndarray:
-    structure = ndimage.generate_binary_structure(ndim, 1)
-    structure[[0, 2]] = False
-    return structure
+faultiness = fault_scores  # TRANSITION

@@ -1,62 +1,73 @@
-"""The noise and the operator's error, by Whittle's likelihood of local power spectra.
+"""A model of local power spectra, fitted by Whittle's likelihood.
 
-The PSF is known, so the power of block b at frequency f is expected to be
+The PSF's transfer function H is known, so the expected power of block b at frequency f is
 
     scene_b(f) · (|H(f)|² + error²)  +  (floor + gain · level_b) · spectrum(f),
 
-with the spectrum of `pnp_sv.sensor.correlation`.
+where the noise's ``spectrum`` is that of `pnp_sv.sensor.correlation`. Each block's scene is a power
+law with its own amplitude, slope and anisotropy. The other parameters are shared by all blocks,
+which is what tells them from the scene.
 
-Each block's scene is a power law with its own height, slope and direction. The other terms are
-the same in all blocks, which is what tells them from the scene. Whittle, "Estimation and
-Information in Stationary Time Series".
+The fit maximises the penalised likelihood of `pnp_sv.sensor.whittle` by Fisher scoring. Each step
+eliminates the parameters of the scenes, block by block, through a Schur complement.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import combinations, pairwise
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from pnp_sv.base.linalg import matmul
-from pnp_sv.sensor.correlation import TERMS, spectral_basis
-from pnp_sv.sensor.spectra import Spectra
+from pnp_sv.sensor.correlation import DECAYS_PER_AXIS, decay_basis
+from pnp_sv.sensor.spectra import LocalSpectra
+from pnp_sv.sensor.whittle import whittle_score
 
-Values = TypeVar("Values", np.ndarray, Tensor)
+# The priors, penalties and limits of this module are heuristics.
+#: Overlap, the window and the heavy tail leave about this fraction of the values independent.
+INDEPENDENT_FRACTION = 0.3
 
-# An edge puts its power into few frequencies, so a periodogram z, over its expectation, is given
-# the heavy-tailed density (1 + z / (ν k))^−(ν + 1). This k leaves the fit to pure noise unbiased:
-# it solves E[(ν + 1) z / (ν k + z)] = 1 for an exponential z.
-_NU, _K = 5, 0.8526
-# The precisions of a block's log height, of its slope about the common one, and of its direction.
-_HEIGHT, _SLOPE, _DIRECTION = 0.0, 20.0, 4.0
-# The common slope lies in this range, by which the spectrum falls faster than 1 / f². Under a
-# narrow PSF, a flatter scene would take the place of the noise.
-_SLOPES = 0.2, 5
-# Where scene and noise explain the data equally well, this slight cost on the scene decides.
-_PARSIMONY = 0.06
-# An even texture under a mild blur looks like smoothed noise, but is much of the image. Decay
-# therefore has this cost, in proportion to the noise's rms over the image's.
-_WHITENESS = 0.36
-# Slopes are reckoned from this frequency, in cycles a pixel, at which the scene has its height.
-_PIVOT = 0.2
-# Either term may lower the spectrum by this much, in its logarithm. Anything smoother is left to
-# the scene.
-_MOST_DECAY = 6.0
-# The share of smoothed noise that the window spreads over all frequencies.
-_LEAK = 1e-4
-#: Overlap, the window and the heavy tail leave about this share of the values independent.
-INDEPENDENT = 0.3
-_ROUNDS, _TOLERANCE = 30, 0.004
+# A block's slope and anisotropy have Gaussian priors of these precisions. Its amplitude is free.
+_SLOPE_PRECISION = 20.0
+_ANISOTROPY_PRECISION = 4.0
+# The prior's mean slope lies in this range, and is the exponent by which a spectrum falls faster
+# than 1 / f². Under a narrow PSF, a flatter scene would take the place of the noise.
+_MEAN_SLOPE_RANGE = 0.2, 5
+# A scene's amplitude is its power at this frequency, in cycles per pixel.
+_PIVOT_FREQUENCY = 0.2
+# Where scene and noise explain the data equally well, this penalty on the scene's power decides.
+_SCENE_PENALTY = 0.06
+# An even texture under a mild blur looks like smoothed noise, but holds much of the image's
+# variance. The decays therefore have this penalty, times the noise's rms over the image's.
+_DECAY_PENALTY = 0.36
+# A decay may lower the log spectrum by this much. Anything smoother is left to the scene.
+_MAX_DECAY = 6.0
+# The window leaks this fraction of smoothed noise into all frequencies.
+_LEAKAGE = 1e-4
+
+# The shared parameters are held for the first iterations, while the scenes settle.
+_WARM_UP_ITERATIONS = 2
+_MIN_ITERATIONS, _MAX_ITERATIONS = 7, 30
+# The fit has converged when a step changes the log of the expected power by less than this, rms.
+_TOLERANCE = 0.004
+_SCENE_DAMPING = 0.3
+_MAX_SCENE_STEP = 1.5
+
+# The vector of shared unknowns holds the logs of floor, gain and error², and then the decays.
+_LOGS, _ERROR, _DECAYS = slice(3), 2, slice(3, None)
+# The index of the slope among the coefficients of a scene.
+_SLOPE = 1
 
 
-class Terms(NamedTuple):
-    """What all blocks share.
+class SharedParameters(NamedTuple):
+    """The parameters that are the same in all blocks.
 
     Attributes:
-        floor, gain: The noise's power at low frequencies: at level 0, and for each unit of level.
+        floor: The noise's power at low frequencies, at level 0.
+        gain: The increase of that power for each unit of level.
         error: The rms error of the transfer function.
-        decays: The terms of the noise's spectrum, as `Correlation` has them. With none it is white.
+        decays: The noise's spectrum, as in `NoiseCorrelation`. Without any, the noise is white.
     """
 
     floor: float
@@ -66,138 +77,245 @@ class Terms(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fit:
-    """``sharp``, ``noise`` and ``expected`` are ``(n, m)`` powers: of the scene, of the noise and
-    of the measurement.
+class SpectrumFit:
+    """The fitted model of ``n`` blocks at ``m`` frequencies.
 
-    ``information`` is Fisher's, about the logarithms of the first three terms and about the decays,
-    as if all values of the periodograms were independent. The blocks' own unknowns are allowed for.
+    Attributes:
+        parameters: The estimates of the shared parameters.
+        scene: The ``(n, m)`` power of the scene before it is blurred.
+        noise: The ``(n, m)`` power of the noise.
+        expected: The ``(n, m)`` expected power of the measurement.
+        information: The Fisher information about the logs of floor, gain and error², and about the
+            decays, with the scenes profiled out. It counts all periodogram values as independent.
     """
 
-    terms: Terms
-    sharp: np.ndarray
+    parameters: SharedParameters
+    scene: np.ndarray
     noise: np.ndarray
     expected: np.ndarray
     information: np.ndarray
 
 
-def robust_weights(z: Values) -> Values:
-    """Those of values whose power is ``z`` times their expectation."""
-    return (_NU + 1) / (_NU * _K + z)
-
-
-def robust_cost(z: Tensor) -> Tensor:
-    """The negative log density of ``z``. Its derivatives are the `robust_weights`."""
-    return (_NU + 1) * (1 + z / (_NU * _K)).log()
-
-
-def first_guess(spectra: Spectra) -> Terms:
-    """From a least-squares fit to the log power of the quietest fifth of the blocks."""
+def initial_parameters(spectra: LocalSpectra) -> SharedParameters:
+    """A starting point, from a least-squares fit to the log power of the quietest blocks."""
     power, f2 = spectra.power, spectra.squared_frequency
-    quiet = power[np.argsort(power.mean(1))[: max(len(power) // 5, 1)]].mean(0)
-    upper = f2 >= np.quantile(f2, 0.25)
-    logs = np.log(quiet[upper] + 1e-12 * quiet.max())
-    smoothing = spectral_basis(spectra.frequency[upper])[::TERMS].T
-    slopes = np.linalg.lstsq(smoothing - smoothing.mean(0), logs.mean() - logs)[0]
-    decays = np.outer(slopes.clip(0, _MOST_DECAY), np.eye(TERMS)[0])
-    variance = float(np.exp(np.mean(logs + smoothing @ decays[:, 0])))
+    quietest_fifth = np.argsort(power.mean(1))[: max(len(power) // 5, 1)]
+    quiet_power = power[quietest_fifth].mean(0)
+    high = f2 >= np.quantile(f2, 0.25)
+    log_power = np.log(quiet_power[high] + 1e-12 * quiet_power.max())
+
+    # Only the decay of smoothing is fitted here. That of interpolation starts at 0.
+    basis = decay_basis(spectra.frequency[high])[::DECAYS_PER_AXIS].T
+    smoothing = np.linalg.lstsq(basis - basis.mean(0), log_power.mean() - log_power)[0]
+    decays = np.zeros((len(smoothing), DECAYS_PER_AXIS))
+    decays[:, 0] = smoothing.clip(0, _MAX_DECAY)
+
+    # Half of the variance starts as the floor, and half as photon noise.
+    variance = float(np.exp(np.mean(log_power + basis @ decays[:, 0])))
     gain = variance / 2 / float(spectra.levels.mean())
-    return Terms(variance / 2, gain, decays=tuple(decays.ravel().tolist()))
+    return SharedParameters(variance / 2, gain, decays=tuple(decays.ravel().tolist()))
 
 
 def fit_spectra(
-    spectra: Spectra, start: Terms, free: tuple[str, ...], known: np.ndarray | float = 0.0
-) -> Fit:
-    """The likeliest values of the ``free`` terms, by Fisher scoring from ``start``.
+    spectra: LocalSpectra,
+    start: SharedParameters,
+    free: Collection[str],
+    known_noise: np.ndarray | float = 0.0,
+) -> SpectrumFit:
+    """Fit the scenes and the shared parameters that ``free`` names. The others stay at ``start``.
 
-    ``known`` is the power of any further noise, at all frequencies or at each.
+    ``known_noise`` is the power of any further noise, as one number or one for each frequency.
     """
-    levels = spectra.levels
-    unit = start.floor + start.gain * levels.mean() + np.min(known) + 1e-12 * spectra.power.mean()
-    unit = float(unit)
-    power, passed, f2, level, weight = (
-        a.astype(np.float32)
-        for a in (
-            spectra.power / unit,
-            spectra.passed,
-            spectra.squared_frequency,
-            levels[:, None],
-            spectra.shares[:, None] ** 8,  # Filled pixels lack noise, and so count for little.
-        )
-    )
-    basis, precision = _scene_basis(spectra.frequency)
-    pairs = (basis[:, :, None] * basis[:, None]).reshape(len(basis), -1)
-    own, usual = np.zeros((len(power), len(precision))), np.zeros(len(precision))
-    lowest = f2 <= np.quantile(f2, 0.05)
-    own[:, 0] = np.log(
-        (power[:, lowest].mean(1) - 1).clip(0.3) / (passed[:, lowest].mean(1) + 1e-9)
-    )
+    # Powers are taken in units of about the noise's, which keeps them within single precision.
+    noise_power = start.floor + start.gain * spectra.levels.mean() + np.min(known_noise)
+    unit = float(noise_power + 1e-12 * spectra.power.mean())
+    decay_count = len(start.decays)
+    model = _SpectrumModel(spectra, unit, known_noise, decay_count)
 
-    count = len(start.decays)
-    decay_basis = spectral_basis(spectra.frequency)[:count].astype(np.float32)
-    further = np.asarray(known / unit + 1e-9, np.float32)
     with np.errstate(divide="ignore"):
         logs = np.log([start.floor / unit, start.gain / unit, start.error**2])
     shared = np.concatenate([logs, start.decays])
-    low, high = [*(logs - 12), *[0] * count], [np.inf, np.inf, 0, *[_MOST_DECAY] * count]
-    movable = np.repeat(np.isin(Terms._fields, free), [1, 1, 1, count])
-    for turn in range(_ROUNDS):
-        floor, gain, error = np.exp(shared[:3]).astype(np.float32)
-        scene = np.exp(matmul(own.astype(np.float32).clip(-30, 30), basis.T))
-        wrong, falloff = scene * (error / f2), np.exp(-shared[3:].astype(np.float32) @ decay_basis)
-        seen, shape = scene * passed + wrong, falloff + np.float32(_LEAK)
-        noise = floor + gain * level
-        inverse = 1 / (seen + noise * shape + further)
+    # A log may fall by 12 from its start, and the error stays below 1.
+    lower = np.concatenate([logs - 12, np.zeros(decay_count)])
+    upper = np.concatenate([[np.inf, np.inf, 0], np.full(decay_count, _MAX_DECAY)])
+    is_free = np.repeat([name in free for name in start._fields], [1, 1, 1, decay_count])
 
-        # The score of each value, and the derivatives of its log expectation.
-        z = power * inverse
-        score = weight * (z * robust_weights(z) - 1)
-        by_scene = seen * inverse
-        parts = [floor * shape, gain * level * shape, wrong]
-        parts += [-noise * (term * falloff) for term in decay_basis]
-        by_shared = np.stack([part * inverse for part in parts])
-
-        # A Newton step for all unknowns, with each block's own eliminated first.
-        curvature = matmul(weight * by_scene**2, pairs).reshape(len(own), len(precision), -1)
-        gradient = matmul((score - _PARSIMONY * weight) * by_scene, basis) - precision * (
-            own - usual
-        )
-        coupling = np.moveaxis(matmul(by_shared * (weight * by_scene), basis), 0, 2)
-        solved = np.linalg.solve(
-            curvature + np.diag(precision + 0.3), np.dstack([coupling, gradient])
-        )
-        explained = np.einsum("nkg,nkh->gh", coupling, solved)
-        flat = by_shared.reshape(len(shared), -1)
-        information = matmul((by_shared * weight).reshape(flat.shape), flat.T) - explained[:, :-1]
-        pull = matmul(flat, score.ravel()) - explained[:, -1]
-        loudness = np.sqrt(noise.mean() * shape.mean() / (power.mean() + levels.var() / unit))
-        pull[2] -= _PARSIMONY * (weight * by_shared[2]).sum()  # The error is scene too.
-        pull[3:] -= _WHITENESS * loudness * weight.sum() * decay_basis.sum(1)
-
-        # The blocks settle for two rounds first. Damping keeps each step below 1.
-        moving = movable & (turn > 1) & np.where(pull > 0, shared < high, shared > low)
-        damped, step = information + np.diag(abs(pull) + 1e-6), np.zeros(len(shared))
-        step[moving] = np.linalg.solve(damped[moving][:, moving], pull[moving])
-        step[moving] = (shared + step.clip(-1, 1)).clip(low, high)[moving] - shared[moving]
-        shared, own = (
-            shared + step,
-            own + (solved[..., -1] - solved[..., :-1] @ step).clip(-1.5, 1.5),
-        )
-        usual[1] = np.clip(np.average(own[:, 1], weights=curvature[:, 1, 1] + 1e-9), *_SLOPES)
-        if turn > 5 and step @ information @ step < _TOLERANCE**2 * weight.sum() * len(f2):
+    scenes = model.initial_scenes()
+    prior_mean = np.zeros(scenes.shape[1])
+    for iteration in range(_MAX_ITERATIONS):
+        prediction = model.predict(shared, scenes)
+        system = model.scoring_system(prediction, scenes - prior_mean)
+        movable = is_free & (iteration >= _WARM_UP_ITERATIONS)
+        step = system.shared_step(shared, movable, lower, upper)
+        shared = shared + step
+        scenes = scenes + system.scene_step(step)
+        mean_slope = np.average(scenes[:, _SLOPE], weights=system.slope_information + 1e-9)
+        prior_mean[_SLOPE] = np.clip(mean_slope, *_MEAN_SLOPE_RANGE)
+        converged = step @ system.information @ step < model.convergence_threshold
+        if converged and iteration + 1 >= _MIN_ITERATIONS:
             break
-    floor, gain, error = np.exp(shared[:3]).tolist()
-    terms = Terms(unit * floor, unit * gain, error**0.5, tuple(shared[3:].tolist()))
-    powers = scene / f2, noise * shape + further, 1 / inverse
-    sharp, all_noise, expected = (unit * part.astype(float) for part in powers)
-    return Fit(terms, sharp, all_noise, expected, information)
+
+    floor, gain, squared_error = np.exp(shared[_LOGS]).tolist()
+    decays = tuple(shared[_DECAYS].tolist())
+    noise = prediction.noise_level * prediction.noise_spectrum + model.known_noise
+    return SpectrumFit(
+        parameters=SharedParameters(unit * floor, unit * gain, squared_error**0.5, decays),
+        scene=unit * (prediction.whitened_scene / model.f2).astype(float),
+        noise=unit * noise.astype(float),
+        expected=unit * (1 / prediction.inverse).astype(float),
+        information=system.information,
+    )
+
+
+class _Prediction(NamedTuple):
+    """The parts of the expected power of ``n`` blocks at ``m`` frequencies.
+
+    Attributes:
+        whitened_scene: The ``(n, m)`` power of the scenes, times f².
+        noise_level: The ``(n, 1)`` power of the noise at low frequencies.
+        noise_spectrum: The ``(m,)`` spectrum of the noise, relative to that.
+        inverse: The ``(n, m)`` reciprocal of the expected power.
+        by_scene: The ``(n, m)`` derivative of the log expected power by the log of the scene's.
+        by_shared: The ``(unknowns, n, m)`` derivatives of it by the shared unknowns.
+    """
+
+    whitened_scene: np.ndarray
+    noise_level: np.ndarray
+    noise_spectrum: np.ndarray
+    inverse: np.ndarray
+    by_scene: np.ndarray
+    by_shared: np.ndarray
+
+
+class _ScoringSystem(NamedTuple):
+    """The normal equations of one step of Fisher scoring, with the scenes eliminated.
+
+    Attributes:
+        information: The Schur complement for the shared unknowns.
+        gradient: The gradient of the penalised log likelihood, reduced in the same way.
+        free_scene_step: The ``(n, k)`` step of the scenes if the shared unknowns stay as they are.
+        scene_coupling: The ``(n, k, unknowns)`` decrease of that step per unit of a shared step.
+        slope_information: The ``(n,)`` information about each block's slope.
+    """
+
+    information: np.ndarray
+    gradient: np.ndarray
+    free_scene_step: np.ndarray
+    scene_coupling: np.ndarray
+    slope_information: np.ndarray
+
+    def shared_step(
+        self, shared: np.ndarray, movable: np.ndarray, lower: np.ndarray, upper: np.ndarray
+    ) -> np.ndarray:
+        """A damped step of the ``movable`` unknowns, projected on to their bounds."""
+        active = movable & np.where(self.gradient > 0, shared < upper, shared > lower)
+        # Damping by the gradient's size keeps each step below about 1.
+        damped = self.information + np.diag(abs(self.gradient) + 1e-6)
+        step = np.zeros(len(shared))
+        step[active] = np.linalg.solve(damped[active][:, active], self.gradient[active])
+        target = (shared + step.clip(-1, 1)).clip(lower, upper)
+        step[active] = target[active] - shared[active]
+        return step
+
+    def scene_step(self, shared_step: np.ndarray) -> np.ndarray:
+        step = self.free_scene_step - self.scene_coupling @ shared_step
+        return step.clip(-_MAX_SCENE_STEP, _MAX_SCENE_STEP)
+
+
+class _SpectrumModel:
+    """The data and the bases of one fit, in single precision and with powers over ``unit``."""
+
+    def __init__(
+        self, spectra: LocalSpectra, unit: float, known_noise: np.ndarray | float, decay_count: int
+    ) -> None:
+        self.power = (spectra.power / unit).astype(np.float32)
+        self.psf_power = spectra.psf_power.astype(np.float32)
+        self.f2 = spectra.squared_frequency.astype(np.float32)
+        self.levels = spectra.levels[:, None].astype(np.float32)
+        # Inpainted pixels lack noise, so a block that has some counts for little.
+        self.weights = (spectra.coverage[:, None] ** 8).astype(np.float32)
+        self.known_noise = np.asarray(known_noise / unit + 1e-9, np.float32)
+        self.image_variance = self.power.mean() + spectra.levels.var() / unit
+        self.convergence_threshold = _TOLERANCE**2 * self.weights.sum() * len(self.f2)
+
+        self.decay_basis = decay_basis(spectra.frequency)[:decay_count].astype(np.float32)
+        self.scene_basis, self.prior_precision = _scene_basis(spectra.frequency)
+        products = self.scene_basis[:, :, None] * self.scene_basis[:, None]
+        self.basis_products = products.reshape(len(self.f2), -1)
+
+    def initial_scenes(self) -> np.ndarray:
+        """``(n, k)`` coefficients of 1 / f² scenes that explain the lowest frequencies."""
+        lowest = self.f2 <= np.quantile(self.f2, 0.05)
+        above_noise = (self.power[:, lowest].mean(1) - 1).clip(0.3)
+        scenes = np.zeros((len(self.power), len(self.prior_precision)))
+        scenes[:, 0] = np.log(above_noise / (self.psf_power[:, lowest].mean(1) + 1e-9))
+        return scenes
+
+    def predict(self, shared: np.ndarray, scenes: np.ndarray) -> _Prediction:
+        floor, gain, squared_error = np.exp(shared[_LOGS]).astype(np.float32)
+        whitened_scene = np.exp(matmul(scenes.astype(np.float32).clip(-30, 30), self.scene_basis.T))
+        error_power = whitened_scene * (squared_error / self.f2)
+        signal = whitened_scene * self.psf_power + error_power
+
+        falloff = np.exp(-shared[_DECAYS].astype(np.float32) @ self.decay_basis)
+        noise_spectrum = falloff + np.float32(_LEAKAGE)
+        noise_level = floor + gain * self.levels
+        inverse = 1 / (signal + noise_level * noise_spectrum + self.known_noise)
+
+        derivatives = [floor * noise_spectrum, gain * self.levels * noise_spectrum, error_power]
+        derivatives += [-noise_level * (function * falloff) for function in self.decay_basis]
+        by_shared = np.stack([derivative * inverse for derivative in derivatives])
+        by_scene = signal * inverse
+        return _Prediction(
+            whitened_scene, noise_level, noise_spectrum, inverse, by_scene, by_shared
+        )
+
+    def scoring_system(self, prediction: _Prediction, from_prior: np.ndarray) -> _ScoringSystem:
+        """Build the normal equations. ``from_prior`` is the scenes less their prior mean."""
+        weights, by_scene, by_shared = self.weights, prediction.by_scene, prediction.by_shared
+        score = weights * whittle_score(self.power * prediction.inverse)
+
+        # Each block has a small system for the k coefficients of its scene.
+        blocks, k = from_prior.shape
+        scene_information = matmul(weights * by_scene**2, self.basis_products).reshape(blocks, k, k)
+        penalised_score = score - _SCENE_PENALTY * weights
+        scene_gradient = matmul(penalised_score * by_scene, self.scene_basis)
+        scene_gradient = scene_gradient - self.prior_precision * from_prior
+        coupling = np.moveaxis(matmul(by_shared * (weights * by_scene), self.scene_basis), 0, 2)
+        damped = scene_information + np.diag(self.prior_precision + _SCENE_DAMPING)
+        solved = np.linalg.solve(damped, np.dstack([coupling, scene_gradient]))
+
+        # The Schur complement takes off what the scenes can explain.
+        explained = np.einsum("nkg,nkh->gh", coupling, solved)
+        jacobian = by_shared.reshape(len(by_shared), -1)
+        weighted_jacobian = (by_shared * weights).reshape(jacobian.shape)
+        information = matmul(weighted_jacobian, jacobian.T) - explained[:, :-1]
+        gradient = matmul(jacobian, score.ravel()) - explained[:, -1]
+
+        # The power of the operator's error comes from the scene, and has the scene's penalty.
+        gradient[_ERROR] -= _SCENE_PENALTY * (weights * by_shared[_ERROR]).sum()
+        noise_variance = prediction.noise_level.mean() * prediction.noise_spectrum.mean()
+        decay_penalty = _DECAY_PENALTY * np.sqrt(noise_variance / self.image_variance)
+        gradient[_DECAYS] -= decay_penalty * weights.sum() * self.decay_basis.sum(1)
+        return _ScoringSystem(
+            information=information,
+            gradient=gradient,
+            free_scene_step=solved[..., -1],
+            scene_coupling=solved[..., :-1],
+            slope_information=scene_information[:, _SLOPE, _SLOPE],
+        )
 
 
 def _scene_basis(frequency: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The functions whose mix is the log of a scene's spectrum times f², and their precisions."""
+    """The ``(m, k)`` basis for the log of a scene's power times f², and the k prior precisions.
+
+    Its functions are a constant, the log of the frequency, and the harmonics of degree two in the
+    frequency's direction.
+    """
     radius = np.linalg.norm(frequency, axis=1)
     cosines = frequency.T / radius
-    directions = [a**2 - b**2 for a, b in pairwise(cosines)]
-    directions += [2 * a * b for a, b in combinations(cosines, 2)]
-    basis = np.stack([np.ones_like(radius), -np.log(radius / _PIVOT), *directions], 1)
-    return basis.astype(np.float32), np.array([_HEIGHT, _SLOPE] + [_DIRECTION] * len(directions))
+    harmonics = [a**2 - b**2 for a, b in pairwise(cosines)]
+    harmonics += [2 * a * b for a, b in combinations(cosines, 2)]
+    basis = np.stack([np.ones_like(radius), -np.log(radius / _PIVOT_FREQUENCY), *harmonics], 1)
+    precisions = [0.0, _SLOPE_PRECISION] + [_ANISOTROPY_PRECISION] * len(harmonics)
+    return basis.astype(np.float32), np.array(precisions)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pnp_sv.physics.operator import BlurOperator
 
-_LARGEST = 1e150  # Its square is still a number.
+_MAX_TERM = 1e150  # The square of a larger term could overflow double precision.
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,10 @@ class PoissonGaussian:
 
     def __post_init__(self) -> None:
         terms = self.gain, self.read_noise, self.offset
-        if not all(abs(term) <= _LARGEST for term in terms) or min(terms[:2]) < 0:
+        in_range = all(abs(term) <= _MAX_TERM for term in terms)
+        if not in_range or self.gain < 0 or self.read_noise < 0:
             raise ValueError(
-                f"got {self}; all must be finite and within {_LARGEST:g}, and gain and read_noise "
+                f"got {self}; all must be finite and within {_MAX_TERM:g}, and gain and read_noise "
                 "not negative"
             )
 
@@ -33,21 +34,21 @@ class PoissonGaussian:
         return self.gain * np.maximum(mean - self.offset, 0) + self.read_noise**2
 
     def scaled(self, factor: float) -> Self:
-        """The noise whose variance is so many times as large."""
+        """The noise whose variance is ``factor`` times as large at every level."""
         return replace(self, gain=factor * self.gain, read_noise=factor**0.5 * self.read_noise)
 
     def sample(self, light: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """What the sensor records of ``light``, which is in units of y and without the offset."""
+        """Draw a noisy measurement of ``light``, which is in units of y and without the offset."""
         dtype = np.result_type(light, np.float32)
         if self.gain:
             light = self.gain * rng.poisson(np.maximum(light, 0) / self.gain)
-        grain = self.read_noise * rng.standard_normal(np.shape(light), dtype)
-        return (light + self.offset + grain).astype(dtype)
+        read_noise = self.read_noise * rng.standard_normal(np.shape(light), dtype)
+        return (light + self.offset + read_noise).astype(dtype)
 
 
 @torch.no_grad()
-def frames(physics: BlurOperator, scenes: Tensor) -> tuple[Tensor, Tensor]:
-    """The sharp frames of ``(B, C, *space)`` ``scenes``, and their light on the sensor.
+def noiseless_frames(physics: BlurOperator, scenes: Tensor) -> tuple[Tensor, Tensor]:
+    """The sharp frames of ``(B, C, *space)`` ``scenes``, and their blurred light on the sensor.
 
     A scene either includes the margin, or is the frame alone and continues as the boundary says.
     """
@@ -59,7 +60,12 @@ def frames(physics: BlurOperator, scenes: Tensor) -> tuple[Tensor, Tensor]:
 def simulate(
     physics: BlurOperator, scenes: Tensor, noise: PoissonGaussian, rng: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
-    """The sharp `frames` of ``scenes``, and what the sensor records of them."""
-    sharp, light = frames(physics, scenes)
-    light = light + light.new_tensor(physics.offset).view(-1, *(1 for _ in physics.shape))
-    return sharp, torch.from_numpy(noise.sample(light.cpu().numpy(), rng)).to(light)
+    """The sharp frames of ``scenes``, as `noiseless_frames` takes them, and noisy measurements."""
+    sharp, light = noiseless_frames(physics, scenes)
+    channel_offsets = light.new_tensor(physics.offset).view(-1, *[1] * len(physics.shape))
+    light = light + channel_offsets
+    measurement = noise.sample(light.cpu().numpy(), rng)
+    return sharp, torch.from_numpy(measurement).to(light)
+
+
+frames = noiseless_frames  # TRANSITION

@@ -1,4 +1,9 @@
-"""Noise with a fixed geometry: stripes along rows and columns, and JPEG's blocks."""
+"""Noise with a fixed geometry: stripes along rows and columns, and JPEG's blocks.
+
+A stripe is an independent random offset of a whole line. JPEG's error is taken as white noise, and
+is measured by the steps that it leaves between its blocks. Both estimators use medians, so that a
+few real edges do not count, and take off what chance could give.
+"""
 
 from collections.abc import Sequence
 
@@ -6,87 +11,120 @@ import numpy as np
 from scipy import fft
 
 from pnp_sv.base.filters import ramp, spatial_axes
+from pnp_sv.sensor.roughness import MEDIAN_ABS_NORMAL
 
-_JPEG = 8
-# The rms error of the coarsest compression in common use, as a share of the range.
-_WORST_JPEG = 0.04
+# Stripes are sought only among this many lines or more, of as many pixels or more.
+_MIN_LINES = 16
+# For speed, a line is subsampled to about this many pixels at most.
+_MAX_LINE_SAMPLES = 256
+# The median of a squared standard normal variable. That of n of them has a relative standard error
+# of 2.3 / √n.
+_MEDIAN_SQUARED_NORMAL = 0.455
+_MEDIAN_RELATIVE_ERROR = 2.3
+
+_JPEG_BLOCK = 8
+_MIN_JPEG_BLOCKS = 4
+# The next three numbers are heuristics.
+# Blocks count as the significant majority of their vote goes through this ramp.
+_MAJORITY_RAMP = 0.05, 0.15
+# JPEG's rms error over the rms step between its blocks.
+_ERROR_PER_STEP = 0.85
+# The rms error of the coarsest compression in common use, as a fraction of the range.
+_MAX_JPEG_ERROR = 0.04
 
 
-def stripe_deviation(images: Sequence[np.ndarray], psfs: np.ndarray, axis: int) -> float:
-    """The standard deviation of an offset that each whole line across ``axis`` has.
+def stripe_sigma(images: Sequence[np.ndarray], psfs: np.ndarray, axis: int) -> float:
+    """The standard deviation of the offsets of the lines across ``axis`` of ``(C, *space)`` images.
 
-    Such offsets differ from a scene in two ways, and each gives a bound: they are the same all
+    Such offsets differ from a scene in two ways, and each gives an upper bound: they are constant
     along a line, and they have not passed through the ``(n, *taps)`` PSFs.
     """
-    if not (common := _common_variance(images, axis)):
+    common = _variance_common_to_halves(images, axis)
+    if not common:
         return 0.0
     return min(common, _unblurred_variance(images, psfs, axis)) ** 0.5
 
 
-def _common_variance(images: Sequence[np.ndarray], axis: int) -> float:
-    """What the two halves of the lines have in common from one line to the next.
-
-    Medians keep a few real edges and lines out of it.
-    """
-    sums, differences = [], []
+def _variance_common_to_halves(images: Sequence[np.ndarray], axis: int) -> float:
+    """The covariance between the two halves of the lines, after a high-pass filter across them."""
+    half_sums, half_differences = [], []
     for y in images:
-        along = max((other for other in spatial_axes(y) if other != axis), key=lambda a: y.shape[a])
-        if min(y.shape[axis], y.shape[along]) >= 16:
-            some = y.take(np.arange(0, y.shape[along], y.shape[along] // 256 + 1), along)
-            steps = np.diff(some, 4, axis) / 70**0.5  # This keeps the variance of white offsets.
-            first, second = (np.median(half, along) for half in np.array_split(steps, 2, along))
-            sums.append((first + second).ravel() / 2)
-            differences.append((first - second).ravel() / 2)
-    if not sums:
+        other_axes = [other for other in spatial_axes(y) if other != axis]
+        along = max(other_axes, key=lambda other: y.shape[other])
+        length = y.shape[along]
+        if min(y.shape[axis], length) < _MIN_LINES:
+            continue
+        subsampled = y.take(np.arange(0, length, length // _MAX_LINE_SAMPLES + 1), along)
+        # A fourth difference multiplies the variance of white offsets by 1 + 16 + 36 + 16 + 1.
+        high_passed = np.diff(subsampled, 4, axis) / 70**0.5
+        first, second = (np.median(half, along) for half in np.array_split(high_passed, 2, along))
+        half_sums.append((first + second).ravel() / 2)
+        half_differences.append((first - second).ravel() / 2)
+    if not half_sums:
         return 0.0
-    common, apart = ((np.median(abs(np.concatenate(v))) / 0.6745) ** 2 for v in (sums, differences))
-    # Without stripes the two agree, to a standard error of 5 / √n for n such correlated values.
-    chance = 4 * 5 / np.sqrt(sum(map(len, sums)))
-    return float(max(common - apart * (1 + chance), 0))
+    sums, differences = np.concatenate(half_sums), np.concatenate(half_differences)
+    # Without stripes the two variances agree, to a relative standard error of about 5 / √n for n
+    # such correlated values. Four standard errors are taken off.
+    margin = 4 * 5 / np.sqrt(len(sums))
+    return float(max(_robust_variance(sums) - _robust_variance(differences) * (1 + margin), 0))
+
+
+def _robust_variance(values: np.ndarray) -> float:
+    return (np.median(abs(values)) / MEDIAN_ABS_NORMAL) ** 2
 
 
 def _unblurred_variance(images: Sequence[np.ndarray], psfs: np.ndarray, axis: int) -> float:
     """The white part of the spectrum of the lines' means, whatever scene the rest comes from.
 
-    It is extrapolated from the bands that the PSFs pass least and most, to one that they do not
-    pass. The scene is taken to be white, which is the bluest that any is.
+    The power is extrapolated to an MTF of zero, from the thirds of the frequencies where the MTF is
+    lowest and highest. The scene is taken to be white, since none has more fine detail than that.
     """
-    along = tuple(other for other in spatial_axes(images[0]) if other != axis)
-    spread, powers, passed = psfs.sum(along), [], []
+    along_lines = tuple(other for other in spatial_axes(images[0]) if other != axis)
+    line_spread = psfs.sum(along_lines)
+    powers, transfers = [], []
     for y in images:
         n = y.shape[axis]
-        frequency = np.arange(n // 4, n) / (2 * n)  # Shading rules the frequencies below these.
-        waves = np.exp(2j * np.pi * np.outer(np.arange(spread.shape[1]), frequency))
-        powers.append(np.square(fft.dct(y.mean(along), norm="ortho")[:, n // 4 :]).ravel())
-        passed.append(np.tile((abs(spread @ waves) ** 2).mean(0), len(y)))
-    power, transfer = np.concatenate(powers), np.concatenate(passed)
-    least, _, most = np.array_split(np.argsort(transfer), 3)
-    # The median of a squared normal value is 0.455 of its mean, with a relative error of 2.3 / √n.
-    quiet, loud = (np.median(power[band]) / 0.455 for band in (least, most))
-    ratio = np.median(transfer[least]) / max(np.median(transfer[most]), 1e-30)
-    scene = ratio * loud * (1 + 2 * 2.3 / len(most) ** 0.5)
-    return float(max(quiet - scene, 0) / max(1 - ratio, 0.5))
+        first = n // 4  # Shading dominates the lower frequencies.
+        powers.append(np.square(fft.dct(y.mean(along_lines), norm="ortho")[:, first:]).ravel())
+        frequency = np.arange(first, n) / (2 * n)
+        waves = np.exp(2j * np.pi * np.outer(np.arange(line_spread.shape[1]), frequency))
+        transfers.append(np.tile((abs(line_spread @ waves) ** 2).mean(0), len(y)))
+    power, mtf_squared = np.concatenate(powers), np.concatenate(transfers)
+
+    stop_band, _, pass_band = np.array_split(np.argsort(mtf_squared), 3)
+    stop_power = np.median(power[stop_band]) / _MEDIAN_SQUARED_NORMAL
+    pass_power = np.median(power[pass_band]) / _MEDIAN_SQUARED_NORMAL
+    attenuation = np.median(mtf_squared[stop_band]) / max(np.median(mtf_squared[pass_band]), 1e-30)
+    two_standard_errors = 2 * _MEDIAN_RELATIVE_ERROR / len(pass_band) ** 0.5
+    scene_power = attenuation * pass_power * (1 + two_standard_errors)
+    return float(max(stop_power - scene_power, 0) / max(1 - attenuation, 0.5))
 
 
-def compression_deviation(y: np.ndarray) -> float:
-    """JPEG's error, from the steps that it leaves at every eighth row and column.
+def jpeg_sigma(y: np.ndarray) -> float:
+    """The standard deviation of JPEG's error in a ``(C, *space)`` image, or 0 if it has none."""
+    if (min(y.shape[1:][-2:]) - 3) // _JPEG_BLOCK < _MIN_JPEG_BLOCKS:
+        return 0.0
+    variances = [_block_step_variance(y, axis) for axis in spatial_axes(y)[-2:]]
+    rms_step = np.prod(variances) ** 0.25  # The geometric mean is 0 unless both axes have steps.
+    return float(min(_ERROR_PER_STEP * rms_step, _MAX_JPEG_ERROR * np.ptp(y)))
 
-    Their size is the excess power at one phase of eight. A few bright edges can give that too, so
-    it counts only as far as a vote of all pixels agrees, in which each is compared with the pixel
-    half a block further on.
+
+def _block_step_variance(y: np.ndarray, axis: int) -> float:
+    """The variance of the steps at every eighth pixel along ``axis``.
+
+    Such steps give one phase of the eight an excess of power. A few bright edges can do so too, so
+    the excess counts only as far as a sign test agrees. In that test, each pixel votes on whether
+    its step is larger than the one half a block away.
     """
-    variances = []
-    for axis in spatial_axes(y)[-2:]:
-        periods = (y.shape[axis] - 3) // _JPEG
-        if periods < 4:
-            return 0.0
-        # A third difference ignores smooth detail, and turns a step of 1 into a spike of 2.
-        steps = abs(np.diff(np.moveaxis(y, axis, -1), 3))[..., : periods * _JPEG]
-        steps = steps.reshape(-1, periods, _JPEG)[:: steps.size // 2**17 + 1]
-        votes = np.sign(steps - np.roll(steps, _JPEG // 2, 2))
-        # Chance gives a phase a lead of about 1 / √n among n votes.
-        cast = abs(votes).sum((0, 1)) + 1
-        lead = (votes.sum((0, 1)) / cast - 3 / cast**0.5).max()
-        power = np.median(np.square(steps).mean(0), 0)
-        variances.append(ramp(lead, 0.05, 0.15) * np.ptp(power) / 4)
-    return float(min(0.85 * np.prod(variances) ** 0.25, _WORST_JPEG * np.ptp(y)))
+    blocks = (y.shape[axis] - 3) // _JPEG_BLOCK
+    # A third difference ignores smooth detail, and turns a step of 1 into a spike of 2.
+    steps = abs(np.diff(np.moveaxis(y, axis, -1), 3))[..., : blocks * _JPEG_BLOCK]
+    line_stride = steps.size // 2**17 + 1  # A large image is subsampled, for speed.
+    steps = steps.reshape(-1, blocks, _JPEG_BLOCK)[::line_stride]
+
+    votes = np.sign(steps - np.roll(steps, _JPEG_BLOCK // 2, 2))
+    count = abs(votes).sum((0, 1)) + 1
+    # The majority among n votes has a standard error of 1 / √n. Three are taken off.
+    majority = (votes.sum((0, 1)) / count - 3 / count**0.5).max()
+    power_by_phase = np.median(np.square(steps).mean(0), 0)
+    return ramp(majority, *_MAJORITY_RAMP) * np.ptp(power_by_phase) / 4

@@ -1,11 +1,12 @@
-"""How far each peak of a matched filter's response is a point.
+"""Tests of whether the peaks of a matched filter's response are point sources.
 
-Every test gives a share from 0 to 1, and the prior gets the rest of the peak's light. A small
-change in the measurement therefore makes a small change in the split.
+A point source is isolated in every direction, stands far above the texture around it, and is fitted
+better by the PSF than by a small resolved object. Each test gives a score from 0 to 1, and a peak's
+score is their product. That fraction of its light is fitted as a point. The prior gets the rest.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -13,176 +14,220 @@ from scipy import ndimage
 
 from pnp_sv.base.filters import maximum_filter, ramp, smooth
 from pnp_sv.physics.model import ForwardModel
+from pnp_sv.sensor.roughness import MEDIAN_ABS_NORMAL
 
-# Each pair holds the value at which a peak has no share, and that at which it has all.
-# Its height in standard deviations of the texture around it: at first, and with all peaks fitted.
-_NOTICED, _CONFIRMED = (3, 5), (8, 14)
-# That of the highest peak in the image, at first.
-_CLEAREST = 7, 10
-# How far the response falls on two opposite sides of it. Along a line or an edge it does not.
-_FALL = 0.5, 0.75
-# The share of its light that falls inside the frame. The end of a line outside looks like a point.
-_SEEN = 0.8, 0.95
-# The same in a field of points, and the number of points that make an image such a field.
-_SEEN_IN_FIELD, _FIELD = (0.45, 0.6), (2, 5)
-# The variance of a source, over that at which a small resolved object fits it as well as a point.
-# A point that is shared between pixels has a little, and more under a PSF that is 8% too narrow.
-_SIZE, _BETWEEN_PIXELS, _TOO_NARROW = (1.5, 1), 0.2, 0.17
-# That variance is taken this many standard errors high.
-_DOUBT = 2
-# The share of the scene's pixels around it that were measured. Missing ones make false peaks.
-_MEASURED = 0.6, 0.8
+# These thresholds are heuristics. Each ramp goes from a score of 0 to a score of 1.
+# A peak's SNR is its height over the standard deviation of the response around it. It is tested
+# when the peak is detected, and again once all peaks have been fitted and subtracted.
+_DETECTION_SNR_RAMP = 3, 5
+_CONFIRMATION_SNR_RAMP = 8, 14
+# No points are accepted unless the strongest peak has an SNR over 7.
+_STRONGEST_SNR_RAMP = 7, 10
+# The response falls by this fraction on opposite sides of a point. Along a line it does not.
+_ISOLATION_RAMP = 0.5, 0.75
+# This fraction of a point's light must fall in the frame, since the end of a line outside the frame
+# looks like a point. Less is asked in a star field, which an image becomes at 2 to 5 points.
+_VISIBILITY_RAMP = 0.8, 0.95
+_STAR_FIELD_VISIBILITY_RAMP = 0.45, 0.6
+_STAR_FIELD_COUNT_RAMP = 2, 5
+# This fraction of the pixels around a point must have been measured, since gaps make false peaks.
+_COVERAGE_RAMP = 0.6, 0.8
+# The profile of a true point may have some variance: this much, in pixels², from lying between
+# pixels, and this fraction of the PSF's if that is 8% too narrow (1.08² − 1).
+_SUBPIXEL_VARIANCE = 0.2
+_PSF_VARIANCE_ERROR = 0.17
+# A source is a point as its variance falls from 1.5 to 1 times that allowance.
+_SIZE_RAMP = 1.5, 1
+# The variance is taken this many standard errors high.
+_SIZE_STANDARD_ERRORS = 2
+
+#: The coordinates of some pixels, as `numpy.nonzero` gives them.
+Coordinates = tuple[np.ndarray, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Peaks:
-    """All maps cover the scene.
+class PeakTests:
+    """The tests of a peak's height. Their maps, arguments and results all cover the 2-D scene.
 
     Attributes:
-        seen: The share of each pixel's light that the frame gets.
-        measured: The share of the pixels around it for which the sensor has a value.
+        visibility: The fraction of each scene pixel's light that falls in the frame.
+        coverage: The fraction of the scene's pixels around each for which there is a measurement.
+        radius: The radius of the PSF's spot, in pixels.
+        min_noise: A lower bound on the noise's standard deviation.
     """
 
-    seen: np.ndarray
-    measured: np.ndarray
+    visibility: np.ndarray
+    coverage: np.ndarray
     radius: float
-    grain: float
+    min_noise: float
 
     @classmethod
-    def through(cls, model: ForwardModel, known: np.ndarray, grain: float) -> "Peaks":
-        seen = model.array(model.At(torch.ones_like(model.like))).mean(0)
-        fullest = maximum_filter(seen, 2 * round(model.spot_radius) + 1)
-        measured = np.full(seen.shape, min(model.like.numel() / model.crop(model.ones).numel(), 1))
-        if (known != model.sampling.sites).any():
-            share = smooth(
-                known.sum(0, keepdims=True) / model.sampling.sites.sum(0), 2 * model.spot_radius + 1
-            )
-            measured *= model.array(model.to_scene(model.tensor(share).expand_as(model.like))).mean(
-                0
-            )
-        return cls(seen / fullest.clip(1e-6), measured, model.spot_radius, grain)
+    def for_model(cls, model: ForwardModel, known: np.ndarray, min_noise: float) -> Self:
+        """The tests for a measurement through ``model`` whose ``known`` pixels have values."""
+        sensitivity = model.array(model.At(torch.ones_like(model.like))).mean(0)
+        full_sensitivity = maximum_filter(sensitivity, 2 * round(model.spot_radius) + 1)
+        visibility = sensitivity / full_sensitivity.clip(1e-6)
+
+        measurements_per_unknown = model.like.numel() / model.crop(model.ones).numel()
+        coverage = np.full(visibility.shape, min(measurements_per_unknown, 1))
+        sites = model.sampling.sites
+        if (known != sites).any():
+            known_fraction = known.sum(0, keepdims=True) / sites.sum(0)
+            nearby = model.tensor(smooth(known_fraction, 2 * model.spot_radius + 1))
+            coverage *= model.array(model.to_scene(nearby.expand_as(model.like))).mean(0)
+        return cls(visibility, coverage, model.spot_radius, min_noise)
 
     @property
-    def area(self) -> float:
-        """About the number of pixels under a PSF."""
-        return (2 * self.radius + 1) ** self.seen.ndim
-
-    @property
-    def ring(self) -> float:
-        """The distance at which the response to a point has fallen to about zero."""
+    def ring_radius(self) -> float:
+        """The distance at which the response to a point has fallen to about zero (a heuristic)."""
         return 1.2 * self.radius + 0.7
 
-    def noticed(self, response: np.ndarray, found: float) -> np.ndarray:
-        """The share of each peak before it is fitted, where so many points were ``found``."""
-        tops = response == maximum_filter(response, 1)
-        at = np.nonzero(tops & (response > _NOTICED[0] * self.grain / self.area**0.5))
-        ring = _around(response, at, _shell(self.ring, response.ndim))
-        fall = 1 - (ring + ring[:, ::-1]).max(1) / 2 / response[at]
-        shares = np.zeros(response.shape)
-        at_rim = ramp(self.seen[at], *_SEEN_IN_FIELD) * ramp(found, *_FIELD)
-        shares[at] = ramp(fall, *_FALL) * np.maximum(ramp(self.seen[at], *_SEEN), at_rim)
-        shares[at] *= ramp(self.measured[at], *_MEASURED)
-        at = np.nonzero(shares)
-        heights = response[at] / self._texture(response, at)
-        # Fitting other points lessens the texture, which is of no help if there is no clear one.
-        clearest = np.inf if found else (shares[at] * heights).max(initial=0)
-        shares[at] *= ramp(heights, *_NOTICED) * ramp(clearest, *_CLEAREST)
-        return shares
+    def detect(self, response: np.ndarray, points_so_far: float) -> np.ndarray:
+        """Score the local maxima of the ``response``. The map is 0 everywhere else."""
+        threshold = _DETECTION_SNR_RAMP[0] * self.min_noise / self._root_area
+        at = np.nonzero((response == maximum_filter(response, 1)) & (response > threshold))
 
-    @staticmethod
-    def compact(
-        model: ForwardModel,
-        shares: np.ndarray,
-        light: np.ndarray,
-        residual: np.ndarray,
-        known: np.ndarray,
-    ) -> np.ndarray:
-        """What remains of the ``shares`` where a point fits better than a small resolved object.
-
-        Each peak was fitted as one pixel of ``light``. The ``residual`` around it is regressed on
-        the PSF and its derivatives, over a plane, which gives the source's place and its variance.
-        """
-        at, kept = np.nonzero(shares), np.zeros(shares.shape)
-        if not len(at[0]):
-            return kept
-        core = max(model.core_width, 0.6)
-        offsets = _offsets(_ball(2.5 * core + 1.5, shares.ndim))
-        frame, corner = model.crop(model.ones).shape[2:], [s.start for s in model.box([0, 0])] or 0
-        places = np.transpose(at) - corner
-        stamps = tuple(np.transpose(places * np.divide(residual.shape[1:], frame)).astype(int))
-        psf = _nearest_psfs(model, places / np.maximum(np.subtract(frame, 1), 1))
-        here, *beside = (psf(offsets + step) for step in [(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)])
-        slopes = (beside[1] - beside[0]) / 2, (beside[3] - beside[2]) / 2
-        terms = here, *slopes, sum(beside) / 2 - 2 * here, 1, *offsets.T
-        basis = np.stack(np.broadcast_arrays(*terms), 1)
-        weighted = (
-            basis
-            * _around(np.pad(known.mean(0), 1), tuple(s + 1 for s in stamps), offsets)[:, None]
+        # Reversing the ring pairs each of its pixels with the opposite one.
+        ring = _neighbourhoods(response, at, _ring_offsets(self.ring_radius, response.ndim))
+        isolation = 1 - (ring + ring[:, ::-1]).max(1) / 2 / response[at]
+        star_field = ramp(points_so_far, *_STAR_FIELD_COUNT_RAMP)
+        visible = np.maximum(
+            ramp(self.visibility[at], *_VISIBILITY_RAMP),
+            ramp(self.visibility[at], *_STAR_FIELD_VISIBILITY_RAMP) * star_field,
         )
-        values = _around(residual.mean(0), stamps, offsets)[..., None]
-        inverse = np.linalg.inv(weighted @ basis.mT + 1e-12 * np.eye(len(terms)))
-        fitted = inverse @ weighted @ values
-        # The standard error comes from the regression's own residual, pixel by pixel.
-        scatter = (inverse @ weighted)[:, 3] * (values - basis.mT @ fitted)[..., 0]
-        flux = np.maximum(light.mean(0)[at] + fitted[:, 0, 0], 1e-30)
-        shift = (fitted[:, 1:3, 0] / flux[:, None]).clip(-1, 1)
-        variance = (fitted[:, 3, 0] + _DOUBT * np.linalg.norm(scatter, axis=1)) / flux
-        variance -= np.square(shift).mean(1)
-        kept[at] = shares[at] * ramp(variance / (_BETWEEN_PIXELS + _TOO_NARROW * core**2), *_SIZE)
-        return kept
+        scores = np.zeros(response.shape)
+        scores[at] = ramp(isolation, *_ISOLATION_RAMP) * visible
+        scores[at] *= ramp(self.coverage[at], *_COVERAGE_RAMP)
 
-    def confirmed(self, shares: np.ndarray, heights: np.ndarray, left: np.ndarray) -> np.ndarray:
-        """What remains of the ``shares`` against the texture ``left`` once all peaks are fitted."""
-        at, kept = np.nonzero(shares), np.zeros(shares.shape)
-        kept[at] = shares[at] * ramp(heights[at] / self._texture(left, at), *_CONFIRMED)
-        return kept
+        at = np.nonzero(scores)
+        snr = response[at] / self._local_sigma(response, at)
+        # Subtracting points lowers the texture around others, but only if one is clear to start.
+        strongest = np.inf if points_so_far else (scores[at] * snr).max(initial=0)
+        scores[at] *= ramp(snr, *_DETECTION_SNR_RAMP) * ramp(strongest, *_STRONGEST_SNR_RAMP)
+        return scores
 
-    def least_size(self, shares: np.ndarray, heights: np.ndarray, left: np.ndarray) -> float:
-        """The width of the smallest Gaussian spot that the data can tell from a point.
+    def confirm(
+        self, scores: np.ndarray, heights: np.ndarray, residual_response: np.ndarray
+    ) -> np.ndarray:
+        """Lower the ``scores`` of peaks whose ``heights`` do not stand far above the residual."""
+        at = np.nonzero(scores)
+        snr = heights[at] / self._local_sigma(residual_response, at)
+        confirmed = np.zeros(scores.shape)
+        confirmed[at] = scores[at] * ramp(snr, *_CONFIRMATION_SNR_RAMP)
+        return confirmed
+
+    def smallest_resolved_width(
+        self, scores: np.ndarray, heights: np.ndarray, residual_response: np.ndarray
+    ) -> float:
+        """The σ in pixels of the smallest Gaussian spot that the data can tell from a point.
 
         A spot of variance v changes the image of a point by about v / radius² of its height, which
-        is hidden if it is below the usual misfit. A pixel has a variance of up to 1/4 anyway.
+        is hidden if it is below the median misfit. A point between pixels has v ≤ 1/4 anyway.
         """
-        at = np.nonzero(shares)
-        misfit = np.square(_around(left, at, _shell(self.radius, left.ndim))).mean(1) ** 0.5
-        weights = shares[at] * heights[at]
-        usual = np.quantile(misfit / heights[at], 0.5, weights=weights, method="inverted_cdf")
-        return float(max(min(usual, 0.25) * self.radius**2 - 1 / 4, 0) ** 0.5)
+        at = np.nonzero(scores)
+        ring = _neighbourhoods(residual_response, at, _ring_offsets(self.radius, scores.ndim))
+        misfits = np.square(ring).mean(1) ** 0.5 / heights[at]
+        median = np.quantile(misfits, 0.5, weights=scores[at] * heights[at], method="inverted_cdf")
+        variance = min(median, 0.25) * self.radius**2
+        return float(max(variance - 1 / 4, 0) ** 0.5)
 
-    def _texture(self, response: np.ndarray, at: tuple[np.ndarray, ...]) -> np.ndarray:
-        """A robust standard deviation of the response within five rings of each place."""
-        lattice = (_offsets(_ball(6, response.ndim)) * 5 / 6 * self.ring).round().astype(int)
-        values = np.ma.masked_where(
-            _around(self.seen, at, lattice) < 0.5, _around(response, at, lattice)
-        )
-        spread = np.ma.median(abs(values - np.ma.median(values, 1)[:, None]), 1)
-        return np.maximum(np.ma.filled(spread, 0) / 0.6745, self.grain / self.area**0.5)
+    @property
+    def _root_area(self) -> float:
+        """The root of the number of pixels under a PSF, by which the filter lowers the noise."""
+        return ((2 * self.radius + 1) ** self.visibility.ndim) ** 0.5
+
+    def _local_sigma(self, response: np.ndarray, at: Coordinates) -> np.ndarray:
+        """The response's standard deviation within five ring radii of each peak, by the MAD."""
+        lattice = (_offsets(_ball(6, response.ndim)) * 5 / 6 * self.ring_radius).round().astype(int)
+        outside_frame = _neighbourhoods(self.visibility, at, lattice) < 0.5
+        values = np.ma.masked_where(outside_frame, _neighbourhoods(response, at, lattice))
+        mad = np.ma.median(abs(values - np.ma.median(values, 1)[:, None]), 1)
+        sigma = np.ma.filled(mad, 0) / MEDIAN_ABS_NORMAL
+        return np.maximum(sigma, self.min_noise / self._root_area)
 
 
-def _nearest_psfs(model: ForwardModel, places: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """From offsets to the ``(places, offsets)`` values of the PSFs. Places run from 0 to 1."""
+def reject_resolved(
+    model: ForwardModel,
+    scores: np.ndarray,
+    points: np.ndarray,
+    residual: np.ndarray,
+    known: np.ndarray,
+) -> np.ndarray:
+    """Lower the ``scores`` of the peaks that are small resolved objects and not points.
+
+    Each peak has been fitted as one pixel of the scene ``points``. To second order, a source of
+    flux F, shift d and variance v has the image F · (k − d · ∇k + (v + d²) · ∇²k / 2) under the
+    PSF k. Regressing the ``residual`` on those terms and on a plane gives v.
+    """
+    at = np.nonzero(scores)
+    remaining = np.zeros(scores.shape)
+    if not len(at[0]):
+        return remaining
+    core_width = max(model.core_width, 0.6)
+    offsets = _offsets(_ball(2.5 * core_width + 1.5, scores.ndim))
+    frame = model.crop(model.ones).shape[2:]
+    frame_origin = [side.start for side in model.box([0, 0])] or 0
+    in_frame = np.transpose(at) - frame_origin
+    on_sensor = tuple(np.transpose(in_frame * np.divide(residual.shape[1:], frame)).astype(int))
+
+    design = _taylor_design(model, in_frame / np.maximum(np.subtract(frame, 1), 1), offsets)
+    # The padding gives no weight to pixels beyond the frame.
+    padded_known = np.pad(known.mean(0), 1)
+    weights = _neighbourhoods(padded_known, tuple(c + 1 for c in on_sensor), offsets)
+    values = _neighbourhoods(residual.mean(0), on_sensor, offsets)[..., None]
+    weighted = design * weights[:, None]
+    estimator = np.linalg.inv(weighted @ design.mT + 1e-12 * np.eye(design.shape[1])) @ weighted
+    coefficients = estimator @ values
+    unexplained = (values - design.mT @ coefficients)[..., 0]
+
+    flux = np.maximum(points.mean(0)[at] + coefficients[:, 0, 0], 1e-30)
+    shift = (coefficients[:, 1:3, 0] / flux[:, None]).clip(-1, 1)
+    # This is the sandwich estimate of the standard error, which needs no model of the noise.
+    standard_error = np.linalg.norm(estimator[:, 3] * unexplained, axis=1)
+    second_moment = (coefficients[:, 3, 0] + _SIZE_STANDARD_ERRORS * standard_error) / flux
+    variance = second_moment - np.square(shift).mean(1)
+    allowance = _SUBPIXEL_VARIANCE + _PSF_VARIANCE_ERROR * core_width**2
+    remaining[at] = scores[at] * ramp(variance / allowance, *_SIZE_RAMP)
+    return remaining
+
+
+def _taylor_design(model: ForwardModel, positions: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """The ``(peaks, 7, offsets)`` regressors: k, its two slopes, ∇²k / 2, and a plane.
+
+    k is the sampled PSF nearest to each of the ``positions``, which run from 0 to 1 in the frame.
+    """
     psfs = np.pad(model.psfs.mean(2), [(0, 0), (0, 0), (1, 1), (1, 1)])
-    nodes = (places.clip(0, 1) * np.subtract(psfs.shape[:2], 1)).round().astype(int).T[..., None]
-    taps = np.array(psfs.shape[2:])
-    return lambda offsets: psfs[*nodes, *(offsets + taps // 2).clip(0, taps - 1).T]
+    grid, taps = np.array(psfs.shape[:2]), np.array(psfs.shape[2:])
+    nodes = (positions.clip(0, 1) * (grid - 1)).round().astype(int).T[..., None]
+
+    def psf_at(*step: int) -> np.ndarray:
+        return psfs[*nodes, *(offsets + step + taps // 2).clip(0, taps - 1).T]
+
+    centre = psf_at(0, 0)
+    below, above, right, left = psf_at(1, 0), psf_at(-1, 0), psf_at(0, 1), psf_at(0, -1)
+    slopes = (above - below) / 2, (left - right) / 2
+    half_laplacian = (below + above + right + left) / 2 - 2 * centre
+    return np.stack(np.broadcast_arrays(centre, *slopes, half_laplacian, 1, *offsets.T), 1)
 
 
-def _around(image: np.ndarray, at: tuple[np.ndarray, ...], offsets: np.ndarray) -> np.ndarray:
-    """The ``(places, offsets)`` values of ``image``. Its border continues outward."""
-    parts = zip(at, offsets.T, image.shape, strict=True)
-    return image[*((own[:, None] + steps).clip(0, n - 1) for own, steps, n in parts)]
+def _neighbourhoods(image: np.ndarray, at: Coordinates, offsets: np.ndarray) -> np.ndarray:
+    """The ``(pixels, offsets)`` values of ``image`` around some pixels. Its border is repeated."""
+    axes = zip(at, offsets.T, image.shape, strict=True)
+    return image[*((centres[:, None] + steps).clip(0, n - 1) for centres, steps, n in axes)]
 
 
 def _ball(radius: float, axes: int) -> np.ndarray:
-    reach = int(radius)
-    return np.square(np.indices((2 * reach + 1,) * axes) - reach).sum(0) <= radius**2
+    """A mask of the pixels within ``radius`` of its centre."""
+    half = int(radius)
+    return np.square(np.indices((2 * half + 1,) * axes) - half).sum(0) <= radius**2
 
 
-def _shell(radius: float, axes: int) -> np.ndarray:
-    """The offsets of the pixels at about ``radius``."""
+def _ring_offsets(radius: float, axes: int) -> np.ndarray:
+    """The ``(n, axes)`` offsets of the pixels at about ``radius``."""
     ball = _ball(max(radius, 1) + 0.5, axes)
     return _offsets(ball & ~ndimage.binary_erosion(ball, np.ones((3,) * axes)))
 
 
 def _offsets(footprint: np.ndarray) -> np.ndarray:
+    """The ``(n, axes)`` offsets of a mask's pixels from its centre."""
     return np.argwhere(footprint) - len(footprint) // 2

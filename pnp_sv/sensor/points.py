@@ -1,8 +1,12 @@
-"""Stars and puncta: the second component of a scene, which is sparse and positive.
+"""Point sources, such as stars and puncta: the component of a scene that is sparse and positive.
 
-A denoiser cannot follow a point that is far brighter than its ground, and leaves a dark ring. Such
-points are therefore fitted first, over a smooth ground, and the prior sees what remains. Hook and
-Lucy, "Image Restorations of High Photometric Quality", split a scene in two for the same reason.
+A denoiser cannot follow a point that is far brighter than its surroundings, and leaves a dark ring.
+Such points are therefore fitted first, and the prior sees what remains. Hook and Lucy, "Image
+Restorations of High Photometric Quality", split a scene in two for the same reason.
+
+The model is y = A points + a smooth local background. The estimator is greedy: each round detects
+the peaks of a matched filter on the residual, and refits all points by non-negative least squares.
+`pnp_sv.sensor.peaks` decides which peaks are points.
 """
 
 from dataclasses import dataclass
@@ -13,103 +17,132 @@ from torch import Tensor
 
 from pnp_sv.base.filters import maximum_filter, smooth
 from pnp_sv.physics.model import ForwardModel
-from pnp_sv.sensor.peaks import Peaks
+from pnp_sv.sensor.peaks import PeakTests, reject_resolved
 
-# The descent steps of each round. The first fits single pixels, which is quick.
-_STEPS = (4, 8, 10, 10, 10, 10)
-# How freely a point's light may move to the next pixels, and to those that the residual asks for.
-_DIFFUSION, _GROWTH = 0.1, 0.3
+# These numbers are heuristics.
+# The descent steps of each round. The first round fits single pixels, which is quick.
+_STEPS_PER_ROUND = (4, 8, 10, 10, 10, 10)
+# A pixel's step grows with its light, with this fraction of the light within about a pixel, and
+# with this fraction of the matched filter's response. The last two let a point move.
+_DIFFUSION, _DIFFUSION_WIDTH = 0.1, 0.8
+_GROWTH = 0.3
 
 
-def ground_width(model: ForwardModel) -> float:
-    """That of the Gaussian which separates points from the ground under them."""
+def local_background_width(model: ForwardModel) -> float:
+    """The σ in pixels of the Gaussian that separates points from their background (a heuristic)."""
     return max(0.75 * model.spot_radius, 1.2)
 
 
 @dataclass(frozen=True, eq=False)
 class PointFit:
-    """Points over a free ground in each small window of ``y``, with ``weights`` of up to 1."""
+    """The least-squares fit of points to ``y``, with a free constant background in each window.
+
+    The windows are Gaussians of `local_background_width`, and the ``weights`` are at most 1.
+    """
 
     model: ForwardModel
     y: np.ndarray
     weights: np.ndarray
 
-    @cached_property
-    def coverage(self) -> np.ndarray:
-        return smooth(self.weights, ground_width(self.model)).clip(1e-3)
+    def local_background(self, image: np.ndarray) -> np.ndarray:
+        """The weighted mean of ``image`` in the window around each pixel."""
+        return self._window_mean(self.weights * image) / self._mean_weight
 
-    def ground(self, image: np.ndarray) -> np.ndarray:
-        return smooth(self.weights * image, ground_width(self.model)) / self.coverage
+    def refine(self, points: Tensor, step_shape: Tensor, steps: int) -> Tensor:
+        """Improve the scene ``points`` by accelerated projected gradient descent.
 
-    def refined(self, points: Tensor, guide: Tensor, steps: int) -> Tensor:
-        """Accelerated projected descent on the misfit.
-
-        Each pixel's step is in proportion to the ``guide``, as in De Pierro, "A Modified
-        Expectation Maximization Algorithm for Penalized Likelihood Estimation in Emission
-        Tomography". Any guide gives a safe step, and the points' own light keeps them sparse.
+        Each pixel's step is in proportion to ``step_shape``, by the separable surrogate of De
+        Pierro, "A Modified Expectation Maximization Algorithm for Penalized Likelihood Estimation
+        in Emission Tomography". Any shape gives a safe step, and that of the points themselves
+        keeps them sparse.
         """
-        model, width, ahead = self.model, ground_width(self.model), points
-        area = (2 * model.spot_radius + 1) ** (self.y.ndim - 1)
-        curvature = model.At(model.tensor(self.weights) * model.A(guide))
-        step = guide / curvature.clamp_min(1e-4 * curvature.max() / area + 1e-30)
+        model = self.model
+        spot_area = (2 * model.spot_radius + 1) ** (self.y.ndim - 1)
+        curvature = model.At(model.tensor(self.weights) * model.A(step_shape))
+        step = step_shape / curvature.clamp_min(1e-4 * curvature.max() / spot_area + 1e-30)
+        extrapolated = points
         for k in range(steps):
-            misfit = self.y - model.array(model.A(ahead)).astype(np.float32)
-            detail = misfit - smooth(self.ground(misfit), width)
-            pull = model.At(model.tensor(self.weights * detail))
-            previous, points = points, ahead.addcmul(step, pull).clamp_min(0)
-            ahead = points.lerp(previous, -k / (k + 3))
+            residual = self.y - model.array(model.A(extrapolated)).astype(np.float32)
+            residual = residual - self._window_mean(self.local_background(residual))
+            descent = model.At(model.tensor(self.weights * residual))
+            previous = points
+            points = extrapolated.addcmul(step, descent).clamp_min(0)
+            extrapolated = points.lerp(previous, -k / (k + 3))  # This is Nesterov's momentum.
         return points
+
+    refined = refine  # TRANSITION
+
+    @cached_property
+    def _mean_weight(self) -> np.ndarray:
+        return self._window_mean(self.weights).clip(1e-3)
+
+    def _window_mean(self, image: np.ndarray) -> np.ndarray:
+        return smooth(image, local_background_width(self.model))
 
 
 def find_points(
-    model: ForwardModel, y: np.ndarray, known: np.ndarray, clipped: np.ndarray, grain: float
+    model: ForwardModel, y: np.ndarray, known: np.ndarray, clipped: np.ndarray, min_noise: float
 ) -> Tensor | None:
-    """The scene of the points in the ``(C, *space)`` image ``y``, if it has any.
+    """The scene of the point sources in a ``(C, H, W)`` image, or None if it has none.
 
-    Only ``known`` pixels are fitted, though ``clipped`` ones guide the search too. ``grain`` is the
-    least that the noise can be. Each round adds the peaks of what is still unexplained, and refits
-    all points.
+    Only ``known`` pixels are fitted, though ``clipped`` ones guide the search too. ``min_noise`` is
+    a lower bound on the noise's standard deviation.
     """
-    width, scale = ground_width(model), float(np.ptp(y)) or 1.0
-    y, grain = ((y - y.min()) / scale).astype(np.float32), max(grain / scale, 1e-6)
+    image_range = float(np.ptp(y)) or 1.0
+    y = ((y - y.min()) / image_range).astype(np.float32)
+    min_noise = max(min_noise / image_range, 1e-6)
+    sampling, width = model.sampling, local_background_width(model)
     fit = PointFit(model, y, known.astype(np.float32))
+    tests = PeakTests.for_model(model, known | clipped, min_noise)
 
-    def matched(image: np.ndarray) -> np.ndarray:
-        """The detail of ``image``, carried back to the scene. A point gives a peak at its place."""
+    def matched_filter(image: np.ndarray) -> np.ndarray:
+        """Back-project the high-passed ``image``. A point gives a peak at its place."""
         return model.array(model.At(model.tensor(image - smooth(image, width))))
 
-    def aligned(light: np.ndarray) -> Tensor:
-        """One colour of a mosaic has too few pixels to place a point, so all share its shape."""
-        if model.sampling.tile is not None:
-            colour = smooth(light, width)
-            light = light.sum(0) * colour / colour.sum(0).clip(1e-30)
-        return model.tensor(light)
+    def as_scene(light: np.ndarray) -> Tensor:
+        return model.tensor(sampling.with_common_shape(light, width))
 
-    peaks = Peaks.through(model, known | clipped, grain)
-    residual, response = y, matched(y)
-    shares = heights = kept = 0 * peaks.seen
-    light = 0 * response
-    for steps in _STEPS:
-        # A point's light lies within a pixel of its peak. What a resolved object leaves around
-        # itself is no new point.
+    residual, response = y, matched_filter(y)
+    points = np.zeros_like(response)
+    # These maps are 0 but at the peaks. They hold each one's response when it was detected, its
+    # score after the test of its size, and its score against the latest residual.
+    heights = scores = confirmed = np.zeros_like(tests.visibility)
+    for steps in _STEPS_PER_ROUND:
+        # A point's light lies within a pixel of its peak. The residual around a resolved object
+        # must not be taken for new points.
         support = maximum_filter(heights > 0, 1)
-        resolved = maximum_filter((heights > 0) * (1 - shares), round(3 * peaks.ring) // 2)
-        new = peaks.noticed(response.mean(0), kept.sum()) * ~support * (1 - resolved)
-        if not (new.any() or support.any()):
+        resolved = (heights > 0) * (1 - scores)
+        near_resolved = maximum_filter(resolved, round(3 * tests.ring_radius) // 2)
+        detected = tests.detect(response.mean(0), confirmed.sum())
+        new_scores = detected * ~support * (1 - near_resolved)
+        is_new = new_scores > 0
+        if not (is_new.any() or support.any()):
             return None
-        grown = light + _DIFFUSION * smooth(light, 0.8) + _GROWTH * response.clip(0)
-        heights = heights + (new > 0) * response.mean(0)
-        guide = support * grown + (new > 0) * response.clip(0)
-        points = fit.refined(aligned(light), aligned(guide), steps)
-        last, residual = residual, y - model.array(model.A(points))
-        residual = model.sampling.interpolated(np.where(known, residual, fit.ground(residual)))
-        response, light = matched(residual), model.array(points)
-        shares = shares + peaks.compact(
-            model, new, light, residual, model.sampling.interpolated(1.0 * known)
-        )
-        if not (kept := peaks.confirmed(shares, heights, response.mean(0))).any():
+        heights = heights + is_new * response.mean(0)
+
+        wanted = response.clip(0)
+        mobility = points + _DIFFUSION * smooth(points, _DIFFUSION_WIDTH) + _GROWTH * wanted
+        step_shape = support * mobility + is_new * wanted
+        scene = fit.refine(as_scene(points), as_scene(step_shape), steps)
+        points = model.array(scene)
+
+        previous_residual = residual
+        residual = y - model.array(model.A(scene))
+        residual = sampling.interpolated(np.where(known, residual, fit.local_background(residual)))
+        response = matched_filter(residual)
+
+        pixel_weights = sampling.interpolated(known.astype(float))
+        scores = scores + reject_resolved(model, new_scores, points, residual, pixel_weights)
+        confirmed = tests.confirm(scores, heights, response.mean(0))
+        if not confirmed.any():
             return None
-        if abs(residual - last).max() < grain:
+        if abs(residual - previous_residual).max() < min_noise:
             break
-    light = light * maximum_filter(kept, 1)
-    return model.tensor(scale * smooth(light, peaks.least_size(kept, heights, response.mean(0))))
+
+    points = points * maximum_filter(confirmed, 1)
+    # A point is drawn no smaller than the data can show it to be.
+    size = tests.smallest_resolved_width(confirmed, heights, response.mean(0))
+    return model.tensor(image_range * smooth(points, size))
+
+
+ground_width = local_background_width  # TRANSITION

@@ -1,4 +1,8 @@
-"""A measurement beside its operator, with what can be told of its pixels before any noise model."""
+"""A measurement with its operator, screened for missing, blank, faulty and clipped pixels.
+
+The screening needs no model of the noise, and comes first so that outliers cannot bias the fit of
+that model.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,10 +12,16 @@ from torch import Tensor
 
 from pnp_sv.base.filters import inpaint, smooth
 from pnp_sv.physics.model import ForwardModel
-from pnp_sv.sensor import colours, defects
 from pnp_sv.sensor.clipping import clipping_level
-from pnp_sv.sensor.patterns import compression_deviation
+from pnp_sv.sensor.defects import blank_pixels, find_faults
+from pnp_sv.sensor.patterns import jpeg_sigma
 from pnp_sv.sensor.points import find_points
+from pnp_sv.sensor.roughness import noise_lower_bound
+
+#: A division by the flat field takes it as at least this, so that dark corners do not blow up.
+MIN_FLAT_FIELD = 0.05
+# A Gaussian of this σ leaves 1 / (2 √π σ), or about a fifth, of the rms of white noise in 2-D.
+_LOCAL_MEAN_WIDTH = 1.5
 
 
 class NoDataError(ValueError):
@@ -23,21 +33,23 @@ class NoDataError(ValueError):
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One image, or a part of one. All maps are ``(C, *space)``. `Sample.of` builds it.
+    """One screened image, or a part of one. All maps are ``(C, *space)``. `Sample.of` builds it.
 
     Attributes:
+        model: The operator through which the image was measured.
         raw: The values as they were given.
-        y: The same, with a smooth continuation in place of those that are missing or wrong.
-        weights: The user's, lessened for doubtful pixels, and 0 for those that are not used.
-        usual_weight: The local mean of the user's weights that are not 0. It is their largest if
-            they are all equal, or there is no screening.
+        y: The values, with those that are missing or wrong inpainted.
+        weights: The user's weights, lowered at doubtful pixels, and 0 at those that are not used.
+        usual_weight: The local mean of the user's positive weights. It is their maximum if they
+            are all equal, or if there was no screening.
         background: Known light that is not from the scene.
-        blocking: The standard deviation of JPEG's error, or 0.
-        clipped: Pixels that say only that the light was at least ``saturation``.
-        left_out: The pixels of each cause, other than the user's mask.
-        points: The scene of the points, at the model's unit gain, if there are any.
-        unbinned: If this sample's pixels are bins, the sample that was binned.
-        binning: The pixels of that one in each bin, along each axis.
+        jpeg_error: The standard deviation of JPEG's error, or 0.
+        saturation: The level at which values are clipped, or infinity.
+        clipped: A mask of the pixels that say only that the light was at least ``saturation``.
+        left_out: A mask of the unused pixels for each cause, other than the user's mask.
+        points: The scene of the point sources, at the model's unit gain, if there are any.
+        unbinned: The sample that was binned, if this sample's pixels are bins.
+        binning: The size of those bins along each axis, in pixels.
     """
 
     model: ForwardModel
@@ -46,7 +58,7 @@ class Sample:
     weights: np.ndarray
     usual_weight: np.ndarray | float
     background: np.ndarray
-    blocking: float
+    jpeg_error: float
     saturation: float
     clipped: np.ndarray
     left_out: dict[str, np.ndarray]
@@ -66,75 +78,61 @@ class Sample:
         suspected: float = np.inf,
         screen: bool = True,
     ) -> "Sample":
-        """``suspected`` is a level at which other frames of this camera were clipped.
+        """Build the sample of a ``raw`` measurement.
 
-        With ``screen``, blank, faulty and clipped pixels are sought.
+        With ``screen``, blank and faulty pixels are sought, and so is the ``saturation`` unless it
+        is given. ``suspected`` is a level at which other frames of this camera were clipped.
         """
-        wanted = (weights > 0) & ~model.blind
-        missing = wanted & ~np.isfinite(raw)
-        known, screen = wanted & ~missing, screen and model.carries_light
-        if not known.any():
-            raise NoDataError
-        if (largest := np.abs(raw).max(where=known, initial=0)) > np.finfo(np.float32).max:
-            raise ValueError(
-                f"the image has values of up to {largest:.3g}, beyond single precision; scale it "
-                "down, or make them NaN if they mark missing pixels"
-            )
-        y, blank, faults = inpaint(raw, known), np.zeros_like(known), np.zeros(raw.shape)
-        blocking = compression_deviation(colours.gray(y, model))
+        screen = screen and model.carries_light
+        unmasked = (weights > 0) & ~model.blind
+        missing = unmasked & ~np.isfinite(raw)
+        known = unmasked & ~missing
+        _check_values(raw, known)
+        y = inpaint(raw, known)
+        jpeg_error = jpeg_sigma(model.sampling.without_colour_pattern(y))
+
+        blank, fault_scores = np.zeros_like(known), np.zeros(raw.shape)
         if screen:
-            blank = defects.blank_pixels(
-                model.sampling.merged(y), model.sampling.merged(known), blocking
-            )
-            blank = blank & model.sampling.sites
-            if blank.any():
-                y, known = inpaint(y, model.sampling.sites & ~blank), known & ~blank
-            faults = known * find_faults(y, known, model, blocking)
-            # The operator's own shading, as at a dark boundary, is no fault of the sensor.
-            if (
-                faults.any()
-                and np.ptp(flat := model.sampling.interpolated(model.array(model.flat))) > 0.01
-            ):
-                faults = np.minimum(
-                    faults, find_faults(y / flat.clip(0.05), known, model, blocking)
-                )
-            if faults.any():
-                y = model.sampling.interpolated(
-                    y + faults * (inpaint(y, known & (faults == 0)) - y)
-                )
-        sound = known & (faults < 1)
+            y, blank = _inpaint_blank_regions(y, known, model, jpeg_error)
+            known = known & ~blank
+            y, fault_scores = _inpaint_faults(y, known, model, jpeg_error)
+        usable = known & (fault_scores < 1)
         if saturation is None:
-            saturation = clipping_level(raw[sound], suspected) if screen else np.inf
-        clipped = sound & (raw >= saturation)
-        if not (sound & ~clipped).any():
+            saturation = clipping_level(raw[usable], suspected) if screen else np.inf
+        clipped = usable & (raw >= saturation)
+        if not (usable & ~clipped).any():
             raise NoDataError
 
-        causes = {"NaN": missing, "blank": blank, "saturated": clipped, "hot": known & ~sound}
-        left_out = {cause: pixels for cause, pixels in causes.items() if pixels.any()}
-        least, most = float(weights[wanted].min()), float(weights[wanted].max())
-        usual: np.ndarray | float = most
-        if screen and least < most:
-            usual = smooth(inpaint(weights, wanted).clip(least, most), 1.5)
-        weights = np.where(sound, weights * (1 - faults), 0)
+        causes = {"NaN": missing, "blank": blank, "saturated": clipped, "hot": known & ~usable}
         return cls(
-            model, raw, y, weights, usual, background, blocking, saturation, clipped, left_out
+            model=model,
+            raw=raw,
+            y=y,
+            weights=np.where(usable, weights * (1 - fault_scores), 0),
+            usual_weight=_local_mean_weight(weights, unmasked, screen),
+            background=background,
+            jpeg_error=jpeg_error,
+            saturation=saturation,
+            clipped=clipped,
+            left_out={cause: mask for cause, mask in causes.items() if mask.any()},
         )
 
     def with_points(self) -> "Sample":
-        """The sample with its stars or puncta fitted. In a volume the data step follows each."""
+        """The sample with its point sources fitted. In a volume they are left to the data step."""
         model = self.model
         if self.y.ndim > 3 or not model.carries_light:
             return self
-        guess = (
-            np.maximum(inpaint(self.y, model.sampling.sites & ~self.clipped), self.y)
-            - self.background
-        )
-        grain = max(defects.grain(colours.gray(self.y, model)), self.blocking)
-        return replace(self, points=find_points(model, guess, self.measured, self.clipped, grain))
+        # Inpainting continues the slopes of a clipped star, and so guesses at its lost peak.
+        unclipped = np.maximum(inpaint(self.y, model.sampling.sites & ~self.clipped), self.y)
+        min_noise = noise_lower_bound(model.sampling.without_colour_pattern(self.y))
+        min_noise = max(min_noise, self.jpeg_error)
+        light = unclipped - self.background
+        points = find_points(model, light, self.measured, self.clipped, min_noise)
+        return replace(self, points=points)
 
     @cached_property
     def measured(self) -> np.ndarray:
-        """The pixels whose values count as they stand."""
+        """A mask of the pixels that are used and not clipped."""
         return (self.weights > 0) & ~self.clipped
 
     @cached_property
@@ -144,31 +142,68 @@ class Sample:
 
     @cached_property
     def level(self) -> np.ndarray:
-        """Each pixel's expected value. A pixel's own would trust those that happen to be low."""
-        return self.averaged(self.y)
+        """An estimate of each pixel's expected value, from which its photon noise follows.
 
-    def averaged(self, image: np.ndarray) -> np.ndarray:
-        """A local mean that leaves a fifth of the noise. It is wider where a plane has holes."""
-        return smooth(image, 1.5 / self.model.sampling.sites.mean() ** 0.5)
+        A variance from the pixel's noisy value would favour the pixels that happen to be low.
+        """
+        return self.local_mean(self.y)
+
+    def local_mean(self, image: np.ndarray) -> np.ndarray:
+        """Smooth a map to a fifth of its noise. The filter is wider where a plane has holes."""
+        return smooth(image, _LOCAL_MEAN_WIDTH / self.model.sampling.density**0.5)
 
     @cached_property
     def point_light(self) -> np.ndarray:
-        """What the ``points`` add to ``y``."""
+        """The image of the ``points``: what they add to ``y``."""
         if self.points is None:
             return np.zeros(self.y.shape)
         return self.model.sampling.interpolated(self.model.array(self.model.A(self.points)))
 
 
-def find_faults(
-    y: np.ndarray, known: np.ndarray, model: ForwardModel, least: float = 0.0
-) -> np.ndarray:
-    """The `faultiness` of single pixels and of whole lines."""
-    psfs = model.psfs.reshape(-1, *model.psfs.shape[1 - y.ndim :])
-    if model.sampling.tile is None:
-        faults = defects.faultiness(y, psfs, least, known)
-        return defects.with_lines(faults, y, psfs, least, model.sampling.sites, known)
-    least = max(least, defects.quantum(y[model.sampling.sites]) / 2)
-    faults = defects.faultiness(colours.gray(y, model), psfs, least) * colours.unconfirmed(y, model)
-    return defects.with_lines(
-        faults * model.sampling.sites, y, psfs, least, model.sampling.sites, known
-    ).max(0)
+def _check_values(raw: np.ndarray, known: np.ndarray) -> None:
+    if not known.any():
+        raise NoDataError
+    largest = np.abs(raw).max(where=known, initial=0)
+    if largest > np.finfo(np.float32).max:
+        raise ValueError(
+            f"the image has values of up to {largest:.3g}, beyond single precision; scale it "
+            "down, or make them NaN if they mark missing pixels"
+        )
+
+
+def _inpaint_blank_regions(
+    y: np.ndarray, known: np.ndarray, model: ForwardModel, min_noise: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The image with its blank regions inpainted, and the mask of those regions."""
+    sampling = model.sampling
+    blank = blank_pixels(sampling.merged(y), sampling.merged(known), min_noise) & sampling.sites
+    if blank.any():
+        y = inpaint(y, sampling.sites & ~blank)
+    return y, blank
+
+
+def _inpaint_faults(
+    y: np.ndarray, known: np.ndarray, model: ForwardModel, min_noise: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The image with each pixel inpainted in proportion to its fault score, and those scores."""
+    scores = known * find_faults(y, known, model, min_noise)
+    if scores.any():
+        # The operator's shading, as at a dark boundary, is no fault of the sensor. Where the flat
+        # field varies by over 1%, a fault must also show in the flat-fielded image.
+        flat = model.sampling.interpolated(model.array(model.flat))
+        if np.ptp(flat) > 0.01:
+            flat_fielded = y / flat.clip(MIN_FLAT_FIELD)
+            scores = np.minimum(scores, find_faults(flat_fielded, known, model, min_noise))
+    if scores.any():
+        inpainted = inpaint(y, known & (scores == 0))
+        y = model.sampling.interpolated(y + scores * (inpainted - y))
+    return y, scores
+
+
+def _local_mean_weight(
+    weights: np.ndarray, unmasked: np.ndarray, screen: bool
+) -> np.ndarray | float:
+    lowest, highest = float(weights[unmasked].min()), float(weights[unmasked].max())
+    if screen and lowest < highest:
+        return smooth(inpaint(weights, unmasked).clip(lowest, highest), _LOCAL_MEAN_WIDTH)
+    return highest

@@ -1,8 +1,13 @@
-"""Local power spectra of a measurement, beside those that its PSFs predict."""
+"""Periodograms of small blocks of a measurement, beside those that its PSFs predict.
+
+The blocks are tapered and overlap, as in Welch's method, but their periodograms are not averaged:
+each block has a different scene, brightness and PSF.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,149 +16,205 @@ from scipy import fft
 from pnp_sv.base.linalg import matmul
 from pnp_sv.sensor.sample import Sample
 
-# Kaiser's window of this β leaks less than 1e-5 of a frequency's power beyond 2.4 bins.
-_BETA, _LOBE = 7, 2.4
-# The most pixels in the blocks of one fit. That many give the noise to about 1%.
-_PIXELS = 2**17
+# A Kaiser window of this β leaks less than 1e-5 of a frequency's power beyond its main lobe, whose
+# half-width is given in frequency bins.
+_KAISER_BETA = 7
+_MAIN_LOBE = 2.4
+# The blocks of one fit hold about this many pixels at most, which give the noise to about 1%.
+_MAX_PIXELS = 2**17
+_MIN_FREQUENCIES = 8
 
 
 @dataclass(frozen=True)
-class Spectra:
-    """Those of ``n`` blocks at ``m`` frequencies. White noise of variance v has a power of v.
+class LocalSpectra:
+    """The spectra of ``n`` blocks at ``m`` frequencies. White noise of variance v has a power of v.
 
     Attributes:
-        frequency: ``(m, axes)``, in cycles a pixel.
-        values: ``(n, m)`` Fourier coefficients.
-        pattern: Those of the flat field A·1, over its mean in the block.
-        passed: The power that the PSF passes of a scene whose spectrum is 1 / f².
+        frequency: ``(m, axes)`` frequencies, in cycles per pixel.
+        coefficients: ``(n, m)`` Fourier coefficients of the measurement.
+        flat_field: ``(n, m)`` Fourier coefficients of the flat field A·1 over its mean in a block.
+        psf_power: ``(n, m)`` expected power of a blurred scene whose spectrum is 1 / f². But for
+            the window's leakage, that is |H|² / f².
         levels: ``(n,)`` means of the blocks, above the image's darkest level.
-        shares: How much of each block was measured.
-        places: ``(n,)`` numbers, which are equal for the colours of one place.
-        stripes: For each axis, the ``(m,)`` power of offsets of unit variance on lines across it.
+        coverage: ``(n,)`` fractions of the blocks that were measured.
+        locations: ``(n,)`` labels, which are equal for the colours of one block.
+        stripe_power: ``(axes, m)`` power of offsets of unit variance on the lines across each axis.
     """
 
     frequency: np.ndarray
-    values: np.ndarray
-    pattern: np.ndarray
-    passed: np.ndarray
+    coefficients: np.ndarray
+    flat_field: np.ndarray
+    psf_power: np.ndarray
     levels: np.ndarray
-    shares: np.ndarray
-    places: np.ndarray
-    stripes: np.ndarray
+    coverage: np.ndarray
+    locations: np.ndarray
+    stripe_power: np.ndarray
 
     @cached_property
     def power(self) -> np.ndarray:
-        return abs(self.values) ** 2 / self.shares[:, None]
+        """The ``(n, m)`` periodograms, corrected for the pixels that were not measured."""
+        return abs(self.coefficients) ** 2 / self.coverage[:, None]
 
     @cached_property
     def squared_frequency(self) -> np.ndarray:
         return np.square(self.frequency).sum(1)
 
 
-def spectra_of(samples: Sequence[Sample], side: int, darkest: float) -> Spectra | None:
-    """Those of the samples, unless they are too small or too even to have any."""
-    tile = samples[0].model.sampling.tile
-    sides = tuple(np.min([sample.y.shape[1:] for sample in samples], 0).clip(max=side).tolist())
-    most = max(_PIXELS // int(np.prod(sides)) // len(samples), 1)
-    frequency = frequencies(sides) if tile is None else _folded(frequencies(sides), tile)
-    used = np.linalg.norm(frequency * sides, axis=-1) > _LOBE
-    if used.sum() < 8:
-        return None
-    parts = [_blocks(sample, sides, used, most) for sample in samples]
-    values, pattern, passed, means, shares, places = map(np.concatenate, zip(*parts, strict=True))
-    places = places * len(parts) + np.repeat(range(len(parts)), [len(part[0]) for part in parts])
-    if not (values != 0).any():
-        return None
-    levels = (means - darkest).clip(1e-6 * (np.ptp(means) + abs(values).mean()))
-    windows = _windows(samples[0], sides)
-    stripes = np.array([_stripe_power(windows, axis)[used] for axis in range(len(sides))])
-    return Spectra(frequency[used], values, pattern, passed, levels, shares, places, stripes)
+class _SampleBlocks(NamedTuple):
+    """One sample's part of the `LocalSpectra`."""
+
+    coefficients: np.ndarray
+    flat_field: np.ndarray
+    psf_power: np.ndarray
+    means: np.ndarray
+    coverage: np.ndarray
+    locations: np.ndarray
 
 
-def _windows(sample: Sample, sides: tuple[int, ...]) -> np.ndarray:
-    """The ``(C, *sides)`` window of each channel, with a norm of 1."""
-    taper = reduce(np.multiply.outer, [np.kaiser(n + 1, _BETA)[:-1] for n in sides])
-    windows = taper * sample.model.sampling.sites[:, *map(slice, sides)]
+def local_spectra(samples: Sequence[Sample], side: int, darkest: float) -> LocalSpectra | None:
+    """The spectra of blocks of up to ``side`` pixels along each axis.
+
+    The result is None if the samples are too small to have a spectrum, or constant.
+    """
+    smallest_frame = np.min([sample.y.shape[1:] for sample in samples], 0)
+    shape = tuple(smallest_frame.clip(max=side).tolist())
+    frequency = samples[0].model.sampling.scene_frequency(frequencies(shape))
+    # A block's mean and shading leak into the frequencies within the window's main lobe.
+    used = np.linalg.norm(frequency * shape, axis=-1) > _MAIN_LOBE
+    if used.sum() < _MIN_FREQUENCIES:
+        return None
+
+    max_blocks = max(_MAX_PIXELS // int(np.prod(shape)) // len(samples), 1)
+    parts = []
+    for index, sample in enumerate(samples):
+        part = _sample_blocks(sample, shape, used, max_blocks)
+        parts.append(part._replace(locations=part.locations * len(samples) + index))
+    blocks = _SampleBlocks(*map(np.concatenate, zip(*parts, strict=True)))
+    if not blocks.coefficients.any():
+        return None
+
+    least_level = 1e-6 * (np.ptp(blocks.means) + abs(blocks.coefficients).mean())
+    windows = _windows(samples[0], shape)
+    return LocalSpectra(
+        frequency=frequency[used],
+        coefficients=blocks.coefficients,
+        flat_field=blocks.flat_field,
+        psf_power=blocks.psf_power,
+        levels=(blocks.means - darkest).clip(least_level),
+        coverage=blocks.coverage,
+        locations=blocks.locations,
+        stripe_power=np.array([_stripe_power(windows, axis)[used] for axis in range(len(shape))]),
+    )
+
+
+def frequencies(shape: Sequence[int]) -> np.ndarray:
+    """The ``(..., axes)`` frequencies of the real FFT of an array, in cycles per pixel."""
+    along_axes = [*map(fft.fftfreq, shape[:-1]), fft.rfftfreq(shape[-1])]
+    return np.stack(np.meshgrid(*along_axes, indexing="ij"), -1)
+
+
+def _windows(sample: Sample, shape: tuple[int, ...]) -> np.ndarray:
+    """The ``(C, *shape)`` window of each channel, of unit norm. It is 0 in a mosaic's holes."""
+    taper = reduce(np.multiply.outer, [np.kaiser(n + 1, _KAISER_BETA)[:-1] for n in shape])
+    windows = taper * sample.model.sampling.sites[:, *map(slice, shape)]
     return np.stack([window / np.linalg.norm(window) for window in windows])
 
 
 def _stripe_power(windows: np.ndarray, axis: int) -> np.ndarray:
-    """Each line adds the power of its own part of the window, at every frequency across it."""
-    along = [other for other in range(1, windows.ndim) if other != axis + 1]
-    power = (abs(fft.fftn(windows, axes=along)) ** 2).sum(axis + 1, keepdims=True).mean(0)
+    """The expected periodogram of offsets of unit variance on the lines across ``axis``.
+
+    Each line adds the power spectrum of its part of the window, at every frequency along ``axis``.
+    """
+    along_lines = [other for other in range(1, windows.ndim) if other != axis + 1]
+    line_power = abs(fft.fftn(windows, axes=along_lines)) ** 2
+    power = line_power.sum(axis + 1, keepdims=True).mean(0)
     return np.broadcast_to(power, windows.shape[1:])[..., : windows.shape[-1] // 2 + 1]
 
 
-def _blocks(
-    sample: Sample, sides: tuple[int, ...], used: np.ndarray, most: int
-) -> list[np.ndarray]:
-    """The fields of `Spectra` for about ``most`` blocks, which overlap by up to a half."""
-    y, psfs, flat = sample.y, sample.model.psfs, sample.flat
-    frame, axes = np.array(y.shape[1:]), tuple(range(1, y.ndim))
-    starts = 1 + 2 * (frame - sides) // sides
-    thinned = min(most / len(y) / starts.prod(), 1) ** (1 / max((starts > 1).sum(), 1))
-    spans = [
-        np.linspace(0, room, max(round(count * thinned), 1)).round().astype(int)
-        for room, count in zip(frame - sides, starts, strict=True)
-    ]
+def _sample_blocks(
+    sample: Sample, shape: tuple[int, ...], used: np.ndarray, max_blocks: int
+) -> _SampleBlocks:
+    """Transform about ``max_blocks`` blocks at most, and keep the ``used`` frequencies."""
+    channels, axes = len(sample.y), tuple(range(1, sample.y.ndim))
+    grid = np.meshgrid(range(channels), *_block_starts(sample, shape, max_blocks), indexing="ij")
+    channel, *corner = (coordinate.ravel() for coordinate in grid)
+    channel_windows = _windows(sample, shape)
+    window = channel_windows[channel]
+
+    def cut(image: np.ndarray) -> np.ndarray:
+        return sliding_window_view(image, shape, axes)[channel, *corner]
+
+    def mean(blocks: np.ndarray) -> np.ndarray:
+        return (blocks * window**2).sum(axes, keepdims=True)
+
+    def transform(blocks: np.ndarray) -> np.ndarray:
+        return fft.rfftn((blocks - mean(blocks)) * window, axes=axes)[:, used]
+
+    psf_weights = _psf_weights(sample, shape, corner)
+    psfs = sample.model.psfs
+    psfs = psfs.reshape(psf_weights.shape[1], -1, *psfs.shape[-len(shape) :])
+    psf_power = []
+    for index, channel_window in enumerate(channel_windows):
+        channel_psfs = psfs[:, index % psfs.shape[1]]
+        at_nodes = _expected_periodograms(channel_psfs, channel_window)[:, used]
+        psf_power.append(matmul(psf_weights[channel == index], at_nodes))
+
+    pixels, flat = cut(sample.y), cut(sample.flat)
+    varies = np.ptp(pixels, axes) > 0  # A constant block says nothing about the noise.
+    blocks = _SampleBlocks(
+        coefficients=transform(pixels),
+        flat_field=transform(flat / mean(flat).clip(1e-3)),
+        psf_power=np.concatenate(psf_power),
+        means=mean(pixels).ravel(),
+        coverage=mean(cut(sample.measured)).ravel() * varies,
+        locations=np.arange(len(channel)) % (len(channel) // channels),
+    )
+    return _SampleBlocks(*(field[blocks.coverage > 0] for field in blocks))
+
+
+def _block_starts(sample: Sample, shape: tuple[int, ...], max_blocks: int) -> list[np.ndarray]:
+    """The first pixels of evenly spaced blocks along each axis. They overlap by up to a half."""
+    last_starts = np.array(sample.y.shape[1:]) - shape
+    counts = 1 + 2 * last_starts // shape
+    kept_fraction = min(max_blocks / len(sample.y) / counts.prod(), 1)
+    kept_per_axis = kept_fraction ** (1 / max((counts > 1).sum(), 1))
     # A mosaic's holes are part of each colour's window, so its blocks begin where its tiles do.
-    pitch = 1 if sample.model.sampling.tile is None else sample.model.sampling.tile.shape[-1]
-    spans = [span // pitch * pitch for span in spans]
-    channel, *corner = (a.ravel() for a in np.meshgrid(range(len(y)), *spans, indexing="ij"))
-    windows = _windows(sample, sides)
-    window = windows[channel]
-
-    def blocks(image: np.ndarray) -> np.ndarray:
-        return sliding_window_view(image, sides, axes)[channel, *corner]
-
-    def mean(stack: np.ndarray) -> np.ndarray:
-        return (stack * window**2).sum(axes, keepdims=True)
-
-    def transform(stack: np.ndarray) -> np.ndarray:
-        return fft.rfftn((stack - mean(stack)) * window, axes=axes)[:, used]
-
-    pixels = blocks(y)
-    # Each block mixes the PSFs that were sampled in and around it.
-    mix = np.ones((len(channel), 1))
-    for first, side, n, count in zip(corner, sides, frame, psfs.shape, strict=False):
-        distance = abs(first[:, None] + side / 2 - np.linspace(0, n, count))
-        hats = (1 - distance / max(n / max(count - 1, 0.5), side / 2)).clip(0)
-        mix = (mix[:, :, None] * (hats / hats.sum(1, keepdims=True))[:, None]).reshape(len(mix), -1)
-    psfs = psfs.reshape(mix.shape[1], -1, *psfs.shape[-len(sides) :])
-    nodes = (_passed(psfs[:, c % psfs.shape[1]], own)[:, used] for c, own in enumerate(windows))
-    passed = np.concatenate([matmul(mix[channel == c], own) for c, own in enumerate(nodes)])
-    # A block of one value says nothing about the noise.
-    shares = mean(blocks(sample.measured)).ravel() * (np.ptp(pixels, axes) > 0)
-    pattern = transform(blocks(flat) / mean(blocks(flat)).clip(1e-3))
-    places = np.arange(len(channel)) % (len(channel) // len(y))
-    parts = transform(pixels), pattern, passed, mean(pixels).ravel(), shares, places
-    return [part[shares > 0] for part in parts]
+    period = sample.model.sampling.period
+    starts = []
+    for last, count in zip(last_starts, counts, strict=True):
+        evenly = np.linspace(0, last, max(round(count * kept_per_axis), 1)).round().astype(int)
+        starts.append(evenly // period * period)
+    return starts
 
 
-def frequencies(sides: Sequence[int]) -> np.ndarray:
-    """Those of a real FFT, in cycles a pixel, along the last axis of the result."""
-    along = [*map(fft.fftfreq, sides[:-1]), fft.rfftfreq(sides[-1])]
-    return np.stack(np.meshgrid(*along, indexing="ij"), -1)
+def _psf_weights(sample: Sample, shape: tuple[int, ...], corner: list[np.ndarray]) -> np.ndarray:
+    """The ``(blocks, nodes)`` weights with which each block mixes the PSFs in and around it."""
+    frame, grid = sample.y.shape[1:], sample.model.psfs.shape[: len(shape)]
+    weights = np.ones((len(corner[0]), 1))
+    for starts, side, length, nodes in zip(corner, shape, frame, grid, strict=True):
+        distance = abs(starts[:, None] + side / 2 - np.linspace(0, length, nodes))
+        node_spacing = length / max(nodes - 1, 0.5)
+        triangle = (1 - distance / max(node_spacing, side / 2)).clip(0)
+        triangle = triangle / triangle.sum(1, keepdims=True)
+        weights = (weights[:, :, None] * triangle[:, None]).reshape(len(weights), -1)
+    return weights
 
 
-def _folded(frequency: np.ndarray, tile: np.ndarray) -> np.ndarray:
-    """The scene's frequency that shows at each of a mosaic's, in the colour that has most pixels.
+def _expected_periodograms(psfs: np.ndarray, window: np.ndarray) -> np.ndarray:
+    """The expected periodogram of a scene of spectrum 1 / f², through each of the ``psfs``.
 
-    A mask repeats the scene's spectrum around each of its own frequencies, and the nearest rules.
+    That is the transform of the blurred scene's autocovariance times the window's autocorrelation.
     """
-    strength = abs(fft.fftn(tile[tile.sum((1, 2)).argmax()]))
-    carriers = np.argwhere(strength > 1e-9) / len(strength)
-    offsets = (frequency[..., None, :] - carriers + 0.5) % 1 - 0.5
-    nearest = np.square(offsets).sum(-1).argmin(-1)
-    return np.take_along_axis(offsets, nearest[..., None, None], -2)[..., 0, :]
-
-
-def _passed(psfs: np.ndarray, window: np.ndarray) -> np.ndarray:
-    """Expected periodograms: the transform of each autocovariance times the window's own."""
-    sides = window.shape
-    size = [n * (-(-k // n) + 1) for n, k in zip(sides, psfs.shape[1:], strict=True)]
-    scene = 1 / (np.square(frequencies(size)).sum(-1) + (0.5 / max(sides)) ** 2)
-    taper = fft.irfftn(abs(fft.rfftn(window, size)) ** 2, size)
-    every = tuple(slice(None, None, big // n) for big, n in zip(size, sides, strict=True))
-    lags = (fft.irfftn(abs(fft.rfftn(psf, size)) ** 2 * scene, size) for psf in psfs)
-    return np.stack([fft.rfftn(own * taper).real[every].clip(0) for own in lags])
+    shape = window.shape
+    # The FFT's size is a multiple of the block's, with room for the PSF.
+    multiples = [-(-taps // n) + 1 for n, taps in zip(shape, psfs.shape[1:], strict=True)]
+    size = [n * multiple for n, multiple in zip(shape, multiples, strict=True)]
+    block_frequencies = tuple(slice(None, None, multiple) for multiple in multiples)
+    # The scene's spectrum levels off at frequencies that a block cannot resolve.
+    scene = 1 / (np.square(frequencies(size)).sum(-1) + (0.5 / max(shape)) ** 2)
+    lag_window = fft.irfftn(abs(fft.rfftn(window, size)) ** 2, size)
+    periodograms = []
+    for psf in psfs:
+        autocovariance = fft.irfftn(abs(fft.rfftn(psf, size)) ** 2 * scene, size)
+        periodograms.append(fft.rfftn(autocovariance * lag_window).real[block_frequencies].clip(0))
+    return np.stack(periodograms)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-#: Each stage's name, and what a paragraph of methods says when it has acted.
+#: Each stage's name, and the sentence that a report's paragraph of methods has if it acted.
 STAGES = {
     "faults": "Blank, clipped and faulty pixels were detected and left out",
     "offset": "A camera offset was estimated and kept out of the deconvolution",
@@ -23,9 +23,9 @@ SCREENING = frozenset(STAGES) - {"operator_error", "downsampling"}
 
 
 def stage_names(names: str | Iterable[str]) -> frozenset[str]:
-    """From a list of names, or from one text with commas between them."""
+    """Check and normalise names of stages, given as a list or as one comma-separated string."""
     listed = names.split(",") if isinstance(names, str) else names
-    found = frozenset(str(name).strip().replace("-", "_") for name in listed) - {""}
-    if unknown := found - STAGES.keys():
+    stages = frozenset(str(name).strip().replace("-", "_") for name in listed) - {""}
+    if unknown := stages - STAGES.keys():
         raise ValueError(f"got {min(unknown)!r} to skip; name any of {', '.join(STAGES)}")
-    return found
+    return stages

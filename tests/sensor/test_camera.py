@@ -10,9 +10,9 @@ import torch
 from scipy import integrate, ndimage
 
 import pnp_sv as ps
-from pnp_sv.sensor import estimate_conditions, noise_of, simulate
-from pnp_sv.sensor.likelihood import robust_weights
-from pnp_sv.sensor.patterns import compression_deviation
+from pnp_sv.sensor import estimate_conditions, estimate_noise, simulate
+from pnp_sv.sensor.patterns import jpeg_sigma
+from pnp_sv.sensor.whittle import robust_weights
 from tests.helpers import blurred, gaussian, lens_blur, observe, photo, sampled
 
 PSF, SCENE = gaussian(15, 1.4), photo(192)
@@ -53,7 +53,7 @@ def test_white_noise_is_measured(sigma, width):
     psf = gaussian(21, width)
     found = camera(blurred(SCENE, psf) + sigma * GRAIN, psf)
     assert np.sqrt(found.noise.variance(np.array([0.1, 0.8]))) == pytest.approx(sigma, rel=0.1)
-    assert max(found.correlation.neighbours, default=0) < 0.15
+    assert max(found.correlation.between_neighbours, default=0) < 0.15
     assert (found.correlation.stripes, found.offset, found.saturation) == ((0, 0), 0, np.inf)
 
 
@@ -62,7 +62,7 @@ def test_photon_noise_is_measured_and_bounds_the_offset(sensor):
     found = camera(sensor.sample(1000 * LIGHT, np.random.default_rng(0)))
     levels = sensor.offset + np.array([150, 400, 800])
     np.testing.assert_allclose(found.noise.variance(levels), sensor.variance(levels), rtol=0.15)
-    assert found.darkness <= sensor.offset
+    assert found.dark_level <= sensor.offset
 
 
 @pytest.mark.parametrize("widths", [(0.6, 0.6), (0.7, 0), (0, 0.7)])
@@ -70,7 +70,7 @@ def test_smoothed_noise_shows_its_correlation_along_each_axis(widths):
     noise = 0.02 * np.fft.ifft2(ndimage.fourier_gaussian(np.fft.fft2(GRAIN), widths)).real
     found = camera(LIGHT + noise)
     neighbours = [np.mean(noise * np.roll(noise, 1, axis)) / noise.var() for axis in (0, 1)]
-    assert found.correlation.neighbours == pytest.approx(neighbours, abs=0.12)
+    assert found.correlation.between_neighbours == pytest.approx(neighbours, abs=0.12)
     assert found.noise.variance(np.array(0.5)) ** 0.5 == pytest.approx(noise.std(), rel=0.15)
 
 
@@ -81,7 +81,7 @@ def test_noise_that_the_colours_share_is_measured(shared):
     y = LIGHT[..., None] * [1, 0.9, 0.8] + 0.02 * noise
     solver = ps.DPIR(ps.ShiftVaryingBlur(PSF, LIGHT.shape))
     found = estimate_conditions(list(solver.samples(y)), solver.given).camera
-    assert found.correlation.colours == pytest.approx(shared, abs=0.1)
+    assert found.correlation.between_colours == pytest.approx(shared, abs=0.1)
 
 
 @pytest.mark.parametrize("shape", [(1, 96, 96), (3, 48, 48), (1, 24, 48, 48)])
@@ -89,7 +89,7 @@ def test_noise_is_measured_without_a_psf_in_any_number_of_axes(shape):
     y = ndimage.gaussian_filter(
         np.random.default_rng(0).normal(0, 30, shape), 3, axes=range(1, len(shape))
     )
-    noise = noise_of(y + np.random.default_rng(1).normal(0, 0.5, shape))
+    noise = estimate_noise(y + np.random.default_rng(1).normal(0, 0.5, shape))
     assert np.sqrt(noise.variance(y).mean()) == pytest.approx(0.5, rel=0.1)
 
 
@@ -104,9 +104,9 @@ def test_jpeg_error_is_measured_and_bright_points_are_not_taken_for_it():
     file, y = io.BytesIO(), np.round(255 * LIGHT + GRAIN).clip(0, 255)
     PIL.Image.fromarray(y.astype(np.uint8)).save(file, "JPEG", quality=60)
     decoded = np.asarray(PIL.Image.open(file), float)
-    assert 1 < compression_deviation(decoded[None]) / np.std(decoded - y) < 3
+    assert 1 < jpeg_sigma(decoded[None]) / np.std(decoded - y) < 3
     y[::24, ::24] = 1e4
-    assert compression_deviation(y[None]) == 0
+    assert jpeg_sigma(y[None]) == 0
 
 
 @pytest.mark.parametrize("offset", [0, 40, 2000])

@@ -6,7 +6,7 @@ import skimage
 from scipy import ndimage
 
 from pnp_sv.sensor.clipping import clipping_level
-from pnp_sv.sensor.defects import blank_pixels, faultiness
+from pnp_sv.sensor.defects import blank_pixels, fault_scores
 from tests.helpers import blurred, gaussian, photo, sampled, star_field
 
 PSF = gaussian(15, 1.4)
@@ -67,7 +67,7 @@ def test_a_hot_voxel_is_found_in_a_volume():
     psf = ndimage.gaussian_filter(np.pad(np.ones((1, 1, 1)), 5), 1.3)
     y = ndimage.gaussian_filter(np.random.default_rng(0).random((20, 24, 24)), 1.3)
     y[7, 8, 9] += 1
-    assert np.argwhere(faultiness(y[None], psf[None])[0]).tolist() == [[7, 8, 9]]
+    assert np.argwhere(fault_scores(y[None], psf[None])[0]).tolist() == [[7, 8, 9]]
 
 
 def test_a_pile_at_the_top_is_the_clipping_level():

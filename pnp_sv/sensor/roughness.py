@@ -1,0 +1,54 @@
+"""Quick, robust estimates of the noise from differences between pixels. They need no PSF.
+
+Fine detail of the scene counts as noise in them. They serve the screening of pixels, which must
+come before the noise can be fitted properly.
+"""
+
+from functools import partial
+
+import numpy as np
+from scipy import ndimage
+
+from pnp_sv.base.filters import spatial_axes
+
+#: The median of |n| for a standard normal n. A median absolute deviation over this estimates σ.
+MEDIAN_ABS_NORMAL = 0.6745
+# The mean of √|n| for a standard normal n.
+_MEAN_ROOT_NORMAL = 0.822
+# The side of the window over which the roughness is averaged, which is a heuristic.
+_WINDOW = 15
+# Statistics of a whole image use at most about this many of its pixels, for speed.
+_MAX_PIXELS = 50_000
+
+
+def local_roughness(y: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
+    """The standard deviation of white noise that would be as rough as ``y`` is around each pixel.
+
+    The estimate averages the square roots of second differences, which a few outliers hardly move.
+    It is at least half the quantisation step. Only the ``known`` pixels count.
+    """
+    axes = [axis for axis in spatial_axes(y) if y.shape[axis] > 2] or spatial_axes(y)
+    roots = sum(np.sqrt(abs(ndimage.correlate1d(y, [1, -2, 1], axis))) for axis in axes) / len(axes)
+    local_mean = partial(ndimage.uniform_filter, size=_WINDOW, axes=spatial_axes(y))
+    if known is None or known.all():
+        mean_root = local_mean(roots)
+    else:
+        mean_root = local_mean(roots * known) / local_mean(known.astype(np.float32)).clip(1e-4)
+    # A second difference multiplies the variance of white noise by 1 + 4 + 1.
+    sigma = (mean_root / _MEAN_ROOT_NORMAL) ** 2 / 6**0.5
+    return np.maximum(sigma, max(quantisation_step(y) / 2, 1e-5 * np.ptp(y)))
+
+
+def noise_lower_bound(y: np.ndarray) -> float:
+    """About the least that the noise's σ can be: the roughness of the smoothest tenth of ``y``."""
+    return float(np.quantile(_subsample(local_roughness(y)), 0.1))
+
+
+def quantisation_step(y: np.ndarray) -> float:
+    """The smallest step between the values of ``y``. It is negligible unless they were rounded."""
+    steps = np.diff(np.unique(_subsample(y)))
+    return float(steps.min()) if len(steps) > 2 else 0.0
+
+
+def _subsample(image: np.ndarray) -> np.ndarray:
+    return image.flat[:: image.size // _MAX_PIXELS + 1]

@@ -1,0 +1,180 @@
+"""The scale of one scene: the range of its values, a lower bound on them, and its resolution.
+
+A prior expects values from 0 to 1. The range that is mapped to those is the range of the smoothed,
+flat-fielded extended light, with some room for sharpening. The lower bound is the level of no
+light, moved where the data show that level to be wrong.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pnp_sv.base.filters import fitted_plane, smooth
+from pnp_sv.base.gradients import scalar, self_adjoint
+from pnp_sv.physics.model import ForwardModel
+from pnp_sv.sensor.camera import Camera
+from pnp_sv.sensor.correction import CorrectedImage
+from pnp_sv.sensor.resolution import supported_widths
+from pnp_sv.sensor.sample import MIN_FLAT_FIELD, Sample
+
+# These numbers are heuristics.
+# Noise moves no pixel, and no local mean, by more than this many of its standard deviations.
+_NOISE_SIGMAS = 5
+# Sharpening widens the range, by about this fraction at each end.
+_HEADROOM = 0.05
+# A dip in the scene may be this many times deeper than it is in the blurred image.
+_HIDDEN_DEPTH = 10
+# The darkest place of a volume is sought in cubes of 2, 4, 8 and 16 voxels a side.
+_PYRAMID_LEVELS = 4
+
+
+@dataclass(frozen=True)
+class SceneScale:
+    """What all parts of one scene share. Levels are in the units of the result.
+
+    Attributes:
+        low, high: The values that a prior sees as 0 and 1.
+        floor: A lower bound on the scene.
+        typical_noise: The standard deviation of a typical pixel, in the units of y.
+        contrast: The fraction of the range that is detail, and not a linear slope across the frame.
+        resolution: The FWHM that the optics and the noise support, in pixels along each axis.
+    """
+
+    low: float
+    high: float
+    floor: float
+    typical_noise: float
+    contrast: float = 1.0
+    resolution: tuple[float, ...] = ()
+
+
+class _SampleScale(NamedTuple):
+    """The statistics of one sample from which a `SceneScale` is pooled.
+
+    Attributes:
+        darkest, brightest: The range of the extended light, without the offset.
+        detrended_range: The width of that range once a plane is subtracted.
+        variances: The variance of each measured pixel.
+        floor: A lower bound on the scene.
+        gain: The gain of the sample's model.
+        magnitude: The largest absolute value, which limits the precision.
+        resolution: The supported FWHM along each axis.
+    """
+
+    darkest: float
+    brightest: float
+    detrended_range: float
+    variances: np.ndarray
+    floor: float
+    gain: float
+    magnitude: float
+    resolution: np.ndarray
+
+
+def estimate_scale(
+    views: Iterable[tuple[Sample, CorrectedImage, ForwardModel, Tensor]],
+    camera: Camera,
+    data_range: tuple[float, float] | None,
+) -> SceneScale:
+    """Estimate the scale of a scene from samples of it. A given ``data_range`` is used as it is.
+
+    Each of the ``views`` is a sample, its corrected image, its model, and its flat-fielded image as
+    a tensor. If the last two carry gradients, so does the result.
+    """
+    parts = [_sample_scale(camera, *view) for view in views]
+    variances = np.concatenate([part.variances for part in parts])
+    # The limit by the median keeps a few very bright pixels from setting what is typical.
+    typical_noise = float(min(variances.mean(), 2 * np.median(variances)) ** 0.5)
+    floor = min(part.floor for part in parts)
+    resolution = tuple(np.median([part.resolution for part in parts], 0).tolist())
+    if data_range is not None:
+        return SceneScale(*data_range, floor, typical_noise, resolution=resolution)
+
+    darkest_light = min(part.darkest for part in parts)
+    extent = max(part.brightest for part in parts) - darkest_light
+    darkest = camera.offset + darkest_light
+    headroom = _HEADROOM * extent
+    low = darkest - min(max(darkest - floor, 0), headroom)
+    # The range of a blank image is set by its noise, or else by the precision of its values.
+    noise_range = _NOISE_SIGMAS * typical_noise / max(part.gain for part in parts)
+    precision = 1e-4 * max(part.magnitude for part in parts)
+    span = max(darkest + extent + headroom - low, noise_range, precision) or 1e-20
+    detrended_span = span - extent + max(part.detrended_range for part in parts)
+    contrast = min(max(detrended_span, noise_range) / span, 1.0)
+    return SceneScale(low, low + span, floor, typical_noise, contrast, resolution)
+
+
+def _sample_scale(
+    camera: Camera, sample: Sample, corrected: CorrectedImage, model: ForwardModel, picture: Tensor
+) -> _SampleScale:
+    used = sample.measured
+    smoothed = self_adjoint(partial(smooth, width=1), picture)
+    darkest, smoothed_max = scalar(smoothed.min()), scalar(smoothed.max())
+    # Smoothing lowers a small bright object, whose peak counts as far as noise cannot explain it.
+    noise = float(np.median(corrected.extended_variance)) ** 0.5 / model.gain
+    brightest = max(scalar(picture.max()) - _NOISE_SIGMAS * noise, smoothed_max)
+    detrended = smoothed - self_adjoint(fitted_plane, smoothed)
+
+    floor = _floor_from_dark_level(sample, camera)
+    if used.ndim == 4 and model.carries_light:
+        floor = max(floor, camera.offset + _volume_floor(sample, corrected, model, picture))
+    return _SampleScale(
+        darkest=darkest,
+        brightest=brightest,
+        detrended_range=scalar(detrended.max() - detrended.min()) + brightest - smoothed_max,
+        variances=(corrected.extended_variance * sample.usual_weight)[used] / sample.weights[used],
+        floor=floor,
+        gain=model.gain,
+        magnitude=float(abs(sample.y - sample.point_light)[used].max()) / model.gain,
+        resolution=supported_widths(sample, corrected),
+    )
+
+
+def _floor_from_dark_level(sample: Sample, camera: Camera) -> float:
+    """The value of a scene without light, or a lower one if the data go below the dark level.
+
+    A background was then over-subtracted, and the blur hides most of the depth of the scene's dips.
+    """
+    # The level keeps a fifth of the noise, so one σ of a pixel is five of the level.
+    level = sample.level - sample.background + np.sqrt(camera.noise.variance(sample.level))
+    undershoot = min(float(level[sample.measured].min()) - camera.dark_level, 0)
+    light = (camera.dark_level + _HIDDEN_DEPTH * undershoot - camera.offset) / sample.model.gain
+    return camera.offset + (light / float(sample.flat.max()) if light > 0 else light)
+
+
+def _volume_floor(
+    sample: Sample, corrected: CorrectedImage, model: ForwardModel, picture: Tensor
+) -> float:
+    """The lowest light that a volume's scene needs, to explain its darkest place of any size.
+
+    Only the scene's lower bound keeps light from wandering along Z, so it must be tight even though
+    an offset or a uniform glow is unknown. A place is darker than it looks by the haze that it gets
+    from others, and blurring the ``picture`` once more shows how much haze that is.
+    """
+    picture, used = model.tensor(picture), model.tensor(sample.measured)
+    flat = model.flat.clamp_min(MIN_FLAT_FIELD)
+    reblurred = model.A(model.to_scene(picture)) / flat
+    noise_variance = model.tensor(corrected.noise_variance) / (model.gain * flat) ** 2
+    means = torch.cat([used, used * picture, used * (reblurred - picture), used * noise_variance])
+
+    floors, voxels_per_cube = [], 1
+    for _ in range(_PYRAMID_LEVELS):
+        sides = [min(n, 2) for n in means.shape[2:]]
+        means = F.avg_pool3d(means, sides, ceil_mode=True)
+        voxels_per_cube *= math.prod(sides)
+        used_fraction, *masked_means = means[:, means[0] > 0]
+        level, haze, variance = (mean / used_fraction for mean in masked_means)
+        margin = _NOISE_SIGMAS * (variance / (voxels_per_cube * used_fraction)).sqrt()
+        upper_bound = level + margin
+        darkest = upper_bound.argmin()
+        significant_haze = (haze[darkest] - margin[darkest]).clamp_min(0)
+        floors.append(scalar(upper_bound[darkest] - _HIDDEN_DEPTH * significant_haze))
+    # Every bound includes its margin for noise. That of the largest cubes is taken off again.
+    return min(floors) - scalar(margin[darkest])
