@@ -31,4 +31,5 @@ __all__ = [
     "estimate_noise",
     "simulate",
 ]
-Scale, noise_of = SceneScale, estimate_noise  # TRANSITION
+Scale = SceneScale  # TRANSITION
+noise_of = estimate_noise  # TRANSITION

@@ -83,4 +83,6 @@ def estimate_noise(y: np.ndarray, model: ForwardModel | None = None) -> PoissonG
     return fit_camera([sample], noise=None, stages=()).noise
 
 
-Scale, scale_of, noise_of = SceneScale, estimate_scale, estimate_noise  # TRANSITION
+Scale = SceneScale  # TRANSITION
+scale_of = estimate_scale  # TRANSITION
+noise_of = estimate_noise  # TRANSITION

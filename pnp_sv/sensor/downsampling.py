@@ -116,4 +116,5 @@ def bin_sample(sample: Sample, model: ForwardModel, factors: tuple[int, ...]) ->
     )
 
 
-FINEST, binned = MIN_FWHM_IN_BINS, bin_sample  # TRANSITION
+FINEST = MIN_FWHM_IN_BINS  # TRANSITION
+binned = bin_sample  # TRANSITION

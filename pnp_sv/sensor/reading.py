@@ -1,3 +1,4 @@
 from pnp_sv.sensor.correction import CorrectedImage, correct_image
 
-Reading, read = CorrectedImage, correct_image  # TRANSITION
+Reading = CorrectedImage  # TRANSITION
+read = correct_image  # TRANSITION
