@@ -59,7 +59,9 @@ def lenses(data):
         if find_spec("polyblur"):
             from polyblur import polyblur_deblurring
 
-            peer.append([gain(polyblur_deblurring(y, **own), y, truth) for own in POLYBLUR])
+            peer.append(
+                [gain(polyblur_deblurring(y, **settings), y, truth) for settings in POLYBLUR]
+            )
     for name, gains in zip(("true", "blind", "wrong", "mended"), np.transpose(ours), strict=True):
         print(f"{name}: mean gain {gains.mean():.1f} dB, least {gains.min():.1f}")
     if peer:

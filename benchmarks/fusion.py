@@ -60,7 +60,7 @@ def shot(scene, psfs, noise, rng, shift=(0, 0)):
 def compare(scene, psfs, noise, moved, rng):
     """The dB gained, and the errors of the shift and of the gain. ``noise`` is the second's."""
     shift, gain = (rng.uniform(-4, 4, 2), rng.uniform(0.3, 3)) if moved else (np.zeros(2), 1)
-    physics = [ps.ShiftVaryingBlur(own, (SIDE, SIDE)) for own in psfs]
+    physics = [ps.ShiftVaryingBlur(grid, (SIDE, SIDE)) for grid in psfs]
     ys = shot(scene, psfs[0], NOISE, rng), shot(scene, psfs[1], noise, rng)
     alone = [psnr(ps.DPIR(A).reconstruct(y), scene[BOX]) for A, y in zip(physics, ys, strict=True)]
     second = gain * shot(scene, psfs[1], noise, rng, shift) + 0.1 * moved

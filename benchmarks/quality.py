@@ -174,12 +174,12 @@ def shake(data):
     for file in map(loadmat, sorted((data / "real/shake").glob("*.mat"))):
         x, y = file["x"][inner], file["y"]
         restored = ps.DPIR(ps.ShiftVaryingBlur(file["f"][::-1, ::-1], y.shape)).reconstruct(y)
-        for own, image in zip(scores.values(), (y, restored), strict=True):
+        for values, image in zip(scores.values(), (y, restored), strict=True):
             shift, *_ = phase_cross_correlation(
                 x, image[inner], upsample_factor=8, normalization=None
             )
-            own.append(psnr(ndimage.shift(image.clip(0, 1), shift, mode="nearest")[inner], x))
-    print({name: round(float(np.mean(own)), 2) for name, own in scores.items()})
+            values.append(psnr(ndimage.shift(image.clip(0, 1), shift, mode="nearest")[inner], x))
+    print({name: round(float(np.mean(values)), 2) for name, values in scores.items()})
 
 
 def beads(data):

@@ -96,11 +96,11 @@ def coverage(data):
     for make in photograph, cells, stars, tissue:
         count = CASES // 2 if make is tissue else CASES
         *shares, costs = np.transpose(list(covered(data, make, ps.DPIR, count)))
-        for name, own in zip(("flat", "edges"), shares, strict=True):
-            within = np.sum((own >= 90) & (own <= 99))
-            span = f"{own.min():.1f} to {own.max():.1f}"
+        for name, share in zip(("flat", "edges"), shares, strict=True):
+            within = np.sum((share >= 90) & (share <= 99))
+            span = f"{share.min():.1f} to {share.max():.1f}"
             print(
-                f"{make.__name__}, {name}: {own.mean():.1f}% ({span}), {within} of {count} within"
+                f"{make.__name__}, {name}: {share.mean():.1f}% ({span}), {within} of {count} within"
             )
         print(f"{make.__name__}: {costs.mean():.1f} solves, at most {costs.max():.1f}")
 
@@ -160,10 +160,10 @@ def photometry(data):
         found = []
         for seed in range(8 * len(ratios)):
             rng = np.random.default_rng([2027, seed])
-            images, pixels, shifts, own, fluxes = star_field(rng, fwhm, beta, ratios)
+            images, pixels, shifts, snrs, fluxes = star_field(rng, fwhm, beta, ratios)
             sums = np.array([[aperture(image, at, fwhm) for at in pixels] for image in images])
             misses = [np.linalg.norm(sums[..., k : k + 2] - shifts, axis=-1) for k in (1, 3)]
-            found.append(np.vstack([own, sums[..., 0] / fluxes, *misses]))
+            found.append(np.vstack([snrs, sums[..., 0] / fluxes, *misses]))
         found = np.hstack(found)
         print(f"FWHM {fwhm}, beta {beta}, ratios {ratios}: input / result")
         for ratio in ratios:

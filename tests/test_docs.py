@@ -45,8 +45,8 @@ def test_the_commands_have_the_options_that_are_shown(page):
     for line in lines + re.findall(r"`(pnp-sv [^`]* -o [^`]*)`", text):
         if line.startswith("pnp-sv "):
             _, name, *words = shlex.split(line, comments=True)
-            own = command(name).commands[words.pop(0)] if name == "train" else command(name)
-            assert own.make_context(name, words).params
+            parser = command(name).commands[words.pop(0)] if name == "train" else command(name)
+            assert parser.make_context(name, words).params
 
 
 def test_the_example_suites_are_valid():

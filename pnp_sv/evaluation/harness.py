@@ -21,7 +21,7 @@ from pnp_sv.calibration.pairs.learn import best_single_psf
 from pnp_sv.digest import digest
 from pnp_sv.evaluation import catalogue
 from pnp_sv.evaluation.catalogue import Images
-from pnp_sv.evaluation.methods import Methods, checked
+from pnp_sv.evaluation.methods import Methods, call_with_settings
 from pnp_sv.evaluation.metrics import lpips_metric, mse, psnr, ssim
 from pnp_sv.evaluation.problems import PROBLEMS, ReferenceProblem
 from pnp_sv.evaluation.results import Case, OperatorScore, Results
@@ -36,29 +36,39 @@ from pnp_sv.solvers.inputs import channels_per_part
 def run_suite(
     suite: Suite, folder: Path, images: Images, training: Images, progress: Callable[[float], Any]
 ) -> Results:
-    """``images`` and ``training`` are ``(1 or 3, *space)`` in [0, 1]; if empty, built in."""
+    """Run every case of a suite, and keep each under ``folder``.
+
+    The test ``images`` and those for ``training`` are ``(1 or 3, *space)`` in [0, 1]. Where none
+    are given, built-in ones are used.
+    """
     if not images and not suite.planes:
         images = catalogue.built_in_images(catalogue.TEST_IMAGES[: suite.limit])
     images = dict(islice(images.items(), suite.limit))
-    results, perceptual = Results(suite), None if suite.planes else lpips_metric()
+    results = Results(suite)
+    lpips = None if suite.planes else lpips_metric()
     methods = Methods(results, folder / "cases", training)
     total = suite.size_in_cases * len(images or catalogue.TEST_VOLUMES[: suite.limit])
     for truth in suite.true:
-        for case in _Run(truth, images, methods, perceptual).cases():
+        for case in _TrueOperatorRun(truth, images, methods, lpips).cases():
             results.cases.append(case)
             progress(len(results.cases) / total)
     return results
 
 
-class _Run:
+class _TrueOperatorRun:
     """The part of a suite that has one true operator."""
 
-    def __init__(self, truth: Entry, images: Images, methods: Methods, perceptual: Any) -> None:
+    def __init__(self, truth: Entry, images: Images, methods: Methods, lpips: Any) -> None:
         self.suite = suite = methods.suite
-        self.methods, self.folder, self.results = methods, methods.folder, methods.results
-        self.name, self.noise, self.perceptual = truth.name, truth.noise or suite.noise, perceptual
-        self.problem = ReferenceProblem(physics := _built(truth, suite), 0, suite.photons)
-        self.key = digest(_identity(truth, physics), suite.size, suite.seed)
+        self.methods = methods
+        self.folder = methods.folder
+        self.results = methods.results
+        self.name = truth.name
+        self.noise_levels = truth.noise or suite.noise
+        self.lpips = lpips
+        physics = _build_operator(truth, suite)
+        self.problem = ReferenceProblem(physics, 0, suite.photons)
+        self.key = digest(_operator_identity(truth, physics), suite.size, suite.seed)
         if suite.planes or suite.photons:
             self.key = digest(self.key, suite.planes, suite.photons)
         methods.check(physics)
@@ -74,7 +84,9 @@ class _Run:
         return catalogue.training_scenes(images, *self.layout, suite.pairs, suite.seed)
 
     def cases(self) -> Iterator[Case]:
-        physics, scenes, results = self.problem.physics, self.scenes.values(), self.results
+        """Yield the measurement itself as a case, and then each method through each operator."""
+        physics, results = self.problem.physics, self.results
+        scenes = self.scenes.values()
         sharp, clean = zip(*map(self.problem.measure, scenes), strict=True)
         results.psfs[self.name, "true"] = _psf_grid(physics)
         if physics.voxel_size and self.suite.planes:
@@ -83,25 +95,28 @@ class _Run:
         yield from self._cases_of(Entry("input", "input"), 0, None, "", "")
 
         for entry in self.suite.assumed:
-            assumed, key = self._assumed(entry)
+            assumed, key = self._assumed_operator(entry)
             if entry.kind != "true":
-                error = mse([_observed(assumed, physics, scene) for scene in scenes], clean)
-                known = {name: assumed.report.get(name) for name in ("parameters", "seconds")}
-                results.scores.append(OperatorScore(self.name, entry.name, error, **known))
+                error = mse([_blur_scene(assumed, physics, scene) for scene in scenes], clean)
+                cost = {name: assumed.report.get(name) for name in ("parameters", "seconds")}
+                results.scores.append(OperatorScore(self.name, entry.name, error, **cost))
                 results.psfs[self.name, entry.name] = _psf_grid(assumed)
-            for method, repeat in self.methods.ready(entry.name, assumed, key):
+            for method, repeat in self.methods.with_weights(entry.name, assumed, key):
                 self.methods.score_prior(method, repeat, assumed, self.scenes)
                 yield from self._cases_of(method, repeat, assumed, entry.name, key)
 
-    def _assumed(self, entry: Entry) -> tuple[BlurOperator, str]:
-        physics, key = self.problem.physics, digest(self.key, entry.kind, entry.settings)
+    def _assumed_operator(self, entry: Entry) -> tuple[BlurOperator, str]:
+        """Build or learn the operator that solvers are given, and return it with its digest."""
+        physics = self.problem.physics
+        key = digest(self.key, entry.kind, entry.settings)
         if entry.kind == "true":
             return physics, key
         if entry.kind in BUILT:  # Its key omits the true operator, so networks are trained once.
-            built = _built(entry, self.suite)
-            return built, digest(_identity(entry, built), self.suite.size)
+            built = _build_operator(entry, self.suite)
+            return built, digest(_operator_identity(entry, built), self.suite.size)
         if entry.kind == "centre":
-            psfs = physics.psfs_at(middle := (np.array([physics.shape]) - 1) / 2).detach()
+            middle = (np.array([physics.shape]) - 1) / 2
+            psfs = physics.psfs_at(middle).detach()
             arguments = {
                 name: getattr(physics, name) for name in ("shape", "boundary", "voxel_size")
             }
@@ -116,7 +131,7 @@ class _Run:
             started = time.perf_counter()
             sharp, blurred = map(np.stack, zip(*pairs, strict=True))
             fit = best_single_psf if entry.kind == "single" else learn_operator
-            learned = checked(entry.name, fit, sharp, blurred, settings=settings)
+            learned = call_with_settings(entry.name, fit, sharp, blurred, settings=settings)
             learned.report["seconds"] = time.perf_counter() - started
             learned.save(file)
         return load_physics(file), key
@@ -124,23 +139,28 @@ class _Run:
     def _cases_of(
         self, method: Entry, repeat: int, physics: BlurOperator | None, assumed: str, key: str
     ) -> Iterator[Case]:
-        """One method on each image at each noise. Without ``physics``, the measurement itself."""
+        """Score one method on each image at each noise level.
+
+        Without ``physics``, the measurement itself is scored.
+        """
         solver = None if physics is None else make_solver(method.kind, physics, **method.settings)
         key = digest(self.key, key, solver and _method_identity(solver, self.methods.channels))
         needs_noise = solver is not None and solver.textbook and solver.noise is None
-        for noise, (image, scene) in product(self.noise, self.scenes.items()):
-            name = digest(key, noise, scene, self.perceptual is None)
+        for noise, (image, scene) in product(self.noise_levels, self.scenes.items()):
+            name = digest(key, noise, scene, self.lpips is None)
             if (file := self.folder / f"{name}.case").exists():
                 self.results.reused += 1
             else:
-                restorer = self._given_noise(method, physics, noise) if needs_noise else solver
+                restorer = (
+                    self._solver_with_true_noise(method, physics, noise) if needs_noise else solver
+                )
                 self._solve(file, restorer, noise, scene)
-            kept = load_tensors(file, "case")[1]
-            kept.update(file=file, repeat=repeat, mode=_mode(solver))
-            yield Case(self.name, assumed, noise, method.name, image, **kept)
+            _, scores = load_tensors(file, "case")
+            scores |= {"file": file, "repeat": repeat, "mode": _mode(solver)}
+            yield Case(self.name, assumed, noise, method.name, image, **scores)
 
-    def _given_noise(self, method: Entry, physics: Any, noise: float) -> Solver:
-        """A published algorithm is given the true noise, as it is in its paper."""
+    def _solver_with_true_noise(self, method: Entry, physics: Any, noise: float) -> Solver:
+        """Build a solver that is given the true noise, as a published algorithm is in its paper."""
         photons = self.suite.photons
         sensor = PoissonGaussian(1 / photons if photons else 0, noise)
         return make_solver(method.kind, physics, **method.settings, noise=sensor)
@@ -153,39 +173,43 @@ class _Run:
         if solver is not None:
             started = time.perf_counter()
             solved = solver.solve(result)
-            result, scores["seconds"] = solved.image, time.perf_counter() - started
+            scores["seconds"] = time.perf_counter() - started
+            result = solved.image
             scores["applications"] = sum(part["applications"] for part in solved.parts)
         scores |= {"psnr": psnr(result, sharp), "ssim": ssim(result, sharp)}
-        scores["lpips"] = self.perceptual(result, sharp) if self.perceptual else None
+        scores["lpips"] = self.lpips(result, sharp) if self.lpips else None
         pictures = {"result": torch.tensor(result).half(), "sharp": torch.tensor(sharp).half()}
         save_tensors(file, "case", pictures, scores)
 
 
 def _mode(solver: Solver | None) -> str:
-    return "" if solver is None else "textbook" if solver.textbook else "defaults"
+    if solver is None:
+        return ""
+    return "textbook" if solver.textbook else "defaults"
 
 
-def _identity(entry: Entry, physics: BlurOperator) -> Any:
-    """A saved operator counts by its content, and ours by the settings that build them.
+def _operator_identity(entry: Entry, physics: BlurOperator) -> Any:
+    """Identify a saved operator by its content, and a built-in one by its settings.
 
-    The last bits of those depend on the number of threads.
+    The last bits of a built-in operator's PSFs depend on the number of threads.
     """
     return physics if entry.kind == "file" else (entry.kind, entry.settings)
 
 
 def _method_identity(solver: Solver, channels: int) -> Any:
-    """A solver with its weights read in, however they were named, and without its operator."""
+    """Identify a solver by its settings and its weights' content, without its operator."""
     loaded = solver.portable(channels_per_part(solver, solver.physics, channels))
     return type(solver), loaded.identity(), solver.frames[0].assumptions, solver.background
 
 
-def _built(entry: Entry, suite: Suite) -> BlurOperator:
+def _build_operator(entry: Entry, suite: Suite) -> BlurOperator:
     if entry.kind in PROBLEMS:
-        return checked(entry.name, PROBLEMS[entry.kind], settings=entry.settings).physics
+        return call_with_settings(entry.name, PROBLEMS[entry.kind], settings=entry.settings).physics
     if entry.kind != "file":
         planes = {"planes": suite.planes} if suite.planes else {}
         return catalogue.true_operator(entry.kind, suite.size, **entry.settings, **planes)
-    physics = load_physics(file := entry.settings["file"])
+    file = entry.settings["file"]
+    physics = load_physics(file)
     if len(physics.shape) == 3 and not suite.planes:
         raise ValueError(f"{file} is for volumes; add planes = {physics.shape[0]} to the suite")
     if len(physics.shape) == 2 and suite.planes:
@@ -193,8 +217,8 @@ def _built(entry: Entry, suite: Suite) -> BlurOperator:
     return physics
 
 
-def _observed(assumed: BlurOperator, true: BlurOperator, scene: np.ndarray) -> np.ndarray:
-    """What ``assumed`` makes of the scene, with as much of its real margin as both can hold."""
+def _blur_scene(assumed: BlurOperator, true: BlurOperator, scene: np.ndarray) -> np.ndarray:
+    """Blur a scene by the ``assumed`` operator, with its real margin if that has the same size."""
     x = torch.tensor(scene)[None]
     if assumed.shape != true.shape:
         raise ValueError(
@@ -208,7 +232,7 @@ def _observed(assumed: BlurOperator, true: BlurOperator, scene: np.ndarray) -> n
 
 
 def _psf_grid(physics: BlurOperator) -> np.ndarray:
-    """PSFs across a frame, or XZ sections of those down the middle of a volume."""
+    """Return PSFs across a frame, or XZ sections of those down the middle of a volume."""
     if len(physics.shape) == 2:
         return physics.psf_grid((5, 5))[:, :, 0].detach().cpu().numpy()
     psfs = physics.psf_grid((3, 1, 1))[:, 0, :, 0]

@@ -29,33 +29,43 @@ from pnp_sv.training.shivanet import default_rate
 
 
 class Methods:
-    """Keeps what it trains under ``folder``, where a later run finds it."""
+    """The methods of a suite. Trained weights are kept under ``folder`` for later runs."""
 
     def __init__(self, results: Results, folder: Path, training: Images) -> None:
-        self.results, self.suite, self.folder = results, results.suite, folder
+        self.results = results
+        self.suite = results.suite
+        self.folder = folder
         self.images = training or catalogue.built_in_images(catalogue.TRAINING_IMAGES)
-        self.training, self.channels = training, 3 if self.suite.colour else 1
+        self.training = training
+        self.channels = 3 if self.suite.colour else 1
         self._patches = lru_cache(1)(partial(Patches, self.images, channels=self.channels))
 
     def check(self, physics: BlurOperator) -> None:
-        """A misspelt setting should not wait for the learning."""
+        """Build each solver once, so that a misspelt setting is refused before any training."""
         for method in self.suite.methods:
             # Whether weights suit an operator is judged later, against the assumed one.
             stand_in = {"weights": None, "network": nn.Identity()} if _is_network(method) else {}
             settings = method.settings | stand_in
-            checked(method.name, make_solver, method.kind, physics, settings=settings)
+            call_with_settings(method.name, make_solver, method.kind, physics, settings=settings)
 
-    def ready(self, assumed: str, physics: BlurOperator, key: str) -> Iterator[tuple[Entry, int]]:
-        """Each method that runs through this operator, with its weights, once for each seed."""
+    def with_weights(
+        self, assumed: str, physics: BlurOperator, key: str
+    ) -> Iterator[tuple[Entry, int]]:
+        """Yield each method that uses this operator, trained if need be, once for each seed."""
         for method in self.suite.methods:
-            for repeat in range(method.seeds if method.uses(assumed) else 0):
-                name = "weights" if _is_network(method) else "denoiser"
-                own = {name: self._trained(method, repeat, physics, key)} if method.train else {}
-                yield replace(method, settings=method.settings | own), repeat
+            if not method.uses(assumed):
+                continue
+            for repeat in range(method.seeds):
+                settings = dict(method.settings)
+                if method.train:
+                    name = "weights" if _is_network(method) else "denoiser"
+                    settings[name] = self._weights_file(method, repeat, physics, key)
+                yield replace(method, settings=settings), repeat
 
     def score_prior(
         self, method: Entry, repeat: int, physics: BlurOperator, scenes: Images
     ) -> None:
+        """Score a method's prior as a plain denoiser, if the suite asks for that."""
         if not (sigma := self.suite.denoising):
             return
         solver = make_solver(method.kind, physics, **method.settings)
@@ -74,32 +84,37 @@ class Methods:
             scores["psnr"] = float(np.mean(list(map(psnr, restored, clean))))
             weights = prior.parameters() if isinstance(prior, nn.Module) else ()
             save_tensors(file, "score", {}, scores | {"parameters": sum(map(torch.numel, weights))})
-        kept = load_tensors(file, "score")[1]
-        self.results.priors[method.name, repeat] = PriorScore(method.name, repeat, **kept)
+        _, saved = load_tensors(file, "score")
+        self.results.priors[method.name, repeat] = PriorScore(method.name, repeat, **saved)
 
     @cached_property
     def _images_key(self) -> str:
         return digest(list(self.images.values()), self.channels)
 
-    def _trained(self, method: Entry, repeat: int, physics: BlurOperator, key: str) -> Path:
-        settings, seed, network = dict(method.train), self.suite.seed + repeat, _is_network(method)
-        if network:
+    def _weights_file(self, method: Entry, repeat: int, physics: BlurOperator, key: str) -> Path:
+        """Return the file of a method's weights, after training them unless it exists."""
+        settings = dict(method.train)
+        seed = self.suite.seed + repeat
+        is_network = _is_network(method)
+        if is_network:
             design = settings.get("network", "shivanet"), settings.get("preset", "small")
             noise = NOISE[0], max(NOISE[1], *self.suite.noise)
             settings = {"noise": noise, "learning_rate": default_rate(*map(str, design))} | settings
-        name = digest(key * network, settings, seed, self._images_key)
-        file, checkpoint = (self.folder / f"{name}.{end}" for end in ("safetensors", "checkpoint"))
+        # A denoiser does not depend on the operator, so all operators share its weights.
+        name = digest(key if is_network else "", settings, seed, self._images_key)
+        file = self.folder / f"{name}.safetensors"
+        checkpoint = file.with_suffix(".checkpoint")
         if not file.exists():
             budget = {name: settings.pop(name) for name in SCHEDULE_KEYS if name in settings}
-            schedule = checked(method.name, Schedule, settings=budget | {"seed": seed})
+            schedule = call_with_settings(method.name, Schedule, settings=budget | {"seed": seed})
             settings["checkpoint"] = checkpoint
-            train = partial(self._train_network, physics) if network else self._train_denoiser
-            checked(method.name, train, file, schedule, settings=settings)
+            train = partial(self._train_network, physics) if is_network else self._train_denoiser
+            call_with_settings(method.name, train, file, schedule, settings=settings)
             checkpoint.unlink()
         if file not in self.results.trainings:
-            record = load_tensors(file, "restoration network" if network else "denoiser")[1]
-            known = {k: record["training"][k] for k in ("parameters", "steps", "seconds", "score")}
-            self.results.trainings[file] = Training(method.name, repeat, file=file, **known)
+            record = load_tensors(file, "restoration network" if is_network else "denoiser")[1]
+            totals = {k: record["training"][k] for k in ("parameters", "steps", "seconds", "score")}
+            self.results.trainings[file] = Training(method.name, repeat, file=file, **totals)
         return file
 
     def _train_denoiser(
@@ -120,8 +135,10 @@ def _is_network(method: Entry) -> bool:
     return solver_class(method.kind) is ShiVaNet
 
 
-def checked(label: str, function: Callable[..., Any], *arguments: Any, settings: dict) -> Any:
-    """Call ``function`` with an entry's settings, of which a wrong one is the user's error."""
+def call_with_settings(
+    label: str, function: Callable[..., Any], *arguments: Any, settings: dict
+) -> Any:
+    """Call ``function`` with an entry's settings, and report one that it lacks as bad input."""
     try:
         return function(*arguments, **settings)
     except TypeError as error:

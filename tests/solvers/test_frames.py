@@ -52,8 +52,8 @@ def test_a_moved_blur_shows_the_scene_at_its_shift(taps):
         return np.sin(0.5 * rows[:, None] + 0.3 * cols)
 
     y = moved.observe(torch.tensor(wave(*moved.margin.coordinates))[None, None])[0, 0].numpy()
-    own = wave(*(c - s for c, s in zip(moved.part.margin.coordinates, shift, strict=True)))
-    expected = signal.convolve(own, psf / psf.sum(), "valid")
+    shifted = wave(*(c - s for c, s in zip(moved.part.margin.coordinates, shift, strict=True)))
+    expected = signal.convolve(shifted, psf / psf.sum(), "valid")
     np.testing.assert_allclose(y[:, 1:], expected[2:], atol=1e-4)
     assert not y[:, 0].any()
 
@@ -103,7 +103,7 @@ def test_two_blurs_beat_the_better_one_by_a_decibel(solver):
     np.testing.assert_allclose(result.settings["shifts"], [(0, 0), (2.4, -1.7)], atol=0.05)
     np.testing.assert_allclose(result.settings["gains"], [1, 300], rtol=0.01)
     np.testing.assert_allclose(result.settings["offsets"], [0, 50], atol=2)
-    assert [np.nanstd(own) for own in result.residual] == pytest.approx([1, 1], abs=0.4)
+    assert [np.nanstd(frame) for frame in result.residual] == pytest.approx([1, 1], abs=0.4)
     beyond = np.ones((SIDE, SIDE), bool)
     beyond[2:, :-2] = False
     assert result.left_out[1][beyond].all()
@@ -173,7 +173,7 @@ def test_three_colour_frames_keep_the_layout_and_units_of_the_first():
     physics = [*CROSSED, ps.ShiftVaryingBlur(psfs[2], (70, SIDE))]
     result = ps.DPIR(physics).solve(frames)
     assert (result.image.shape, result.image.dtype) == (first.shape, first.dtype)
-    assert [own.shape for own in result.residual] == [own.shape for own in frames]
+    assert [frame.shape for frame in result.residual] == [frame.shape for frame in frames]
     np.testing.assert_allclose(result.settings["gains"][1], balance / 255, rtol=0.01)
     sharp = 255 * scene.transpose(1, 2, 0)[FRAME]
     assert gain(result.image, ps.DPIR(physics[0]).reconstruct(first), sharp) > 1
@@ -227,7 +227,7 @@ def test_another_scene_is_refused(other):
         (lambda: ps.DPIR(CROSSED, noise=[1, 2, 3]), "list of 3 as noise"),
         (lambda: ps.DPIR(CROSSED, noise=[1, -2]), "non-negative"),
         (lambda: ps.DPIR([]), "empty list"),
-        (lambda: ps.DPIR([ps.Mosaic(own, "RGGB") for own in CROSSED]), "no raw mosaic"),
+        (lambda: ps.DPIR([ps.Mosaic(blur, "RGGB") for blur in CROSSED]), "no raw mosaic"),
         (lambda: ps.ShiVaNet(CROSSED, network=torch.nn.Identity()), "restores one frame"),
     ],
 )

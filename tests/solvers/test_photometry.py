@@ -14,15 +14,15 @@ def kept(ratios, width, kind=ps.DPIR, radius=1.5, pitch=22):
     """The mean share of its light that a star of each ratio has within so many FWHM."""
     rng, psf = np.random.default_rng(5), gaussian(17, width)
     scene, places = star_field(256, (1, 1), rng, pitch)
-    own = np.resize(ratios, len(places))
-    scene[*places.T] = own * np.sqrt(SKY / np.sum(psf**2))
+    snrs = np.resize(ratios, len(places))
+    scene[*places.T] = snrs * np.sqrt(SKY / np.sum(psf**2))
     light = blurred(scene + SKY, psf)
     y = rng.poisson(light)
     x = kind(ps.ShiftVaryingBlur(psf, y.shape)).reconstruct(y)
     # The noise that fell in an aperture has a mean of zero, and would only scatter the shares.
     disc = 1.0 * (np.hypot(*np.indices((25, 25)) - 12) <= max(radius * 2.355 * width, 4))
     shares = ndimage.correlate(x - SKY - (y - light), disc)[*places.T] / scene[*places.T]
-    return [shares[own == ratio].mean() for ratio in ratios]
+    return [shares[snrs == ratio].mean() for ratio in ratios]
 
 
 @pytest.mark.parametrize("width", [0.9, 1.5, 2.1])

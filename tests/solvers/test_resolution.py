@@ -34,7 +34,7 @@ def test_it_follows_the_noise_and_the_psf_along_each_axis():
 def test_a_given_one_is_a_gaussian_on_the_sharpest_result(resolution):
     psf = gaussian(15, 1.4)
     y, plain = blurred(SHARP, psf) + 0.01 * GRAIN, {"screen": False}
-    sharpest, result = (solve(y, psf, resolution=own, **plain) for own in (0, resolution))
+    sharpest, result = (solve(y, psf, resolution=fwhm, **plain) for fwhm in (0, resolution))
     assert result.settings["resolution"] == tuple(np.broadcast_to(resolution, 2))
     expected = at_resolution(sharpest.image, resolution)
     np.testing.assert_allclose(result.image[8:-8, 8:-8], expected[8:-8, 8:-8], atol=1e-3)
@@ -51,7 +51,7 @@ def test_stars_become_round_spots_of_that_width_at_their_own_places():
     pixels = np.mgrid[16:112:20, 16:112:20].reshape(2, -1).T
     places, grid = pixels + rng.uniform(-0.5, 0.5, pixels.shape), np.indices((128, 128))
     squares = [np.square(grid - place[:, None, None]).sum(0) for place in places]
-    light = sum(3e4 * np.exp(-own / 2 / 1.5**2) / (2 * np.pi * 1.5**2) for own in squares)
+    light = sum(3e4 * np.exp(-r2 / 2 / 1.5**2) / (2 * np.pi * 1.5**2) for r2 in squares)
     result = solve(rng.poisson(light + 100), gaussian(15, 1.5))
     width = result.settings["resolution"][0]
     assert 1.7 < width < 0.8 * 2.355 * 1.5

@@ -42,7 +42,7 @@ def test_a_stage_that_acts_is_recorded_and_can_be_skipped_alone(stage):
 def test_an_unknown_stage_is_refused_and_the_command_lists_them_all():
     with pytest.raises(ValueError, match=r"'pionts' to skip; name any of .*points"):
         solve(Y, skip=["pionts"])
-    (option,) = (own for own in command("deblur").params if own.name == "skip")
+    (option,) = (param for param in command("deblur").params if param.name == "skip")
     assert ", ".join(STAGES) in option.help
 
 
@@ -71,17 +71,17 @@ def test_an_operator_that_is_not_a_cameras_gets_the_textbook_algorithm():
 
 
 def test_a_misfit_stops_richardson_lucy_sooner():
-    result, trusting = (solve(*MISFIT, ps.RichardsonLucy, skip=own) for own in ((), "misfit"))
+    result, trusting = (solve(*MISFIT, ps.RichardsonLucy, skip=skip) for skip in ((), "misfit"))
     assert result.settings["iterations"] < 0.7 * trusting.settings["iterations"]
 
 
 def test_a_misfit_is_told_and_counted_as_noise_so_rings_stay_whole():
-    result, trusting = (solve(*MISFIT, skip=own) for own in ((), "misfit"))
+    result, trusting = (solve(*MISFIT, skip=skip) for skip in ((), "misfit"))
     assert "misfit" in result.settings["stages"]
     assert any("does not fit" in note and "PSF that is too wide" in note for note in result.notes)
     angles = np.linspace(0, 2 * np.pi, 100)
     circle = 48 + 8 * np.array([np.sin(angles), np.cos(angles)])
-    along = [ndimage.map_coordinates(own.image, circle, order=1) for own in (result, trusting)]
+    along = [ndimage.map_coordinates(one.image, circle, order=1) for one in (result, trusting)]
     assert along[0].std() / along[0].mean() < along[1].std() / along[1].mean()
 
 

@@ -77,10 +77,10 @@ Y = counted(blurred(SCENES["photograph"], PSF))[30:78, 40:96]
 
 
 def test_they_have_the_layout_the_kind_and_the_units_of_y():
-    y, own = np.dstack([Y, Y[::-1], Y[:, ::-1]]), solver(Y.shape)
-    spread = own.uncertainty(y)
+    y, dpir = np.dstack([Y, Y[::-1], Y[:, ::-1]]), solver(Y.shape)
+    spread = dpir.uncertainty(y)
     assert (spread.shape, spread.dtype) == (y.shape, y.dtype)
-    tensor = own.uncertainty(torch.tensor(y / 1e6).float().permute(2, 0, 1)[None].requires_grad_())
+    tensor = dpir.uncertainty(torch.tensor(y / 1e6).float().permute(2, 0, 1)[None].requires_grad_())
     assert (tensor.shape, tensor.dtype, tensor.requires_grad) == (
         (1, 3, *Y.shape),
         torch.float32,
@@ -90,21 +90,21 @@ def test_they_have_the_layout_the_kind_and_the_units_of_y():
 
 
 def test_asking_changes_neither_the_result_nor_a_second_answer_and_takes_six_solves():
-    own, fractions, steps = solver(Y.shape), [], []
-    plain = own.solve(Y, callback=steps.append)
-    result = own.solve(Y, uncertainty=True, callback=lambda step: fractions.append(step.fraction))
+    dpir, fractions, steps = solver(Y.shape), [], []
+    plain = dpir.solve(Y, callback=steps.append)
+    result = dpir.solve(Y, uncertainty=True, callback=lambda step: fractions.append(step.fraction))
     assert plain.uncertainty is None
     np.testing.assert_array_equal(result.image, plain.image)
-    np.testing.assert_array_equal(result.uncertainty, own.uncertainty(Y))
+    np.testing.assert_array_equal(result.uncertainty, dpir.uncertainty(Y))
     assert (len(result.history), len(fractions)) == (len(steps), 6 * len(steps))
     assert (fractions == sorted(set(fractions)), fractions[-1]) == (True, 1)
 
 
 def test_they_come_with_an_image_that_carries_gradients():
-    own = solver(Y.shape, noise=40)
-    result = own.solve(torch.tensor(Y, requires_grad=True), uncertainty=True)
+    dpir = solver(Y.shape, noise=40)
+    result = dpir.solve(torch.tensor(Y, requires_grad=True), uncertainty=True)
     assert result.image.requires_grad
-    np.testing.assert_allclose(result.uncertainty, own.uncertainty(Y), rtol=0.01)
+    np.testing.assert_allclose(result.uncertainty, dpir.uncertainty(Y), rtol=0.01)
 
 
 def test_a_hole_is_more_doubtful_and_a_region_that_was_not_restored_has_no_figure():

@@ -1,5 +1,6 @@
 """DPIR: half-quadratic splitting with its published schedule."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from pnp_sv.solvers.algorithms.hqs import HQSplitting
 from pnp_sv.solvers.problem import Problem
 
 
+@dataclass(frozen=True, eq=False)
 class DPIR(HQSplitting):
     """Zhang et al., "Plug-and-Play Image Restoration with Deep Denoiser Prior".
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from pnp_sv.base.devices import tensor_like
 from pnp_sv.physics.data_step import safe_ratio
+from pnp_sv.physics.linear import Linear
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.correlation import Correlation
 
@@ -115,6 +116,15 @@ class Stripes:
             offsets = torch.fft.irfft(gain * _mirrored_spectrum(means, axis), 2 * length, axis)
             residual = residual - offsets.narrow(axis, 0, length)
         return residual
+
+
+def noise_covariance(rho: float, weights: Tensor, correlation: CorrelatedNoise | None) -> Linear:
+    """Return ρ V without its stripes, as an operator. It is 0 at the pixels that are left out."""
+    variance = safe_ratio(tensor_like(rho, weights), weights)
+    if correlation is None:
+        return variance.mul
+    deviation = (variance + 1e-30).sqrt()
+    return lambda u: deviation * correlation(deviation * u)
 
 
 def _filter_along(image: Tensor, taps: np.ndarray, axis: int) -> Tensor:

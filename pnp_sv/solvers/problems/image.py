@@ -6,14 +6,19 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pnp_sv.base.devices import tensor_like
 from pnp_sv.base.gradients import recomputed
 from pnp_sv.physics.data_step import Solution, conjugate_gradients, safe_ratio
+from pnp_sv.physics.linear import Linear
 from pnp_sv.physics.model import ForwardModel
-from pnp_sv.physics.power import Linear
 from pnp_sv.solvers.averages import local_mean
 from pnp_sv.solvers.problem import DataStep, Problem
-from pnp_sv.solvers.problems.covariance import CorrelatedNoise, NoiseMap, Stripes, over_weights
+from pnp_sv.solvers.problems.covariance import (
+    CorrelatedNoise,
+    NoiseMap,
+    Stripes,
+    noise_covariance,
+    over_weights,
+)
 from pnp_sv.solvers.tuning import Tuning, for_image
 
 # The most conjugate-gradient steps for each frame, with a preconditioner and without one.
@@ -135,7 +140,7 @@ class ImageProblem(Problem):
                 lambda u: model.A(covariance(model.At(u))),
                 residual,
                 lambda r: inverse(r / scale) / scale if inverse else r * weights / rho,
-                damping=self._noise_covariance(rho, weights),
+                damping=noise_covariance(rho, weights, self.correlation),
                 accuracy=accuracy * (self.frame_count * self.start[0].numel()) ** 0.5,
                 steps=self.frame_count * steps,
                 start=start,
@@ -195,11 +200,3 @@ class ImageProblem(Problem):
         if self.noise_map is None:
             return lambda x: x
         return (self.noise_map.on_scene ** (2 * self.noise_exponent)).mul
-
-    def _noise_covariance(self, rho: float, weights: Tensor) -> Linear:
-        """Return ρ V as an operator. It is 0 at the pixels that are left out."""
-        variance = safe_ratio(tensor_like(rho, weights), weights)
-        if (correlation := self.correlation) is None:
-            return variance.mul
-        deviation = (variance + 1e-30).sqrt()
-        return lambda u: deviation * correlation(deviation * u)

@@ -8,7 +8,7 @@ from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
 from pnp_sv.base.devices import tensor_like
 from pnp_sv.base.gradients import piecewise_linear
-from pnp_sv.physics.power import Linear
+from pnp_sv.physics.linear import Linear
 from pnp_sv.solvers.problems.image import ImageProblem
 from pnp_sv.solvers.tuning import Tuning, for_mosaic
 

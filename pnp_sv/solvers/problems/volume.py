@@ -20,7 +20,7 @@ from pnp_sv.denoisers.prior import Denoiser, as_prior
 from pnp_sv.physics.boundary import trailing_index
 from pnp_sv.physics.data_step import Solution, conjugate_gradients
 from pnp_sv.solvers.problem import DataStep
-from pnp_sv.solvers.problems.covariance import over_weights
+from pnp_sv.solvers.problems.covariance import noise_covariance, over_weights
 from pnp_sv.solvers.problems.image import ImageProblem
 from pnp_sv.solvers.tuning import Tuning, for_volume
 
@@ -74,7 +74,7 @@ class VolumeProblem(ImageProblem):
                 residual,
                 lambda r: scale * (inverse(scale * r) if inverse else scale * r),
                 backward=lambda u: variance * model.At(u),
-                damping=self._noise_covariance(rho, weights),
+                damping=noise_covariance(rho, weights, self.correlation),
                 accuracy=accuracy * residual[0].numel() ** 0.5,
                 least_steps=1,
                 steps=self.frame_count * _MOST_STEPS,
