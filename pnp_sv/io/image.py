@@ -99,7 +99,7 @@ class Image:
             dropped["mosaic"] = None
         return replace(meta, **dropped) if dropped else meta
 
-    # Geometry
+    # The following members describe the geometry of one plane or volume.
 
     def size(self, axis: str) -> int:
         """Return the length of the axis with this letter, or 1 if the image does not have it."""
@@ -141,7 +141,7 @@ class Image:
         meta = self.metadata
         return (meta.z_step, *meta.pixel_size) if meta.z_step and meta.pixel_size else None
 
-    # The image as a stack of planes
+    # The following members present the image as a stack of planes.
 
     @property
     def colours(self) -> int:
@@ -194,7 +194,7 @@ class Image:
         every_plane = [slice(None)] * len(self.stack_axes)
         return self.stack[*every_plane, : self.colours].reshape(-1, *self.shape)
 
-    # What the values mean
+    # The following members interpret the stored values.
 
     @property
     def white(self) -> float:
@@ -252,7 +252,7 @@ class Image:
         """Return the axes, the shape and `Metadata.record`, which a writer stores as JSON."""
         return {"axes": self.axes, "shape": self.data.shape, **self.metadata.record(without)}
 
-    # Views
+    # The following methods return views, and copy no values.
 
     def as_volumes(self) -> "Image":
         """Return a view in which each "plane" is a volume, along `depth_axis`."""
@@ -271,13 +271,13 @@ class Image:
 
     def with_axis_order(self, order: str) -> "Image":
         """Return a view whose axes are sorted as their letters are in ``order``."""
-        return self.transposed(self.permutation(order))
+        return self.permute_axes(self.permutation(order))
 
     def permutation(self, order: str) -> list[int]:
         """Return the permutation that sorts the axes as their letters are in ``order``."""
         return sorted(range(self.data.ndim), key=lambda i: order.index(self.axes[i]))
 
-    def transposed(self, permutation: Sequence[int]) -> "Image":
+    def permute_axes(self, permutation: Sequence[int]) -> "Image":
         """Return a view with the axes permuted, as by ``numpy.transpose``."""
         axes = "".join(self.axes[i] for i in permutation)
         return self._change_axes(lambda array: array.transpose(permutation), axes)
@@ -308,6 +308,7 @@ class Image:
         return self.map_arrays(rearrange, axes=new_axes, metadata=meta)
 
     # TEMPORARY
+    transposed = permute_axes
     stacked, trust, measured = as_stack, pixel_weights, measured_mask
     including, arranged, viewed = with_axis, with_axis_order, map_arrays
 

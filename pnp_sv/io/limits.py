@@ -43,7 +43,7 @@ def check_declared(shape: Sequence[int], dtype: Any, axes: str, *, large: bool =
 
 
 def check_declared_in_memory(shape: tuple[int, ...], dtype: Any, axes: str) -> None:
-    """Do `check_declared`, and also refuse an array that is too large to be read whole."""
+    """Refuse what `check_declared` does, and an array that is too large to be read whole."""
     check_declared(shape, dtype, axes)
     if math.prod(shape) > MAX_VALUES_IN_MEMORY:
         raise ValueError(f"it declares a shape of {shape}; this format's limit is 2³¹ values")

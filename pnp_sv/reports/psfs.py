@@ -74,11 +74,10 @@ def _volume_field_figure(physics: BlurOperator, count: int) -> Figure:
 
     dz, dy, dx = physics.voxel_size or (1, 1, 1)
     pixel_aspects = dy / dx, dz / dx
-    panel_aspects = np.clip(
-        [_montage_aspect(top, dy / dx), _montage_aspect(side, dz / dx)], *PANEL_ASPECT_RANGE
-    )
-    panel_inches = min(10, 11 / panel_aspects.sum())
-    size = max(panel_inches, 5) * physics.channels, panel_inches * panel_aspects.sum() + 1.2
+    montage_aspects = _montage_aspect(top, dy / dx), _montage_aspect(side, dz / dx)
+    panel_aspects = np.clip(montage_aspects, *PANEL_ASPECT_RANGE).tolist()
+    panel_inches = min(10, 11 / sum(panel_aspects))
+    size = max(panel_inches, 5) * physics.channels, panel_inches * sum(panel_aspects) + 1.2
     figure = Figure(size, layout="constrained")
     panels = figure.subplots(2, physics.channels, squeeze=False, height_ratios=panel_aspects)
     figure.suptitle(f"{format_shape(physics.shape)} volume, {format_shape(physics.psf_shape)} PSFs")

@@ -309,8 +309,8 @@ def sample_bytes(folder, name):
 @reusing_the_folder
 @given(share=st.floats(0, 0.85))
 def test_a_truncated_file_is_refused_in_one_line(run, tmp_path, name, share):
-    whole = sample_bytes(tmp_path, name)
-    (tmp_path / name).write_bytes(whole[: int(share * len(whole))])
+    content = sample_bytes(tmp_path, name)
+    (tmp_path / name).write_bytes(content[: int(share * len(content))])
     result = run("simulate", name, "--psf", "point.npy", "-o", "out.tif", refused=name)
     assert len(result.output.splitlines()) == 1
     assert not (tmp_path / "out.tif").exists()
@@ -322,10 +322,10 @@ def test_a_truncated_file_is_refused_in_one_line(run, tmp_path, name, share):
     changes=st.lists(st.tuples(st.integers(0, 400), st.integers(0, 255)), min_size=1, max_size=6)
 )
 def test_a_corrupted_file_is_read_or_refused_but_never_crashes(run, tmp_path, name, changes):
-    whole = sample_bytes(tmp_path, name)
+    content = sample_bytes(tmp_path, name)
     for place, value in changes:
-        whole[place] = value
-    (tmp_path / name).write_bytes(whole)
+        content[place] = value
+    (tmp_path / name).write_bytes(content)
     result = run(
         "simulate", name, "--psf", "point.npy", "-o", "out.tif", "--overwrite", refused=...
     )

@@ -106,8 +106,8 @@ def test_an_nd2s_mode_and_direction(shared, monkeypatch, flags, mode):
 @pytest.mark.parametrize("share", [0.02, 0.3, 0.9])
 def test_a_truncated_lif_or_nd2_is_said_to_be_that(tmp_path, share):
     write_lif(tmp_path / "a.lif", one=STACK, two=STACK)
-    whole = (tmp_path / "a.lif").read_bytes()
-    (tmp_path / "a.lif").write_bytes(whole[: int(share * len(whole))])
+    content = (tmp_path / "a.lif").read_bytes()
+    (tmp_path / "a.lif").write_bytes(content[: int(share * len(content))])
     (tmp_path / "a.nd2").write_bytes(bytes.fromhex("dacebe0a") + bytes(int(share * 1000)))
     for name in "a.lif::two", "a.nd2":
         with pytest.raises(ValueError, match="it is truncated"):

@@ -163,8 +163,8 @@ def test_public_samples_are_read_as_their_own_readers_do(shared, run, name, stat
     assert (image.axes, image.data.dtype) == (axes, values.dtype)
     np.testing.assert_array_equal(image.data, values)
     for field, value in stated.items():
-        found = getattr(image.metadata, field)
-        assert found == value or found == pytest.approx(value, rel=1e-4)
+        actual = getattr(image.metadata, field)
+        assert actual == value or actual == pytest.approx(value, rel=1e-4)
     sizes = ", ".join(f"{axis} {n}" for axis, n in zip(axes, values.shape, strict=True))
     assert sizes in run("info", shared / name).output
     if image.metadata.mosaic:

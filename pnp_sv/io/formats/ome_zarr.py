@@ -190,7 +190,7 @@ def write(path: Path, image: Image, final_name: str) -> None:
     image = image.with_axis("Y")
     letters = stored_axes(image)
     axes = sorted(letters, key=_AXIS_ORDER.index)
-    image = image.transposed([letters.index(axis) for axis in axes])
+    image = image.permute_axes([letters.index(axis) for axis in axes])
     halvings = math.ceil(math.log2(max(image.data.shape[-2:]) / _COARSEST_LEVEL_SIDE))
     levels = 1 + max(halvings, 0)
     multiscale = _multiscale_attribute(image.metadata, axes, levels)

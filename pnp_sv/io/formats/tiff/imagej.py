@@ -16,9 +16,9 @@ from pnp_sv.io.units import MICROMETRES, SECONDS
 #: ImageJ has a place for these fields of `Metadata`.
 STANDARD_FIELDS = {"pixel_size", "z_step", "time_step"}
 
-# These keys are not passed on to a result. The first describe how the input lay in its file, and
-# the second give a display range that would clip the new values, or are written afresh.
+# These keys describe how the input lay in its file, so they are not passed on to a result.
 _LAYOUT_KEYS = {"ImageJ", "SCIFIO", "images", "channels", "slices", "frames", "hyperstack", "order"}
+# These keys are dropped too. The display range would clip a result, and tables are written anew.
 _DISPLAY_KEYS = {"min", "max", "Ranges", "LUTs"}
 
 

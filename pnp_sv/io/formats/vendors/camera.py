@@ -32,7 +32,7 @@ def read(path: Path, array_name: str | None) -> Image:
         data = raw.raw_image_visible.copy()
         is_colour = raw.num_colors > 1
         mosaic = None
-        if data.ndim == 3:  # Each pixel has all colours, and LibRaw pads them to four.
+        if data.ndim == 3:  # Each pixel has all colours, and perhaps an unused fourth.
             data = data[..., : raw.num_colors]
         elif is_colour:
             mosaic = _mosaic(path, raw)

@@ -106,7 +106,6 @@ def _optics_fields(file: nd2.ND2File) -> dict[str, Any]:
     if not channels:
         return {}
     volume = channels[0].volume
-    # An axis that is not calibrated has a step of 1, which means nothing.
     pixel_width, pixel_height, z_step = (
         positive_or_none(step) if is_calibrated else None
         for step, is_calibrated in zip(volume.axesCalibration, volume.axesCalibrated, strict=True)
