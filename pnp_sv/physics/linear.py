@@ -47,6 +47,6 @@ def is_linear_operator(candidate: object) -> bool:
     """Whether solvers accept ``candidate``: one of our operators, or a linear one of deepinv's."""
     if isinstance(candidate, LinearOperator):
         return True
-    from pnp_sv.physics.lineage import LinearPhysics
+    from deepinv.physics import LinearPhysics
 
     return isinstance(candidate, LinearPhysics)

@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pnp_sv.physics.boundary import Shape
-from pnp_sv.physics.lineage import LinearPhysics, ZeroNoise
+from pnp_sv.physics.linear import LinearOperator
 from pnp_sv.physics.operator import BlurOperator
 
 
-class Mosaic(LinearPhysics):
+class Mosaic(LinearOperator):
     """y = Σ_c mask_c · (blur x)_c, from a ``(B, 3, H, W)`` scene to a ``(B, 1, H, W)`` frame.
 
     Args:
@@ -23,12 +23,11 @@ class Mosaic(LinearPhysics):
     """
 
     #: A measurement has one channel, which holds the light of three.
-    channels, mixes_channels = 1, True
+    channels = 1
+    mixes_channels = True
 
     def __init__(self, physics: BlurOperator, pattern: str) -> None:
-        # deepinv's defaults are lambdas, which could not be sent to another process.
-        super().__init__(A=None, noise_model=ZeroNoise(), sensor_model=nn.Identity())
-        self.noise_model.noise_model = nn.Identity()
+        super().__init__()
         if not isinstance(physics, BlurOperator):
             raise ValueError(
                 f"got {type(physics).__name__} for a mosaic's blur; give one of our operators, "
@@ -39,38 +38,45 @@ class Mosaic(LinearPhysics):
         if physics.channels not in (1, 3):
             raise ValueError(f"got a blur of {physics.channels} channels; a mosaic needs 1 or 3")
         self.blur = physics
-        #: The ``(3, n, n)`` pixels of each colour in one tile.
-        self.tile, self.pattern = tile_of(pattern), pattern.upper()
-        if not tiled(self.tile, tuple(np.minimum(self.shape, len(pattern)))).any((1, 2)).all():
+        #: The ``(3, n, n)`` masks of the pixels of each colour in one tile.
+        self.tile = pattern_masks(pattern)
+        self.pattern = pattern.upper()
+        height, width = self.shape
+        if not self.tile[:, :height, :width].any((1, 2)).all():
             raise ValueError(f"a frame of shape {self.shape} lacks a colour of {pattern}")
 
     shape = property(attrgetter("blur.shape"))
     psf_shape = property(attrgetter("blur.psf_shape"))
+    voxel_size = property(attrgetter("blur.voxel_size"))
     boundary = property(attrgetter("blur.boundary"))
     offset = property(attrgetter("blur.offset"))
     footprint = property(attrgetter("blur.footprint"))
 
     @property
     def croppable(self) -> bool:
-        """A block can wrap round a circular frame only if the pattern does so too."""
-        broken = self.boundary == "circular" and np.mod(self.shape, self.tile.shape[1:]).any()
-        return self.blur.croppable and not broken
+        """Whether the frame can be solved in blocks. A circular one must hold whole tiles."""
+        has_partial_tiles = np.mod(self.shape, self.tile.shape[1:]).any()
+        return self.blur.croppable and not (self.boundary == "circular" and has_partial_tiles)
 
     def A(self, x: Tensor, **kwargs: Any) -> Tensor:
         """Blur an RGB frame, and keep each pixel's own colour. Keywords are for the blur."""
-        return (self._mask(x, 3) * self.blur.A(x, **kwargs)).sum(1, keepdim=True)
+        self._check_shape(x, channels=3)
+        return (self._masks(x.device) * self.blur.A(x, **kwargs)).sum(1, keepdim=True)
 
     def A_adjoint(self, y: Tensor, **kwargs: Any) -> Tensor:
         """The exact transpose of `A`."""
-        return self.blur.A_adjoint(self._mask(y, 1) * y, **kwargs)
+        self._check_shape(y, channels=1)
+        return self.blur.A_adjoint(self._masks(y.device) * y, **kwargs)
 
-    def update_parameters(self, **kwargs: Any) -> None:
-        self.blur.update_parameters(**kwargs)
+    def channel(self, index: int) -> Self:
+        """The operator of the measurement's only channel, which is the mosaic itself."""
+        return self
 
     def over(self, part: BlurOperator, offset: tuple[int, int]) -> Self:
-        """The same filters on a blur whose first pixel is at ``offset``, as (row, col), of ours."""
+        """A mosaic of these filters on a blur whose first pixel is our (row, col) ``offset``."""
         letters = np.reshape(list(self.pattern), self.tile.shape[1:])
-        return type(self)(part, "".join(np.roll(letters, np.negative(offset), (0, 1)).flat))
+        shifted = np.roll(letters, np.negative(offset), (0, 1))
+        return type(self)(part, "".join(shifted.flat))
 
     def cropped(self, offset: tuple[int, int], shape: Shape) -> Self:
         """The operator of the part of the sensor whose first pixel is ``offset``."""
@@ -79,19 +85,22 @@ class Mosaic(LinearPhysics):
     def extra_repr(self) -> str:
         return f"pattern={self.pattern!r}"
 
-    def _mask(self, image: Tensor, channels: int) -> Tensor:
+    def _masks(self, device: torch.device) -> Tensor:
+        return torch.from_numpy(repeat_tile(self.tile, self.shape)).to(device)
+
+    def _check_shape(self, image: Tensor, *, channels: int) -> None:
         if not isinstance(image, Tensor) or image.shape[1:] != (channels, *self.shape):
             raise ValueError(
                 f"got {type(image).__name__} of shape {tuple(np.shape(image))}; give a tensor of "
                 f"shape (B, {channels}, {self.shape[0]}, {self.shape[1]})"
             )
-        return torch.from_numpy(tiled(self.tile, self.shape)).to(image.device)
 
 
-def tile_of(pattern: str) -> np.ndarray:
+def pattern_masks(pattern: str) -> np.ndarray:
     """The ``(3, n, n)`` masks of R, G and B in a ``pattern`` of n² letters."""
     letters = list(pattern.upper()) if isinstance(pattern, str) else []
-    if set(letters) != set("RGB") or (side := isqrt(len(letters))) ** 2 != len(letters):
+    side = isqrt(len(letters))
+    if set(letters) != set("RGB") or side**2 != len(letters):
         raise ValueError(
             f"got the pattern {pattern!r}; give a square tile of R, G and B, row by row, such as "
             "RGGB"
@@ -99,7 +108,12 @@ def tile_of(pattern: str) -> np.ndarray:
     return np.equal.outer(list("RGB"), letters).reshape(3, side, side)
 
 
-def tiled(tile: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """A ``(C, *sides)`` tile, repeated over a frame of ``shape``."""
+def repeat_tile(tile: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Repeat a ``(C, *sides)`` tile to fill ``(C, *shape)``."""
     widths = [(0, max(n - side, 0)) for n, side in zip(shape, tile.shape[1:], strict=True)]
     return np.pad(tile, [(0, 0), *widths], "wrap")[:, *map(slice, shape)]
+
+
+# TRANSITIONAL
+tile_of, tiled = pattern_masks, repeat_tile
+# END

@@ -1,44 +1,39 @@
-"""What every blur operator shares: boundaries, caching, the data step and saving."""
+"""The base class of every blur: what follows from the two methods `observe` and `backproject`."""
 
-import copy
-import inspect
-import json
 import warnings
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from difflib import get_close_matches
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from pnp_sv.base.atomic import StrPath
 from pnp_sv.base.devices import has_double
-from pnp_sv.base.storage import save_tensors
-from pnp_sv.kernels.compiler import serves
 from pnp_sv.physics.boundary import PAD_MODES, Boundary, Margin, Shape, trailing_index
+from pnp_sv.physics.cache import CachingModule
 from pnp_sv.physics.checks import PSFWarning, frame_shape
 from pnp_sv.physics.data_step import proximal
-from pnp_sv.physics.engines.fused import filters_work
-from pnp_sv.physics.lineage import LinearPhysics, ZeroNoise
+from pnp_sv.physics.engines.choice import BlurForm, choose_engine
+from pnp_sv.physics.engines.fused import can_fuse
+from pnp_sv.physics.engines.protocol import Engine
+from pnp_sv.physics.keywords import operator_keywords
+from pnp_sv.physics.linear import LinearOperator
 from pnp_sv.physics.nodes import corner_to_corner
-from pnp_sv.physics.power import LocalPower, Power, VolumePower
+from pnp_sv.physics.preconditioner import ImageSquaredMTF, SquaredMTF, VolumeSquaredMTF
+from pnp_sv.physics.saving import check_rebuilds, save_operator_file
 
-T = TypeVar("T")
-
-#: The classes that can be saved and loaded, by name. `pnp_sv.physics.loading` lists ours.
-OPERATORS: dict[str, type["BlurOperator"]] = {}
-# What our blurs and deepinv's call their PSFs. Such a keyword is never meant for a noise model.
-_PSF_KEYWORDS = {"psf", "psfs", "kernel", "kernels", "filter", "filters"}
-_ALIKE = 0.8  # A keyword that is this similar to one of ours is a misspelling of it.
-# A PSF that is computed from the optics' numbers lacks the instrument's own aberrations. One that
-# was measured has them, as they were on another day or at another place.
-_COMPUTED_ERROR, _MEASURED_ERROR = 0.08, 0.04
+# The values of `least_error`, which are heuristics. A PSF that is computed from the optics' numbers
+# lacks the instrument's aberrations. A measured one has them, as they were at another time.
+_COMPUTED_PSF_ERROR = 0.08
+_MEASURED_PSF_ERROR = 0.04
+# Where a subclass does not say, its PSF is assumed to change this many times across the frame.
+_ASSUMED_VARIATIONS = 8
 
 
-class BlurOperator(LinearPhysics, ABC):
+class BlurOperator(CachingModule, LinearOperator):
     """A linear blur of a frame, with PSFs of at most ``psf_shape``.
 
     A subclass writes `observe` and its transpose, `backproject`. They map between the frame and
@@ -47,21 +42,21 @@ class BlurOperator(LinearPhysics, ABC):
     Args:
         boundary: What lies outside the frame: ``"open"`` (unknown), ``"zero"``, ``"reflect"`` or
             ``"circular"``.
-        error: The operator's own inaccuracy: the rms error of ``A x`` as a share of the image's
+        error: The inaccuracy of the PSFs: the rms error of ``A x`` as a share of the image's
             intensity range. Solvers count it as noise.
         offset: What the sensor adds to ``A x``, for all channels or for each. Solvers take it off.
         report: Figures from the calibration that made the operator.
     """
 
-    #: Each constructor argument that can hold one entry a channel, with that axis.
+    #: The constructor's tensors that can differ between channels, each with its channel axis.
     channel_axes: ClassVar[dict[str, int]] = {}
-    #: Whether it has ``cropped(offset, shape)``, so that a frame can be solved in blocks.
+    #: Whether the class implements `cropped`, so that a frame can be solved in blocks.
     croppable: ClassVar[bool] = False
     #: Whether light from one channel reaches another.
     mixes_channels = False
     #: A pixel's sides in any one unit, if they are known. Priors use their ratio.
     voxel_size: tuple[float, ...] | None = None
-    _graphs: dict[Any, Any] | None = None
+    _device_holder: Tensor
 
     def __init__(
         self,
@@ -74,21 +69,24 @@ class BlurOperator(LinearPhysics, ABC):
         offset: float | Sequence[float] = 0.0,
         report: Mapping[str, Any] | None = None,
     ) -> None:
-        # deepinv's defaults are lambdas, which could not be sent to another process.
-        super().__init__(A=None, noise_model=ZeroNoise(), sensor_model=nn.Identity())
-        self.noise_model.noise_model = nn.Identity()
+        super().__init__()
         if not isinstance(boundary, str) or boundary not in PAD_MODES:
             raise ValueError(f"got boundary={boundary!r}; use one of {', '.join(PAD_MODES)}")
         if not 0 <= error < 1:
             raise ValueError(f"got error={error}; give a share of the intensity range, 0 to 1")
-        self.shape, self.psf_shape = frame_shape(shape, [len(psf_shape)]), psf_shape
-        self.boundary, self.channels, self.error = boundary, channels, float(error)
+        self.shape = frame_shape(shape, [len(psf_shape)])
+        self.psf_shape = psf_shape
+        self.margin = Margin(self.shape, psf_shape)
+        self.boundary = boundary
+        self.channels = channels
+        self.error = float(error)
         self.offset: list[float] = np.broadcast_to(np.asarray(offset, float), channels).tolist()
         if not np.isfinite(self.offset).all():
             raise ValueError(f"got offset={offset}; give a finite number, or one for each channel")
         self.report = dict(report or {})
-        self.margin = Margin(self.shape, psf_shape)
-        self._cache: dict[Any, tuple[Any, Any, list[Tensor]]] = {}
+        # This buffer follows ``to()``, so that even an operator without tensors knows its device
+        # and dtype. deepinv looks for it under this name.
+        self.register_buffer("_device_holder", torch.zeros(()), persistent=False)
 
     @property
     def is_builtin(self) -> bool:
@@ -97,18 +95,20 @@ class BlurOperator(LinearPhysics, ABC):
 
     @property
     def sharp_shape(self) -> Shape:
-        """That of the images which decide a measurement: with the margin only if it is open."""
+        """The shape of the unknown image: the scene if the boundary is open, or else the frame."""
         return self.margin.scene if self.boundary == "open" else self.shape
 
     @property
     def least_error(self) -> float:
         """No PSF is exact: the rms error of ``A x`` that solvers assume if none larger is stated.
 
-        It is a share of the image's local detail, and depends on where the PSFs came from.
+        The error is a share of the image's local detail, and depends on where the PSFs came from.
         """
-        origins = self.report.get("parts", [self.report])
-        computed = any("lens" in origin or "microscope" in origin for origin in origins)
-        return _COMPUTED_ERROR if computed else _MEASURED_ERROR
+        reports = self.report.get("parts", [self.report])
+        computed = any("lens" in report or "microscope" in report for report in reports)
+        return _COMPUTED_PSF_ERROR if computed else _MEASURED_PSF_ERROR
+
+    # Applying the operator.
 
     @abstractmethod
     def observe(self, scene: Tensor) -> Tensor:
@@ -123,22 +123,19 @@ class BlurOperator(LinearPhysics, ABC):
 
         Keywords such as ``psfs=`` hold for this call alone, here and in the methods below.
         """
-        if torch.compiler.is_dynamo_compiling():  # The filters are compiled kernels already.
+        if torch.compiler.is_dynamo_compiling():  # The engines are compiled kernels already.
             return torch.compiler.disable(BlurOperator.A)(self, x, **kwargs)
-        own = self._with(kwargs)
-        return own.observe(own.margin.extend(own._checked(x), PAD_MODES[own.boundary]))
+        blur = self._for_call(kwargs)
+        scene = blur.margin.extend(blur._validate_input(x), PAD_MODES[blur.boundary])
+        return blur.observe(scene)
 
     def A_adjoint(self, y: Tensor, **kwargs: Any) -> Tensor:
         """The exact transpose of `A`."""
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(BlurOperator.A_adjoint)(self, y, **kwargs)
-        own = self._with(kwargs)
-        return own.margin.fold(own.backproject(own._checked(y)), PAD_MODES[own.boundary])
-
-    def A_dagger(self, y: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """deepinv's least-squares solution."""
-        rest = {name: kwargs[name] for name in kwargs.keys() - self._own(kwargs).keys()}
-        return LinearPhysics.A_dagger(self._with(kwargs), y, *args, **rest)
+        blur = self._for_call(kwargs)
+        scene = blur.backproject(blur._validate_input(y))
+        return blur.margin.fold(scene, PAD_MODES[blur.boundary])
 
     def prox_l2(
         self,
@@ -150,20 +147,36 @@ class BlurOperator(LinearPhysics, ABC):
         tol: float | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """Minimise γ/2 ‖Ax − y‖² + ½ ‖x − z‖², at any scale of the data, with gradients."""
-        if (own := self._with(kwargs)) is not self:
-            return own.prox_l2(z, y, gamma, solver, max_iter, tol)
+        """Minimise γ/2 ‖Ax − y‖² + ½ ‖x − z‖², at any scale of the data, with gradients.
+
+        The arguments are deepinv's. ``solver`` is ignored: the method is conjugate gradients.
+        """
+        blur = self._for_call(kwargs)
+        if blur is not self:
+            return blur.prox_l2(z, y, gamma, solver, max_iter, tol)
         z = z if isinstance(z, Tensor) else torch.full_like(y, z or 0)
         rho = 1 / torch.as_tensor(gamma).to(y)
         rho = rho.reshape(rho.shape + (1,) * (y.ndim - rho.ndim))
-        return proximal(self, z, y, rho, self.local_power(y), steps=max_iter, tolerance=tol)
+        return proximal(self, z, y, rho, self.squared_mtf(y), steps=max_iter, tolerance=tol)
+
+    def uses_kernels(self, like: Tensor) -> bool:
+        """Whether compiled kernels, which give PSFs no gradient, can blur images ``like`` this."""
+        return not self.is_learning and can_fuse(like, len(self.shape))
+
+    def _cached_engine(self, like: Tensor, form: Callable[[Tensor], BlurForm]) -> Engine:
+        """The engine for images ``like`` this. If there is none yet, it is built from ``form``."""
+        fused = self.uses_kernels(like)
+        name = "fused engine" if fused else "engine"
+        return self.cached(name, like, lambda: choose_engine(form(like), fused=fused))
+
+    # What solvers and reports ask about the PSFs.
 
     def psf_at(self, *position: float, **named: float) -> Tensor:
         """The impulse response at ``(row, col)``, or at ``(plane, row, col)`` in a volume.
 
-        It has the ``psf_shape``, after a channel axis if the channels differ.
+        Its shape is ``psf_shape``, after a channel axis if the channels differ.
         """
-        return self.psfs_at(self._point(position, named))[0].squeeze(0)
+        return self.psfs_at(self._parse_position(position, named))[0].squeeze(0)
 
     def psfs_at(self, points: np.ndarray) -> Tensor:
         """The ``(p, C, *psf_shape)`` responses at ``(p, axes)`` points, measured with impulses.
@@ -172,14 +185,16 @@ class BlurOperator(LinearPhysics, ABC):
         its PSFs overrides this.
         """
         before, after = np.transpose(self.margin.widths)
+        # With this padding, the response to a pixel lies in the box that begins at that pixel.
         padding = np.transpose([after, before])[::-1].ravel().tolist()
         pixels = points.round().clip(0, np.array(self.shape) - 1).astype(int)
         responses = self._device_holder.new_zeros(len(pixels), self.channels, *self.psf_shape)
         for response, pixel in zip(responses, pixels, strict=True):
-            scene = response.new_zeros(1, self.channels, *self.margin.scene)
-            scene[trailing_index(pixel + before)] = 1
-            padded = F.pad(self.observe(scene).detach(), padding)
-            response.copy_(padded[0][trailing_index(map(slice, pixel, pixel + self.psf_shape))])
+            impulse = response.new_zeros(1, self.channels, *self.margin.scene)
+            impulse[trailing_index(pixel + before)] = 1
+            padded = F.pad(self.observe(impulse).detach(), padding)
+            box = trailing_index(map(slice, pixel, pixel + self.psf_shape))
+            response.copy_(padded[0][box])
         return responses
 
     def psf_grid(self, grid: Shape) -> Tensor:
@@ -187,23 +202,34 @@ class BlurOperator(LinearPhysics, ABC):
         return self.psfs_at(corner_to_corner(grid, self.shape)).unflatten(0, grid)
 
     def variation_length(self) -> tuple[float, ...]:
-        """The distance along each axis over which the PSF changes noticeably."""
-        return tuple(n / 8 for n in self.shape)
+        """The distance in pixels, along each axis, over which the PSF changes noticeably."""
+        return tuple(side / _ASSUMED_VARIATIONS for side in self.shape)
 
     def footprint(self, shape: Shape) -> float:
-        """The bytes that a crop of this shape holds, where that is far more than a few images."""
+        """The bytes that a crop of this shape holds, or 0 if that is only a few images' worth."""
         return 0
 
-    def local_power(self, like: Tensor, *, learning: bool = False) -> Power:
-        """|H|² over the field: a model of A Aᵀ that is easy to invert."""
-        kind = LocalPower if len(self.shape) == 2 else VolumePower
+    def squared_mtf(self, like: Tensor, *, learning: bool = False) -> SquaredMTF:
+        """|H|² over the field: a model of A Aᵀ that is easy to invert.
+
+        With ``learning``, the model passes gradients on to the PSFs.
+        """
+        model_class = ImageSquaredMTF if len(self.shape) == 2 else VolumeSquaredMTF
         with torch.set_grad_enabled(learning):
-            return self.cached("power", like, lambda: kind.of(self, like))
+            return self.cached("squared MTF", like, lambda: model_class.of(self, like))
+
+    # Other operators, and files, are made from the constructor's arguments.
 
     def arguments(self) -> dict[str, Any]:
         """Constructor arguments that rebuild the operator: tensors, and values that fit JSON."""
         names = "shape", "boundary", "error", "offset", "report"
         return {name: getattr(self, name) for name in names}
+
+    @classmethod
+    def rebuild(cls, arguments: Mapping[str, Any]) -> Self:
+        """Build an operator from its `arguments`, without repeating the warnings about its PSFs."""
+        with warnings.catch_warnings(action="ignore", category=PSFWarning):
+            return cls(**arguments)
 
     def channel(self, index: int) -> Self:
         """The operator of one channel."""
@@ -215,105 +241,54 @@ class BlurOperator(LinearPhysics, ABC):
                 arguments[name] = arguments[name].narrow(axis, index, 1)
         return self.rebuild(arguments)
 
+    def cropped(self, offset: Shape, shape: Shape) -> "BlurOperator":
+        """The operator of the part of the sensor whose first pixel is at ``offset``.
+
+        A class that is `croppable` overrides this.
+        """
+        raise NotImplementedError(f"a {type(self).__name__} cannot be cropped")
+
     def changed(self, **keywords: Any) -> Self:
         """The operator with other values of its constructor's arguments, such as ``psfs=``."""
-        if not (changes := self._own(keywords, strict=True)):
+        changes = operator_keywords(self, keywords, strict=True)
+        if not changes:
             return self
-        # The tensors themselves, so that those which are being trained go on being trained.
         arguments = self.arguments()
-        arguments |= {name: part for name, part in self.named_parameters() if name in arguments}
-        self._check_rebuilds(arguments)
+        # The new operator shares the parameters themselves, so that training goes on.
+        arguments |= {name: tensor for name, tensor in self.named_parameters() if name in arguments}
+        check_rebuilds(self, arguments)
         try:
             return self.rebuild(arguments | changes)
         except TypeError as error:
             raise ValueError(f"cannot change {', '.join(changes)} ({error})") from error
 
-    def update_parameters(self, **kwargs: Any) -> None:
-        """Become the `changed` operator, as deepinv's ``update`` asks. The noise model stays."""
-        if (other := self._with(kwargs)) is self:
-            return
-        other.noise_model, other.sensor_model = self.noise_model, self.sensor_model
-        other._device_holder = self._device_holder
-        kept = vars(LinearPhysics()).keys() - {"_parameters", "_buffers", "_modules"}
-        self.__dict__.update({name: part for name, part in vars(other).items() if name not in kept})
-
-    @classmethod
-    def rebuild(cls, arguments: Mapping[str, Any]) -> Self:
-        """The inverse of `arguments`. It does not repeat the warnings of the first building."""
-        with warnings.catch_warnings(action="ignore", category=PSFWarning):
-            return cls(**arguments)
-
     def save(self, path: StrPath) -> None:
         """Write a safetensors file for `load_physics`."""
-        kind, arguments = type(self).__name__, self.arguments()
-        if OPERATORS.get(kind) is not type(self):
-            raise ValueError(
-                f"load_physics could not open a saved {kind}; first add the class to "
-                "pnp_sv.physics.loading.OPERATORS, under its name"
-            )
-        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-        try:
-            plain = json.loads(json.dumps({k: v for k, v in arguments.items() if k not in tensors}))
-        except TypeError as error:
-            raise ValueError(f"a saved {kind} holds only tensors and JSON ({error})") from error
-        self._check_rebuilds(plain | tensors)
-        save_tensors(path, "operator", tensors, {"class": kind, "arguments": plain})
+        save_operator_file(self, path)
 
-    def cached(self, name: str, like: Tensor, build: Callable[[], T]) -> T:
-        """Build once for each dtype and device, and again when the operator's tensors change."""
-        key, tensors = (name, like.dtype, like.device), [*self.parameters(), *self.buffers()]
-        if self._learning():
-            kept = {} if self._graphs is None else self._graphs
-            return kept[key] if key in kept else kept.setdefault(key, build())
-        stamp = [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
-        if key not in self._cache or self._cache[key][0] != stamp:
-            with torch.inference_mode(False), torch.no_grad():
-                # Holding the tensors' memory keeps new ones from taking the same addresses.
-                self._cache[key] = stamp, build(), [tensor.detach() for tensor in tensors]
-        return self._cache[key][1]
+    def _for_call(self, keywords: Mapping[str, Any]) -> Self:
+        """The operator `changed` by a call's keywords, among which may be a noise model's."""
+        return self.changed(**operator_keywords(self, keywords)) if keywords else self
 
-    def for_one_pass(self) -> Self:
-        """If it is learning, a copy that keeps what it builds, and serves one backward pass."""
-        if not self._learning():
-            return self
-        other = copy.copy(self)
-        other._graphs = {}
-        return other
-
-    def fuses(self, like: Tensor) -> bool:
-        """Whether compiled kernels can filter ``like``. They give no gradient to the operator."""
-        return serves(like) and not self._learning() and filters_work(len(self.shape))
-
-    def keep(self, name: str, tensor: Tensor) -> None:
-        """Hold a tensor as a parameter if it is one, and as a buffer otherwise."""
-        if isinstance(tensor, nn.Parameter):
-            self.register_parameter(name, tensor)
-        else:
-            self.register_buffer(name, tensor)
+    # Overrides of torch's module, and checks of arguments.
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Serves ``to(device)``. PSFs are float64 only where the device can hold that."""
+        """Serve ``to(device)``. PSFs become float32 on a device that has no float64."""
         if not has_double(fn(torch.empty(0)).device):
-            super()._apply(lambda part: part.float() if part.dtype == torch.float64 else part)
+            super()._apply(lambda t: t.float() if t.dtype == torch.float64 else t)
         return super()._apply(fn, recurse)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A new value of a setting, such as ``boundary``, outdates all that was built with it."""
+        """Empty the cache when a setting changes, since the cache itself watches only tensors."""
         super().__setattr__(name, value)
         if name in ("boundary", "normalize", "voxel_size"):
             self._cache = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_cache": {}}
-
     def extra_repr(self) -> str:
         return f"shape={self.shape}, psf_shape={self.psf_shape}, boundary={self.boundary!r}"
 
-    def _learning(self) -> bool:
-        tensors = *self.parameters(), *self.buffers()
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-
-    def _point(self, position: tuple[float, ...], named: dict[str, float]) -> np.ndarray:
+    def _parse_position(self, position: tuple[float, ...], named: dict[str, float]) -> np.ndarray:
+        """The ``(1, axes)`` point that the arguments of `psf_at` give."""
         names = ("plane", "row", "col")[-len(self.shape) :]
         position += tuple(named.pop(name, np.nan) for name in names[len(position) :])
         if named or len(position) != len(names) or not np.isfinite(position).all():
@@ -322,48 +297,8 @@ class BlurOperator(LinearPhysics, ABC):
             )
         return np.array([position], float)
 
-    def _with(self, keywords: Mapping[str, Any]) -> Self:
-        """`changed`, for deepinv's calls, which also pass the keywords of noise and other parts."""
-        return self.changed(**self._own(keywords)) if keywords else self
-
-    def _own(self, keywords: Mapping[str, Any], *, strict: bool = False) -> dict[str, Any]:
-        """Those of the ``keywords`` that name an argument or a tensor of this operator.
-
-        Any other is refused if the call is ``strict``, and always if it looks like one of them.
-        """
-        if not keywords:
-            return {}
-        parameters = inspect.signature(type(self)).parameters
-        names = {*self.arguments(), *parameters, *self.state_dict()}
-        given = {name: value for name, value in keywords.items() if value is not None}
-        for name in sorted(given.keys() - names):
-            near = get_close_matches(name, names, 1, _ALIKE)
-            if strict or near or name in _PSF_KEYWORDS:
-                advice = f"an argument of its constructor: {', '.join(parameters)}"
-                raise ValueError(
-                    f"got {name}=, which a {type(self).__name__} does not have; give "
-                    + (f"{near[0]}=" if near else advice)
-                )
-        return {name: value for name, value in given.items() if name in names}
-
-    @torch.no_grad()
-    def _check_rebuilds(self, arguments: Mapping[str, Any]) -> None:
-        """Refuse a user's class if its `arguments` build an operator that blurs differently."""
-        if type(self).__module__.startswith("pnp_sv."):
-            return
-        x = torch.rand(1, self.channels, *self.shape, generator=torch.Generator().manual_seed(0))
-        x = x.to(self._device_holder.device)
-        try:
-            same = self.rebuild(arguments).to(x.device).A(x).allclose(self.A(x), atol=1e-6)
-        except (TypeError, ValueError):
-            same = False
-        if not same:
-            raise ValueError(
-                f"{type(self).__name__}.arguments() does not rebuild this operator; add to it "
-                "every argument of the constructor"
-            )
-
-    def _checked(self, x: Tensor) -> Tensor:
+    def _validate_input(self, x: Tensor) -> Tensor:
+        """Refuse a tensor that does not fit the frame. Any dtype but float64 becomes float32."""
         if not isinstance(x, Tensor) or x.shape[2:] != self.shape:
             raise ValueError(
                 f"got {type(x).__name__} of shape {tuple(np.shape(x))}; this operator takes "
@@ -374,3 +309,7 @@ class BlurOperator(LinearPhysics, ABC):
         if x.is_complex():
             raise ValueError(f"got a tensor of {x.dtype}; this operator takes real values")
         return x if x.dtype == torch.float64 else x.float()
+
+    # TRANSITIONAL
+    local_power = squared_mtf
+    # END

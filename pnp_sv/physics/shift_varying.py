@@ -12,20 +12,25 @@ from torch import Tensor
 
 from pnp_sv.optics import Optics
 from pnp_sv.physics import checks
-from pnp_sv.physics.boundary import Boundary, Place, Shape
-from pnp_sv.physics.nodes import Blur, corner_to_corner, nodes_at
+from pnp_sv.physics.boundary import Boundary, CropPlace, Shape
+from pnp_sv.physics.engines.protocol import Engine
+from pnp_sv.physics.engines.tiles import NodePSFs
+from pnp_sv.physics.nodes import corner_to_corner, nodes_at
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.physics.pedestal import without_pedestal
-from pnp_sv.physics.power import aspect
-from pnp_sv.physics.resampling import bin_psfs, resample_psfs
+from pnp_sv.physics.resampling import bin_psfs, resample_psfs, voxel_aspect
 
-# How messages name a PSF's axes, a grid's and a position's, in an image and in a volume.
-_AXES = {
+# Messages use these words for the axes of a PSF, a grid and a position, in an image or a volume.
+_AXIS_NAMES = {
     2: ("h, w", "rows, cols", "rows and columns"),
     3: ("d, h, w", "depths, rows, cols", "planes, rows and columns"),
 }
-# The entries of a report that hold for one size of pixel only.
-_OPTICS = "lens", "microscope", "parts"
+# These entries of a report hold for one size of pixel only, so binning drops them.
+_OPTICS_KEYS = "lens", "microscope", "parts"
+# A half spectrum in single precision takes this much memory for each voxel of its FFT.
+_BYTES_PER_VOXEL = 4
+# The memory estimate allows for this many copies of the PSFs. A heuristic.
+_PSF_COPIES = 3
 
 
 class ShiftVaryingBlur(BlurOperator):
@@ -43,7 +48,7 @@ class ShiftVaryingBlur(BlurOperator):
         shape: The frame's ``(height, width)``, or a volume's ``(depth, height, width)``.
         positions: Each PSF's ``(row, col)`` or ``(plane, row, col)`` in the frame, in any order.
         voxel_size: The frame's ``(z, y, x)`` or ``(y, x)`` spacing. Priors use its aspect.
-        psf_voxel_size: That of the PSFs, if it differs. They are resampled to the frame's.
+        psf_voxel_size: The PSFs' spacing, if it differs. They are resampled to the frame's.
         normalize: Scale each PSF to unit sum. False keeps vignetting.
         pedestal: A level to take off the PSFs. By default any is found, as under a bead that was
             cut out with its camera offset. With 0, or with gradients, they are used as given.
@@ -66,32 +71,44 @@ class ShiftVaryingBlur(BlurOperator):
         pedestal: float | None = None,
         voxel_size: Sequence[float] | None = None,
         psf_voxel_size: Sequence[float] | None = None,
-        place: Place | None = None,
+        place: CropPlace | None = None,
         **settings: Any,
     ) -> None:
-        psfs, shape = checks.real_tensor(psfs, "PSFs"), checks.frame_shape(shape, (2, 3))
-        places, counts = _arrange(tuple(psfs.shape), shape, positions)
+        psfs = checks.real_tensor(psfs, "PSFs")
+        shape = checks.frame_shape(shape, (2, 3))
+        axes = len(shape)
+        positions, channels = _parse_layout(tuple(psfs.shape), shape, positions)
+
+        def stacked(psfs: Tensor) -> Tensor:
+            return psfs.reshape(len(positions), channels, *psfs.shape[-axes:])
+
+        # Both corrections below would hide a PSF that wraps round its box, so that is tested first.
         if pedestal != 0:
-            checks.check_unwrapped(psfs.reshape(*counts, *psfs.shape[-len(shape) :]))
+            checks.check_unwrapped(stacked(psfs))
             if not (psfs.requires_grad or isinstance(psfs, torch.nn.Parameter)):
-                psfs = torch.from_numpy(without_pedestal(psfs.numpy(), len(shape), pedestal))
+                psfs = torch.from_numpy(without_pedestal(psfs.numpy(), axes, pedestal))
             elif pedestal:
                 raise ValueError("got a pedestal for PSFs that are learned; take it off first")
-        voxel = checks.voxel_sides(voxel_size, "voxel_size", len(shape))
-        if own := checks.voxel_sides(psf_voxel_size, "psf_voxel_size", len(shape)):
-            if voxel is None:
+        frame_voxel = checks.voxel_sides(voxel_size, "voxel_size", axes)
+        psf_voxel = checks.voxel_sides(psf_voxel_size, "psf_voxel_size", axes)
+        if psf_voxel is not None:
+            if frame_voxel is None:
                 raise ValueError("got psf_voxel_size alone; give the frame's voxel_size too")
-            checks.check_unwrapped(psfs.reshape(*counts, *psfs.shape[-len(shape) :]))
-            ratio = np.divide(voxel, own).tolist()
+            checks.check_unwrapped(stacked(psfs))
+            ratio = np.divide(frame_voxel, psf_voxel).tolist()
             psfs = torch.from_numpy(resample_psfs(psfs.detach().cpu().numpy(), ratio))
-        taps = tuple(psfs.shape[-len(shape) :])
-        super().__init__(shape=shape, psf_shape=taps, channels=counts[1], **settings)
-        self.voxel_size = voxel
-        self.keep("psfs", psfs)
+
+        psf_shape = tuple(psfs.shape[-axes:])
+        super().__init__(shape=shape, psf_shape=psf_shape, channels=channels, **settings)
         if normalize not in (True, False):
             raise ValueError(f"got normalize={normalize!r}; give True or False")
-        self.nodes, self.normalize = nodes_at(places, checks.as_place(place, self.shape)), normalize
-        stack = psfs.reshape(*counts, *taps)
+        self.register_tensor("psfs", psfs)
+        self.normalize = normalize
+        self.voxel_size = frame_voxel
+        self.nodes = nodes_at(positions, checks.as_place(place, self.shape))
+
+        stack = stacked(psfs)
+        # PSFs that keep their vignetting may be dark at some nodes, but not at all of them.
         checks.check_light(stack if normalize else stack.abs().sum(0, keepdim=True))
         checks.check_unwrapped(stack)
         checks.warn_if_suspicious(stack)
@@ -118,12 +135,13 @@ class ShiftVaryingBlur(BlurOperator):
         shape = checks.frame_shape(shape, (2, 3))
         field = lens.psf_field(shape, grid=grid, size=psf_size, centred=centred)
         with warnings.catch_warnings():
+            # A lens's distortion moves its PSFs off centre on purpose.
             warnings.filterwarnings("ignore", ".*off centre", checks.PSFWarning)
             return cls(shape=shape, boundary=boundary, pedestal=0, **vars(field))
 
     @classmethod
     def rebuild(cls, arguments: Mapping[str, Any]) -> Self:
-        """The PSFs are used as given, since any pedestal came off in the first building."""
+        """Build from `arguments`, with the PSFs as given: any pedestal has already come off."""
         takes_pedestal = "pedestal" in inspect.signature(cls).parameters
         return super().rebuild({"pedestal": 0, **arguments} if takes_pedestal else arguments)
 
@@ -139,121 +157,138 @@ class ShiftVaryingBlur(BlurOperator):
         axes = tuple(range(2, kernels.ndim))
         return kernels / kernels.sum(axes, keepdim=True) if self.normalize else kernels
 
+    def engine(self, like: Tensor) -> Engine:
+        """The engine that applies the blur to images of the dtype and device of ``like``."""
+        return self._cached_engine(like, self._form)
+
     def observe(self, scene: Tensor) -> Tensor:
-        return self._filter(scene)(scene)
+        return self.engine(scene).forward(scene)
 
     def backproject(self, frame: Tensor) -> Tensor:
-        return self._filter(frame)(frame, transpose=True)
+        return self.engine(frame).adjoint(frame)
 
     def psfs_at(self, points: np.ndarray) -> Tensor:
-        nodes, weights = self.nodes.mix(points)
         kernels = self.kernels
-        shares = torch.from_numpy(weights).to(kernels)
+        nodes, weights = self.nodes.mix(points)
+        weight_tensor = torch.from_numpy(weights).to(kernels)
         mixed = kernels.new_zeros(len(points), *kernels.shape[1:])
         for point, k in np.argwhere(weights).tolist():
-            mixed[point].addcmul_(kernels[nodes[point, k]], shares[point, k])
+            mixed[point].addcmul_(kernels[nodes[point, k]], weight_tensor[point, k])
         return mixed
 
     def variation_length(self) -> tuple[float, ...]:
         return tuple(map(float, self.nodes.spacing(self.shape)))
 
     def footprint(self, shape: Shape) -> float:
-        """A volume's spectra: each node's window, widened by the PSF, at four bytes a voxel."""
+        """The bytes of a volume's spectra. An image's are small, and count as 0."""
         if len(shape) == 2:
             return 0
-        windows = np.divide(shape, self.variation_length())
-        sides = np.where(windows > 0, np.multiply(shape, 2), shape)
-        sides = sides + (np.ceil(windows) + 1) * self.psf_shape
-        return 4 * self.channels * float(sides.prod()) + 3 * self.psfs.nbytes
-
-    def work(self, like: Tensor) -> float:
-        """The time to blur an image, in that of one pixel of one term of a low-rank form."""
-        return self._filter(like).work
+        cells = np.divide(shape, self.variation_length())
+        # Where the PSF varies, each voxel lies in two windows. Each FFT is also a PSF longer.
+        windowed = np.where(cells > 0, np.multiply(shape, 2), shape)
+        fft_sides = windowed + (np.ceil(cells) + 1) * self.psf_shape
+        spectra = _BYTES_PER_VOXEL * self.channels * float(fft_sides.prod())
+        return spectra + _PSF_COPIES * self.psfs.nbytes
 
     def arguments(self) -> dict[str, Any]:
-        own = {
+        arguments = super().arguments() | {
             "psfs": self.psfs.reshape(-1, self.channels, *self.psf_shape),
             "positions": torch.from_numpy(self.positions),
             "normalize": self.normalize,
         }
         optional = {"place": self.nodes.place, "voxel_size": self.voxel_size}
-        return super().arguments() | own | {name: v for name, v in optional.items() if v}
+        return arguments | {name: value for name, value in optional.items() if value}
 
     def cropped(self, offset: Shape, shape: Shape) -> Self:
         """The operator of the part of the sensor whose first pixel is at ``offset``."""
         checks.check_crop(offset, shape, self.shape)
-        moved = {"shape": shape, "positions": self.positions - offset, "boundary": "open"}
-        ring = Place((0,) * len(shape), self.shape, True)
-        place = ring if self.boundary == "circular" else self.nodes.place
-        return self.rebuild(self.arguments() | moved | {"place": place and place.moved(offset)})
+        place = self.nodes.place
+        if self.boundary == "circular":
+            place = CropPlace((0,) * len(shape), self.shape, circular=True)
+        changes = {
+            "shape": shape,
+            "positions": self.positions - offset,
+            "boundary": "open",
+            "place": None if place is None else place.moved(offset),
+        }
+        return self.rebuild(self.arguments() | changes)
 
     def binned(self, factor: int | Sequence[int]) -> Self:
         """The operator of the sensor with ``factor`` × ``factor`` pixels joined into one.
 
         A factor for each axis bins a volume's planes too.
         """
-        factors = np.array(
-            [1, factor, factor][-len(self.shape) :] if np.isscalar(factor) else factor
-        )
-        fits = factors.shape == (len(self.shape),) and (factors <= self.shape).all()
+        axes = len(self.shape)
+        factors = np.array([1, factor, factor][-axes:] if np.isscalar(factor) else factor)
+        fits = factors.shape == (axes,) and (factors <= self.shape).all()
         if not fits or (factors % 1).any() or factors.min() < 1:
             raise ValueError(f"got a binning of {factor}; give a whole number of pixels")
-        factors, same = factors.astype(int), factors.max() == 1
-        report = {k: v for k, v in self.report.items() if same or k not in _OPTICS}
+        factors = factors.astype(int)
+        report = self.report
+        if factors.max() > 1:
+            report = {key: value for key, value in report.items() if key not in _OPTICS_KEYS}
         psfs = bin_psfs(self.kernels.detach(), factors.tolist())
         return self._on_bins(factors, psfs, self.voxel_size, report)
 
     def downsampled(self, factors: Shape) -> Self:
         """The operator from a scene that is sampled at the centres of bins, to the bins' means.
 
-        It is exact for a scene and PSFs that have no detail finer than the bins.
+        The result is exact for a scene and PSFs that have no detail finer than the bins.
         """
         psfs = bin_psfs(self.kernels, factors, points=True)
-        voxel = self.voxel_size or (aspect(None), 1.0, 1.0)[-len(factors) :]
-        return self._on_bins(np.array(factors), psfs, voxel, self.report)
+        # Unequal factors change the aspect, so the one that priors would assume must be stated.
+        voxel_size = self.voxel_size or (voxel_aspect(None), 1.0, 1.0)[-len(factors) :]
+        return self._on_bins(np.array(factors), psfs, voxel_size, self.report)
 
     def _on_bins(
-        self, factors: np.ndarray, psfs: Tensor, voxel: tuple[float, ...] | None, report: Any
+        self, factors: np.ndarray, psfs: Tensor, voxel_size: tuple[float, ...] | None, report: Any
     ) -> Self:
+        """The operator with binned ``psfs``. ``voxel_size`` is the size before the binning."""
         changes = {
             "psfs": psfs,
             "shape": tuple((self.shape // factors).tolist()),
             "positions": (self.positions + 0.5) / factors - 0.5,
-            "voxel_size": voxel and (factors * voxel).tolist(),
+            "voxel_size": None if voxel_size is None else (factors * voxel_size).tolist(),
             "place": None,
             "report": report,
         }
         return self.rebuild(self.arguments() | changes)
 
-    def _filter(self, like: Tensor) -> Blur:
-        fused = self.fuses(like)
+    def _form(self, like: Tensor) -> NodePSFs:
+        kernels = self.kernels.to(like.dtype).to(like.device)
+        return NodePSFs(kernels, self.nodes, self.margin, self.boundary)
 
-        def build() -> Blur:
-            kernels = self.kernels.to(like.dtype).to(like.device)
-            return self.nodes.blur(kernels, self.margin, self.boundary, fused)
-
-        return self.cached("fused filter" if fused else "filter", like, build)
+    # TRANSITIONAL
+    _filter = engine
+    # END
 
 
-def _arrange(given: Shape, shape: Shape, positions: Any) -> tuple[np.ndarray, tuple[int, int]]:
-    """The nodes' positions, and the numbers of nodes and channels in PSFs of shape ``given``."""
-    axes = len(shape)
-    lead = given[:-axes]
-    taps, grid, names = _AXES[axes]
+def _parse_layout(array_shape: Shape, frame: Shape, positions: Any) -> tuple[np.ndarray, int]:
+    """The ``(n, axes)`` positions of the nodes and the number of channels, for an array of PSFs."""
+    axes = len(frame)
+    leading = array_shape[:-axes]
+    psf_axes, grid_axes, position_axes = _AXIS_NAMES[axes]
     if positions is None:
-        if len(given) - axes not in (0, axes, axes + 1) and lead != (1,):
+        if len(array_shape) - axes not in (0, axes, axes + 1) and leading != (1,):
             raise ValueError(
-                f"got PSFs of shape {given} and no positions; give one ({taps}) PSF, a ({grid}, "
-                f"{taps}) or ({grid}, C, {taps}) grid, or (n, {taps}) with positions"
+                f"got PSFs of shape {array_shape} and no positions; give one ({psf_axes}) PSF, a "
+                f"({grid_axes}, {psf_axes}) or ({grid_axes}, C, {psf_axes}) grid, or "
+                f"(n, {psf_axes}) with positions"
             )
-        places = corner_to_corner((*lead, 1, 1, 1)[:axes], shape)
+        grid = leading[:axes] if len(leading) >= axes else (1,) * axes
+        positions = corner_to_corner(grid, frame)
     else:
-        places = checks.real_tensor(positions, "positions").detach().numpy()
-        if places.shape[-1:] != (axes,):
-            raise ValueError(f"got positions of shape {places.shape}; give (n, {axes}) {names}")
-        places = places.reshape(-1, axes)
-        if len(given) < axes or len(places) not in (math.prod(lead), math.prod(lead[:-1] or [0])):
+        positions = checks.real_tensor(positions, "positions").detach().numpy()
+        if positions.shape[-1:] != (axes,):
             raise ValueError(
-                f"got PSFs of shape {given} and {len(places)} positions; give one position a PSF"
+                f"got positions of shape {positions.shape}; give (n, {axes}) {position_axes}"
             )
-    return places, (len(places), math.prod(lead) // len(places))
+        positions = positions.reshape(-1, axes)
+        # The leading axes count the nodes, except for a last one that may count channels.
+        node_counts = math.prod(leading), math.prod(leading[:-1] or [0])
+        if len(array_shape) < axes or len(positions) not in node_counts:
+            raise ValueError(
+                f"got PSFs of shape {array_shape} and {len(positions)} positions; give one "
+                "position a PSF"
+            )
+    return positions, math.prod(leading) // len(positions)

@@ -3,13 +3,23 @@
 import torch
 from torch import Tensor
 
-from pnp_sv.physics.lineage import LinearPhysics
+from pnp_sv.physics.linear import AnyOperator
 from pnp_sv.physics.operator import BlurOperator
+
+_FAULTS = {
+    "input": "A changes the tensor that it is given",
+    "batches": "A's result depends on the rest of the batch, or on earlier calls",
+    "linearity": "A is not linear; remove any offset, clipping or noise",
+    "adjoint": "A_adjoint is not the transpose of A; check flips, padding and scale",
+}
+# The dot test's error is one random draw, not an rms over pixels, so it is given this much slack.
+# The factor is a heuristic.
+_DOT_TEST_SLACK = 10
 
 
 @torch.no_grad()
 def check_operator(
-    physics: LinearPhysics,
+    physics: AnyOperator,
     shape: tuple[int, ...] | None = None,
     *,
     tolerance: float = 1e-3,
@@ -24,34 +34,31 @@ def check_operator(
             raise ValueError("give the (C, H, W) shape of the images that this operator takes")
         shape = physics.channels, *physics.shape
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(2, *shape, generator=generator).to(device)
-    kept = x.clone()
-    y = physics.A(x)
-    back = physics.A_adjoint(y)
-    if back.shape != x.shape:
-        raise ValueError(f"A takes {tuple(x.shape)}, but A_adjoint returns {tuple(back.shape)}")
+    given = torch.randn(2, *shape, generator=generator).to(device)
+    x = given.clone()  # A faulty operator may overwrite the tensor that it is given.
+    y = physics.A(given)
+    adjoint_shape = tuple(physics.A_adjoint(y).shape)
+    if adjoint_shape != x.shape:
+        raise ValueError(f"A takes {tuple(x.shape)}, but A_adjoint returns {adjoint_shape}")
     v = torch.randn(y.shape, generator=generator).to(y)
-    pulled = physics.A_adjoint(v)
+    adjoint_v = physics.A_adjoint(v)
 
-    def gap(a: Tensor, b: Tensor) -> float:
-        return float((a - b).norm() / b.norm().clamp_min(1e-30))
-
-    # ⟨A Aᵀv, v⟩ = ‖Aᵀv‖² catches a wrong scale or a missing flip; the random pair, all the rest.
-    squared = gap((physics.A(pulled) * v).sum(), pulled.square().sum())
-    paired = float(((y * v).sum() - (kept * pulled).sum()).abs() / y.norm().clamp_min(1e-30)) / 10
+    # ⟨A Aᵀv, v⟩ = ‖Aᵀv‖² catches a wrong scale or a missing flip.
+    norm_error = _relative_error((physics.A(adjoint_v) * v).sum(), adjoint_v.square().sum())
+    # The dot test, ⟨A x, v⟩ = ⟨x, Aᵀv⟩, catches every other fault of the adjoint.
+    dot_difference = (y * v).sum() - (x * adjoint_v).sum()
+    dot_error = float(dot_difference.abs() / y.norm().clamp_min(1e-30)) / _DOT_TEST_SLACK
     errors = {
-        "input": gap(x, kept),
-        "batches": gap(physics.A(kept[1:].clone()), y[1:]),
-        "linearity": gap(physics.A(2 * kept[:1] - 3 * kept[1:]), 2 * y[:1] - 3 * y[1:]),
-        "adjoint": max(squared, paired),
-    }
-    faults = {
-        "input": "A changes the tensor that it is given",
-        "batches": "A's result depends on the rest of the batch, or on earlier calls",
-        "linearity": "A is not linear; remove any offset, clipping or noise",
-        "adjoint": "A_adjoint is not the transpose of A; check flips, padding and scale",
+        "input": _relative_error(given, x),
+        "batches": _relative_error(physics.A(x[1:].clone()), y[1:]),
+        "linearity": _relative_error(physics.A(2 * x[:1] - 3 * x[1:]), 2 * y[:1] - 3 * y[1:]),
+        "adjoint": max(norm_error, dot_error),
     }
     for name, error in errors.items():
         if not error <= tolerance:
-            raise ValueError(f"{faults[name]} (relative error {error:.2g})")
+            raise ValueError(f"{_FAULTS[name]} (relative error {error:.2g})")
     return errors
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm().clamp_min(1e-30))

@@ -4,7 +4,7 @@ import torch
 
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
-from pnp_sv.physics import model
+from pnp_sv.physics.model import blur
 from tests.helpers import gaussian, observe, photo
 
 PLACES = np.random.default_rng(0).uniform(0, 95, (60, 2))
@@ -16,7 +16,7 @@ def scattered(widths):
 
 
 def applied(physics, y, noise):
-    return next(ps.DPIR(physics, noise=noise).measurements(y)).problem.model.applied
+    return next(ps.DPIR(physics, noise=noise).measurements(y)).problem.model.applied_operator
 
 
 def test_scattered_psfs_are_applied_at_low_rank_where_the_noise_hides_that(monkeypatch):
@@ -26,7 +26,7 @@ def test_scattered_psfs_are_applied_at_low_rank_where_the_noise_hides_that(monke
     assert fast.rank < 16
     assert (fast.observe(scene) - physics.observe(scene.double())).std() < 0.001
     result = ps.DPIR(physics).reconstruct(y)
-    monkeypatch.setattr(model, "cheapest", lambda physics, *_: physics)
+    monkeypatch.setattr(blur, "low_rank_if_faster", lambda physics, *_: physics)
     assert psnr(result, x) == pytest.approx(psnr(ps.DPIR(physics).reconstruct(y), x), abs=0.03)
 
 

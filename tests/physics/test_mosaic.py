@@ -9,6 +9,7 @@ from deepinv.physics import Denoising
 
 import pnp_sv as ps
 from pnp_sv.digest import digest
+from pnp_sv.physics.engines.strips import StripEngine
 from tests.helpers import blurred, gaussian
 
 X_TRANS = "GGRGGBGGBGGRBRGRBGGGBGGRGGRGGBRBGBRG"
@@ -64,13 +65,13 @@ def test_a_copy_is_the_same_operator_and_another_pattern_is_not():
     assert digest(mosaic("BGGR")) != digest(physics)
 
 
-def test_the_aliased_power_is_a_times_its_transpose_on_a_bayer_frame():
+def test_the_aliased_squared_mtf_is_a_times_its_transpose_on_a_bayer_frame():
     physics, y = mosaic("GRBG", (32, 32)), noise(1, 1, 32, 32)
     mask = torch.tensor(masks("GRBG", (32, 32)))
-    power = physics.blur.local_power(y).aliased(physics.tile).tiles
+    aliased = StripEngine(physics.blur.squared_mtf(y).aliased(physics.tile).tiles)
     inner = np.s_[..., 7:-7, 7:-7]
     expected = mask * physics.A(physics.A_adjoint(y))
-    torch.testing.assert_close(power(mask * y)[inner], expected[inner])
+    torch.testing.assert_close(aliased.forward(mask * y)[inner], expected[inner])
 
 
 @pytest.mark.parametrize("pattern", ["RGB", "RGGG", "RGBW", "", None])

@@ -17,8 +17,8 @@ def test_any_gamma_gives_the_dense_solution(shape):
     gamma = torch.tensor(10 ** np.random.default_rng(1).uniform(-2, 3, shape))
     x, dense = PHYSICS.prox_l2(Z, Y, gamma), matrix(PHYSICS.A, PHYSICS.shape)
     for plane in np.ndindex(2, 2):
-        z, y, own = (part[plane].numpy().ravel() for part in (Z, Y, gamma.expand_as(Z)))
-        expected = np.linalg.solve(dense.T @ dense + np.diag(1 / own), dense.T @ y + z / own)
+        z, y, step = (part[plane].numpy().ravel() for part in (Z, Y, gamma.expand_as(Z)))
+        expected = np.linalg.solve(dense.T @ dense + np.diag(1 / step), dense.T @ y + z / step)
         np.testing.assert_allclose(x[plane].ravel(), expected, atol=1e-6)
 
 

@@ -103,11 +103,11 @@ def test_a_psf_that_was_sampled_more_finely_in_z_is_brought_to_the_stack():
 def test_the_preconditioner_is_the_diagonal_of_the_normal_matrix_in_its_basis(boundary):
     physics = ps.ShiftVaryingBlur(random(7, 3, 4), (4, 5, 6), boundary=boundary)
     back = physics.backproject if boundary == "open" else physics.A_adjoint
-    model = physics.local_power(torch.ones(1, 1, 4, 5, 6).double())
+    model = physics.squared_mtf(torch.ones(1, 1, 4, 5, 6).double())
     basis = np.kron(np.kron(*model.bases[:2]), model.bases[2])
     np.testing.assert_allclose(basis @ basis.T, np.eye(120), atol=1e-12)
     expected = np.square(matrix(back, physics.shape) @ basis.T).sum(0)
-    np.testing.assert_allclose(model.power.ravel(), expected, atol=1e-7)
+    np.testing.assert_allclose(model.diagonal.ravel(), expected, atol=1e-7)
 
 
 @pytest.mark.parametrize(

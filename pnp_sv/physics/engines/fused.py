@@ -1,7 +1,12 @@
-"""A `StripFilter` for the CPU, in which windows, transforms, products and sums are one kernel."""
+"""The strips for float32 on a CPU, through the compiled kernels of `pnp_sv.kernels.overlap_add`.
+
+Those kernels fuse the windows, transforms, products and sums. Their unit of memory is an entry: one
+complex number for each lane of the processor's vectors. A block is as many neighbouring frequencies
+along the rows as there are lanes.
+"""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,187 +17,217 @@ from pnp_sv.kernels import overlap_add
 from pnp_sv.kernels.compiler import first_use_check, machine, serves, trial_values
 from pnp_sv.kernels.fourier import places
 from pnp_sv.kernels.overlap_add import Window, axis_tables
-from pnp_sv.physics.boundary import Shape
+from pnp_sv.physics.boundary import Margin
 from pnp_sv.physics.engines.strips import (
-    Band,
-    Segment,
-    Span,
-    StripFilter,
-    convolution_segment,
-    strip_filter,
+    StripBand,
+    StripEngine,
+    StripPlan,
+    StripSegment,
+    WeightedSpan,
+    convolution_plan,
 )
 
+# The `Engine.cost` of one float of the spectra, which was measured.
+_COST_PER_FLOAT = 0.4
+# Spectra are rearranged this many values at a time, since a volume's are too large to copy whole.
+_VALUES_AT_ONCE = 2**18
 
-class _Axis(NamedTuple):
-    """Segments in one direction, with the pixels that their sources and their targets cover."""
+
+class _AxisTables(NamedTuple):
+    """The segments along one axis, as the kernels read them."""
 
     tables: tuple[Tensor, Tensor]
-    longest: int
-    covered: tuple[tuple[int, int], ...]
+    longest_fft: int
+    #: The start and stop of the pixels that all the sources cover, and of those that targets do.
+    source_range: tuple[int, int]
+    target_range: tuple[int, int]
 
     @classmethod
-    def both_ways(cls, segments: Sequence[Segment]) -> tuple["_Axis", "_Axis"]:
-        return cls.of(segments), cls.of([segment.reversed() for segment in segments])
-
-    @classmethod
-    def of(cls, segments: Sequence[Segment]) -> "_Axis":
-        _, sizes, *ends = zip(*segments, strict=True)
-        windows = (map(_window, spans) for spans in ends)
-        covered = tuple(
-            (min(s.pixels.start for s in spans), max(s.pixels.stop for s in spans))
-            for spans in ends
+    def of(cls, segments: Sequence[StripSegment]) -> "_AxisTables":
+        windows = [(s.size, _kernel_window(s.source), _kernel_window(s.target)) for s in segments]
+        return cls(
+            axis_tables(windows),
+            max(segment.size for segment in segments),
+            _covered_range([segment.source for segment in segments]),
+            _covered_range([segment.target for segment in segments]),
         )
-        return cls(axis_tables(list(zip(sizes, *windows, strict=True))), max(sizes), covered)
 
 
-class FusedFilter:
-    """Takes the arguments of a `StripFilter`, and gives its results for float32 on the CPU.
+def _tables_by_direction(segments: Sequence[StripSegment]) -> dict[bool, _AxisTables]:
+    """The tables of one axis, indexed by whether the engine is transposed."""
+    transposed = [segment.transposed() for segment in segments]
+    return {False: _AxisTables.of(segments), True: _AxisTables.of(transposed)}
 
-    It keeps its own copy of the spectra, made a band at a time. Gradients reach x, but not those.
+
+class FusedStripEngine:
+    """The `Engine` that carries out a `StripPlan` with compiled kernels.
+
+    The engine copies the spectra into the kernels' layout, so gradients reach only the image.
     """
 
-    def __init__(
-        self,
-        rows: Sequence[Segment],
-        bands: Iterable[Band],
-        source_shape: Shape,
-        target_shape: Shape,
-        depths: Sequence[Segment] = (),
-    ) -> None:
-        self.shapes, self.lanes = (source_shape, target_shape), machine().lanes
-        self.rows = _Axis.both_ways(rows)
-        self.depths = _Axis.both_ways(depths) if depths else None
-        self.bands = [(_Axis.both_ways(b.cols), _gains(b, rows, depths, self.lanes)) for b in bands]
+    def __init__(self, plan: StripPlan) -> None:
+        self.source_shape = plan.source_shape
+        self.target_shape = plan.target_shape
+        self.lanes = machine().lanes
+        self.rows = _tables_by_direction(plan.rows)
+        self.depths = _tables_by_direction(plan.depths) if plan.depths else None
+        #: The tables of each band's columns, and its spectra from `_kernel_gains`.
+        self.bands = [
+            (_tables_by_direction(band.cols), _kernel_gains(band, plan, self.lanes))
+            for band in plan.bands
+        ]
 
     @property
-    def work(self) -> float:
-        """As `ShiftVaryingBlur.work` has it. The factor is measured."""
-        return 0.4 * sum(gains[0].numel() for _, gains in self.bands)
+    def cost(self) -> float:
+        return _COST_PER_FLOAT * sum(gains[0].numel() for _, gains in self.bands)
 
-    def __call__(self, x: Tensor, *, transpose: bool = False) -> Tensor:
-        return _Linear.apply(x, self, transpose)
+    def forward(self, scene: Tensor) -> Tensor:
+        return _FusedFunction.apply(scene, self, False)
 
-    def filtered(self, x: Tensor, transpose: bool) -> Tensor:
-        source, target = self.shapes[::-1] if transpose else self.shapes
-        own = len(self.bands[0][1])
-        if x.shape[2:] != source or (own > 1 and x.shape[1] not in (1, own)):
-            raise ValueError(f"got a tensor of {tuple(x.shape)}; give (B, {own}, *{source})")
-        x = x.expand(-1, max(x.shape[1], own), *source).contiguous()
-        result, images = x.new_zeros(*x.shape[:2], *target), len(x) * x.shape[1]
+    def adjoint(self, frame: Tensor) -> Tensor:
+        return _FusedFunction.apply(frame, self, True)
 
-        # An entry is a complex vector. The odd one keeps blocks from sharing sets of the cache.
-        entry, planes = 2 * self.lanes, [(1, *shape)[-3:-1] for shape in (source, target)]
-        pitch = -(-max(map(math.prod, planes)) // entry) * entry + 1
-        spectra = x.new_empty(images * max(gains.shape[1] for _, gains in self.bands), pitch, entry)
-        rows, depths = self.rows[transpose], self.depths and self.depths[transpose]
-        deepest, threads = depths.longest if depths else 0, torch.get_num_threads()
-        down = overlap_add.column_scratch(pitch, max(planes)[0], rows.longest, deepest)
-        longest = max(cols[0].longest for cols, _ in self.bands)
-        across = overlap_add.row_scratch(longest, max(source[-1], target[-1]))
-        scratch = x.new_empty(threads, max(down, across), entry)
+    def run_kernels(self, x: Tensor, transpose: bool) -> Tensor:
+        """Apply the plan or its transpose, outside autograd."""
+        shapes = self.source_shape, self.target_shape
+        source, target = reversed(shapes) if transpose else shapes
+        channels = len(self.bands[0][1])
+        if x.shape[2:] != source or (channels > 1 and x.shape[1] not in (1, channels)):
+            raise ValueError(f"got a tensor of {tuple(x.shape)}; give (B, {channels}, *{source})")
+        x = x.expand(-1, max(x.shape[1], channels), *source).contiguous()
+        result = x.new_zeros(*x.shape[:2], *target)
+        images = len(x) * x.shape[1]
+        rows = self.rows[transpose]
+        depths = self.depths[transpose] if self.depths else None
 
-        def along_rows(image: Tensor, cols: _Axis, blocks: int, *, back: bool) -> None:
-            sizes = images, math.prod(image.shape[2:-1]), image.shape[-1], *cols.covered[back]
+        # Each is (planes, rows), and an image has one plane.
+        source_lines, target_lines = (1, *source)[-3:-1], (1, *target)[-3:-1]
+        floats_per_entry = 2 * self.lanes
+        # A block has an entry for each line. The odd one more keeps blocks from sharing cache sets.
+        most_lines = max(math.prod(source_lines), math.prod(target_lines))
+        pitch = -(-most_lines // floats_per_entry) * floats_per_entry + 1
+        most_blocks = max(gains.shape[1] for _, gains in self.bands)
+        spectra = x.new_empty(images * most_blocks, pitch, floats_per_entry)
+
+        most_planes = max(source_lines[0], target_lines[0])
+        longest_depth = depths.longest_fft if depths else 0
+        longest_col = max(cols[transpose].longest_fft for cols, _ in self.bands)
+        scratch_entries = max(
+            overlap_add.column_scratch(pitch, most_planes, rows.longest_fft, longest_depth),
+            overlap_add.row_scratch(longest_col, max(source[-1], target[-1])),
+        )
+        scratch = x.new_empty(torch.get_num_threads(), scratch_entries, floats_per_entry)
+
+        def along_rows(image: Tensor, cols: _AxisTables, blocks: int, *, back: bool) -> None:
             arrays = image, spectra, scratch, *cols.tables
-            overlap_add.along_rows(*arrays, *sizes, blocks, pitch, back=back)
+            sizes = images, math.prod(image.shape[2:-1]), image.shape[-1]
+            start, stop = cols.target_range if back else cols.source_range
+            overlap_add.along_rows(*arrays, *sizes, start, stop, blocks, pitch, back=back)
 
+        depth_tables = depths.tables if depths else (None, None)
+        complex_kind = "conjugate" if transpose else "complex"
         for cols, gains in self.bands:
-            blocks, real = gains.shape[1], gains.shape[-2] == 1
+            blocks = gains.shape[1]
+            kind = "real" if gains.shape[-2] == 1 else complex_kind
+            arrays = spectra, gains, scratch, *rows.tables, *depth_tables
+            sizes = images, channels, blocks, pitch, *source_lines, *target_lines
             along_rows(x, cols[transpose], blocks, back=False)
-            overlap_add.filter_down(
-                *(
-                    spectra,
-                    gains,
-                    scratch,
-                    *rows.tables,
-                    *(depths.tables if depths else (None,) * 2),
-                ),
-                *(images, own, blocks, pitch, *planes[0], *planes[1]),
-                volume=bool(depths),
-                kind="real" if real else "conjugate" if transpose else "complex",
-            )
+            overlap_add.filter_down(*arrays, *sizes, volume=bool(depths), kind=kind)
             along_rows(result, cols[transpose], blocks, back=True)
         return result
 
 
-def fastest(strips: StripFilter) -> StripFilter | FusedFilter:
-    """The fused form of a filter with real spectra, where that serves."""
-    spectra = strips.bands[0].spectra[0]
-    if spectra.requires_grad or not (serves(spectra) and filters_work(2, True)):
-        return strips
-    return FusedFilter(strips.rows, strips.bands, strips.source_shape, strips.target_shape)
+class _FusedFunction(torch.autograd.Function):
+    """The kernels as a linear function for autograd: each direction is the other's adjoint."""
 
-
-@first_use_check
-def filters_work(axes: int, real: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
-    """It runs every kernel that a filter with such spectra needs, so none is compiled later."""
-    taps, frame = (3, 5, 7)[-axes:], (4, 20, 41)[-axes:]
-    scene = tuple(n + k - 1 for n, k in zip(frame, taps, strict=True))
-    kernel = trial_values(1, *taps)
-    sides = zip(scene, taps, frame, strict=True)
-    whole = [[convolution_segment(0, 0, np.ones(n), k, size, kernel)] for n, k, size in sides]
-
-    def spectra(knots: Shape, cols: list[int], size: Shape) -> Tensor:
-        spectrum = torch.fft.rfftn(kernel[None], size)
-        return spectrum.abs() if real else spectrum
-
-    fused = strip_filter(FusedFilter, whole, spectra, (scene, frame), kernel)
-    plain = strip_filter(StripFilter, whole, spectra, (scene, frame), kernel)
-    for shape, transpose in (scene, False), (frame, True):
-        x = trial_values(1, 1, *shape)
-        yield fused(x, transpose=transpose), plain(x, transpose=transpose)
-
-
-class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, filter: FusedFilter, transpose: bool) -> Tensor:
-        ctx.filter, ctx.transpose = filter, transpose
-        return filter.filtered(x, transpose)
+    def forward(ctx: Any, x: Tensor, engine: FusedStripEngine, transpose: bool) -> Tensor:
+        ctx.engine = engine
+        ctx.transpose = transpose
+        return engine.run_kernels(x, transpose)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.filter(gradient, transpose=not ctx.transpose), None, None
+        return _FusedFunction.apply(gradient, ctx.engine, not ctx.transpose), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
-        return ctx.filter(tangent, transpose=ctx.transpose)
+        return _FusedFunction.apply(tangent, ctx.engine, ctx.transpose)
 
 
-def _window(span: Span) -> Window:
+def can_fuse(like: Tensor, axes: int, *, real: bool = False) -> bool:
+    """Whether the kernels can filter tensors ``like`` this, by complex or by ``real`` spectra."""
+    return serves(like) and _kernels_agree_with_torch(axes, real)
+
+
+@first_use_check
+def _kernels_agree_with_torch(axes: int, real: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    """Run a small filter both ways. That compiles every kernel that such a filter will need."""
+    margin = Margin(frame=(4, 20, 41)[-axes:], psf_shape=(3, 5, 7)[-axes:])
+    plan = convolution_plan(trial_values(1, *margin.psf_shape), margin)
+    plan = plan.with_spectra(lambda spectra, *_: spectra.abs() if real else spectra)
+    fused, reference = FusedStripEngine(plan), StripEngine(plan)
+    scene = trial_values(1, 1, *margin.scene)
+    yield fused.forward(scene), reference.forward(scene)
+    frame = trial_values(1, 1, *margin.frame)
+    yield fused.adjoint(frame), reference.adjoint(frame)
+
+
+def _kernel_window(span: WeightedSpan) -> Window:
     start, stop = span.pixels.start, span.pixels.stop
     weights = np.ones(stop - start) if span.weights is None else span.window.numpy()
     return Window(start, start - span.origin, weights)
 
 
-def _gains(band: Band, rows: Sequence[Segment], depths: Sequence[Segment], lanes: int) -> Tensor:
-    """A band's spectra as ``(C, blocks, rows' places, depths' places, parts, lanes)``."""
-    firsts = np.cumsum([0, *band.counts])
+def _covered_range(spans: Sequence[WeightedSpan]) -> tuple[int, int]:
+    return min(span.pixels.start for span in spans), max(span.pixels.stop for span in spans)
+
+
+def _kernel_gains(band: StripBand, plan: StripPlan, lanes: int) -> Tensor:
+    """A band's spectra as ``(C, blocks, rows' frequencies, depths' frequencies, parts, lanes)``.
+
+    The parts are the real one and any imaginary one. The frequencies of the rows and the depths are
+    in the order in which the kernels' FFT leaves them.
+    """
+    counts = band.frequency_counts
+    firsts = np.cumsum([0, *counts[:-1]])
     # Each column's last block is filled up with its last frequency.
     across = [
-        first + np.arange(n + -n % lanes).clip(0, n - 1)
-        for first, n in zip(firsts[:-1], band.counts, strict=True)
+        first + np.arange(count + -count % lanes).clip(0, count - 1)
+        for first, count in zip(firsts, counts, strict=True)
     ]
-    frequencies, deep = torch.from_numpy(np.concatenate(across)), _order(depths)
-    channels, parts = len(band.spectra[0]), 1 + band.spectra[0].is_complex()
-    sizes = [row.size for row in rows]
-    shape = channels, len(frequencies) // lanes, sum(sizes), len(deep), parts, lanes
+    frequencies = torch.from_numpy(np.concatenate(across))
+    depth_order = _frequency_order(plan.depths)
+    is_complex = band.spectra[0].is_complex()
+    channels = len(band.spectra[0])
+    row_sizes = [row.size for row in plan.rows]
+    blocks = len(frequencies) // lanes
+    shape = channels, blocks, sum(row_sizes), len(depth_order), 2 if is_complex else 1, lanes
     gains = band.spectra[0].new_empty(shape, dtype=torch.float32)
-    for row, spectra, target in zip(rows, band.spectra, gains.split(sizes, 2), strict=True):
-        order = (_order([row])[:, None] * len(deep) + deep).flatten()
-        # A block at a time, since a volume's spectra are too large to copy whole.
-        step = max(2**18 // (len(order) * lanes), 1)
-        for some, into in zip(frequencies.split(step * lanes), target.split(step, 1), strict=True):
-            picked = spectra.flatten(2).index_select(1, some)
-            picked = torch.view_as_real(picked) if parts == 2 else picked[..., None]
-            picked = picked.unflatten(1, (-1, lanes)).movedim(2, -1).contiguous()
-            into.copy_(picked.index_select(2, order).view(into.shape))
+
+    by_row = zip(plan.rows, band.spectra, gains.split(row_sizes, 2), strict=True)
+    for row, spectra, row_gains in by_row:
+        order = (_frequency_order([row])[:, None] * len(depth_order) + depth_order).flatten()
+        step = max(_VALUES_AT_ONCE // (len(order) * lanes), 1)
+        chunks = zip(frequencies.split(step * lanes), row_gains.split(step, 1), strict=True)
+        for chunk_frequencies, chunk_gains in chunks:
+            values = spectra.flatten(2).index_select(1, chunk_frequencies)
+            values = torch.view_as_real(values) if is_complex else values[..., None]
+            values = values.unflatten(1, (-1, lanes)).movedim(2, -1).contiguous()
+            chunk_gains.copy_(values.index_select(2, order).view(chunk_gains.shape))
     return gains
 
 
-def _order(segments: Sequence[Segment]) -> Tensor:
-    """The frequency at each place of these segments' transforms, counted end to end."""
-    firsts = np.cumsum([0, *(segment.size for segment in segments)])
-    orders = [
-        first + places(s.size).argsort() for first, s in zip(firsts[:-1], segments, strict=True)
-    ]
-    return torch.from_numpy(np.concatenate(orders or [[0]]))
+def _frequency_order(segments: Sequence[StripSegment]) -> Tensor:
+    """The frequency at each index of the kernels' transforms of these segments, laid end to end."""
+    if not segments:
+        return torch.zeros(1, dtype=torch.int64)
+    sizes = [segment.size for segment in segments]
+    firsts = np.cumsum([0, *sizes[:-1]])
+    orders = [first + places(size).argsort() for first, size in zip(firsts, sizes, strict=True)]
+    return torch.from_numpy(np.concatenate(orders))
+
+
+# TRANSITIONAL
+FusedFilter = FusedStripEngine
+# END

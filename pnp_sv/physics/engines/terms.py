@@ -1,5 +1,8 @@
 """Sums of weighted convolutions over a whole image: Σᵣ afterᵣ · (kᵣ ∗ (beforeᵣ · x))."""
 
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -9,91 +12,138 @@ from torch import Tensor
 from torch.fft import irfft2, rfft2
 
 from pnp_sv.physics.boundary import Margin, Shape
-from pnp_sv.physics.engines.fused import FusedFilter
-from pnp_sv.physics.engines.strips import convolution_segment, strip_filter
+from pnp_sv.physics.engines.fused import FusedStripEngine
+from pnp_sv.physics.engines.strips import convolution_plan
 from pnp_sv.physics.engines.tiles import fast_length
 
 
-class Terms:
-    """``kernels`` is ``(R, C, h, w)``. ``before`` covers the scene and ``after`` the frame.
+@dataclass(frozen=True)
+class WeightedKernels:
+    """A blur of R terms. Weights that are None stand for ones."""
 
-    A missing side needs only one transform for all terms: R + 1 in all, not 2R. Terms are taken
-    one at a time, so that each stays in cache.
+    #: The ``(R, C, h, w)`` kernels.
+    kernels: Tensor
+    #: The ``(R, C, ·, ·)`` weights over the scene, which apply before the kernels.
+    before: Tensor | None
+    #: The ``(R, C, ·, ·)`` weights over the frame, which apply after them.
+    after: Tensor | None
+    margin: Margin
+
+
+class TermEngine:
+    """The `Engine` that applies the terms by torch's FFTs of the whole scene.
+
+    A side without weights needs only one transform for all terms: R + 1 in all, not 2R. Terms are
+    taken one at a time, so that each stays in cache.
     """
 
-    def __init__(
-        self, kernels: Tensor, before: Tensor | None, after: Tensor | None, margin: Margin
-    ) -> None:
-        self.before, self.after, self.margin = before, after, margin
-        self.size = fast_length(margin.scene[0]), fast_length(margin.scene[1])
-        # Rolled so that the frame begins at index 0 of the circular convolution.
-        height, width = margin.psf_shape
-        padded = F.pad(kernels, (0, self.size[1] - width, 0, self.size[0] - height))
+    def __init__(self, terms: WeightedKernels) -> None:
+        self.before, self.after = terms.before, terms.after
+        self.margin = terms.margin
+        self.fft_shape = tuple(map(fast_length, terms.margin.scene))
+        height, width = terms.margin.psf_shape
+        padded = F.pad(terms.kernels, (0, self.fft_shape[1] - width, 0, self.fft_shape[0] - height))
+        # The roll makes the frame begin at index 0 of the circular convolution.
         self.spectra = rfft2(padded.roll((1 - height, 1 - width), (2, 3)))
 
-    def __call__(self, x: Tensor, *, transpose: bool = False) -> Tensor:
-        first, last = (self.after, self.before) if transpose else (self.before, self.after)
-        height, width = self.margin.scene if transpose else self.margin.frame
-        spectra = self.spectra.conj() if transpose else self.spectra
+    @property
+    def cost(self) -> float:
+        return len(self.spectra) * math.prod(self.margin.scene)
 
-        def back(spectrum: Tensor) -> Tensor:
-            return irfft2(spectrum, self.size)[..., :height, :width]
+    def forward(self, scene: Tensor) -> Tensor:
+        return self._sum_of_terms(scene, self.before, self.spectra, self.after, self.margin.frame)
+
+    def adjoint(self, frame: Tensor) -> Tensor:
+        spectra = self.spectra.conj()
+        return self._sum_of_terms(frame, self.after, spectra, self.before, self.margin.scene)
+
+    def _sum_of_terms(
+        self, x: Tensor, first: Tensor | None, spectra: Tensor, last: Tensor | None, shape: Shape
+    ) -> Tensor:
+        """Weight by ``first``, filter, crop to ``shape`` and weight by ``last``."""
+
+        def to_pixels(spectrum: Tensor) -> Tensor:
+            return irfft2(spectrum, self.fft_shape)[..., : shape[0], : shape[1]]
 
         if first is None:
-            shared = rfft2(x, self.size)
+            shared = rfft2(x, self.fft_shape)
             filtered = (shared * spectrum for spectrum in spectra)
         else:
-            filtered = (rfft2(x * w, self.size) * s for w, s in zip(first, spectra, strict=True))
-        if last is not None:
-            filtered = (back(term) * w for term, w in zip(filtered, last, strict=True))
-        total = next(filtered)
-        for term in filtered:
-            total += term
-        return back(total).contiguous() if last is None else total
+            pairs = zip(first, spectra, strict=True)
+            filtered = (rfft2(x * weight, self.fft_shape) * spectrum for weight, spectrum in pairs)
+        if last is None:
+            return to_pixels(_sum_in_place(filtered)).contiguous()
+        weighted = zip(filtered, last, strict=True)
+        return _sum_in_place(to_pixels(term) * weight for term, weight in weighted)
+
+    # TRANSITIONAL
+    __call__ = forward
+    # END
 
 
-class FusedTerms:
-    """`Terms` for float32 on the CPU. It spends 2R transforms, which cost far less each."""
+class FusedTermEngine:
+    """The `Engine` that applies the terms by compiled kernels.
 
-    def __init__(
-        self, kernels: Tensor, before: Tensor | None, after: Tensor | None, margin: Margin
-    ) -> None:
-        axes = zip(margin.scene, margin.psf_shape, margin.frame, strict=True)
-        whole = [[convolution_segment(0, 0, np.ones(n), k, frame, kernels)] for n, k, frame in axes]
+    The kernels share no transform among the terms, but each transform costs far less.
+    """
 
-        def convolution(kernel: Tensor) -> FusedFilter:
-            def spectra(knots: Shape, cols: list[int], size: Shape) -> Tensor:
-                return rfft2(kernel[None], size)
+    def __init__(self, terms: WeightedKernels) -> None:
+        self.before, self.after = terms.before, terms.after
+        self.margin = terms.margin
+        plans = (convolution_plan(kernel, terms.margin) for kernel in terms.kernels)
+        self.convolutions = [FusedStripEngine(plan) for plan in plans]
 
-            return strip_filter(FusedFilter, whole, spectra, (margin.scene, margin.frame), kernel)
+    @property
+    def cost(self) -> float:
+        return len(self.convolutions) * math.prod(self.margin.scene)
 
-        self.before, self.after, self.filters = before, after, list(map(convolution, kernels))
+    def forward(self, scene: Tensor) -> Tensor:
+        filters = [convolution.forward for convolution in self.convolutions]
+        return self._sum_of_terms(scene, self.before, filters, self.after)
 
-    def __call__(self, x: Tensor, *, transpose: bool = False) -> Tensor:
-        first, last = (self.after, self.before) if transpose else (self.before, self.after)
+    def adjoint(self, frame: Tensor) -> Tensor:
+        filters = [convolution.adjoint for convolution in self.convolutions]
+        return self._sum_of_terms(frame, self.after, filters, self.before)
+
+    @staticmethod
+    def _sum_of_terms(
+        x: Tensor,
+        first: Tensor | None,
+        filters: Sequence[Callable[[Tensor], Tensor]],
+        last: Tensor | None,
+    ) -> Tensor:
+        """Weight by ``first``, filter, and weight by ``last``."""
 
         def term(r: int) -> Tensor:
-            filtered = self.filters[r](x if first is None else x * first[r], transpose=transpose)
+            filtered = filters[r](x if first is None else x * first[r])
             return filtered if last is None else filtered * last[r]
 
-        return reduce(Tensor.add_, map(term, range(len(self.filters))))
+        return _sum_in_place(map(term, range(len(filters))))
 
 
-def responses(
+def _sum_in_place(terms: Iterable[Tensor]) -> Tensor:
+    """Add the terms to the first of them."""
+    return reduce(Tensor.add_, terms)
+
+
+def impulse_responses(
     kernels: Tensor, before: Tensor | None, after: Tensor | None, points: np.ndarray
 ) -> Tensor:
-    """The ``(p, C, h, w)`` PSFs at ``points``, for weights that both cover the frame."""
+    """The ``(p, C, h, w)`` PSFs of a sum of terms at ``points``. Both weights cover the frame."""
 
-    def at(maps: Tensor | None, point: np.ndarray, taps: tuple[int, ...]) -> Tensor | int:
+    def weights_around(maps: Tensor | None, pixel: np.ndarray, box: Shape) -> Tensor | int:
         if maps is None:
             return 1
         rows, cols = (
-            np.clip(p + np.arange(k) - k // 2, 0, n - 1)
-            for p, k, n in zip(point, taps, maps.shape[2:], strict=True)
+            np.clip(centre + np.arange(size) - size // 2, 0, n - 1)
+            for centre, size, n in zip(pixel, box, maps.shape[2:], strict=True)
         )
         return maps[:, :, rows[:, None], cols]
 
-    # The source pixel sets one weight, and the pixel on which each tap lands sets the other.
-    pixels, taps = points.round().astype(int), kernels.shape[2:]
-    psfs = [(kernels * at(before, p, (1, 1)) * at(after, p, taps)).sum(0) for p in pixels]
+    psfs = []
+    for pixel in points.round().astype(int):
+        # The source pixel sets one weight, and the pixel on which each tap lands sets the other.
+        at_source = weights_around(before, pixel, (1, 1))
+        at_taps = weights_around(after, pixel, kernels.shape[2:])
+        psfs.append((kernels * at_source * at_taps).sum(0))
     return torch.stack(psfs)
