@@ -4,6 +4,7 @@ The classes here are plain torch modules. Users get the subclasses in `pnp_sv.ph
 """
 
 from pnp_sv.physics.checks import PSFWarning as PSFWarning
+from pnp_sv.physics.export import without_deepinv as without_deepinv
 from pnp_sv.physics.loading import load_operator as load_operator
 from pnp_sv.physics.loading import load_physics as load_physics
 from pnp_sv.physics.mosaic import Mosaic as Mosaic

@@ -155,3 +155,16 @@ public = ps.ShiftVaryingBlur(np.ones((3, 3)), (16, 16))
 assert isinstance(public, sys.modules["deepinv"].physics.LinearPhysics)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.skip(reason="needs the final script")
+@pytest.mark.parametrize(
+    "command", ["info scope.safetensors", "deblur y.tif --operator scope.safetensors -o x.tif"]
+)
+def test_the_command_opens_a_saved_operator_without_deepinv(command, tmp_path):
+    ps.ShiftVaryingBlur(PSF, (32, 32)).save(tmp_path / "scope.safetensors")
+    ps.write_image(tmp_path / "y.tif", blurred(photo(32), PSF))
+    arguments = [sys.executable, "-X", "importtime", "-m", "pnp_sv", *command.split()]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True, cwd=tmp_path)
+    assert "torch" in done.stderr.split()
+    assert "deepinv" not in done.stderr.split()
