@@ -23,6 +23,9 @@ from .networks import ShiVaNet as ShiVaNet
 from .optics import Microscope as Microscope
 from .optics import SeidelLens as SeidelLens
 from .optics import ZernikeLens as ZernikeLens
+from .physics import check_operator as check_operator
+from .physics import load_physics as load_physics
+from .physics import motion_kernel as motion_kernel
 from .physics.public import BlurOperator as BlurOperator
 from .physics.public import MaskedMotionBlur as MaskedMotionBlur
 from .physics.public import Mosaic as Mosaic
@@ -30,9 +33,6 @@ from .physics.public import ProductConvolution as ProductConvolution
 from .physics.public import RingConvolution as RingConvolution
 from .physics.public import ShiftVaryingBlur as ShiftVaryingBlur
 from .physics.public import ShiftVaryingNeuralOperator as ShiftVaryingNeuralOperator
-from .physics import check_operator as check_operator
-from .physics import load_physics as load_physics
-from .physics import motion_kernel as motion_kernel
 from .pipeline import reconstruct_blocks as reconstruct_blocks
 from .sensor import PoissonGaussian as PoissonGaussian
 from .solvers import DPIR as DPIR

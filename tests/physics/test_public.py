@@ -159,7 +159,7 @@ assert isinstance(public, sys.modules["deepinv"].physics.LinearPhysics)
 
 @pytest.mark.skip(reason="needs the final script")
 @pytest.mark.parametrize(
-    "command", ["info scope.safetensors", "deblur y.tif --operator scope.safetensors -o x.tif"]
+    "command", ["info scope.safetensors", "deblur y.tif --psf scope.safetensors -o x.tif"]
 )
 def test_the_command_opens_a_saved_operator_without_deepinv(command, tmp_path):
     ps.ShiftVaryingBlur(PSF, (32, 32)).save(tmp_path / "scope.safetensors")
