@@ -11,7 +11,7 @@ from typing import Any
 from deepinv.physics import LinearPhysics, ZeroNoise
 from torch import Tensor, nn
 
-from pnp_sv import physics as core
+import pnp_sv.physics as core
 from pnp_sv.physics.keywords import operator_keywords
 
 

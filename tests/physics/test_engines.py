@@ -42,4 +42,5 @@ def test_the_chosen_engine_blurs_as_float64_does_and_has_an_adjoint(build, fused
     assert engine.cost > 0
     blurred = engine.forward(scene)
     torch.testing.assert_close(blurred, physics.observe(scene.double()).float(), atol=1e-5, rtol=0)
-    assert (blurred * frame).sum() == pytest.approx((scene * engine.adjoint(frame)).sum(), abs=1e-4)
+    products = (blurred * frame).sum(), (scene * engine.adjoint(frame)).sum()
+    torch.testing.assert_close(*products, atol=1e-4, rtol=0)

@@ -16,7 +16,9 @@ def scattered(widths):
 
 
 def applied(physics, y, noise):
-    return next(ps.DPIR(physics, noise=noise).measurements(y)).problem.model.applied_operator
+    return next(
+        ps.DPIR(physics, noise=noise).inputs(y).measurements()
+    ).problem.model.applied_operator
 
 
 def test_scattered_psfs_are_applied_at_low_rank_where_the_noise_hides_that(monkeypatch):
