@@ -3,7 +3,8 @@
 Each is a subclass of the package's operator of the same name, and adds only deepinv's
 ``LinearPhysics``: noise models, composition, ``update`` and ``A_dagger``. No code in the package
 needs those, so the command never imports this module. The names are the same because they appear
-in messages and in saved files.
+in messages and in saved files. Each class repeats its base's docstring, which ``help`` would not
+show otherwise.
 """
 
 from typing import Any
@@ -92,7 +93,7 @@ PUBLIC_CLASSES: dict[type[core.BlurOperator], type[core.BlurOperator]] = {
 
 
 def as_public(operator: core.BlurOperator) -> core.BlurOperator:
-    """The same blur as an instance of its public class. One that already is stays as it is."""
+    """Rebuild a blur as an instance of its public class, unless it already is one."""
     if isinstance(operator, LinearPhysics):
         return operator
     arguments = operator.arguments()

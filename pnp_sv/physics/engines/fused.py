@@ -103,7 +103,7 @@ class FusedStripEngine:
         # Each is (planes, rows), and an image has one plane.
         source_lines, target_lines = (1, *source)[-3:-1], (1, *target)[-3:-1]
         floats_per_entry = 2 * self.lanes
-        # A block has an entry for each line. The odd one more keeps blocks from sharing cache sets.
+        # A block has an entry for each line. One spare keeps blocks from sharing sets of the cache.
         most_lines = max(math.prod(source_lines), math.prod(target_lines))
         pitch = -(-most_lines // floats_per_entry) * floats_per_entry + 1
         most_blocks = max(gains.shape[1] for _, gains in self.bands)

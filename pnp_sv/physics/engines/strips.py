@@ -119,7 +119,7 @@ class StripPlan:
     def with_spectra(
         self, change: Callable[[Tensor, StripSegment, StripBand], Tensor]
     ) -> "StripPlan":
-        """The same tiles with ``change(spectra, row, band)`` for each row of each band."""
+        """A copy whose spectra are ``change(spectra, row, band)`` for each row of each band."""
         bands = []
         for band in self.bands:
             pairs = zip(band.spectra, self.rows, strict=True)

@@ -180,7 +180,7 @@ class ForwardModel:
 
     @cached_property
     def psf_energy(self) -> Tensor:
-        """Σk² of the `psfs` as ``(1, 1, *grid)``: the power that a white scene passes on."""
+        """Σk² of the `psfs` as ``(1, 1, *grid)``: the factor on a white scene's variance."""
         psfs = self._psf_tensor().flatten(-self._spatial_axes)
         return psfs.square().sum(-1).mean(-1)[None, None]
 
@@ -201,7 +201,7 @@ class ForwardModel:
         return None
 
     def noise_gain(self, rho: float) -> float:
-        """The rms of unit white noise after the filter H̄ / (|H|² + ρ). It is 0 but for volumes."""
+        """The rms of unit white noise after the filter H̄ / (|H|² + ρ). It is 0 for an image."""
         if not isinstance(self.squared_mtf, VolumeSquaredMTF):
             return 0.0
         power = self.squared_mtf.diagonal
