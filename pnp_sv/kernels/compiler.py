@@ -1,4 +1,8 @@
-"""Compiling a kernel with LLVM, keeping its machine code on disk, and running it on all cores."""
+"""Compiling a kernel with LLVM, caching its machine code on disk, and running it on all cores.
+
+Kernels are only a faster route. If one fails to compile or disagrees with torch, all are turned off
+for the rest of the process, and their callers use torch's operations.
+"""
 
 import ctypes
 import hashlib
@@ -27,11 +31,18 @@ Floats = Annotated[Pointer, "float"]
 Integers = Annotated[Pointer, "i64"]
 Integer = Value
 
+# A kernel gets one array of 64-bit words. It begins with two counters, of the threads that have
+# started and of the tasks that they have taken, and the arguments follow.
+_COUNTERS = 2
+# A kernel must agree with torch to within this fraction of the largest value. That is far above
+# single precision's rounding, and far below the effect of a wrong instruction.
+_TOLERANCE = 1e-4
+# A file in the cache begins with the SHA-256 of the machine code that follows.
+_CHECKSUM_BYTES = 32
+
 _COMPILING = threading.Lock()
 _ENABLED: ContextVar[bool] = ContextVar("enabled", default=True)
 _FAILED = threading.Event()
-# A kernel's result must be that of torch to within this share of its largest value.
-_TOLERANCE = 1e-4
 
 # GNU OpenMP's threads do not survive a fork, and a child that waited for them would hang.
 if hasattr(os, "register_at_fork"):
@@ -39,66 +50,77 @@ if hasattr(os, "register_at_fork"):
 
 
 class KernelError(RuntimeError):
-    """A kernel could not be compiled or loaded, and has not run. All kernels are now off."""
+    """A kernel could not be compiled or loaded, and has not run. All kernels are turned off."""
 
 
 @dataclass(frozen=True)
-class Thread:
-    """One of those that run a kernel. Its ``number`` is below torch's number of threads."""
+class KernelThread:
+    """One of the threads that run a kernel. Its ``number`` is below torch's number of threads."""
 
     number: Value
-    counter: Pointer
+    task_counter: Pointer
 
     def tasks(self, count: Index) -> Iterator[Value]:
-        """This thread's share of ``range(count)``. A kernel has one such loop."""
-        return shared_loop(self.counter, count)
+        """Loop over this thread's share of ``range(count)``. A kernel may have one such loop."""
+        return shared_loop(self.task_counter, count)
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """Decorates a function that writes a kernel, whose first argument is the `Thread`.
+    """A decorator that turns a function in the tracing language into a compiled kernel.
 
-    Positional arguments are passed when it runs. Keywords are constants, and each set of them is
-    compiled once. A tensor stands for its first element, and None for an array that is not read.
+    The function's first parameter is the `KernelThread`, which the caller does not pass. The other
+    positional ones are passed at run time: a tensor as its address, and None for an array that is
+    not read. Keywords are constants, and each combination of them is compiled once.
     """
 
-    write: Callable[..., None]
+    definition: Callable[..., None]
 
     def __call__(self, *arguments: Tensor | int | None, **constants: Any) -> None:
         try:
-            address, _ = _compiled(self.write, machine(), tuple(sorted(constants.items())))
+            address, _ = _compiled(self.definition, machine(), tuple(sorted(constants.items())))
         except Exception as error:  # LLVM and the system refuse with errors of every kind.
             _turn_off(error)
             raise KernelError(str(error)) from error
-        words = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
-        # The first two words count the threads that have begun, and the tasks that are taken.
-        block = (ctypes.c_int64 * (len(words) + 2))(0, 0, *words)
-        _team()(ctypes.c_void_p(address), block, torch.get_num_threads(), 0)
+        words = [0] * _COUNTERS
+        words += [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
+        packed = (ctypes.c_int64 * len(words))(*words)
+        _openmp_parallel()(ctypes.c_void_p(address), packed, torch.get_num_threads(), 0)
 
 
-def serves(*tensors: Tensor) -> bool:
-    """Whether kernels can work on these: plain float32 in the CPU's memory, outside any tracing."""
+def can_use_kernels(*tensors: Tensor) -> bool:
+    """Whether kernels can work on these tensors: plain float32 on the CPU, outside any tracing."""
     return (
         all(type(t) in (Tensor, torch.nn.Parameter) for t in tensors)
         and all(t.is_cpu and t.dtype == torch.float32 and t.numel() > 0 for t in tensors)
         and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         and not (torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu"))
-        and switched_on()
+        and kernels_enabled()
         and not _FAILED.is_set()
-        and _team() is not None
+        and _openmp_parallel() is not None
     )
 
 
-def switched_on() -> bool:
-    """False under `torch_only`, and where the environment has ``PNP_SV_KERNELS=0``."""
+def kernels_enabled() -> bool:
+    """Whether the user allows kernels. `torch_only` and ``PNP_SV_KERNELS=0`` forbid them."""
     return _ENABLED.get() and os.environ.get("PNP_SV_KERNELS") != "0"
 
 
-def first_use_check(compare: Callable[..., Iterator[tuple[Tensor, Tensor]]]) -> Callable[..., bool]:
-    """Decorates a function that yields results of some kernels, each with that of torch.
+@contextmanager
+def torch_only() -> Iterator[None]:
+    """Use torch's own operations within this block, as a GPU does."""
+    token = _ENABLED.set(False)
+    try:
+        yield
+    finally:
+        _ENABLED.reset(token)
 
-    The decorated one runs it once in a process, and says whether they agree. If they do not, or if
-    anything fails, all kernels are turned off.
+
+def first_use_check(compare: Callable[..., Iterator[tuple[Tensor, Tensor]]]) -> Callable[..., bool]:
+    """Turn a function that yields pairs of a kernel's result and torch's into a self-test.
+
+    The self-test runs once in a process for each set of arguments, and returns whether all pairs
+    agree. If they do not, or if anything fails, all kernels are turned off.
     """
 
     @cache
@@ -117,8 +139,8 @@ def first_use_check(compare: Callable[..., Iterator[tuple[Tensor, Tensor]]]) -> 
     return agrees
 
 
-def trial_values(*shape: int) -> Tensor:
-    """Random ones for a check, which leave the user's generator alone."""
+def random_input(*shape: int) -> Tensor:
+    """A random tensor for a self-test. It leaves the state of torch's generator alone."""
     generator = torch.Generator().manual_seed(sum(shape))
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
@@ -130,38 +152,35 @@ def _turn_off(cause: Exception) -> None:
         note(f"the compiled kernels do not work here ({reason}), so torch's slower ones are used")
 
 
-@contextmanager
-def torch_only() -> Iterator[None]:
-    """Use torch's own operations within this block, as a GPU does."""
-    token = _ENABLED.set(False)
-    try:
-        yield
-    finally:
-        _ENABLED.reset(token)
-
-
 @cache
 def _llvm() -> Any:
-    """Loaded on first use, so that all else works on a machine where it cannot be."""
+    """Import LLVM on first use, so that all else works on a machine where that fails."""
     return import_module("llvmlite.binding")
 
 
 @cache
 def machine() -> Machine:
+    """The processor that this process runs on."""
     llvm = _llvm()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features()
-    widths = [(16, 32)] * features.get("avx512f", 0) + [(8, 16)] * features.get("avx", 0)
-    lanes, registers = (*widths, (4, 16 if "sse2" in features else 32))[0]
+    if features.get("avx512f"):
+        lanes, registers = 16, 32
+    elif features.get("avx"):
+        lanes, registers = 8, 16
+    elif "sse2" in features:
+        lanes, registers = 4, 16
+    else:  # Any other processor is taken to be like ARM with NEON.
+        lanes, registers = 4, 32
     return Machine(llvm.get_host_cpu_name(), features.flatten(), lanes, registers)
 
 
 @cache
-def _team() -> Any:
-    """The call by which torch's own OpenMP threads run a function, where its build has one.
+def _openmp_parallel() -> Any:
+    """The C function that runs another on torch's OpenMP threads, or None if torch lacks it.
 
-    Threads of our own would compete with those, which go on spinning after each operation.
+    Separate threads would compete with torch's, which go on spinning after each operation.
     """
     try:
         return ctypes.CDLL(torch._C.__file__).GOMP_parallel
@@ -171,74 +190,89 @@ def _team() -> Any:
 
 @cache
 def _compiled(
-    write: Callable[..., None], target: Machine, constants: tuple[tuple[str, Any], ...]
+    definition: Callable[..., None], target: Machine, constants: tuple[tuple[str, Any], ...]
 ) -> tuple[int, object]:
-    """The kernel's address, and the engine that owns that memory."""
-    llvm, version = _llvm(), import_module("llvmlite").__version__
-    identity = _sources(), version, write.__module__, write.__name__, target, constants
+    """Load or compile a kernel. Returns its address, and the engine that keeps its memory alive."""
+    llvm = _llvm()
+    versions = _source_digest(), import_module("llvmlite").__version__
+    identity = *versions, definition.__module__, definition.__name__, target, constants
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     path = platformdirs.user_cache_path("pnp-sv") / "kernels" / name
     with _COMPILING:
-        if (code := _kept(path)) is None:
-            code = _machine_code(_instructions(write, target, dict(constants)), target)
-            # Without a cache, each process compiles for itself.
+        code = _read_cached(path)
+        if code is None:
+            code = _machine_code(_trace(definition, target, dict(constants)), target)
+            # If the cache cannot be written, each process compiles for itself.
             with suppress(OSError), atomic(path) as partial:
                 partial.write_bytes(hashlib.sha256(code).digest() + code)
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _processor(target))
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(target))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         return engine.get_function_address("kernel"), engine
 
 
-def _kept(path: Path) -> bytes | None:
-    """The machine code in a file of the cache, if that is there and whole."""
+def _read_cached(path: Path) -> bytes | None:
+    """The machine code in a file of the cache, or None if the file is missing or damaged."""
     try:
         stored = path.read_bytes()
     except OSError:
         return None
-    return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
+    checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    return code if hashlib.sha256(code).digest() == checksum else None
 
 
 @cache
-def _sources() -> bytes:
+def _source_digest() -> bytes:
+    """A hash of this package's source, so that any change to it invalidates the cache."""
     files = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
-def _instructions(write: Callable[..., None], target: Machine, constants: dict[str, Any]) -> str:
-    token = TRACE.set(trace := Trace(target))
+def _trace(definition: Callable[..., None], target: Machine, constants: dict[str, Any]) -> str:
+    """Run a kernel's definition, and return the text of the LLVM module that it records."""
+    _, *parameters = inspect.signature(definition).parameters.values()
+    annotations = [p.annotation for p in parameters if p.kind != p.KEYWORD_ONLY]
+    trace = Trace(target)
+    token = TRACE.set(trace)
     try:
-        block = Pointer("%block", "i64")
-        _, *parameters = inspect.signature(write).parameters.values()
-        kinds = [p.annotation for p in parameters if p.kind != p.KEYWORD_ONLY]
-        arguments = [
-            block[place] if kind is Integer else block.pointer(place, *kind.__metadata__)
-            for place, kind in enumerate(kinds, 2)
-        ]
-        write(Thread(block.ticket(), block + 1), *arguments, **constants)
+        words = Pointer("%block", "i64")
+        arguments: list[Value | Pointer] = []
+        for index, annotation in enumerate(annotations, _COUNTERS):
+            if annotation is Integer:
+                arguments.append(words[index])
+            else:
+                arguments.append(words.load_pointer(index, *annotation.__metadata__))
+        thread = KernelThread(number=words.fetch_and_increment(), task_counter=words + 1)
+        definition(thread, *arguments, **constants)
     finally:
         TRACE.reset(token)
-    body = "\n".join([*trace.variables, *trace.lines])
+    body = "\n".join([*trace.allocations, *trace.instructions])
     return (
         "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)\n"
         f'define void @kernel(ptr %block) nounwind "no-builtins" {{\n{body}\nret void\n}}'
     )
 
 
-def _machine_code(instructions: str, target: Machine) -> bytes:
+def _machine_code(module_text: str, target: Machine) -> bytes:
     llvm = _llvm()
-    module, processor = llvm.parse_assembly(instructions), _processor(target)
-    module.triple, module.data_layout = processor.triple, str(processor.target_data)
+    module, target_machine = llvm.parse_assembly(module_text), _target_machine(target)
+    module.triple = target_machine.triple
+    module.data_layout = str(target_machine.target_data)
     module.verify()
-    # The kernels are unrolled and vectorised as they are written.
+    # The kernels are already unrolled and vectorised as they are traced.
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    passes = llvm.create_pass_builder(processor, options)
+    passes = llvm.create_pass_builder(target_machine, options)
     passes.getModulePassManager().run(module, passes)
-    return processor.emit_object(module)
+    return target_machine.emit_object(module)
 
 
-def _processor(target: Machine) -> Any:
+def _target_machine(target: Machine) -> Any:
     llvm = _llvm()
     family = llvm.Target.from_triple(llvm.get_process_triple())
     return family.create_target_machine(target.name, target.features, opt=2, jit=True)
+
+
+serves = can_use_kernels  # TRANSITION
+switched_on = kernels_enabled  # TRANSITION
+trial_values = random_input  # TRANSITION

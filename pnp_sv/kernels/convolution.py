@@ -1,16 +1,27 @@
-"""A network's convolution with its activation and its skip, by the fastest route there is."""
+"""A network's convolution, fused with its activation and its skip connection.
 
+Winograd's kernels compute it and its gradients where they can, and torch does elsewhere.
+"""
+
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pnp_sv.kernels import winograd
-from pnp_sv.kernels.compiler import KernelError, first_use_check, serves, trial_values
-from pnp_sv.kernels.winograd import Layer
+from pnp_sv.kernels.compiler import KernelError, can_use_kernels, first_use_check, random_input
+from pnp_sv.kernels.winograd import CHANNEL_MULTIPLE, COMPONENTS, LayerSpec
+
+# Each thread takes about this many tasks: long runs of tiles, yet enough to share out evenly.
+_TASKS_PER_THREAD = 4
+# NumPy asks Linux for huge pages for an array of this many bytes or more.
+_HUGE_PAGE_BYTES = 2**22
+_CACHE_LINE_BYTES = 64
 
 
 def convolve(
@@ -21,44 +32,30 @@ def convolve(
     slope: float = 1.0,
     onto: Tensor | None = None,
 ) -> Tensor:
-    """``onto`` + ``weight`` ⋆ leaky_relu(x, ``slope``) + ``bias``, for 3 taps along each axis.
+    """Compute ``onto`` + ``weight`` ⋆ leaky_relu(x, ``slope``) + ``bias``.
 
-    x is an image or a volume, with zeros around it. Where no gradient is needed, ``onto`` may be
-    overwritten, so it must not be x.
+    x is a batch of images or of volumes, and is padded with zeros. The weight has 3 taps along each
+    axis. Where no gradient is needed, ``onto`` may be overwritten, so it must not be x.
     """
-    given = [part for part in (x, weight, bias, onto) if part is not None]
-    if not (serves(*given) and _convolutions_work(x.ndim - 2)):
+    tensors = [tensor for tensor in (x, weight, bias, onto) if tensor is not None]
+    if not (can_use_kernels(*tensors) and _convolutions_work(x.ndim - 2)):
         return _by_torch(x, weight, bias, onto, slope)
-    if len(weight) % 16 or weight.shape[1] % 16:
-        wide = _whole_vectors(_whole_vectors(weight, 0), 1)
-        offset = None if bias is None else _whole_vectors(bias, 0)
-        result = convolve(_whole_vectors(x, 1), wide, offset, slope=slope)[:, : len(weight)]
+    outputs, inputs = weight.shape[:2]
+    if outputs % CHANNEL_MULTIPLE or inputs % CHANNEL_MULTIPLE:
+        weight = _pad_channels(_pad_channels(weight, 0), 1)
+        bias = None if bias is None else _pad_channels(bias, 0)
+        result = convolve(_pad_channels(x, 1), weight, bias, slope=slope)[:, :outputs]
         return result if onto is None else result + onto
     try:
-        if torch.is_grad_enabled() and any(part.requires_grad for part in given):
-            return _Fused.apply(x, weight, bias, onto, slope)
-        return _fused(x, weight, bias, slope, onto, "add", in_place=True)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return _FusedConvolution.apply(x, weight, bias, onto, slope)
+        return _by_kernel(x, weight, bias, slope, onto, "add", in_place=True)
     except KernelError:
         return _by_torch(x, weight, bias, onto, slope)
 
 
-@first_use_check
-def _convolutions_work(axes: int) -> Iterator[tuple[Tensor, Tensor]]:
-    x, onto = trial_values(2, 1, 16, *(3, 9, 7)[-axes:])
-    weight, bias = trial_values(16, 16, *(3,) * axes), trial_values(16)
-    yield _fused(x, weight, bias, 0.1, onto, "add"), _by_torch(x, weight, bias, onto, 0.1)
-
-
-@first_use_check
-def _gradients_work(axes: int) -> Iterator[tuple[Tensor, Tensor]]:
-    x, gradient = trial_values(2, 1, 16, *(3, 9, 7)[-axes:])
-    weight = trial_values(16, 16, *(3,) * axes)
-    given = x, weight, gradient, 0.1
-    yield from zip(_gradients(*given, (True, True)), _gradients_by_torch(*given), strict=True)
-
-
 class Conv(nn.Conv2d):
-    """A 3×3 convolution that keeps an image's size."""
+    """A 3×3 convolution that keeps an image's size, and runs through `convolve`."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__(inputs, outputs, 3, padding=1, bias=bias)
@@ -67,11 +64,50 @@ class Conv(nn.Conv2d):
         return convolve(x, self.weight, self.bias)
 
 
-def as_kernels_read(weight: Tensor) -> Tensor:
-    """A 3×3 weight in the order in memory that spares `convolve` a copy. Any other as it is."""
+def in_kernel_layout(weight: Tensor) -> Tensor:
+    """Reorder a 3×3 weight in memory so that `convolve` need not copy it. Others stay the same."""
     if weight.shape[2:] != (3, 3):
         return weight
     return weight.permute(2, 3, 1, 0).contiguous().permute(3, 2, 0, 1)
+
+
+@first_use_check
+def _convolutions_work(axes: int) -> Iterator[tuple[Tensor, Tensor]]:
+    x, onto = random_input(2, 1, 16, *(3, 9, 7)[-axes:])
+    weight, bias = random_input(16, 16, *(3,) * axes), random_input(16)
+    yield _by_kernel(x, weight, bias, 0.1, onto, "add"), _by_torch(x, weight, bias, onto, 0.1)
+
+
+@first_use_check
+def _gradients_work(axes: int) -> Iterator[tuple[Tensor, Tensor]]:
+    x, gradient = random_input(2, 1, 16, *(3, 9, 7)[-axes:])
+    weight = random_input(16, 16, *(3,) * axes)
+    by_kernel = _gradients_by_kernel(x, weight, gradient, 0.1, needs=(True, True))
+    yield from zip(by_kernel, _gradients_by_torch(x, weight, gradient, 0.1), strict=True)
+
+
+class _FusedConvolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, onto: Any, slope: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.slope = slope
+        return _by_kernel(x, weight, bias, slope, onto, "add")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias, needs_onto, _ = ctx.needs_input_grad
+        gradients = None
+        # A gradient that is to be differentiated in its turn is left to torch.
+        first_order = not torch.is_grad_enabled()
+        if first_order and can_use_kernels(gradient) and _gradients_work(x.ndim - 2):
+            with suppress(KernelError):
+                needs = needs_x, needs_weight
+                gradients = _gradients_by_kernel(x, weight, gradient, ctx.slope, needs)
+        of_x, of_weight = gradients or _gradients_by_torch(x, weight, gradient, ctx.slope)
+        of_bias = gradient.sum([0, *range(2, x.ndim)]) if needs_bias else None
+        of_onto = gradient if needs_onto else None
+        return of_x, of_weight, of_bias, of_onto, None
 
 
 def _by_torch(
@@ -82,113 +118,138 @@ def _by_torch(
     return result if onto is None else result + onto
 
 
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, onto: Any, slope: float) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.slope = slope
-        return _fused(x, weight, bias, slope, onto, "add")
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        given, found = (x, weight, gradient, ctx.slope), None
-        # A gradient that is to be differentiated in its turn is left to torch.
-        if not torch.is_grad_enabled() and serves(gradient) and _gradients_work(x.ndim - 2):
-            with suppress(KernelError):
-                found = _gradients(*given, needs)
-        of_x, of_weight = found or _gradients_by_torch(*given)
-        of_bias = gradient.sum([0, *range(2, x.ndim)]) if needs[2] else None
-        return of_x, of_weight, of_bias, gradient if needs[3] else None, None
-
-
-def _gradients(
-    x: Tensor, weight: Tensor, gradient: Tensor, slope: float, needs: tuple[bool, ...]
-) -> tuple[Any, Any]:
-    """Those of x and of the weight, where they are needed."""
-    turned, signs = weight.transpose(0, 1).flip(list(range(2, x.ndim))), None if slope == 1 else x
-    of_x = _fused(gradient, turned, None, 1.0, signs, slope) if needs[0] else None
-    return of_x, _weight_gradient(x, gradient, slope) if needs[1] else None
-
-
 def _gradients_by_torch(x: Tensor, weight: Tensor, gradient: Tensor, slope: float) -> Any:
-    _, back = torch.func.vjp(lambda x, w: _by_torch(x, w, None, None, slope), x, weight)[:2]
-    return back(gradient)
+    """The gradients of x and of the weight."""
+    pullback = torch.func.vjp(lambda x, w: _by_torch(x, w, None, None, slope), x, weight)[1]
+    return pullback(gradient)
 
 
-def _fused(
+def _by_kernel(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     slope: float,
-    other: Tensor | None,
-    finish: str | float,
+    operand: Tensor | None,
+    epilogue: str | float,
     in_place: bool = False,
 ) -> Tensor:
-    layer, shape = _layer(x, len(weight), slope), (len(x), len(weight), *x.shape[2:])
-    if weight.shape[1:] != (x.shape[1], *(3,) * (x.ndim - 2)) or not (
-        (other is None or other.shape == shape) and (bias is None or bias.shape == shape[1:2])
-    ):
+    """Run `winograd.convolve`. With ``in_place``, the result may overwrite the ``operand``."""
+    shape = len(x), len(weight), *x.shape[2:]
+    # A kernel checks no bounds, so a wrong shape must not reach it.
+    weight_fits = weight.shape[1:] == (x.shape[1], *(3,) * (x.ndim - 2))
+    bias_fits = bias is None or bias.shape == (len(weight),)
+    operand_fits = operand is None or operand.shape == shape
+    if not (weight_fits and bias_fits and operand_fits):
         raise ValueError(f"got features of {tuple(x.shape)} for a kernel of {tuple(weight.shape)}")
-    plain = weight.reshape(*weight.shape[:2], -1, 3, 3).permute(3, 4, 2, 1, 0).contiguous()
-    transformed = x.new_empty(36, layer.size)
-    winograd.transform_weights(plain, transformed, layer=layer._replace(slope=1.0), back=False)
 
-    other, zeros = None if other is None else _packed(other), _zeros(x, layer)
-    out = other if in_place and other is not None else _empty(x, shape)
+    layer = _layer_spec(x, len(weight), slope)
+    taps_first = weight.reshape(*weight.shape[:2], -1, 3, 3).permute(3, 4, 2, 1, 0).contiguous()
+    transformed = x.new_empty(COMPONENTS, layer.matrix_size)
+    _transform_weights(taps_first, transformed, layer, adjoint=False)
+
+    operand = None if operand is None else _channels_last(operand)
+    out = operand if in_place and operand is not None else _empty_channels_last(shape)
+    zeros, threads = _zero_pixel(x, layer), torch.get_num_threads()
     winograd.convolve(
-        _packed(x),
+        _channels_last(x),
         transformed,
         zeros if bias is None else bias.contiguous(),
-        other,
+        operand,
         out,
         zeros,
-        x.new_empty(torch.get_num_threads(), layer.scratch),
-        4 * torch.get_num_threads(),  # Long runs of tiles, yet enough to share out evenly.
-        *_grid(x),
+        x.new_empty(threads, layer.scratch_size),
+        _TASKS_PER_THREAD * threads,
+        *_grid_sizes(x),
         layer=layer,
-        finish=None if other is None else finish,
+        epilogue=None if operand is None else epilogue,
     )
     return out
 
 
+def _gradients_by_kernel(
+    x: Tensor, weight: Tensor, gradient: Tensor, slope: float, needs: tuple[bool, bool]
+) -> tuple[Any, Any]:
+    """The gradients of x and of the weight, each None unless ``needs`` asks for it."""
+    of_x = of_weight = None
+    if needs[0]:
+        adjoint_weight = weight.transpose(0, 1).flip(list(range(2, x.ndim)))
+        # The epilogue multiplies by the activation's derivative, which depends on the sign of x.
+        signs = None if slope == 1 else x
+        of_x = _by_kernel(gradient, adjoint_weight, None, 1.0, operand=signs, epilogue=slope)
+    if needs[1]:
+        of_weight = _weight_gradient(x, gradient, slope)
+    return of_x, of_weight
+
+
 def _weight_gradient(x: Tensor, gradient: Tensor, slope: float) -> Tensor:
-    layer, shares = _layer(x, gradient.shape[1], slope), torch.get_num_threads()
-    sums = x.new_zeros(shares, 36, layer.size)
-    scratch, features = x.new_empty(shares, layer.gradient_scratch), map(_packed, (x, gradient))
+    layer, threads = _layer_spec(x, gradient.shape[1], slope), torch.get_num_threads()
+    partial_sums = x.new_zeros(threads, COMPONENTS, layer.matrix_size)
     winograd.weight_gradient(
-        *features, sums, _zeros(x, layer), scratch, shares, *_grid(x), layer=layer
+        _channels_last(x),
+        _channels_last(gradient),
+        partial_sums,
+        _zero_pixel(x, layer),
+        x.new_empty(threads, layer.gradient_scratch_size),
+        threads,
+        *_grid_sizes(x),
+        layer=layer,
     )
-    plain = x.new_empty(3, 3, layer.taps, layer.inputs, layer.outputs)
-    total = sums.sum(0) if shares > 1 else sums
-    winograd.transform_weights(plain, total, layer=layer._replace(slope=1.0), back=True)
-    return plain.permute(4, 3, 2, 0, 1) if x.ndim == 5 else plain[:, :, 0].permute(3, 2, 0, 1)
+    transformed = partial_sums.sum(0) if threads > 1 else partial_sums
+    taps_first = x.new_empty(3, 3, layer.depth_taps, layer.inputs, layer.outputs)
+    _transform_weights(taps_first, transformed, layer, adjoint=True)
+    if x.ndim == 5:
+        return taps_first.permute(4, 3, 2, 0, 1)
+    return taps_first[:, :, 0].permute(3, 2, 0, 1)
 
 
-def _whole_vectors(tensor: Tensor, axis: int) -> Tensor:
-    """With zeros along an axis of channels, up to a multiple of 16."""
-    spare = -tensor.shape[axis] % 16
-    return F.pad(tensor.movedim(axis, -1), (0, spare)).movedim(-1, axis) if spare else tensor
+def _transform_weights(
+    weights: Tensor, transformed: Tensor, layer: LayerSpec, *, adjoint: bool
+) -> None:
+    # The transform does not depend on the slope, so one compiled kernel does for all slopes.
+    layer = layer._replace(slope=1.0)
+    winograd.transform_weights(weights, transformed, layer=layer, adjoint=adjoint)
 
 
-def _layer(x: Tensor, outputs: int, slope: float) -> Layer:
-    return Layer(x.shape[1], outputs, 3 if x.ndim == 5 else 1, float(slope))
+def _pad_channels(tensor: Tensor, axis: int) -> Tensor:
+    """Pad an axis of channels with zeros, up to the multiple that the kernels need."""
+    missing = -tensor.shape[axis] % CHANNEL_MULTIPLE
+    return F.pad(tensor.movedim(axis, -1), (0, missing)).movedim(-1, axis) if missing else tensor
 
 
-def _grid(x: Tensor) -> tuple[int, ...]:
+def _layer_spec(x: Tensor, outputs: int, slope: float) -> LayerSpec:
+    return LayerSpec(x.shape[1], outputs, depth_taps=3 if x.ndim == 5 else 1, slope=float(slope))
+
+
+def _grid_sizes(x: Tensor) -> tuple[int, ...]:
+    """The planes in the whole batch, and the depth, height and width of one item."""
     depth = x.shape[2] if x.ndim == 5 else 1
     return len(x) * depth, depth, *x.shape[-2:]
 
 
-def _zeros(x: Tensor, layer: Layer) -> Tensor:
+def _zero_pixel(x: Tensor, layer: LayerSpec) -> Tensor:
+    """The channels that a kernel reads in place of a pixel in the padding."""
     return x.new_zeros(max(layer.inputs, layer.outputs))
 
 
-def _empty(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
-
-
-def _packed(x: Tensor) -> Tensor:
-    """With each pixel's channels side by side in memory."""
+def _channels_last(x: Tensor) -> Tensor:
+    """The same tensor with each pixel's channels side by side in memory."""
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def _empty_channels_last(shape: tuple[int, ...]) -> Tensor:
+    """An uninitialised float32 ``(B, C, *space)`` tensor on the CPU, with channels last in memory.
+
+    NumPy allocates a large one, because it asks for huge pages. The C library returns such blocks
+    to the system after each iteration, and faulting in small pages would slow a solve by a tenth.
+    """
+    size = math.prod(shape) * torch.float32.itemsize
+    if size < _HUGE_PAGE_BYTES:
+        layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+        return torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=layout)
+    memory = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE_BYTES
+    pixels = memory[start : start + size].view(np.float32).reshape(shape[0], *shape[2:], shape[1])
+    return torch.from_numpy(np.moveaxis(pixels, -1, 1))
+
+
+as_kernels_read = in_kernel_layout  # TRANSITION

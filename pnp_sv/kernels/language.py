@@ -1,7 +1,7 @@
-"""Writing a kernel: Python that runs once, and leaves LLVM instructions behind.
+"""A small tracing language: a kernel is Python that runs once and records LLVM instructions.
 
-Arithmetic on a `Value` records an instruction. Python's own loops and conditions therefore unroll,
-while `loop` and `when` remain in the machine code.
+Arithmetic on a `Value` records an instruction. Python's loops and conditions run while the kernel
+is traced, and so are unrolled. `loop` and `when` record branches that remain in the machine code.
 """
 
 import struct
@@ -14,7 +14,13 @@ from typing import Any, NamedTuple
 
 
 class Machine(NamedTuple):
-    """A processor, which has so many vector ``registers``, each of so many floats."""
+    """The processor to compile for.
+
+    Attributes:
+        name, features: The model and the instruction sets, as LLVM names them.
+        lanes: The number of floats in a vector register.
+        registers: The number of vector registers.
+    """
 
     name: str
     features: str
@@ -24,126 +30,154 @@ class Machine(NamedTuple):
 
 @dataclass
 class Trace:
-    """The function that is being written."""
+    """The body of the LLVM function that is being recorded.
+
+    The ``allocations`` of its variables go before the ``instructions``, where LLVM looks for those
+    that it can keep in registers.
+    """
 
     machine: Machine
-    variables: list[str] = field(default_factory=list)
-    lines: list[str] = field(default_factory=list)
-    numbers: Iterator[int] = field(default_factory=count)
+    allocations: list[str] = field(default_factory=list)
+    instructions: list[str] = field(default_factory=list)
+    name_counter: Iterator[int] = field(default_factory=count)
 
 
 TRACE: ContextVar[Trace] = ContextVar("trace")
 
 
 def lanes() -> int:
+    """The number of floats in a vector of the machine that is being traced for."""
     return TRACE.get().machine.lanes
 
 
 def registers() -> int:
+    """The number of vector registers of the machine that is being traced for."""
     return TRACE.get().machine.registers
 
 
-def _vector(element: str = "float") -> str:
+def _vector_type(element: str = "float") -> str:
     return f"<{lanes()} x {element}>"
 
 
-def _name() -> str:
-    return f"v{next(TRACE.get().numbers)}"
+def _new_name() -> str:
+    return f"v{next(TRACE.get().name_counter)}"
 
 
-def _write(*lines: str) -> None:
-    TRACE.get().lines.extend(lines)
+def _emit(*instructions: str) -> None:
+    TRACE.get().instructions.extend(instructions)
 
 
-def _record(instruction: str) -> str:
-    _write(f"%{(name := _name())} = {instruction}")
-    return f"%{name}"
+def _assign(instruction: str) -> str:
+    """Record an instruction that has a result, and return the result's name."""
+    name = f"%{_new_name()}"
+    _emit(f"{name} = {instruction}")
+    return name
 
 
-def _arithmetic(whole: str, real: str = "", swapped: bool = False) -> Any:
+def _arithmetic(for_integers: str, for_floats: str = "", swapped: bool = False) -> Any:
+    """Make an operator of `Value` from the names of its LLVM instructions."""
+
     def method(self: "Value", other: Any) -> "Value":
-        a, b = _alike(other, self) if swapped else _alike(self, other)
-        # "contract" lets a product and a sum become one instruction.
-        operation = f"{real} contract" if "float" in a.kind else whole
-        return Value(_record(f"{operation} {a}, {b.name}"), a.kind)
+        a, b = _promote(other, self) if swapped else _promote(self, other)
+        # "contract" lets LLVM fuse a multiplication and an addition.
+        operation = f"{for_floats} contract" if a.is_float else for_integers
+        return Value(_assign(f"{operation} {a}, {b.name}"), a.type)
 
     return method
 
 
 def _comparison(relation: str) -> Any:
+    """Make a comparison of `Value` from LLVM's name for the relation."""
+
     def method(self: "Value", other: Any) -> "Value":
-        a, b = _alike(self, other)
-        test = f"fcmp o{relation}" if "float" in a.kind else f"icmp s{relation}"
-        return Value(_record(f"{test} {a}, {b.name}"), _vector("i1") if "<" in a.kind else "i1")
+        a, b = _promote(self, other)
+        operation = f"fcmp o{relation}" if a.is_float else f"icmp s{relation}"
+        boolean = _vector_type("i1") if a.type.startswith("<") else "i1"
+        return Value(_assign(f"{operation} {a}, {b.name}"), boolean)
 
     return method
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """An integer, a truth, a float or a vector of floats. A float spreads to meet a vector.
+    """An integer, a boolean, a float or a vector of floats, by its LLVM ``name`` and ``type``.
 
-    Division of integers rounds towards zero.
+    A float is broadcast to meet a vector. Division of integers rounds towards zero.
     """
 
     name: str
-    kind: str
+    type: str
 
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
-    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swapped=True)
-    __floordiv__, __mod__, __and__ = _arithmetic("sdiv"), _arithmetic("srem"), _arithmetic("and")
+    __sub__ = _arithmetic("sub", "fsub")
+    __rsub__ = _arithmetic("sub", "fsub", swapped=True)
+    __floordiv__ = _arithmetic("sdiv")
+    __mod__ = _arithmetic("srem")
+    __and__ = _arithmetic("and")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
 
     def __neg__(self) -> "Value":
-        return Value(_record(f"fneg contract {self}"), self.kind)
+        return Value(_assign(f"fneg contract {self}"), self.type)
 
     def __bool__(self) -> bool:
         raise TypeError("a value is not known until the kernel runs; use when() or where()")
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.name}"
+        return f"{self.type} {self.name}"
+
+    @property
+    def is_float(self) -> bool:
+        """Whether this is a float or a vector of them."""
+        return "float" in self.type
 
 
+#: An integer that is known either when the kernel runs or when it is traced.
 Index = Value | int
 
 
-def _value(number: Any, real: bool = False) -> Value:
+def _as_value(number: Any, as_float: bool = False) -> Value:
+    """Turn a Python number into a constant. A `Value` is returned as it is."""
     if isinstance(number, Value):
         return number
-    if not real and isinstance(number, int):
+    if isinstance(number, int) and not as_float:
         return Value(str(number), "i64")
     # LLVM writes a single-precision constant as the bits of the double that equals it.
-    return Value(
-        "0x" + struct.pack(">d", *struct.unpack("f", struct.pack("f", number))).hex(), "float"
-    )
+    (single,) = struct.unpack("f", struct.pack("f", number))
+    return Value("0x" + struct.pack(">d", single).hex(), "float")
 
 
-def spread(number: Any) -> Value:
-    """A vector with this number in each lane."""
-    if (value := _value(number, real=True)).kind != "float":
+def broadcast(number: Any) -> Value:
+    """A vector with this float in each lane. A vector is returned as it is."""
+    value = _as_value(number, as_float=True)
+    if value.type != "float":
         return value
-    first = Value(_record(f"insertelement {_vector()} poison, {value}, i64 0"), _vector())
-    return shuffle(first, first, [0] * lanes())
+    vector = _vector_type()
+    in_first_lane = Value(_assign(f"insertelement {vector} poison, {value}, i64 0"), vector)
+    return shuffle(in_first_lane, in_first_lane, [0] * lanes())
 
 
-def _alike(*numbers: Any) -> list[Value]:
-    real = any(isinstance(n, Value) and "float" in n.kind for n in numbers)
-    values = [_value(number, real) for number in numbers]
-    return list(map(spread, values)) if len({value.kind for value in values}) > 1 else values
+def _promote(*numbers: Any) -> list[Value]:
+    """Convert operands to one type."""
+    as_float = any(isinstance(number, Value) and number.is_float for number in numbers)
+    values = [_as_value(number, as_float) for number in numbers]
+    if len({value.type for value in values}) == 1:
+        return values
+    return [broadcast(value) for value in values]
 
 
-def shuffle(a: Value, b: Value, places: Sequence[int]) -> Value:
-    """The lanes at these ``places`` of ``a`` followed by ``b``."""
-    mask = ", ".join(f"i32 {place}" for place in places)
-    return Value(_record(f"shufflevector {a}, {b}, {_vector('i32')} <{mask}>"), a.kind)
+def shuffle(a: Value, b: Value, indices: Sequence[int]) -> Value:
+    """A vector of the lanes at these ``indices`` of ``a`` followed by ``b``."""
+    mask = ", ".join(f"i32 {index}" for index in indices)
+    return Value(_assign(f"shufflevector {a}, {b}, {_vector_type('i32')} <{mask}>"), a.type)
 
 
 def where(condition: Value, a: Any, b: Any) -> Any:
+    """Select between two numbers or two pointers, without a branch."""
     if isinstance(a, Pointer):
-        return Pointer(_record(f"select {condition}, ptr {a.name}, ptr {b.name}"), a.element)
-    a, b = _alike(a, b)
-    return Value(_record(f"select {condition}, {a}, {b}"), a.kind)
+        return Pointer(_assign(f"select {condition}, ptr {a.name}, ptr {b.name}"), a.element)
+    a, b = _promote(a, b)
+    return Value(_assign(f"select {condition}, {a}, {b}"), a.type)
 
 
 def minimum(a: Any, b: Any) -> Value:
@@ -154,87 +188,103 @@ def maximum(a: Any, b: Any) -> Value:
     return where(a > b, a, b)
 
 
+def ceil_divide(number: Value, divisor: int) -> Value:
+    return (number + (divisor - 1)) // divisor
+
+
 @dataclass(frozen=True)
 class Pointer:
-    """A place in an array of floats, or of integers. Nothing checks its bounds."""
+    """An address in an array of floats or of integers. Nothing checks its bounds.
+
+    Offsets count elements. Indexing reads and writes one element, and `load` and `store` a vector.
+    """
 
     name: str
     element: str = "float"
 
     def __add__(self, offset: Index) -> "Pointer":
-        moved = _record(f"getelementptr {self.element}, ptr {self.name}, {_value(offset)}")
+        moved = _assign(f"getelementptr {self.element}, ptr {self.name}, {_as_value(offset)}")
         return Pointer(moved, self.element)
 
     def __getitem__(self, offset: Index) -> Value:
-        return Value(_record(f"load {self.element}, ptr {(self + offset).name}"), self.element)
+        return Value(_assign(f"load {self.element}, ptr {(self + offset).name}"), self.element)
 
     def __setitem__(self, offset: Index, number: Any) -> None:
-        _write(f"store {_value(number, self.element == 'float')}, ptr {(self + offset).name}")
+        value = _as_value(number, as_float=self.element == "float")
+        _emit(f"store {value}, ptr {(self + offset).name}")
 
     def load(self, offset: Index = 0) -> Value:
-        """The vector that begins at ``offset``."""
-        return Value(_record(f"load {_vector()}, ptr {(self + offset).name}, align 4"), _vector())
+        vector = _vector_type()
+        return Value(_assign(f"load {vector}, ptr {(self + offset).name}, align 4"), vector)
 
     def store(self, offset: Index, vector: Any) -> None:
-        _write(f"store {spread(vector)}, ptr {(self + offset).name}, align 4")
+        _emit(f"store {broadcast(vector)}, ptr {(self + offset).name}, align 4")
 
     def prefetch(self, offset: Index) -> None:
-        """Ask for a line of memory that will soon be read. It need not exist."""
-        _write(f"call void @llvm.prefetch.p0(ptr {(self + offset).name}, i32 0, i32 3, i32 1)")
+        """Ask for a cache line that will soon be read. Its address need not be valid."""
+        _emit(f"call void @llvm.prefetch.p0(ptr {(self + offset).name}, i32 0, i32 3, i32 1)")
 
-    def ticket(self) -> Value:
-        """Add one to the integer here, and return what it was. No two threads get the same."""
-        return Value(_record(f"atomicrmw add ptr {self.name}, i64 1 monotonic"), "i64")
+    def fetch_and_increment(self) -> Value:
+        """Atomically add one to the integer here, and return its earlier value."""
+        return Value(_assign(f"atomicrmw add ptr {self.name}, i64 1 monotonic"), "i64")
 
-    def pointer(self, offset: int, element: str) -> "Pointer":
-        """The address that is stored at ``offset``."""
-        return Pointer(_record(f"load ptr, ptr {(self + offset).name}"), element)
+    def load_pointer(self, offset: int, element: str) -> "Pointer":
+        """Read the address that is stored at ``offset``, of an array of such ``element``s."""
+        return Pointer(_assign(f"load ptr, ptr {(self + offset).name}"), element)
 
 
 class Variable:
-    """A value that a loop changes. It lives in a register."""
+    """A value that a loop can change. LLVM keeps it in a register."""
 
-    def __init__(self, start: Any) -> None:
-        self.name, self.kind = f"%{_name()}", _value(start).kind
-        TRACE.get().variables.append(f"{self.name} = alloca {self.kind}")
-        self.value = start
+    def __init__(self, initial: Any) -> None:
+        self.name = f"%{_new_name()}"
+        self.type = _as_value(initial).type
+        TRACE.get().allocations.append(f"{self.name} = alloca {self.type}")
+        self.value = initial
 
     @property
     def value(self) -> Value:
-        return Value(_record(f"load {self.kind}, ptr {self.name}"), self.kind)
+        return Value(_assign(f"load {self.type}, ptr {self.name}"), self.type)
 
     @value.setter
     def value(self, new: Any) -> None:
-        _write(f"store {_value(new)}, ptr {self.name}")
+        _emit(f"store {_as_value(new)}, ptr {self.name}")
 
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
-    then, after = _name(), _name()
-    _write(f"br {condition}, label %{then}, label %{after}", f"{then}:")
+    """Record the body of a ``with`` block as a branch that runs if ``condition`` holds."""
+    body, end = _new_name(), _new_name()
+    _emit(f"br {condition}, label %{body}, label %{end}", f"{body}:")
     yield
-    _write(f"br label %{after}", f"{after}:")
+    _emit(f"br label %{end}", f"{end}:")
 
 
 def loop(stop: Index, step: Index = 1, start: Index = 0) -> Iterator[Value]:
-    """``range(start, stop, step)``, for a positive step."""
+    """Record a loop over ``range(start, stop, step)``, for a positive step.
+
+    The Python ``for`` over this runs once, and its body becomes that of the recorded loop.
+    """
     index = Variable(start)
-    for _ in _repeat(index, stop):
-        yield (now := index.value)
-        index.value = now + step
+    with _while_below(index, stop):
+        current = index.value
+        yield current
+        index.value = current + step
 
 
 def shared_loop(counter: Pointer, stop: Index) -> Iterator[Value]:
-    """``range(stop)``, of which each thread takes the next number whenever it is free."""
-    index = Variable(counter.ticket())
-    for _ in _repeat(index, stop):
+    """Record a loop over ``range(stop)``, of which each thread takes the next index when free."""
+    index = Variable(counter.fetch_and_increment())
+    with _while_below(index, stop):
         yield index.value
-        index.value = counter.ticket()
+        index.value = counter.fetch_and_increment()
 
 
-def _repeat(index: Variable, stop: Index) -> Iterator[None]:
-    top = _name()
-    _write(f"br label %{top}", f"{top}:")
+@contextmanager
+def _while_below(index: Variable, stop: Index) -> Iterator[None]:
+    top = _new_name()
+    _emit(f"br label %{top}", f"{top}:")
     with when(index.value < stop):
         yield
-        _write(f"br label %{top}", f"{_name()}:")
+        # `when` ends with a jump, which LLVM allows only in a block of its own after this one.
+        _emit(f"br label %{top}", f"{_new_name()}:")

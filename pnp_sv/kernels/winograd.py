@@ -4,11 +4,12 @@ Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks". Each 4×4 t
 
     Aᵀ [ Σ over the input channels of (G w Gᵀ) ⊙ (Bᵀ x B) ] A
 
-where x is the 6×6 pixels around it. The sums are 36 matrix products. A few tiles at a time go
-through all three steps while they are in cache, with the activation before and the additions after.
+where x is the 6×6 pixels around it. A transformed tile has 36 components, and for each of them the
+sum over channels is a matrix product. A group of tiles goes through all three steps while it is in
+cache, with the activation before them and the additions after.
 
 Features are ``(B, D, H, W, C)``, with a multiple of 16 channels. An image has one plane. In a
-volume, the ``taps`` planes around each count as further input channels.
+volume, the planes before and after each one count as further input channels.
 """
 
 import math
@@ -20,11 +21,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pnp_sv.kernels.compiler import Floats, Integer, Kernel, Thread
+from pnp_sv.kernels.compiler import Floats, Integer, Kernel, KernelThread
 from pnp_sv.kernels.language import (
     Index,
     Pointer,
     Value,
+    ceil_divide,
     lanes,
     loop,
     maximum,
@@ -32,68 +34,91 @@ from pnp_sv.kernels.language import (
     when,
     where,
 )
-from pnp_sv.kernels.products import Block, Matrix
+from pnp_sv.kernels.products import Matrix, RegisterBlock
 
-#: The tiles that are transformed together, for a convolution and for its weights' gradient.
-GROUP, GRADIENT_GROUP = 24, 48
-_SLOTS = 37  # For a transformed tile: its 36 places, and one to spare.
+#: The number of components of a transformed tile.
+COMPONENTS = 36
+#: Channels come in multiples of this, which is the widest vector and the floats of a cache line.
+CHANNEL_MULTIPLE = _CACHE_LINE = 16
+_TILE = 4
+# This many tiles are transformed together, for a convolution and for the gradient of its weights.
+# Both are heuristics, with many divisors so that register blocks of most heights fit.
+_GROUP, _GRADIENT_GROUP = 24, 48
+# In scratch memory a tile has a slot for each component and a spare one, so that the product of
+# each component can overwrite the input of the one before.
+_SLOTS = COMPONENTS + 1
 
 # The polynomials are evaluated at 0, ±a, ±b and ∞. These lose fewer digits than the usual 1 and 2.
 _a, _b = 0.625, 1.5
 _POINTS = np.array([0, _a, -_a, _b, -_b])
-_SCALES = np.array([np.prod(p - _POINTS[p != _POINTS]) for p in _POINTS])
-_G = np.vstack([np.vander(_POINTS, 3, increasing=True) / _SCALES[:, None], [0, 0, 1]])
+_LAGRANGE_DENOMINATORS = np.array([np.prod(p - _POINTS[p != _POINTS]) for p in _POINTS])
+_G = np.vander(_POINTS, 3, increasing=True) / _LAGRANGE_DENOMINATORS[:, None]
+_G = np.vstack([_G, [0, 0, 1]])
 _A = np.vstack([np.vander(_POINTS, 4, increasing=True), [0, 0, 0, 1]])
 
-Line = Sequence[Value]
+#: A row or a column of a tile. Each entry is a vector of channels.
+Entries = Sequence[Value]
 
 
-def _times(matrix: np.ndarray, line: Line) -> Line:
-    terms = (
-        [v if m == 1 else v * m for m, v in zip(row, line, strict=True) if m] for row in matrix
-    )
-    return [reduce(add, row) for row in terms]
+def _apply(matrix: np.ndarray, entries: Entries) -> Entries:
+    """Multiply by a constant matrix, without the products by 0 and by 1."""
+    result = []
+    for row in matrix:
+        pairs = zip(row, entries, strict=True)
+        terms = [entry if factor == 1 else entry * factor for factor, entry in pairs if factor]
+        result.append(reduce(add, terms))
+    return result
 
 
-def _b_transposed(d: Line) -> Line:
-    def end(first: Value, middle: Value, last: Value) -> Value:
+def _b_transposed(d: Entries) -> Entries:
+    """Multiply six entries by Bᵀ. The rows for ±a share their even and odd parts, as do ±b."""
+
+    def outer_row(first: Value, middle: Value, last: Value) -> Value:
         return last + first * (_a * _b) ** 2 - middle * (_a**2 + _b**2)
 
-    def pair(point: float, other: float) -> tuple[Value, Value]:
-        even, odd = d[4] - d[2] * other**2, d[3] - d[1] * other**2
+    def row_pair(point: float, other_point: float) -> tuple[Value, Value]:
+        even = d[4] - d[2] * other_point**2
+        odd = d[3] - d[1] * other_point**2
         return even + odd * point, even + odd * -point
 
-    return [end(*d[::2]), *pair(_a, _b), *pair(_b, _a), end(*d[1::2])]
+    return [outer_row(*d[::2]), *row_pair(_a, _b), *row_pair(_b, _a), outer_row(*d[1::2])]
 
 
-def _a_transposed(m: Line) -> Line:
-    even, odd = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
+def _a_transposed(m: Entries) -> Entries:
+    """Multiply six entries by Aᵀ, which gives four."""
+    even_a, even_b = m[1] + m[2], m[3] + m[4]
+    odd_a, odd_b = m[1] - m[2], m[3] - m[4]
     return [
-        m[0] + even[0] + even[1],
-        odd[0] * _a + odd[1] * _b,
-        even[0] * _a**2 + even[1] * _b**2,
-        m[5] + odd[0] * _a**3 + odd[1] * _b**3,
+        m[0] + even_a + even_b,
+        odd_a * _a + odd_b * _b,
+        even_a * _a**2 + even_b * _b**2,
+        m[5] + odd_a * _a**3 + odd_b * _b**3,
     ]
 
 
-def _both_ways(transform: Callable[[Line], Line], square: Line) -> Iterator[tuple[int, Value]]:
-    """Transform a square's columns and then its rows. Places count along the rows."""
+def _transform_2d(
+    transform: Callable[[Entries], Entries], square: Entries
+) -> Iterator[tuple[int, Value]]:
+    """Transform the columns and then the rows of a row-major square. Yields (index, entry)."""
     side = math.isqrt(len(square))
-    columns = [transform(square[col::side]) for col in range(side)]
-    for row, line in enumerate(zip(*columns, strict=True)):
-        yield from enumerate(transform(line), row * len(columns[0]))
+    columns = [transform(square[column::side]) for column in range(side)]
+    for row, entries in enumerate(zip(*columns, strict=True)):
+        yield from enumerate(transform(entries), row * len(columns[0]))
 
 
-class Pixel(NamedTuple):
-    number: Value
-    there: Value
+class _Pixel(NamedTuple):
+    """A pixel by its flat ``index`` in the features, which is valid only if it is ``inside``."""
 
-    def of(self, features: Pointer, channels: int, zeros: Pointer) -> Pointer:
-        return where(self.there, features + self.number * channels, zeros)
+    index: Value
+    inside: Value
+
+    def address(self, features: Pointer, channels: int, zeros: Pointer) -> Pointer:
+        """The address of the pixel's channels, or of ``zeros`` if it lies in the padding."""
+        return where(self.inside, features + self.index * channels, zeros)
 
 
-class Grid(NamedTuple):
-    """The features' sizes. ``planes`` are those of the whole batch, in volumes of ``depth``."""
+class _TileGrid(NamedTuple):
+    """The features' sizes. ``planes`` counts those of the whole batch, in volumes of ``depth``."""
 
     planes: Value
     depth: Value
@@ -102,225 +127,257 @@ class Grid(NamedTuple):
 
     @property
     def tiles(self) -> Value:
-        return self.planes * ((self.height + 3) // 4) * ((self.width + 3) // 4)
+        return self.planes * ceil_divide(self.height, _TILE) * ceil_divide(self.width, _TILE)
 
-    def groups(self, thread: Thread, shares: Value) -> Iterator[Value]:
-        """The first tile of each of a thread's groups. It takes one of the ``shares`` at a time."""
-        count = (self.tiles + (GROUP - 1)) // GROUP
-        for share in thread.tasks(shares):
-            for group in loop(count * (share + 1) // shares, start=count * share // shares):
-                yield group * GROUP
+    def groups(self, thread: KernelThread, tasks: Value) -> Iterator[Value]:
+        """Loop over the first tiles of a thread's groups. Each task is a run of groups."""
+        count = ceil_divide(self.tiles, _GROUP)
+        for task in thread.tasks(tasks):
+            for group in loop(count * (task + 1) // tasks, start=count * task // tasks):
+                yield group * _GROUP
 
-    def pixels(self, tile: Value, rim: int = 0, ahead: Index = 0) -> list[Pixel]:
-        """Those of a tile with a ``rim``, so many planes ``ahead``."""
-        down, across = (self.height + 3) // 4, (self.width + 3) // 4
-        plane, top, left = tile // (down * across), tile // across % down * 4, tile % across * 4
+    def pixels(self, tile: Value, halo: int = 0, plane_offset: Index = 0) -> list[_Pixel]:
+        """The pixels of a tile and its ``halo``, row by row, in its plane or in a nearby one."""
+        down, across = ceil_divide(self.height, _TILE), ceil_divide(self.width, _TILE)
+        plane = tile // (down * across)
+        top = tile // across % down * _TILE
+        left = tile % across * _TILE
 
-        def inside(place: Value, size: Value) -> Value:
-            return (place >= 0) & (place < size)
+        def inside(coordinate: Value, size: Value) -> Value:
+            return (coordinate >= 0) & (coordinate < size)
 
-        there = inside(plane % self.depth + ahead, self.depth)
-        rows, cols = ([first + i for i in range(-rim, 4 + rim)] for first in (top, left))
+        plane_inside = inside(plane % self.depth + plane_offset, self.depth)
+        rows = [top + step for step in range(-halo, _TILE + halo)]
+        columns = [left + step for step in range(-halo, _TILE + halo)]
         return [
-            Pixel(
-                ((plane + ahead) * self.height + row) * self.width + col,
-                there & inside(row, self.height) & inside(col, self.width),
+            _Pixel(
+                index=((plane + plane_offset) * self.height + row) * self.width + column,
+                inside=plane_inside & inside(row, self.height) & inside(column, self.width),
             )
-            for row, col in product(rows, cols)
+            for row, column in product(rows, columns)
         ]
 
 
-class Layer(NamedTuple):
-    """``slope`` is that of a leaky ReLU on the input, below zero. 1 leaves the input as it is."""
+class LayerSpec(NamedTuple):
+    """The constants of one convolution, for which a kernel is compiled.
+
+    Attributes:
+        inputs, outputs: The numbers of channels.
+        depth_taps: The planes that each output reads: 1 in an image, and 3 in a volume.
+        slope: The slope below zero of a leaky ReLU on the input. 1 leaves the input as it is.
+    """
 
     inputs: int
     outputs: int
-    taps: int
+    depth_taps: int
     slope: float
 
     @property
-    def terms(self) -> int:
-        return self.taps * self.inputs
+    def inner_size(self) -> int:
+        """The inner dimension of the matrix products."""
+        return self.depth_taps * self.inputs
 
     @property
-    def size(self) -> int:
-        """The floats of each of the 36 transformed matrices. The odd line spreads them in cache."""
-        return self.terms * self.outputs + 16
+    def matrix_size(self) -> int:
+        """The floats of one component's weights. A spare line varies their cache sets."""
+        return self.inner_size * self.outputs + _CACHE_LINE
 
     @property
-    def scratch(self) -> int:
-        """The floats that each thread needs to `convolve`."""
-        return GROUP * _SLOTS * max(self.terms, self.outputs)
+    def scratch_size(self) -> int:
+        """The floats that each thread needs for `convolve`."""
+        return _GROUP * _SLOTS * max(self.inner_size, self.outputs)
 
     @property
-    def gradient_scratch(self) -> int:
-        return GRADIENT_GROUP * _SLOTS * (self.terms + self.outputs)
+    def gradient_scratch_size(self) -> int:
+        """The floats that each thread needs for `weight_gradient`."""
+        return _GRADIENT_GROUP * _SLOTS * (self.inner_size + self.outputs)
 
 
 @Kernel
 def transform_weights(
-    thread: Thread, plain: Floats, transformed: Floats, *, layer: Layer, back: bool
+    thread: KernelThread, weights: Floats, transformed: Floats, *, layer: LayerSpec, adjoint: bool
 ) -> None:
-    """From w, ``(3, 3, terms, outputs)``, to G w Gᵀ in panels. ``back`` is the transpose."""
-    panel, matrix = Block.of(GROUP, layer.outputs).panel, _G.T if back else _G
-    for first in thread.tasks(layer.terms // 16):
-        for term in loop(16 * first + 16, start=16 * first):
+    """Write G w Gᵀ of ``(3, 3, inner_size, outputs)`` weights, with each matrix packed in panels.
+
+    The ``adjoint`` reads ``transformed`` and writes ``weights``.
+    """
+    panel = RegisterBlock.largest_for(_GROUP, layer.outputs).columns
+    matrix = _G.T if adjoint else _G
+    for task in thread.tasks(layer.inner_size // CHANNEL_MULTIPLE):
+        stop = CHANNEL_MULTIPLE * task + CHANNEL_MULTIPLE
+        for k in loop(stop, start=CHANNEL_MULTIPLE * task):
             for output in loop(layer.outputs, lanes()):
-                packed = (output // panel * layer.terms + term) * panel + output % panel
-                own = Matrix(plain + (term * layer.outputs + output), layer.terms * layer.outputs)
-                other = Matrix(transformed + packed, layer.size)
-                source, target = (other, own) if back else (own, other)
-                square = [source.at(place, 0).load() for place in range(matrix.shape[1] ** 2)]
-                for place, value in _both_ways(partial(_times, matrix), square):
-                    target.at(place, 0).store(0, value)
+                packed = (output // panel * layer.inner_size + k) * panel + output % panel
+                first_tap = weights + (k * layer.outputs + output)
+                taps = Matrix(first_tap, layer.inner_size * layer.outputs)
+                components = Matrix(transformed + packed, layer.matrix_size)
+                source, target = (components, taps) if adjoint else (taps, components)
+                square = [source.at(index, 0).load() for index in range(matrix.shape[1] ** 2)]
+                for index, value in _transform_2d(partial(_apply, matrix), square):
+                    target.at(index, 0).store(0, value)
 
 
 @Kernel
 def convolve(
-    thread: Thread,
+    thread: KernelThread,
     x: Floats,
     weights: Floats,
     bias: Floats,
-    other: Floats,
+    operand: Floats,
     out: Floats,
     zeros: Floats,
     scratch: Floats,
-    shares: Integer,
+    tasks: Integer,
     planes: Integer,
     depth: Integer,
     height: Integer,
     width: Integer,
     *,
-    layer: Layer,
-    finish: str | float | None,
+    layer: LayerSpec,
+    epilogue: str | float | None,
 ) -> None:
-    """out = weights ⋆ activation(x) + bias, with transformed ``weights``.
+    """Compute out = weights ⋆ activation(x) + bias, with ``weights`` from `transform_weights`.
 
-    To ``finish``, "add" adds ``other``, which may be ``out``. A number multiplies the result
-    where ``other`` is not positive, as the derivative of a leaky ReLU does.
+    The ``epilogue`` "add" then adds ``operand``, which may be ``out``. A number as the epilogue
+    multiplies the result where ``operand`` is not positive, as a leaky ReLU's derivative does.
     """
-    grid, pitch = Grid(planes, depth, height, width), max(layer.terms, layer.outputs)
-    slots = Matrix(scratch + thread.number * layer.scratch, _SLOTS * pitch, pitch)
-    block = Block.of(GROUP, layer.outputs)
+    grid = _TileGrid(planes, depth, height, width)
+    slot_size = max(layer.inner_size, layer.outputs)
+    # This matrix has a row for each tile of a group, and a column for each of its slots.
+    slots = Matrix(scratch + thread.number * layer.scratch_size, _SLOTS * slot_size, slot_size)
+    block = RegisterBlock.largest_for(_GROUP, layer.outputs)
 
-    def multiply(place: Value, output: Value, tile: Value) -> None:
-        """Each place's product overwrites the input of the place before it."""
-        panel = Matrix(weights + (place * layer.size + output * layer.terms), block.panel)
-        # Each block of tiles fetches its share of the next panel.
-        coming = panel.at(layer.terms, tile * (layer.terms * block.panel // GROUP))
+    def multiply(component: Value, output: Value, tile: Value) -> None:
+        """Multiply one block of tiles by one panel, from slot component + 1 to slot component."""
+        panel_start = weights + (component * layer.matrix_size + output * layer.inner_size)
+        panel = Matrix(panel_start, block.columns)
+        # Each block of tiles prefetches its share of the next panel.
+        upcoming = panel.at(layer.inner_size, tile * (layer.inner_size * block.columns // _GROUP))
         block.multiply(
-            Matrix(slots.at(tile, place + 1), slots.down),
+            Matrix(slots.at(tile, component + 1), slots.row_stride),
             panel,
-            Matrix(slots.at(tile, place) + output, slots.down),
-            layer.terms,
-            meanwhile=lambda k: coming.prefetch(k * (block.panel * block.rows // GROUP)),
+            Matrix(slots.at(tile, component) + output, slots.row_stride),
+            layer.inner_size,
+            prefetch=lambda k: upcoming.prefetch(k * (block.columns * block.rows // _GROUP)),
         )
 
-    def write(at: Value, value: Value) -> None:
-        if finish == "add":
-            value += other.load(at)
-        elif finish is not None:
-            value = where(other.load(at) > 0, value, value * finish)
-        out.store(at, value)
+    def write(offset: Value, value: Value) -> None:
+        if epilogue == "add":
+            value += operand.load(offset)
+        elif epilogue is not None:
+            value = where(operand.load(offset) > 0, value, value * epilogue)
+        out.store(offset, value)
 
-    for first in grid.groups(thread, shares):
-        count = minimum(grid.tiles - first, GROUP)
+    for first_tile in grid.groups(thread, tasks):
+        count = minimum(grid.tiles - first_tile, _GROUP)
         for tile in loop(count):
-            _transform_input(x, zeros, Matrix(slots.at(tile, 1), pitch), grid, first + tile, layer)
-        # The products take whole blocks of tiles, and stray bits could be slow to multiply.
-        whole = (count + (block.rows - 1)) // block.rows * block.rows
-        for spare in loop(whole * slots.down, lanes(), count * slots.down):
-            slots.start.store(spare, 0)
+            components = Matrix(slots.at(tile, 1), slot_size)
+            _transform_input(x, zeros, components, grid, first_tile + tile, layer)
+        # The products take whole blocks of tiles. Those beyond the count are zeroed, since
+        # uninitialised memory may hold denormal numbers, which are slow to multiply.
+        padded_count = ceil_divide(count, block.rows) * block.rows
+        for offset in loop(padded_count * slots.row_stride, lanes(), count * slots.row_stride):
+            slots.start.store(offset, 0)
 
-        for place in loop(36):
-            _fetch(x, grid, first + GROUP, place, layer.inputs)
-            _fetch(out, grid, first, place, layer.outputs)
-            for output in loop(layer.outputs, block.panel):
+        for component in loop(COMPONENTS):
+            # The products hide the latency of memory: each component prefetches one tile.
+            _prefetch_tile(x, grid, first_tile + _GROUP, component, layer.inputs)
+            _prefetch_tile(out, grid, first_tile, component, layer.outputs)
+            for output in loop(layer.outputs, block.columns):
                 for tile in loop(count, block.rows):
-                    multiply(place, output, tile)
+                    multiply(component, output, tile)
 
         for tile in loop(count):
-            pixels = grid.pixels(first + tile)
+            pixels = grid.pixels(first_tile + tile)
             for channel in loop(layer.outputs, lanes()):
-                sums, offset = slots.at(tile, 0) + channel, bias.load(channel)
-                for k, value in _both_ways(
-                    _a_transposed, [sums.load(k * pitch) for k in range(36)]
-                ):
-                    with when(pixels[k].there):
-                        write(pixels[k].number * layer.outputs + channel, value + offset)
+                products = slots.at(tile, 0) + channel
+                channel_bias = bias.load(channel)
+                square = [products.load(index * slot_size) for index in range(COMPONENTS)]
+                for index, value in _transform_2d(_a_transposed, square):
+                    with when(pixels[index].inside):
+                        write(pixels[index].index * layer.outputs + channel, value + channel_bias)
 
 
 @Kernel
 def weight_gradient(
-    thread: Thread,
+    thread: KernelThread,
     x: Floats,
     gradient: Floats,
     out: Floats,
     zeros: Floats,
     scratch: Floats,
-    shares: Integer,
+    tasks: Integer,
     planes: Integer,
     depth: Integer,
     height: Integer,
     width: Integer,
     *,
-    layer: Layer,
+    layer: LayerSpec,
 ) -> None:
     """Add Σ over the tiles of (Bᵀ x B) ⊙ (A gradient Aᵀ) to ``out``, in the transformed layout.
 
-    The tiles are cut into ``shares``, each with its own sum, so that the result is repeatable.
+    Each of the ``tasks`` has a fixed run of tiles and a separate sum in ``out``, so that the result
+    does not depend on which thread takes it.
     """
-    grid, pitch = Grid(planes, depth, height, width), layer.terms + layer.outputs
-    slots = Matrix(scratch + thread.number * layer.gradient_scratch, _SLOTS * pitch, pitch)
-    block = Block.of(layer.terms, layer.outputs)
+    grid = _TileGrid(planes, depth, height, width)
+    slot_size = layer.inner_size + layer.outputs  # A slot holds the input, and then the gradient.
+    thread_scratch = scratch + thread.number * layer.gradient_scratch_size
+    slots = Matrix(thread_scratch, _SLOTS * slot_size, slot_size)
+    block = RegisterBlock.largest_for(layer.inner_size, layer.outputs)
 
-    def transform(tile: Value, own: Matrix) -> None:
-        _transform_input(x, zeros, own, grid, tile, layer)
-        sources = [pixel.of(gradient, layer.outputs, zeros) for pixel in grid.pixels(tile)]
+    def transform(tile: Value, components: Matrix) -> None:
+        _transform_input(x, zeros, components, grid, tile, layer)
+        sources = [pixel.address(gradient, layer.outputs, zeros) for pixel in grid.pixels(tile)]
         for channel in loop(layer.outputs, lanes()):
             square = [source.load(channel) for source in sources]
-            for k, value in _both_ways(partial(_times, _A), square):
-                (own.start + channel).store(k * pitch + layer.terms, value)
+            for index, value in _transform_2d(partial(_apply, _A), square):
+                (components.start + channel).store(index * slot_size + layer.inner_size, value)
 
-    def multiply(slot: Pointer, count: Value, total: Pointer) -> None:
-        for output in loop(layer.outputs, block.panel):
-            for term in loop(layer.terms, block.rows):
-                sums = Matrix(total + (output * layer.terms + term * block.panel), block.panel)
-                for line in range(0, block.rows * block.panel, 16):
+    def accumulate(slot: Pointer, count: Value, total: Pointer) -> None:
+        """Add the outer products of input and gradient in one slot of ``count`` tiles."""
+        for output in loop(layer.outputs, block.columns):
+            for k in loop(layer.inner_size, block.rows):
+                block_start = total + (output * layer.inner_size + k * block.columns)
+                sums = Matrix(block_start, block.columns)
+                for line in range(0, block.rows * block.columns, _CACHE_LINE):
                     sums.at(block.rows, 0).prefetch(line)
-                left = Matrix(slot + term, 1, slots.down)
-                right = Matrix(slot + layer.terms + output, slots.down)
-                block.multiply(left, right, sums, count, accumulate=True)
+                inputs = Matrix(slot + k, 1, slots.row_stride)
+                gradients = Matrix(slot + layer.inner_size + output, slots.row_stride)
+                block.multiply(inputs, gradients, sums, count, accumulate=True)
 
-    for share in thread.tasks(shares):
-        stop = grid.tiles * (share + 1) // shares
-        for first in loop(stop, GRADIENT_GROUP, grid.tiles * share // shares):
-            count = minimum(stop - first, GRADIENT_GROUP)
+    for task in thread.tasks(tasks):
+        stop = grid.tiles * (task + 1) // tasks
+        for first_tile in loop(stop, _GRADIENT_GROUP, grid.tiles * task // tasks):
+            count = minimum(stop - first_tile, _GRADIENT_GROUP)
             for tile in loop(count):
-                transform(first + tile, Matrix(slots.at(tile, 0), pitch))
-            for place in loop(36):
-                multiply(slots.at(0, place), count, out + (share * 36 + place) * layer.size)
+                transform(first_tile + tile, Matrix(slots.at(tile, 0), slot_size))
+            for component in loop(COMPONENTS):
+                slot = slots.at(0, component)
+                accumulate(slot, count, out + (task * COMPONENTS + component) * layer.matrix_size)
 
 
 def _transform_input(
-    x: Pointer, zeros: Pointer, out: Matrix, grid: Grid, tile: Value, layer: Layer
+    x: Pointer, zeros: Pointer, out: Matrix, grid: _TileGrid, tile: Value, layer: LayerSpec
 ) -> None:
-    """Bᵀ x B of the activated input, with a row of ``out`` for each of its 36 places."""
-    for tap in loop(layer.taps):
-        pixels = grid.pixels(tile, 1, tap - layer.taps // 2)
-        sources = [pixel.of(x, layer.inputs, zeros) for pixel in pixels]
+    """Write Bᵀ x B of one tile of the activated input, with a row of ``out`` for each component."""
+    for tap in loop(layer.depth_taps):
+        pixels = grid.pixels(tile, halo=1, plane_offset=tap - layer.depth_taps // 2)
+        sources = [pixel.address(x, layer.inputs, zeros) for pixel in pixels]
         for channel in loop(layer.inputs, lanes()):
             square = [source.load(channel) for source in sources]
             if layer.slope != 1:
                 square = [maximum(value, value * layer.slope) for value in square]
             target = out.at(0, tap * layer.inputs + channel)
-            for place, value in _both_ways(_b_transposed, square):
-                target.store(place * out.down, value)
+            for component, value in _transform_2d(_b_transposed, square):
+                target.store(component * out.row_stride, value)
 
 
-def _fetch(features: Pointer, grid: Grid, first: Value, tile: Value, channels: int) -> None:
-    """Ask for a ``tile`` of the group from ``first``, so that memory works beside the products."""
-    with when(tile < GROUP):
-        for pixel in grid.pixels(first + tile, 1)[13::6]:
-            for line in loop(4 * channels, 16):
-                features.prefetch(pixel.number * channels + line)
+def _prefetch_tile(
+    features: Pointer, grid: _TileGrid, first_tile: Value, tile: Value, channels: int
+) -> None:
+    """Prefetch one ``tile`` of the group that begins at ``first_tile``, if it has so many."""
+    with when(tile < _GROUP):
+        # These pixels begin the last four rows of the 6×6 square. The tile above read the others.
+        for pixel in grid.pixels(first_tile + tile, halo=1)[13::6]:
+            for line in loop(_TILE * channels, _CACHE_LINE):
+                features.prefetch(pixel.index * channels + line)

@@ -13,14 +13,16 @@ import torch.nn.functional as F
 
 import pnp_sv as ps
 from pnp_sv.kernels import compiler
-from pnp_sv.kernels.compiler import serves, torch_only
+from pnp_sv.kernels.compiler import can_use_kernels, torch_only
 from pnp_sv.kernels.convolution import convolve
 from pnp_sv.physics.engines import fused, strips
 from tests.helpers import blurred
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::pnp_sv.physics.PSFWarning"),
-    pytest.mark.skipif(not serves(torch.ones(1)), reason="this build of torch has no OpenMP"),
+    pytest.mark.skipif(
+        not can_use_kernels(torch.ones(1)), reason="this build of torch has no OpenMP"
+    ),
 ]
 
 
@@ -29,9 +31,9 @@ def random(*shape, seed=0):
 
 
 def assert_near(result, expected, share=2e-5):
-    for own, true in zip(result, expected, strict=True):
+    for actual, true in zip(result, expected, strict=True):
         atol = share * true.abs().max().item()
-        torch.testing.assert_close(own, true, atol=atol, rtol=0, check_dtype=False)
+        torch.testing.assert_close(actual, true, atol=atol, rtol=0, check_dtype=False)
 
 
 @pytest.fixture(params=[(16, 32), (8, 16), (4, 32)], ids=["avx512", "avx2", "neon"])
@@ -57,13 +59,26 @@ def threads():
 def test_a_convolution_and_its_gradients(any_machine, threads, shape, outputs):
     taps, out = (3,) * (len(shape) - 2), (shape[0], outputs, *shape[2:])
     given = [random(*shape), random(outputs, shape[1], *taps), random(outputs), random(*out)]
-    x, w, b, skip = own = [part.clone().requires_grad_() for part in given]
+    x, w, b, skip = single = [part.clone().requires_grad_() for part in given]
     result = convolve(x, w, b, slope=0.1, onto=skip)
     x, w, b, skip = exact = [part.double().requires_grad_() for part in given]
     expected = skip + (F.conv2d, F.conv3d)[len(taps) - 2](F.leaky_relu(x, 0.1), w, b, padding=1)
     assert_near([result, convolve(*given[:3], slope=0.1, onto=given[3].clone())], [expected] * 2)
     pull = random(*out, seed=1)
-    assert_near(torch.autograd.grad(result, own, pull), torch.autograd.grad(expected, exact, pull))
+    assert_near(
+        torch.autograd.grad(result, single, pull), torch.autograd.grad(expected, exact, pull)
+    )
+
+
+def test_a_result_in_memory_from_numpy_is_an_ordinary_tensor():
+    x, w = random(1, 16, 256, 257), random(16, 16, 3, 3).requires_grad_()
+    result = convolve(x, w).relu_()
+    assert result.data_ptr() % 64 == 0
+    assert result.is_contiguous(memory_format=torch.channels_last)
+    expected = F.conv2d(x, w, padding=1).relu()
+    assert_near([result], [expected])
+    gradients = [torch.autograd.grad(y.square().sum(), w) for y in (result, expected)]
+    assert_near(*gradients, share=1e-3)
 
 
 def test_a_convolution_has_second_derivatives():
@@ -189,7 +204,8 @@ with compiler.torch_only():
     [
         "sys.modules['llvmlite.binding'] = None",
         "good = FusedFilter.filtered; FusedFilter.filtered = lambda *a: 1.01 * good(*a)",
-        "good = convolution._fused; convolution._fused = lambda *a, **k: good(*a, **k).flip(-1)",
+        "good = convolution._by_kernel\n"
+        "convolution._by_kernel = lambda *a, **k: good(*a, **k).flip(-1)",
         # The checks pass, and a later kernel cannot be compiled.
         "convolution._convolutions_work(2); good = compiler._compiled\n"
         "compiler._compiled = lambda w, *a: (broken if w.__name__ == 'convolve' else good)(w, *a)",
