@@ -51,7 +51,7 @@ class Tally:
         return self.written + self.skipped > 0
 
 
-class Batch:
+class ImageBatch:
     """A job's images, and where their results go: one file, or a folder under the images' names.
 
     Building a batch checks every output, so that a bad one is refused before any work is done.

@@ -17,7 +17,7 @@ from pnp_sv.io.lazy import Array, LazyArray, part
 from pnp_sv.physics import BlurOperator
 from pnp_sv.physics.power import aspect
 from pnp_sv.pipeline.estimation import spread
-from pnp_sv.reports.result import Channel, View, result_page
+from pnp_sv.reports.result import ReportChannel, ReportView, result_page
 
 # These limits were chosen to keep a page small and quick to make, however large the image.
 _MAX_CHANNELS = 8
@@ -41,7 +41,7 @@ def write_report(
 
     ``before`` is the input of `deblur_image`, which gives ``after`` and the ``residual``.
     """
-    # The images stay in this order throughout, which is that of the fields of `View`.
+    # The images stay in this order throughout, which is that of the fields of `ReportView`.
     images = [before, after, residual]
     if after.uncertainty is not None:
         images.append(replace(after, data=after.uncertainty))
@@ -52,7 +52,7 @@ def write_report(
     for title, index in _frames_to_show(images[1]):
         frames = [_lazy_frame(image, index) for image in images]
         views = list(_views(frames, aspect(physics.voxel_size)))
-        channels.append(Channel(title, views, [_patches(frame) for frame in frames[:3]]))
+        channels.append(ReportChannel(title, views, [_patches(frame) for frame in frames[:3]]))
     # The last line of a result's history is "pnp-sv VERSION deblur SETTINGS".
     settings = json.loads(after.metadata.history[-1].split(" ", 3)[3])
     with atomic(Path(path)) as file:
@@ -84,7 +84,7 @@ def _lazy_frame(image: Image, index: Index) -> Array:
     return LazyArray(shape, np.dtype(float), lambda box: np.asarray(frame[box], float))
 
 
-def _views(frames: Sequence[Any], voxel_aspect: float) -> Iterator[View]:
+def _views(frames: Sequence[Any], voxel_aspect: float) -> Iterator[ReportView]:
     """The views of a plane, or of a volume's middle plane and its middle vertical section."""
     shape = frames[0].shape[1:]
     if len(shape) == 2:
@@ -98,7 +98,7 @@ def _views(frames: Sequence[Any], voxel_aspect: float) -> Iterator[View]:
     yield overview._replace(aspect=voxel_aspect)
 
 
-def _plane_views(title: str, planes: Sequence[Any]) -> Iterator[View]:
+def _plane_views(title: str, planes: Sequence[Any]) -> Iterator[ReportView]:
     """An overview of ``(C, H, W)`` planes and, if it is binned, their middle at full resolution."""
     shape = planes[0].shape[1:]
     factor = math.ceil(max(shape) / _MAX_PICTURE_SIDE)
@@ -106,11 +106,11 @@ def _plane_views(title: str, planes: Sequence[Any]) -> Iterator[View]:
     # The mean of factor² pixels has that factor less noise, so the residual is scaled back.
     overview = before, after, residual * factor, *uncertainty
     if factor == 1:
-        yield View(title, 1, *overview)
+        yield ReportView(title, 1, *overview)
         return
-    yield View(f"{title}, binned {factor}×{factor}", 1, *overview)
+    yield ReportView(f"{title}, binned {factor}×{factor}", 1, *overview)
     middle = [slice(max(size - _PATCH_SIDE, 0) // 2, (size + _PATCH_SIDE) // 2) for size in shape]
-    yield View("Its middle at full size", 1, *(plane[:, *middle] for plane in planes))
+    yield ReportView("Its middle at full size", 1, *(plane[:, *middle] for plane in planes))
 
 
 def _binned(plane: Any, factor: int) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import pnp_sv as ps
-from pnp_sv.pipeline.batch import Batch
+from pnp_sv.pipeline.batch import ImageBatch
 from pnp_sv.pipeline.job import BlurSettings, ImageJob, OutputSettings
 from tests.helpers import blurred, gaussian, photo, star_field
 
@@ -193,7 +193,7 @@ def test_the_work_of_planning_grows_as_the_number_of_files(monkeypatch):
             file.touch()
         calls.clear()
         output = OutputSettings(path=Path("out"))
-        Batch(ImageJob(images=tuple(files), output=output, blurs=(blur,)))
+        ImageBatch(ImageJob(images=tuple(files), output=output, blurs=(blur,)))
         return len(calls)
 
     assert work(800) < 4.2 * work(200)

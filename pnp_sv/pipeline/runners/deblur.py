@@ -19,26 +19,26 @@ from pnp_sv.pipeline.blocks.executors import Workers, workers_at
 from pnp_sv.pipeline.job import DeblurJob
 from pnp_sv.pipeline.operators import OperatorSource
 from pnp_sv.pipeline.outputs import Guard, side_files
+from pnp_sv.pipeline.runners.deblurrer import Deblurrer, estimate_findings
 from pnp_sv.pipeline.runners.each_image import ImageLoop, observed_operator
 from pnp_sv.pipeline.runners.image_files import checkpoint_folder, read_input, write_result
 from pnp_sv.pipeline.runners.observer import Observer
-from pnp_sv.pipeline.runners.restorer import Restorer, estimate_findings
 
 _drawing = threading.Lock()  # Matplotlib is not safe in several threads.
 
 
 def run_deblur(job: DeblurJob, observer: Observer) -> Tally:
     """Restore each image of the job, or fuse them all, and write the results."""
-    restorer = Restorer(job)
-    sources = [restorer.operator_source(blur) for blur in job.blurs]
+    deblurrer = Deblurrer(job)
+    sources = [deblurrer.operator_source(blur) for blur in job.blurs]
     with workers_at(job.compute.scheduler) as workers:
         if job.fuse:
-            _fuse(restorer, workers, observer, sources)
+            _fuse(deblurrer, workers, observer, sources)
             return Tally(written=1)
         return ImageLoop(
             job,
             sources[0],
-            partial(_restore_and_draw, restorer, workers, observer),
+            partial(_restore_and_draw, deblurrer, workers, observer),
             observer,
             extras=partial(_extra_outputs, job),
             large=True,
@@ -47,10 +47,10 @@ def run_deblur(job: DeblurJob, observer: Observer) -> Tally:
 
 
 def _fuse(
-    restorer: Restorer, workers: Workers, observer: Observer, sources: list[OperatorSource]
+    deblurrer: Deblurrer, workers: Workers, observer: Observer, sources: list[OperatorSource]
 ) -> None:
     """Write one result for all the job's images. There is one source for each, or one for all."""
-    job = restorer.job
+    job = deblurrer.job
     paths = images_among(job.images, job.input_files)
     if len(paths) == 1:
         raise ValueError(f"--fuse needs several frames of one scene, and got only {paths[0]}")
@@ -74,7 +74,7 @@ def _fuse(
             operators.append(observed_operator(source, [image], path.name, observer))
             records.append({"image": path.name} | source.record(image))
         record = {"fused": records}
-        result = _restore_and_draw(restorer, workers, observer, files, images, operators, record)
+        result = _restore_and_draw(deblurrer, workers, observer, files, images, operators, record)
         write_result(files, result, job.dtype)
         observer.wrote(files.outputs)
 
@@ -97,7 +97,7 @@ def _extra_outputs(job: DeblurJob, target: Path) -> dict[str, Path]:
 
 
 def _restore_and_draw(
-    restorer: Restorer,
+    deblurrer: Deblurrer,
     workers: Workers,
     observer: Observer,
     files: ResultFiles,
@@ -109,7 +109,7 @@ def _restore_and_draw(
     name = files.source.name
     residuals: list[Image] = []
     with observer.progress(name) as progress, collected_notes(log=True) as notes:
-        result = restorer.deblur(
+        result = deblurrer.deblur(
             image,
             physics,
             record=record,

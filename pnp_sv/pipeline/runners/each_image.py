@@ -11,7 +11,7 @@ from pnp_sv.io import Image
 from pnp_sv.io.writing import check_writable
 from pnp_sv.physics import BlurOperator, load_physics
 from pnp_sv.physics.export import without_deepinv
-from pnp_sv.pipeline.batch import Batch, ResultFiles, Tally
+from pnp_sv.pipeline.batch import ImageBatch, ResultFiles, Tally
 from pnp_sv.pipeline.blocks.assembly import outline
 from pnp_sv.pipeline.estimation import MAX_FRAMES, estimate_summary, spread
 from pnp_sv.pipeline.job import ImageJob
@@ -47,12 +47,12 @@ class ImageLoop:
         operator_file = self.job.output.save_psf
         if operator_file:
             check_operator_name(operator_file)
-        batch = Batch(self.job, self.extras)
+        batch = ImageBatch(self.job, self.extras)
         if operator_file and batch.into_folder:
             return self._run_with_shared_operator(batch, operator_file)
         return self._run_batch(batch)
 
-    def _run_with_shared_operator(self, batch: Batch, operator_file: Path) -> Tally:
+    def _run_with_shared_operator(self, batch: ImageBatch, operator_file: Path) -> Tally:
         """Use one operator for all the images, and save it unless every image fails."""
         samples = spread([files.source for files in batch.files], MAX_FRAMES)
         identity = batch.identity_with(samples)
@@ -81,7 +81,10 @@ class ImageLoop:
         return images
 
     def _run_batch(
-        self, batch: Batch, shared: SharedOperator | None = None, depends_on: Sequence[Path] = ()
+        self,
+        batch: ImageBatch,
+        shared: SharedOperator | None = None,
+        depends_on: Sequence[Path] = (),
     ) -> Tally:
         job = self.job
         file_access = threading.Lock()  # Threads solve at once, but read and write one at a time.

@@ -18,8 +18,8 @@ from pnp_sv.physics import BlurOperator
 from pnp_sv.pipeline.job import CalibrateJob, DeblurJob
 from pnp_sv.pipeline.operator_files import save_operator
 from pnp_sv.pipeline.regions import restore_region
+from pnp_sv.pipeline.runners.deblurrer import Deblurrer, estimate_findings
 from pnp_sv.pipeline.runners.image_files import with_voxel_size
-from pnp_sv.pipeline.runners.restorer import Restorer, estimate_findings
 
 
 class CachedBlur(NamedTuple):
@@ -54,7 +54,7 @@ class InMemoryJob:
 
     Attributes:
         image: Stands for the one image that the ``job`` names.
-        blur_image: Stands for the job's PSF file or, with a ``calibration``, for that one's image.
+        blur_image: Stands for the job's PSF file, or for the picture of the ``calibration``.
         calibration: The calibration that gives the job's operator.
     """
 
@@ -77,14 +77,14 @@ class InMemoryJob:
         image = replace(self.image, axes=(reading.axes or self.image.axes).upper())
         image = with_voxel_size(image, reading.voxel_size)
         with collected_notes() as notes:
-            restorer = Restorer(self.job)
+            deblurrer = Deblurrer(self.job)
             key = self._blur_key()
             if cached and cached.data is image.data and cached.key == key:
                 blur = cached
             else:
-                blur = self._find_blur(restorer, image, key, partial(progress, "Finding the blur"))
+                blur = self._find_blur(deblurrer, image, key, partial(progress, "Finding the blur"))
             restore = partial(
-                restorer.deblur,
+                deblurrer.deblur,
                 record=blur.record,
                 name=self.job.images[0].name,
                 progress=partial(progress, "Restoring"),
@@ -113,7 +113,7 @@ class InMemoryJob:
         return digest(settings, content, calibration, job.reading, job.mask, job.solver.saturation)
 
     def _find_blur(
-        self, restorer: Restorer, image: Image, key: str, progress: Callable[[float], object]
+        self, deblurrer: Deblurrer, image: Image, key: str, progress: Callable[[float], object]
     ) -> CachedBlur:
         """Build the operator. A ``blur_image`` goes through a file, as it would in the command."""
         settings = self.job.blurs[0]
@@ -127,7 +127,7 @@ class InMemoryJob:
                 operator_file = Path(folder, "blur.safetensors")
                 table = _calibrate(self.calibration, picture, operator_file, progress)
                 settings = replace(settings, psf=operator_file)
-            source = restorer.operator_source(settings)
+            source = deblurrer.operator_source(settings)
             physics = source.operator(image, progress=progress)
             return CachedBlur(physics, source.record(image), table, image.data, key)
 

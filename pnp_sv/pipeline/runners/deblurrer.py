@@ -18,7 +18,7 @@ from pnp_sv.registry import SOLVERS, make_solver, solver_class
 from pnp_sv.solvers import Solver
 
 
-class Restorer:
+class Deblurrer:
     """Restores a job's images with one solver, so that its denoiser is loaded only once."""
 
     def __init__(self, job: DeblurJob) -> None:
