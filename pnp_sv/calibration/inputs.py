@@ -1,4 +1,4 @@
-"""What a user gives a calibration, checked and in one layout."""
+"""Check the arguments of a calibration, and bring them into one layout."""
 
 from typing import Any
 
@@ -12,37 +12,44 @@ from pnp_sv.physics.checks import format_shape, real_tensor
 MAX_PSF_SIZE = 129
 
 
-def check_side(name: str, size: int | None) -> None:
+def check_box_side(name: str, size: int | None) -> None:
     if size is not None and not (3 <= size <= MAX_PSF_SIZE and size % 2 == 1):
         raise ValueError(f"got {name}={size}; give an odd size from 3 to {MAX_PSF_SIZE}")
 
 
-def as_pictures(beads: Any, volume: bool) -> np.ndarray:
-    """As ``(N, C, *space)``."""
+def check_raw_frames(images: np.ndarray, mosaic: str | None) -> None:
+    if mosaic is not None and images.shape[1] > 1:
+        raise ValueError(f"got {images.shape[1]} channels; give mosaics as (H, W) or (N, 1, H, W)")
+
+
+def as_images(given: Any, volume: bool) -> np.ndarray:
+    """Convert one picture or several to an ``(N, C, *space)`` array of floats.
+
+    Volumes are in single precision, to save memory.
+    """
     axes, names = (3, "D, H, W") if volume else (2, "H, W")
-    several = isinstance(beads, list | tuple) and len(beads) and np.ndim(beads[0]) >= axes
-    ragged = isinstance(beads, list | tuple) and len({np.shape(part) for part in beads}) > 1
-    given = beads if several or ragged or np.ndim(beads) == axes + 2 else [beads]
-    arrays = [_array(a) for a in given]
-    shapes = sorted({a.shape for a in arrays})
+    arrays = [_array(image) for image in (given if _is_several(given, axes) else [given])]
+    shapes = sorted({array.shape for array in arrays})
     if len(shapes) != 1 or len(shapes[0]) - axes not in (0, 1) or arrays[0].dtype.kind not in "iuf":
         raise ValueError(
             f"got images of shapes {shapes}; give real ({names}) or (C, {names}) images of one size"
         )
-    stack = np.array(arrays, np.float32 if volume else float)
-    stack = np.moveaxis(stack, 3, 1) if not volume and channels_last(shapes[0]) else stack
-    if min(stack.shape[-2:]) < 16 or (volume and stack.shape[-3] < 5):
-        least = "a stack needs 5 planes, and " * volume
+    images = np.array(arrays, np.float32 if volume else float)
+    if not volume and channels_last(shapes[0]):
+        images = np.moveaxis(images, 3, 1)
+    if min(images.shape[-2:]) < 16 or (volume and images.shape[-3] < 5):
+        planes = "a stack needs 5 planes, and " if volume else ""
         raise ValueError(
-            f"got images of shape {shapes[0]}; {least}each side must be at least 16 pixels"
+            f"got images of shape {shapes[0]}; {planes}each side must be at least 16 pixels"
         )
-    return stack.reshape(len(stack), -1, *stack.shape[-axes:])
+    return images.reshape(len(images), -1, *images.shape[-axes:])
 
 
 def as_masks(exclude: Any, count: int, shape: Shape) -> list[np.ndarray]:
-    """For each of ``count`` pictures of ``shape``, the pixels to leave out."""
-    exclude = np.zeros(shape[-2:], bool) if exclude is None else exclude
-    masks = _for_each(exclude, "masks to exclude", count)
+    """For each of ``count`` pictures, a mask of ``shape`` that is True at pixels to leave out."""
+    if exclude is None:
+        exclude = np.zeros(shape[-2:], bool)
+    masks = _one_per_picture(exclude, "masks to exclude", count)
     for mask in masks:
         if mask.dtype != bool or mask.shape not in (shape, shape[-2:]):
             raise ValueError(
@@ -56,8 +63,9 @@ def as_masks(exclude: Any, count: int, shape: Shape) -> list[np.ndarray]:
 
 def as_places(sources: Any, count: int, shape: Shape) -> list[np.ndarray]:
     """For each of ``count`` pictures of ``shape``, the ``(n, axes)`` places of its sources."""
-    order, lists = ", ".join(("plane", "row", "col")[-len(shape) :]), []
-    for given in _for_each(sources, "arrays of sources", count):
+    order = ", ".join(("plane", "row", "col")[-len(shape) :])
+    checked = []
+    for given in _one_per_picture(sources, "arrays of sources", count):
         places = real_tensor(given, "sources").numpy() if given.size else np.empty((0, len(shape)))
         if places.shape[1:] != (len(shape),):
             raise ValueError(
@@ -70,13 +78,23 @@ def as_places(sources: Any, count: int, shape: Shape) -> list[np.ndarray]:
                 f"got a source at {tuple(places[outside][0].tolist())}, outside the picture of "
                 f"{format_shape(shape)}; give ({order}) in pixels"
             )
-        lists.append(np.unique(places, axis=0))
-    return lists
+        checked.append(np.unique(places, axis=0))
+    return checked
 
 
-def _for_each(given: Any, name: str, count: int) -> list[np.ndarray]:
+def _is_several(given: Any, axes: int) -> bool:
+    """Whether the first axis of ``given`` counts pictures that have so many spatial axes."""
+    if isinstance(given, list | tuple) and given:
+        ragged = len({np.shape(part) for part in given}) > 1
+        if ragged or np.ndim(given[0]) >= axes:
+            return True
+    return np.ndim(given) == axes + 2
+
+
+def _one_per_picture(given: Any, name: str, count: int) -> list[np.ndarray]:
     """One array for each picture, from a list of them or from one that serves all."""
-    if not (isinstance(given, list | tuple) and any(np.ndim(part) > 1 for part in given)):
+    is_list = isinstance(given, list | tuple) and any(np.ndim(part) > 1 for part in given)
+    if not is_list:
         return [_array(given)] * count
     if len(given) != count:
         raise ValueError(f"got {len(given)} {name} for {count} pictures; give one, or one for each")

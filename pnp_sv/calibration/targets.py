@@ -1,4 +1,4 @@
-"""One way in for every kind of calibration target."""
+"""`calibrate`: one entry point for every kind of calibration target."""
 
 from collections.abc import Callable
 from inspect import signature
@@ -6,9 +6,10 @@ from typing import Any
 
 from pnp_sv.calibration.chart.fit import fit_chart
 from pnp_sv.calibration.points.fit import fit_beads
+from pnp_sv.calibration.result import Calibration
 from pnp_sv.physics import ShiftVaryingBlur
 
-_FITS: dict[str, Callable[..., Any]] = {"points": fit_beads, "edges": fit_chart}
+_FITS: dict[str, Callable[..., Calibration]] = {"points": fit_beads, "edges": fit_chart}
 
 
 def calibrate(image: Any, *, target: str = "points", **settings: Any) -> ShiftVaryingBlur:
@@ -20,15 +21,16 @@ def calibrate(image: Any, *, target: str = "points", **settings: Any) -> ShiftVa
 
     Args:
         target: "points" for beads, pinholes or stars; "edges" for slanted edges or a chequerboard.
-        settings: Those of `fit_beads` or of `fit_chart`, which also return what was measured.
+        settings: The arguments of `fit_beads` or `fit_chart`. Those two also return the evidence.
     """
     if not isinstance(target, str) or target not in _FITS:
         raise ValueError(f"got target={target!r}; give {' or '.join(map(repr, _FITS))}")
-    known = {name: list(signature(fit).parameters)[1:] for name, fit in _FITS.items()}
+    accepted = {kind: list(signature(fit).parameters)[1:] for kind, fit in _FITS.items()}
     for name in settings:
-        if name not in known[target] and any(name in own for own in known.values()):
+        # A name that no target takes is left to raise Python's own TypeError.
+        if name not in accepted[target] and any(name in names for names in accepted.values()):
             raise ValueError(
                 f"got {name}, which does not apply to target={target!r}; "
-                f"that takes {', '.join(known[target])}"
+                f"that takes {', '.join(accepted[target])}"
             )
     return _FITS[target](image, **settings).physics

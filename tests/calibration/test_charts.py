@@ -5,7 +5,7 @@ from scipy import ndimage
 import pnp_sv as ps
 from pnp_sv.calibration import CoverageWarning, fit_chart, simulate_chart
 from pnp_sv.calibration.chart.edges import find_edges
-from pnp_sv.calibration.chart.outline import STEPS, Outline
+from pnp_sv.calibration.chart.outline import SIDE_COORDINATES, Outline
 from pnp_sv.reports import chart as report
 from tests.calibration.charts import (
     binned,
@@ -34,7 +34,7 @@ def centroids(psfs):
 def test_an_outline_covers_each_pixel_by_its_area():
     corners = np.array([[2.3, 3.1], [11.6, 4.9], [9.2, 12.7], [1.4, 9.0]])
     ends = np.roll(corners, -1, 0)
-    points = corners[:, None] + (ends - corners)[:, None] * (STEPS[:, None] + 1) / 2
+    points = corners[:, None] + (ends - corners)[:, None] * (SIDE_COORDINATES[:, None] + 1) / 2
     outline = Outline(points, np.array([1, 2, 3, 0]), np.ones(4, bool))
     rows, cols = (np.indices((14 * 64, 11 * 64)) + 0.5) / 64 - 0.5  # The frame cuts one corner.
     inside = np.all(

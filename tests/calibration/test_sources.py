@@ -64,7 +64,7 @@ def test_channels_keep_their_shifts_unless_they_show_other_beads():
     for place in [(15, 80), (85, 30)]:
         wanted = np.outer([1, 0, -1], red(place))
         np.testing.assert_allclose(centres(physics, place), wanted, atol=0.05)
-    assert [own["shift"] is None for own in physics.report["channels"]] == [False, True, False]
+    assert [entry["shift"] is None for entry in physics.report["channels"]] == [False, True, False]
 
 
 def test_a_stack_keeps_its_shift_along_z():

@@ -116,8 +116,8 @@ def test_two_stacks_of_two_channels():
     ]
     physics = ps.calibrate(stacks, volume=True, psf_size=17)
     assert physics.report["channels"][1]["sources"] == {"used": 9}
-    for psf, own in zip(physics.psf_at(9, 48, 48).numpy(), widths, strict=True):
-        assert distance(psf, centred(blob, psf.shape, widths=own)) < 0.05
+    for psf, true_widths in zip(physics.psf_at(9, 48, 48).numpy(), widths, strict=True):
+        assert distance(psf, centred(blob, psf.shape, widths=true_widths)) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -150,8 +150,8 @@ def write(name, stack, step=0.3):
 
 def test_the_command_calibrates_a_z_stack_for_samples_of_another_depth(run):
     write("beads.tif", BEADS)
-    said = run("calibrate", "beads.tif", "-o", "scope.safetensors").output
-    axial = float(said.split(" along Z, in µm")[0].split()[-1])
+    output = run("calibrate", "beads.tif", "-o", "scope.safetensors").output
+    axial = float(output.split(" along Z, in µm")[0].split()[-1])
     assert axial == pytest.approx(2.355 * 1.6 * 0.3, rel=0.05)
     assert Path("scope.report.png").exists()
     assert ps.load_physics("scope.safetensors").voxel_size == pytest.approx(VOXEL)

@@ -1,4 +1,4 @@
-"""The outline of a chart's dark parts, and the sharp picture that it stands for."""
+"""The outline of a chart's dark parts, and the sharp picture that it describes."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -7,17 +7,18 @@ import numpy as np
 
 from pnp_sv.physics.boundary import Shape
 
-#: Where a side has its points, from -1 at its start to 1 at its end.
-STEPS = np.linspace(-1, 1, 17)
+#: The positions of a side's points along it, from -1 at its start to 1 at its end.
+SIDE_COORDINATES = np.linspace(-1, 1, 17)
+POINTS_PER_SIDE = len(SIDE_COORDINATES)
 
 
 @dataclass(frozen=True)
 class Outline:
-    """Closed loops of sides. With rows running down, the dark is on the left of each.
+    """Closed loops of sides. With rows running down, the dark is on the left of each side.
 
     Attributes:
-        points: The ``(n, len(STEPS), 2)`` rows and columns along each side.
-        following: The index of the next side of each side's loop.
+        points: The ``(n, POINTS_PER_SIDE, 2)`` rows and columns along each side.
+        following: For each side, the index of the next one in its loop.
         cornered: Whether a side and the next meet in a sharp corner.
     """
 
@@ -26,11 +27,12 @@ class Outline:
     cornered: np.ndarray
 
     @property
-    def middles(self) -> np.ndarray:
-        return self.points[:, len(STEPS) // 2]
+    def midpoints(self) -> np.ndarray:
+        return self.points[:, POINTS_PER_SIDE // 2]
 
     @property
     def chords(self) -> np.ndarray:
+        """The vector from the start of each side to its end."""
         return self.points[:, -1] - self.points[:, 0]
 
     @property
@@ -43,50 +45,68 @@ class Outline:
         return self.chords[:, ::-1] * (1, -1) / self.lengths[:, None]
 
     def moved(self, offsets: np.ndarray) -> Self:
-        """With each point moved towards the light, and the corners where the sides then cross."""
+        """Move each point towards the light by its offset, and each corner to where sides cross."""
         points = self.points + offsets[..., None] * self.normals[:, None]
         before, after = np.flatnonzero(self.cornered), self.following[self.cornered]
         end, start = points[before, -1], points[after, 0]
-        leaving = points[before, -2] - points[before, -4]
-        entering = points[after, 3] - points[after, 1]
-        reach = _cross(start - end, entering) / (_cross(leaving, entering) + 1e-12)
-        reach = reach.clip(-4, 8)  # From half of the side's length less, to as much again.
-        points[before, -1] = points[after, 0] = end + reach[:, None] * leaving
+        # The directions are taken an eighth of a side long, just short of the corner.
+        incoming = points[before, -2] - points[before, -4]
+        outgoing = points[after, 3] - points[after, 1]
+        extension = _cross(start - end, outgoing) / (_cross(incoming, outgoing) + 1e-12)
+        # A side may lose half of its length, or double it.
+        extension = extension.clip(-4, 8)
+        points[before, -1] = points[after, 0] = end + extension[:, None] * incoming
         return replace(self, points=points)
 
-    def darkness(self, shape: Shape, shift: tuple[float, float] = (0, 0)) -> np.ndarray:
-        """The share of each pixel that is dark, for pixels whose centres are moved by ``shift``.
+    def sample(self, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Places about two pixels apart on the sides that ``which`` marks, and their sides."""
+        counts = np.where(which, self.lengths // 2 + 1, 0).astype(int)
+        sides = np.repeat(np.arange(len(counts)), counts)
+        position = (_ranks(counts) + 0.5) / counts[sides] * (POINTS_PER_SIDE - 1)
+        index, fraction = np.divmod(position, 1)
+        before = self.points[sides, index.astype(int)]
+        after = self.points[sides, index.astype(int) + 1]
+        return before + fraction[:, None] * (after - before), sides
 
-        By Green's theorem, each piece of the outline adds its height to all that is right of it.
+    def darkness(self, shape: Shape, shift: tuple[float, float] = (0, 0)) -> np.ndarray:
+        """The fraction of each pixel that is dark, for pixels whose centres are moved by ``shift``.
+
+        By Green's theorem, each piece of the outline adds its signed height to all that lies to
+        its right.
         """
-        joined = np.concatenate([self.points, self.points[self.following, :1]], 1) + 0.5 - shift
-        starts, steps = _within_pixels(joined[:, :-1].reshape(-1, 2), np.diff(joined, axis=1))
-        middles = starts + steps / 2
-        rows = np.floor(middles[:, 0]).astype(int).clip(-1, shape[0]) + 1
-        cols, beyond = np.divmod(middles[:, 1].clip(0, shape[1]), 1)
+        # In these coordinates, the borders of the pixels are at whole numbers.
+        paths = np.concatenate([self.points, self.points[self.following, :1]], 1) + 0.5 - shift
+        starts, steps = _split_at_pixel_borders(
+            paths[:, :-1].reshape(-1, 2), np.diff(paths, axis=1).reshape(-1, 2)
+        )
+        midpoints, heights = starts + steps / 2, steps[:, 0]
+        rows = np.floor(midpoints[:, 0]).astype(int).clip(-1, shape[0]) + 1
+        cols, fraction = np.divmod(midpoints[:, 1].clip(0, shape[1]), 1)
+        # The extra rows and columns receive the pieces that lie outside the frame.
         changes = np.zeros((shape[0] + 2, shape[1] + 2), np.float32)
-        for step, share in enumerate((1 - beyond, beyond)):
-            np.add.at(changes, (rows, cols.astype(int) + step), np.float32(steps[:, 0] * share))
+        np.add.at(changes, (rows, cols.astype(int)), np.float32(heights * (1 - fraction)))
+        np.add.at(changes, (rows, cols.astype(int) + 1), np.float32(heights * fraction))
         return changes.cumsum(1, out=changes)[1:-1, :-2]
 
 
-def _cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return a[:, 0] * b[:, 1] - a[:, 1] * b[:, 0]
+def _cross(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return first[:, 0] * second[:, 1] - first[:, 1] * second[:, 0]
 
 
-def _within_pixels(starts: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The same line segments, cut wherever a coordinate is a whole number."""
-    steps = steps.reshape(-1, 2)
+def _ranks(counts: np.ndarray) -> np.ndarray:
+    """The ranges from 0 to each of the ``counts``, joined: (2, 3) gives (0, 1, 0, 1, 2)."""
+    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+
+
+def _split_at_pixel_borders(starts: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Cut line segments wherever a coordinate is whole. Each has an ``(n, 2)`` start and step."""
     counts = np.ceil(abs(steps).max(1)).astype(int)
-    ranks = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
     steps = np.repeat(steps / counts.clip(1)[:, None], counts, 0)
-    starts = np.repeat(starts, counts, 0) + ranks[:, None] * steps
-    # A step of at most one pixel crosses at most one line of each axis.
-    lines = np.floor(np.maximum(starts, starts + steps))
-    cuts = np.sort(((lines - starts) / np.where(steps, steps, np.inf)).clip(0, 1))
-    shares = np.column_stack([np.zeros(len(cuts)), cuts, np.ones(len(cuts))])[..., None]
-    pieces = (
-        starts[:, None] + shares[:, :-1] * steps[:, None],
-        np.diff(shares, axis=1) * steps[:, None],
-    )
-    return pieces[0].reshape(-1, 2), pieces[1].reshape(-1, 2)
+    starts = np.repeat(starts, counts, 0) + _ranks(counts)[:, None] * steps
+    # Each step is at most one pixel long here, so it crosses at most one border of each axis.
+    borders = np.floor(np.maximum(starts, starts + steps))
+    crossings = np.sort(((borders - starts) / np.where(steps, steps, np.inf)).clip(0, 1))
+    fractions = np.column_stack([np.zeros(len(steps)), crossings, np.ones(len(steps))])[..., None]
+    piece_starts = starts[:, None] + fractions[:, :-1] * steps[:, None]
+    piece_steps = np.diff(fractions, axis=1) * steps[:, None]
+    return piece_starts.reshape(-1, 2), piece_steps.reshape(-1, 2)

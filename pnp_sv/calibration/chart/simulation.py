@@ -9,7 +9,10 @@ from pnp_sv.optics import Lens
 from pnp_sv.physics import ShiftVaryingBlur
 from pnp_sv.sensor import PoissonGaussian
 
-_SAMPLES, _INK = 4, 0.06  # Samples along a pixel, and the share of the light that ink reflects.
+# The chart is drawn with this many samples along each side of a pixel.
+_SAMPLES = 4
+# The ink reflects this fraction of what the paper does.
+_INK_REFLECTANCE = 0.06
 
 
 def simulate_chart(
@@ -34,25 +37,32 @@ def simulate_chart(
         raise ValueError(f"got pattern={pattern!r}; give 'chequerboard' or 'squares'")
     if not square >= 1:
         raise ValueError(f"got square={square}; give its side in pixels")
-    rng, sensor = np.random.default_rng(seed), sensor or PoissonGaussian(1, 2, 100)
+    rng = np.random.default_rng(seed)
+    sensor = sensor or PoissonGaussian(gain=1, read_noise=2, offset=100)
     physics = ShiftVaryingBlur.from_lens(lens, shape, psf_size=psf_size, centred=True)
-    rows, cols = (
-        np.arange(n + k - 1) - (n + k - 2) / 2
-        for n, k in zip(shape, physics.psf_shape, strict=True)
-    )
-    reach, start = np.hypot(*shape) / 2, rng.uniform(0, 2, 2) @ (1, 1j)
-    field, scene = (rows[:, None] + 1j * cols) / reach, np.zeros((len(rows), len(cols)))
+
+    # Points are complex numbers, row + i · col, in half diagonals from the centre of the frame.
+    # They cover the scene, which is larger than the frame by the PSFs' margin.
+    half_diagonal = np.hypot(*shape) / 2
+    scene_shape = np.add(shape, physics.psf_shape) - 1
+    rows, cols = (np.arange(size) - (size - 1) / 2 for size in scene_shape)
+    points = (rows[:, None] + 1j * cols) / half_diagonal
+    origin = rng.uniform(0, 2, 2) @ (1, 1j)
+
+    def stripes(coordinate: np.ndarray) -> np.ndarray:
+        """Stripes that darken every second square, with a ramp that is one sample wide."""
+        return (0.5 + (0.5 - abs(coordinate % 2 - 1)) * square * _SAMPLES).clip(0, 1)
+
+    scene = np.zeros(points.shape)
     for sample in np.ndindex(_SAMPLES, _SAMPLES):
-        seen = field + ((np.array(sample) + 0.5) / _SAMPLES - 0.5) @ (1, 1j) / reach
+        seen = points + ((np.array(sample) + 0.5) / _SAMPLES - 0.5) @ (1, 1j) / half_diagonal
+        # The numerator is the barrel distortion, and the denominator the perspective.
         seen *= (1 + 0.03 * abs(seen) ** 2) / (1 + 0.05 * seen.real)
-        on_chart = start + seen * np.exp(1j * np.radians(slant)) * reach / square
-        # Stripes of one square in every two, with a ramp that is one sample wide.
-        down, across = (
-            (0.5 + (0.5 - abs(part % 2 - 1)) * square * _SAMPLES).clip(0, 1)
-            for part in (on_chart.real, on_chart.imag)
-        )
+        on_chart = origin + seen * np.exp(1j * np.radians(slant)) * half_diagonal / square
+        down, across = stripes(on_chart.real), stripes(on_chart.imag)
         dark = down * across if pattern == "squares" else down + across - 2 * down * across
-        scene += (1 - (1 - _INK) * dark) / _SAMPLES**2
-    scene *= photons * sensor.gain * np.exp(-0.3 * abs(field - 0.2j) ** 2)
+        scene += (1 - (1 - _INK_REFLECTANCE) * dark) / _SAMPLES**2
+    illumination = np.exp(-0.3 * abs(points - 0.2j) ** 2)
+    scene *= photons * sensor.gain * illumination
     light = physics.observe(torch.from_numpy(scene)[None, None])[0, 0].numpy()
     return sensor.sample(light, rng).round().clip(0, 65535).astype(np.uint16)

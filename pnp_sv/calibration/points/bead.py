@@ -1,40 +1,46 @@
-"""A bead is not a point. Its own shape is in every image of it."""
+"""The shape of a bead, a uniformly glowing ball, which is convolved into every image of it."""
 
 import numpy as np
 from scipy import fft
 
 from pnp_sv.base.filters import spatial_axes
+from pnp_sv.calibration.stamps import frequency_norms
 from pnp_sv.physics.boundary import Shape
 
+# The regularisation of the Wiener filter that removes the bead (heuristic).
+_REGULARISATION = 0.002
 
-def sphere(diameter: float) -> np.ndarray:
-    """The unit-sum image of a glowing ball of ``diameter`` pixels, as a band-limited kernel."""
+
+def bead_kernel(diameter: float) -> np.ndarray:
+    """The 2-D image of a bead that is ``diameter`` pixels wide, band-limited and of unit sum."""
     size = 2 * int(np.ceil(diameter)) + 1
-    return fft.fftshift(fft.ifft2(_transfer(diameter, (size, size))).real)
+    return fft.fftshift(fft.ifft2(_transfer_function(diameter, (size, size))).real)
 
 
-def without_bead(psfs: np.ndarray, diameter: float | np.ndarray, rounds: int = 0) -> np.ndarray:
-    """Divide the bead out of ``(n, *box)`` images, as far as it left anything to divide.
+def deconvolve_bead(
+    images: np.ndarray, diameter: float | np.ndarray, iterations: int = 0
+) -> np.ndarray:
+    """Recover PSFs from ``(n, *box)`` images of a bead, by a Wiener filter.
 
-    Where voxels are not cubes, ``diameter`` has the ball's extent along each axis. Each of
-    the ``rounds`` takes the frequencies that the ball erased from the result's positive part.
+    Args:
+        diameter: In pixels, or one for each axis if the voxels are not cubes.
+        iterations: Each of these refills the frequencies that the bead erased, from the positive
+            part of the last result.
     """
-    transfer, axes = _transfer(diameter, psfs.shape[1:]), spatial_axes(psfs)
-    divided = fft.fftn(psfs, axes=axes) * transfer * 1.002 / (transfer**2 + 0.002)
-    erased = 0.002 * (1 - transfer**2) / (transfer**2 + 0.002)
-    psfs = fft.ifftn(divided, axes=axes).real
-    for _ in range(rounds if erased.max() > 0.1 else 0):
-        psfs = fft.ifftn(divided + erased * fft.fftn(psfs.clip(0), axes=axes), axes=axes).real
+    axes = spatial_axes(images)
+    transfer = _transfer_function(diameter, images.shape[1:])
+    denominator = transfer**2 + _REGULARISATION
+    # The filter's gain is 1 at zero frequency, so the light is conserved.
+    spectrum = fft.fftn(images, axes=axes) * transfer * (1 + _REGULARISATION) / denominator
+    psfs = fft.ifftn(spectrum, axes=axes).real
+    erased = _REGULARISATION * (1 - transfer**2) / denominator
+    if erased.max() > 0.1:
+        for _ in range(iterations):
+            psfs = fft.ifftn(spectrum + erased * fft.fftn(psfs.clip(0), axes=axes), axes=axes).real
     return psfs
 
 
-def frequencies(box: Shape, scales: float | np.ndarray = 1.0) -> np.ndarray:
-    """The length of each frequency in an FFT of ``box``, with each axis multiplied by its scale."""
-    sides = zip(box, np.broadcast_to(scales, len(box)), strict=True)
-    return np.sqrt(sum(np.ix_(*((scale * fft.fftfreq(n)) ** 2 for n, scale in sides))))
-
-
-def _transfer(diameter: float | np.ndarray, box: Shape) -> np.ndarray:
-    """A ball's Fourier transform. That of its projection is a slice of the same function."""
-    u = np.maximum(np.pi * frequencies(box, diameter), 1e-3)
+def _transfer_function(diameter: float | np.ndarray, box: Shape) -> np.ndarray:
+    """The Fourier transform of a ball. A 2-D slice of it is the transform of its projection."""
+    u = np.maximum(np.pi * frequency_norms(box, diameter), 1e-3)
     return 3 * (np.sin(u) - u * np.cos(u)) / u**3

@@ -1,25 +1,25 @@
-"""The PSF field of one channel, and how well it fits."""
+"""The final field of PSFs of one channel, and how well it fits the sources."""
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from scipy import fft
+from torch import Tensor
 
 from pnp_sv.base.filters import spatial_axes
-from pnp_sv.calibration.coverage import uncovered
-from pnp_sv.calibration.lens_fit import FITTED
-from pnp_sv.calibration.points.bead import frequencies, without_bead
-from pnp_sv.calibration.points.measurements import Stamps
-from pnp_sv.calibration.points.photometry import measure
+from pnp_sv.calibration.coverage import uncovered_map
+from pnp_sv.calibration.lens_fit import FITTED_COEFFICIENTS
+from pnp_sv.calibration.model_error import MAX_MODEL_ERROR, natural_variance
+from pnp_sv.calibration.points.bead import deconvolve_bead
+from pnp_sv.calibration.points.measurements import SourceStamps
+from pnp_sv.calibration.points.photometry import PlanePhotometry, StackPhotometry
 from pnp_sv.calibration.points.seidel import fit_seidel
 from pnp_sv.calibration.points.selection import Selection
 from pnp_sv.calibration.points.sources import Source
-from pnp_sv.calibration.points.volume_field import VolumeField
+from pnp_sv.calibration.result import ChannelReport
 from pnp_sv.calibration.stamps import (
     centroids,
     energy,
@@ -30,124 +30,192 @@ from pnp_sv.calibration.stamps import (
 )
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics.boundary import Shape
-from pnp_sv.physics.product_convolution import natural_gram
 
-MOST_NODES = 17
+#: A 2-D operator has at most this many nodes along each axis, which bounds its cost.
+MAX_NODES = 17
 
 
 @dataclass(frozen=True)
 class ChannelFit:
-    """What was found in one channel. ``modelled`` is the model's version of each stamp.
+    """What the pictures showed in one channel.
 
-    The stamps of a volume are the beads' cores. ``nodes`` is how many its field needs on each axis.
+    Attributes:
+        picture: The maximum over the pictures of their light above the background.
+        sources: Every source that was found or given.
+        stamps: The sources that were used. In a volume, their images are cut to the cores.
+        centres: Where the centre of each used source's PSF lies in its picture.
+        modelled: The model of each stamp. A free-form model is fitted without that stamp.
+        psfs_at: From ``(n, axes)`` places to their centred, unit-sum PSFs.
+        nodes: How many nodes the field needs along each axis.
+        uncovered: A coarse mask of where the field is far from any used source.
+        error: The rms error that the model's misfit would cause in an image between 0 and 1.
+        summary: The channel's entry in the operator's report.
     """
 
     picture: np.ndarray
     sources: list[Source]
-    stamps: Stamps
-    #: Where the centre of each stamp's PSF lies in its picture.
+    stamps: SourceStamps
     centres: np.ndarray
     modelled: np.ndarray
-    field: Callable[[np.ndarray], np.ndarray]
+    psfs_at: Callable[[np.ndarray], np.ndarray]
+    nodes: Shape
     uncovered: np.ndarray
     error: float
-    summary: dict[str, Any]
-    nodes: Shape
+    summary: ChannelReport
 
     @property
     def residuals(self) -> np.ndarray:
-        """The model's error as a share of each stamp, noise included."""
-        return np.sqrt(energy(self.stamps.images - self.modelled) / energy(self.stamps.images))
+        """The norm of the model's error over that of each stamp, noise included."""
+        return _relative_residuals(self.stamps, self.modelled)
 
 
-def fit_channel(
-    selection: Selection,
-    box: Shape | None,
-    lens: SeidelLens | None,
-    diameter: float,
-    steps: np.ndarray,
+@dataclass(frozen=True)
+class _FieldModel:
+    """The parts of a `ChannelFit` that depend on the kind of model.
+
+    Attributes:
+        description: The model's own entries in the report.
+        stamp_flux: The sum of a whole stamp. The stamps of a stack have a peak of about 1 instead.
+    """
+
+    psfs_at: Callable[[np.ndarray], np.ndarray]
+    centres: np.ndarray
+    modelled: np.ndarray
+    nodes: Shape
+    description: ChannelReport
+    stamp_flux: float = 1.0
+
+
+def fit_plane_channel(
+    selections: list[Selection], box: Shape | None, lens: SeidelLens | None, bead_diameter: float
 ) -> ChannelFit:
-    planes, sources, aside = selection
-    shape = planes[0].pixels.shape
-    smooth, stamps, sources = measure(planes, sources, box)
-    sources = sources + aside
-    verdicts = dict(Counter(str(source.verdict) for source in sources))
-    summary: dict[str, Any] = {"sources": verdicts}
-    modelled, flux = smooth.held_out, 1.0
+    """Fit a free-form field to one channel of 2-D pictures, or a Seidel field given a ``lens``."""
+    field, stamps, sources = PlanePhotometry(selections, box).measure()
+    support = stamps.support()
 
-    def free_form(places: np.ndarray) -> np.ndarray:
-        psfs = without_bead(smooth(places), diameter)
-        return _positive(fourier_shift(psfs, -centroids(_positive(psfs * support))) * support)
+    def free_form_psfs(places: np.ndarray) -> np.ndarray:
+        psfs = deconvolve_bead(field(places), bead_diameter)
+        centred = fourier_shift(psfs, -centroids(_clean(psfs * support)))
+        return _clean(centred * support)
 
-    centres = stamps.places
-    if len(shape) == 2:
-        support = stamps.support()
-        centres = centres + centroids(_positive(smooth(centres) * support))
+    # A field of low rank is simple, and needs fewer nodes. The formula is a heuristic.
+    nodes = min(int(1 + np.sqrt(6 * (field.rank - 1))), MAX_NODES)
+    model = _FieldModel(
+        psfs_at=free_form_psfs,
+        centres=stamps.places + centroids(_clean(field(stamps.places) * support)),
+        modelled=field.held_out,
+        nodes=(nodes, nodes),
+        description={"model": "free-form", "rank": field.rank, "symmetric": field.symmetric},
+    )
+    if lens is not None:
+        shape = selections[0].image.pixels.shape
+        seidel, modelled = fit_seidel(stamps, lens, shape, bead_diameter)
+        description: Any = {"model": "seidel", "centre": seidel.centre.tolist()}
+        description |= {name: getattr(seidel.lens, name) for name in FITTED_COEFFICIENTS}
+        model = replace(
+            model,
+            psfs_at=seidel,
+            modelled=modelled,
+            nodes=(MAX_NODES, MAX_NODES),
+            description=description,
+        )
+    return _assess(model, selections, stamps, sources, np.ones(2))
 
-    field: Callable[[np.ndarray], np.ndarray] = free_form
-    if isinstance(smooth, VolumeField):
-        field, nodes = partial(smooth.psfs, diameter=diameter * steps), smooth.counts()
-        flux = float(smooth.mean.sum())
-        for source in aside:  # Theirs is still in units of a peak.
-            source.flux *= flux
-        varies = {"depth": 0 in smooth.axes, "field": 1 in smooth.axes}
-        summary |= {"model": "free-form", "rank": smooth.rank}
-        summary["varies"] = [name for name, found in varies.items() if found]
-    elif lens is None:
-        # A field of low rank is simple, and needs fewer nodes.
-        nodes = (min(int(1 + np.sqrt(6 * (smooth.rank - 1))), MOST_NODES),) * 2
-        summary |= {"model": "free-form", "rank": smooth.rank, "symmetric": smooth.symmetric}
-    else:
-        (field, modelled), nodes = fit_seidel(stamps, lens, shape, diameter), (MOST_NODES,) * 2
-        summary |= {"model": "seidel", "centre": field.centre.tolist()}
-        summary |= {name: getattr(field.lens, name) for name in FITTED}
 
-    left = stamps.images - modelled
-    far = uncovered(stamps.places[:, -2:], shape[-2:])
-    summary["residual"] = float(np.median(np.sqrt(energy(left) / energy(stamps.images))))
-    excess = energy(left) - stamps.variance * left[0].size
-    summary["misfit"] = float(max(np.median(excess / energy(modelled)), 0) ** 0.5)
-    summary["uncovered"] = 0.0 if lens else float(far.mean())
-    picture = np.max([plane.light for plane in planes], 0)
-    error = min(_error(left, stamps, steps) / flux, 0.5)
+def fit_stack_channel(
+    selections: list[Selection], box: Shape, bead_diameter: float, pixel_steps: np.ndarray
+) -> ChannelFit:
+    """Fit a field to one channel of Z stacks.
+
+    ``pixel_steps`` is the length of a pixel along a row, measured in steps along each axis.
+    """
+    field, stamps, sources = StackPhotometry(selections, box).measure()
+    stamp_flux = float(field.mean.sum())
+    # The sources that were not modelled still have their peak in place of their flux.
+    for selection in selections:
+        for source in selection.unmodelled:
+            source.flux *= stamp_flux
+    varies = [name for axis, name in enumerate(("depth", "field")) if axis in field.axes]
+    model = _FieldModel(
+        psfs_at=partial(field.psfs, bead_diameter=bead_diameter * pixel_steps),
+        centres=stamps.places,
+        modelled=field.held_out,
+        nodes=field.node_counts(),
+        description={"model": "free-form", "rank": field.rank, "varies": varies},
+        stamp_flux=stamp_flux,
+    )
+    return _assess(model, selections, stamps, sources, pixel_steps)
+
+
+def _assess(
+    model: _FieldModel,
+    selections: list[Selection],
+    stamps: SourceStamps,
+    modelled_sources: list[Source],
+    pixel_steps: np.ndarray,
+) -> ChannelFit:
+    """Measure a model's errors and its coverage of the field, and write the channel's report."""
+    sources = modelled_sources + [source for part in selections for source in part.unmodelled]
+    picture = np.max([selection.image.light for selection in selections], 0)
+    uncovered = uncovered_map(stamps.places[:, -2:], picture.shape[-2:])
+    errors = stamps.images - model.modelled
+    above_noise = energy(errors) - stamps.noise_variance * errors[0].size
+    summary: ChannelReport = {
+        "sources": dict(Counter(str(source.verdict) for source in sources)),
+        **model.description,
+        "residual": float(np.median(_relative_residuals(stamps, model.modelled))),
+        "misfit": float(max(np.median(above_noise / energy(model.modelled)), 0) ** 0.5),
+        # A lens predicts its PSFs everywhere, however few the sources are.
+        "uncovered": 0.0 if model.description["model"] == "seidel" else float(uncovered.mean()),
+    }
+    error = _image_error(errors, stamps.noise_variance, pixel_steps) / model.stamp_flux
     return ChannelFit(
-        picture, sources, stamps, centres, modelled, field, far, error, summary, nodes
+        picture=picture,
+        sources=sources,
+        stamps=stamps,
+        centres=model.centres,
+        modelled=model.modelled,
+        psfs_at=model.psfs_at,
+        nodes=model.nodes,
+        uncovered=uncovered,
+        error=min(error, MAX_MODEL_ERROR),
+        summary=summary,
     )
 
 
-def _positive(psfs: np.ndarray) -> np.ndarray:
-    """The nearest PSFs that are not negative and sum to one. Clipping alone leaves a pedestal.
+def _relative_residuals(stamps: SourceStamps, modelled: np.ndarray) -> np.ndarray:
+    return np.sqrt(energy(stamps.images - modelled) / energy(stamps.images))
 
-    Pixels within the noise, which the negative ones show, are smoothed first.
+
+def _clean(psfs: np.ndarray) -> np.ndarray:
+    """Smooth the pixels of 2-D PSFs that are within 3 σ of zero, and make them all non-negative.
+
+    The negative pixels show how large the noise is. The results have a sum of 1.
     """
     psfs = psfs / psfs.sum((1, 2), keepdims=True)
     negative = psfs.clip(max=0)
-    noise = np.sqrt(np.square(negative).sum((1, 2)) / np.maximum((negative < 0).sum((1, 2)), 1))
-    faint = abs(psfs) < 3 * noise[:, None, None]
-    total, count = gaussian_blur(psfs * faint, 1.5), gaussian_blur(faint * 1.0, 1.5)
-    return nearest_non_negative(np.where(faint, total / (count + 1e-30), psfs))
-
-
-def _error(left: np.ndarray, stamps: Stamps, steps: np.ndarray) -> float:
-    """The rms error that the misfit would cause in a photograph, less the stamps' own noise."""
-    best = np.argsort(stamps.variance)[: max(len(left) // 2, 1)][:100]
-    deviation = per_stamp(stamps.variance[best] ** 0.5, left)
-    grain = deviation * np.random.default_rng(0).standard_normal(left[best].shape)
-    misfit, noise = (
-        natural_variance(a - a.mean(spatial_axes(a), keepdims=True), steps)
-        for a in (left[best], grain)
+    noise_std = np.sqrt(energy(negative) / np.maximum((negative < 0).sum((1, 2)), 1))
+    faint = abs(psfs) < 3 * noise_std[:, None, None]
+    local_mean = gaussian_blur(psfs * faint, 1.5) / (
+        gaussian_blur(faint.astype(float), 1.5) + 1e-30
     )
-    # Noise that the fit cannot have averaged away stays in the model.
-    return float(max(misfit.mean() - noise.mean(), misfit.median() / 4)) ** 0.5
+    return nearest_non_negative(np.where(faint, local_mean, psfs))
 
 
-def natural_variance(kernels: np.ndarray, steps: np.ndarray) -> torch.Tensor:
-    """The variance of a natural scene under each kernel.
+def _image_error(errors: np.ndarray, noise_variance: np.ndarray, pixel_steps: np.ndarray) -> float:
+    """The rms error that the ``errors`` of a model's stamps would cause in a natural scene.
 
-    A volume is taken to have the power c/f³, which gives its planes that of a photograph.
+    It is measured on the less noisy half of the stamps, up to 100. Simulated noise shows how much
+    of it is only the noise of those stamps.
     """
-    if kernels.ndim == 3:
-        return natural_gram(torch.from_numpy(kernels)[:, None])[0].diagonal()
-    radius = frequencies(kernels.shape[1:], steps)
-    power = 0.005 / (4 * np.pi * np.log(2)) * steps.prod() / np.where(radius, radius, np.inf) ** 3
-    return torch.tensor([np.mean(abs(fft.fftn(kernel)) ** 2 * power) for kernel in kernels])
+    chosen = np.argsort(noise_variance)[: max(len(errors) // 2, 1)][:100]
+    noise = np.random.default_rng(0).standard_normal(errors[chosen].shape)
+    noise *= per_stamp(noise_variance[chosen] ** 0.5, errors)
+
+    def effect(kernels: np.ndarray) -> Tensor:
+        zero_sum = kernels - kernels.mean(spatial_axes(kernels), keepdims=True)
+        return natural_variance(zero_sum, pixel_steps)
+
+    total = effect(errors[chosen])
+    # Some noise stays in the model, so the result is at least half the total (heuristic).
+    return float(max(total.mean() - effect(noise).mean(), total.median() / 4)) ** 0.5

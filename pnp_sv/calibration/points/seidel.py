@@ -1,28 +1,45 @@
-"""Seidel coefficients and the optical centre, from a handful of sources."""
+"""Fit a Seidel lens and its optical centre to the stamps of a few sources.
 
+The parameters are the `FITTED_COEFFICIENTS` in waves, and then the offset of the optical centre
+from that of the frame, in tenths of the frame. The sizes of the search are heuristics.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import ndimage
-from scipy.optimize import approx_fprime, least_squares
 
-from pnp_sv.calibration.points.bead import sphere
-from pnp_sv.calibration.points.measurements import Stamps
+from pnp_sv.calibration.lens_fit import FITTED_COEFFICIENTS, field_points, fit_lens
+from pnp_sv.calibration.points.bead import bead_kernel
+from pnp_sv.calibration.points.measurements import SourceStamps
 from pnp_sv.calibration.stamps import fourier_shift, gaussian_blur
 from pnp_sv.optics import SeidelLens
 from pnp_sv.physics.boundary import Shape
 
-# Distortion only moves a PSF, and a bead's true place is unknown.
-FITTED = ("defocus", "spherical", "coma", "astigmatism", "field_curvature")
-_MOST_SOURCES, _SCOUTS = 40, 8
+_COEFFICIENTS = len(FITTED_COEFFICIENTS)
+# These terms of the wavefront are even in the pupil. Negating them all leaves every PSF unchanged.
+_EVEN_TERMS = [index for index, name in enumerate(FITTED_COEFFICIENTS) if name != "coma"]
+
+
+class _SearchStage(NamedTuple):
+    """How many sources a stage fits, the σ in pixels by which it blurs them, and its effort."""
+
+    sources: int
+    blur: float
+    max_evaluations: int
+
+
+_COARSE = _SearchStage(sources=8, blur=1.0, max_evaluations=5)
+_MEDIUM = _SearchStage(sources=16, blur=0.7, max_evaluations=8)
+_FINE = _SearchStage(sources=40, blur=0.5, max_evaluations=6)
 
 
 @dataclass(frozen=True)
 class LensField:
-    """A lens on a sensor. Field height 1 is half the frame's diagonal from ``centre``."""
+    """A lens whose axis meets a frame of ``shape`` at ``centre``, with PSFs of ``size`` pixels."""
 
     lens: SeidelLens
     centre: np.ndarray
@@ -30,89 +47,106 @@ class LensField:
     size: int
 
     def __call__(self, places: np.ndarray, offsets: np.ndarray | float = 0) -> np.ndarray:
-        """Unit-sum PSFs, with their centroids at ``offsets`` from the centre."""
-        fields = (places - self.centre) / np.hypot(self.shape[0] - 1, self.shape[1] - 1) * 2
-        # Coma moves the mean ray by −2λN · W131 · h.
-        back = offsets + 2 * self.lens.resolution * self.lens.coma * fields
-        points = zip(map(tuple, fields), map(tuple, back), strict=True)
-        psfs = np.stack([self.lens.psf(at, self.size, shift=by).numpy() for at, by in points])
+        """Unit-sum PSFs at ``places``, with their centroids ``offsets`` from the box's centre."""
+        points = field_points(places, self.shape, self.centre)
+        # Coma moves the centroid by −2λN · W131 · h, which this shift undoes.
+        shifts = offsets + 2 * self.lens.resolution * self.lens.coma * points
+        psfs = np.stack(
+            [
+                self.lens.psf(tuple(point), self.size, shift=tuple(shift)).numpy()
+                for point, shift in zip(points, shifts, strict=True)
+            ]
+        )
         return psfs / psfs.sum((1, 2), keepdims=True)
 
-    def moved(self, values: np.ndarray) -> "LensField":
-        """``values`` are the coefficients, then the centre's offset in tenths of the frame."""
-        waves: dict[str, Any] = dict(zip(FITTED, values.tolist(), strict=False))
-        lens = replace(self.lens, distortion=0.0, **waves)
-        return replace(self, lens=lens, centre=(np.array(self.shape) - 1) * (0.5 + values[5:] / 10))
+    def with_parameters(self, parameters: np.ndarray) -> "LensField":
+        """The field with these coefficients, and with the centre's offset if that follows them."""
+        waves: dict[str, Any] = dict(zip(FITTED_COEFFICIENTS, parameters.tolist(), strict=False))
+        field = replace(self, lens=replace(self.lens, distortion=0.0, **waves))
+        if len(parameters) == _COEFFICIENTS:
+            return field
+        centre = (np.array(self.shape) - 1) * (0.5 + parameters[_COEFFICIENTS:] / 10)
+        return replace(field, centre=centre)
 
 
 def fit_seidel(
-    stamps: Stamps, lens: SeidelLens, shape: Shape, bead_diameter: float
+    stamps: SourceStamps, lens: SeidelLens, shape: Shape, bead_diameter: float
 ) -> tuple[LensField, np.ndarray]:
-    """The fitted field, and its version of each stamp.
+    """Return the fitted field, and its model of each stamp.
 
-    The misfit has many local minima. Several starts of the right size are therefore tried on a few
-    blurred stamps, where it is smoother, and the best goes on to all the detail. Intensity cannot
-    tell a wavefront's even terms from their negatives: spherical aberration is made positive.
+    The search begins with many starts on a few blurred stamps, where the cost is smoother, and
+    takes the best on to more stamps and finer detail. Intensity cannot tell a wavefront's even
+    terms from their negatives, so the result has positive spherical aberration.
     """
     size = stamps.images.shape[1]
-    start, bead = LensField(lens, (np.array(shape) - 1) / 2, shape, size), sphere(bead_diameter)
-    best = np.argsort(-stamps.weights, kind="stable")[: 3 * _MOST_SOURCES]
-    order = best[_spread_out(stamps.places[best])]
+    start = LensField(lens, (np.array(shape) - 1) / 2, shape, size)
+    bead = bead_kernel(bead_diameter)
+    best_measured = np.argsort(-stamps.plane_weights(), kind="stable")[: 3 * _FINE.sources]
+    order = best_measured[_farthest_first(stamps.places[best_measured])]
+    # The lens may put a source's centroid slightly off the place that the photometry found.
+    place_errors = np.zeros_like(stamps.places)
+    # A coefficient is limited to blurs of about the box's size, and the centre to the frame.
+    limits = np.array([size / lens.resolution] * _COEFFICIENTS + [5, 5])
 
-    nudges = np.zeros_like(stamps.places)
-
-    def drawn(values: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        # Drawn between pixels and moved back, as the stamps were: a sharp PSF is aliased.
-        places = stamps.places[which]
+    def model(parameters: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        # A sharp PSF is aliased, so it is drawn between the pixels and then centred, as its stamp.
+        places = stamps.places[chosen]
         offsets = places - places.round()
-        psfs = start.moved(values)(places, offsets + nudges[which])
-        model = ndimage.convolve(psfs, bead[None], mode="constant")
-        return _aligned(fourier_shift(model, -offsets), stamps.images[which])
+        psfs = start.with_parameters(parameters)(places, offsets + place_errors[chosen])
+        beads = ndimage.convolve(psfs, bead[None], mode="constant")
+        return _align(fourier_shift(beads, -offsets), stamps.images[chosen])
 
-    def descend(
-        values: np.ndarray, count: int, blur: float, steps: int, free: int
-    ) -> tuple[float, np.ndarray]:
-        which = order[:count]
-        scale = np.linalg.norm(
-            gaussian_blur(stamps.images[which], blur), axis=(1, 2), keepdims=True
+    def descend(starts: Iterable[np.ndarray], stage: _SearchStage, count: int) -> list[np.ndarray]:
+        """The minima from these starts, which each have ``count`` parameters. The best is first."""
+        chosen = order[: stage.sources]
+        images = stamps.images[chosen]
+        norms = np.linalg.norm(gaussian_blur(images, stage.blur), axis=(1, 2), keepdims=True)
+
+        def residuals(parameters: np.ndarray) -> np.ndarray:
+            modelled, _ = model(parameters, chosen)
+            return (gaussian_blur(modelled - images, stage.blur) / norms).ravel()
+
+        fits = fit_lens(
+            residuals,
+            starts,
+            max_evaluations=stage.max_evaluations,
+            tolerance=1e-3,
+            limits=limits[:count],
         )
+        return [fit.parameters for fit in fits]
 
-        def misfit(moved: np.ndarray) -> np.ndarray:
-            residual = drawn(np.append(moved, values[free:]), which)[0] - stamps.images[which]
-            return (gaussian_blur(residual, blur) / scale).ravel()
-
-        jacobian = partial(approx_fprime, f=misfit, epsilon=0.01)
-        limits = np.array([size / lens.resolution] * 5 + [5, 5])[:free]
-        result = least_squares(
-            misfit, values[:free], jacobian, (-limits, limits), max_nfev=steps, ftol=1e-3
-        )
-        return result.cost, np.append(result.x, values[free:])
-
-    tries = [descend(guess, _SCOUTS, 1.0, 5, 5) for guess in _guesses(stamps, start)]
-    tries.sort(key=lambda t: t[0])
-    _, values = min((descend(v, 2 * _SCOUTS, 0.7, 8, 7) for _, v in tries[:3]), key=lambda t: t[0])
+    centred = descend(_starting_coefficients(stamps, start), _COARSE, _COEFFICIENTS)
+    finalists = [np.append(coefficients, [0, 0]) for coefficients in centred[:3]]
+    parameters = descend(finalists, _MEDIUM, len(limits))[0]
     for _ in range(2):
-        which = order[:_MOST_SOURCES]
-        nudges[which] += drawn(values, which)[1]
-        _, values = descend(values, _MOST_SOURCES, 0.5, 6, 7)
-    values[[0, 1, 3, 4]] *= np.sign(values[1]) or 1
-    return start.moved(values), drawn(values, np.arange(len(stamps.places)))[0]
+        chosen = order[: _FINE.sources]
+        _, moves = model(parameters, chosen)
+        place_errors[chosen] += moves
+        parameters = descend([parameters], _FINE, len(limits))[0]
+    if parameters[FITTED_COEFFICIENTS.index("spherical")] < 0:
+        parameters[_EVEN_TERMS] *= -1
+    modelled, _ = model(parameters, np.arange(len(stamps.places)))
+    return start.with_parameters(parameters), modelled
 
 
-def _aligned(model: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The model moved, scaled and raised onto each image, and how far it was moved."""
-    moves = np.zeros((len(model), 2))
+def _align(models: np.ndarray, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fit a shift, a gain and an offset to each model. Return the models and the shifts."""
+    count, step = len(models), 0.01
+    shifts = np.zeros((count, 2))
     for _ in range(3):
-        here = fourier_shift(model, moves)
-        slopes = [(fourier_shift(model, moves + step) - here) / 0.01 for step in 0.01 * np.eye(2)]
-        design = np.stack([here, *slopes, np.ones_like(here)], -1).reshape(len(model), -1, 4)
-        shares = np.linalg.solve(design.mT @ design, design.mT @ images.reshape(len(model), -1, 1))
-        moves += (shares[:, 1:3, 0] / shares[:, :1, 0]).clip(-0.5, 0.5)
-    return (design @ shares).reshape(model.shape), moves
+        moved = fourier_shift(models, shifts)
+        slopes = [
+            (fourier_shift(models, shifts + step * unit) - moved) / step for unit in np.eye(2)
+        ]
+        design = np.stack([moved, *slopes, np.ones_like(moved)], -1).reshape(count, -1, 4)
+        solution = np.linalg.solve(design.mT @ design, design.mT @ images.reshape(count, -1, 1))
+        gains, moments = solution[:, :1, 0], solution[:, 1:3, 0]
+        shifts += (moments / gains).clip(-0.5, 0.5)
+    return (design @ solution).reshape(models.shape), shifts
 
 
-def _spread_out(places: np.ndarray) -> np.ndarray:
-    """An order in which each next source is the furthest from those before it."""
+def _farthest_first(places: np.ndarray) -> np.ndarray:
+    """An order that starts in the middle, in which each place is the farthest from those before."""
     order = [int(np.linalg.norm(places - places.mean(0), axis=1).argmin())]
     distance = np.full(len(places), np.inf)
     for _ in places[1:]:
@@ -122,19 +156,18 @@ def _spread_out(places: np.ndarray) -> np.ndarray:
     return np.array(order)
 
 
-def _guesses(stamps: Stamps, start: LensField) -> list[np.ndarray]:
-    """Starts whose spots are as large as the inner and outer sources, in each mix of signs."""
-    radius2 = np.square(np.indices(stamps.images.shape[1:]) - start.size // 2).sum(0)
+def _starting_coefficients(stamps: SourceStamps, field: LensField) -> list[np.ndarray]:
+    """Twelve lenses whose spots are as large as the sources, with different mixes of signs."""
+    squared_radius = np.square(np.indices(stamps.images.shape[1:]) - field.size // 2).sum(0)
     cores = stamps.images * (stamps.images > 0.05 * stamps.images.max((1, 2), keepdims=True))
-    radii = np.sqrt((cores * radius2).sum((1, 2)) / cores.sum((1, 2)))
+    rms_radii = np.sqrt((cores * squared_radius).sum((1, 2)) / cores.sum((1, 2)))
     # W waves of defocus make a spot with an rms radius of 2√2 λN W.
-    waves = radii / (8**0.5 * start.lens.resolution)
-    heights = np.linalg.norm(stamps.places - start.centre, axis=1) / np.linalg.norm(start.centre)
-    slope, axial = np.polyfit(heights**2, waves, 1) if len(waves) > 2 else (0, waves.mean())
-    axial, growth = max(axial, 0.2), max(abs(slope), 0.2)
-    on_axis = [(1, 0.1), (0, 0.8), (-1, 1.3)]
-    off_axis = [(0.7, 0.7), (-0.7, -0.7), (1.5, -0.5), (-1.5, 0.5)]
+    waves = rms_radii / (8**0.5 * field.lens.resolution)
+    heights = np.linalg.norm(stamps.places - field.centre, axis=1) / np.linalg.norm(field.centre)
+    slope, intercept = np.polyfit(heights**2, waves, 1) if len(waves) > 2 else (0, waves.mean())
+    on_axis = max(intercept, 0.2) * np.array([(1, 0.1), (0, 0.8), (-1, 1.3)])
+    off_axis = max(abs(slope), 0.2) * np.array([(0.7, 0.7), (-0.7, -0.7), (1.5, -0.5), (-1.5, 0.5)])
     return [
-        np.array([d * axial, s * axial, 0, a * growth, f * growth, 0, 0])
-        for (d, s), (a, f) in product(on_axis, off_axis)
+        np.array([defocus, spherical, 0, astigmatism, curvature])
+        for (defocus, spherical), (astigmatism, curvature) in product(on_axis, off_axis)
     ]

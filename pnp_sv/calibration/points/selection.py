@@ -1,109 +1,144 @@
-"""Which of the sources in a channel's pictures are modelled, given what the user says."""
+"""Choose the sources of one channel to model, within the user's ``sources`` and ``exclude``."""
 
 from collections import Counter
+from dataclasses import dataclass
 from itertools import compress
-from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
-from pnp_sv.calibration.points.sources import Plane, Source, Verdict
+from pnp_sv.calibration.points.sources import Source, SourceImage, SourceVerdict, places_of
 
-# More sources than this in a plane add time and no accuracy, so the faintest are not modelled.
-_MOST_SOURCES = 1500
-# A given position names the source that is within this many pixels, or within half its reach.
-_NEAR = 3
-
-
-class Selection(NamedTuple):
-    """The light of the ``sources`` is modelled. Those set ``aside`` are only listed."""
-
-    planes: list[Plane]
-    sources: list[Source]
-    aside: list[Source]
+# Only this many of a picture's brightest sources are modelled. More would add time, not accuracy.
+_MAX_SOURCES = 1500
+# A position from the user matches a source within this many pixels, or within that source's core.
+_MATCH_RADIUS = 3
+# The radius and the FWHM, in pixels, of a given source in a picture where none was found.
+_DEFAULT_SIZE = 3
 
 
-def select(
-    read: list[tuple[Plane, list[Source]]],
-    pictures: np.ndarray,
-    masks: list[np.ndarray],
-    given: list[np.ndarray] | None,
-    where: str,
+@dataclass(frozen=True)
+class Selection:
+    """One channel of one picture. The ``modelled`` sources are fitted, the others only listed."""
+
+    image: SourceImage
+    modelled: list[Source]
+    unmodelled: list[Source]
+
+
+def select_sources(
+    image: SourceImage,
+    sources: list[Source],
+    raw_pixels: np.ndarray,
+    exclude: np.ndarray,
+    given: np.ndarray | None,
 ) -> Selection:
-    """Pool what was ``read`` from the ``pictures`` outside their ``masks``."""
-    planes, sources, aside = [plane for plane, _ in read], [], []
-    for index, ((plane, own), picture, mask) in enumerate(zip(read, pictures, masks, strict=True)):
-        if mask.any():
-            hidden = plane.find(
-                np.nan_to_num(picture - plane.background, posinf=0, neginf=0), index
-            )
-            own = [s for s in own if not _within(mask, s, 0)]
-            own += [s for s in hidden if _within(mask, s, 0)]
-        if given is not None:
-            own = _named(own, given[index], plane, index)
-        lit = []
-        for source in sorted(own, key=lambda source: (not source.given, -source.flux)):
-            # The core of a source is about half its reach, or its FWHM.
-            if _within(mask, source, np.maximum(source.reach / 2, source.widths or 0)):
-                source.verdict = Verdict.EXCLUDED
-            if source.verdict == Verdict.HOT or _within(mask, source, 0):
-                aside.append(source)
-            else:
-                lit.append(source)
-        for source in lit[_MOST_SOURCES:]:
-            source.verdict = Verdict.FAINT if source.verdict == Verdict.USED else source.verdict
-        sources += lit[:_MOST_SOURCES]
-        aside += lit[_MOST_SOURCES:]
-    if not any(source.verdict == Verdict.USED for source in sources):
-        verdicts = Counter(source.verdict for source in sources + aside)
-        counts = ", ".join(f"{n} {verdict}" for verdict, n in verdicts.items())
-        raise ValueError(
-            f"found no usable source{where}, only {counts or 'noise'}; give an image of separate, "
-            f"unsaturated points that stand well above its noise of {planes[0].deviation:.3g}"
-            + ", and their positions with the row before the column"
-            * (given is not None)
-        )
-    return Selection(planes, sources, aside)
+    """Apply the user's choices to the ``sources`` that were found in an ``image``.
+
+    Args:
+        raw_pixels: The channel as the user gave it, with its excluded parts.
+        given: The ``(n, axes)`` places of the only sources to use, if the user named any.
+    """
+
+    def is_hidden(source: Source) -> bool:
+        return _touches(exclude, source, 0)
+
+    if exclude.any():
+        # The search could not see under the mask, but the table lists those sources too.
+        light = np.nan_to_num(raw_pixels - image.background, posinf=0, neginf=0)
+        hidden = filter(is_hidden, image.find_sources(light))
+        sources = [*(source for source in sources if not is_hidden(source)), *hidden]
+    if given is not None:
+        sources = _restrict_to(given, sources, image)
+
+    modelled, unmodelled = [], []
+    for source in sorted(sources, key=lambda source: (not source.given, -source.flux)):
+        core_radius = np.maximum(source.radius / 2, source.widths or 0)
+        if _touches(exclude, source, core_radius):
+            source.verdict = SourceVerdict.EXCLUDED
+        if source.verdict == SourceVerdict.HOT or is_hidden(source):
+            unmodelled.append(source)
+        else:
+            modelled.append(source)
+    surplus = modelled[_MAX_SOURCES:]
+    for source in surplus:
+        if source.used:
+            source.verdict = SourceVerdict.FAINT
+    return Selection(image, modelled[:_MAX_SOURCES], unmodelled + surplus)
 
 
-def _around(source: Source, reach: np.ndarray | float, shape: tuple[int, ...]) -> tuple[slice, ...]:
-    ends = [(source.place + way * reach).round().clip(0, np.array(shape) - 1) for way in (-1, 1)]
-    return tuple(map(slice, ends[0].astype(int), ends[1].astype(int) + 1))
+def check_usable(selections: list[Selection], channel: int | None, places_given: bool) -> None:
+    """Refuse a channel that has no usable source in any picture, and say what it has instead."""
+    sources = [source for selection in selections for source in selection.modelled]
+    if any(source.used for source in sources):
+        return
+    sources += [source for selection in selections for source in selection.unmodelled]
+    verdicts = Counter(source.verdict for source in sources)
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
+    where = "" if channel is None else f" in channel {channel}"
+    hint = ", and their positions with the row before the column" if places_given else ""
+    raise ValueError(
+        f"found no usable source{where}, only {counts or 'noise'}; give an image of separate, "
+        "unsaturated points that stand well above its noise of "
+        f"{selections[0].image.noise_std:.3g}{hint}"
+    )
 
 
-def _within(mask: np.ndarray, source: Source, reach: np.ndarray | float) -> bool:
-    return bool(mask[_around(source, reach, mask.shape)].any())
+def _restrict_to(places: np.ndarray, sources: list[Source], image: SourceImage) -> list[Source]:
+    """Let only the sources at these ``places`` be used, and add any that the search missed.
 
-
-def _named(found: list[Source], places: np.ndarray, plane: Plane, index: int) -> list[Source]:
-    """The sources at ``places``, and the others that were ``found``, which are only subtracted."""
+    The other sources stay in the list, so that their light is still subtracted.
+    """
     unmatched = np.ones(len(places), bool)
-    if found and len(places):
-        distances, nearest = KDTree([source.place for source in found]).query(places)
-        for which in distances.argsort():
-            source = found[nearest[which]]
-            if not source.given and distances[which] <= max(
-                _NEAR, source.reach / 2, *source.widths
-            ):
-                source.given, unmatched[which] = True, False
-    # One that the search missed starts with the usual size.
-    sized = [source for source in found if source.verdict != Verdict.HOT]
-    reach = float(np.median([source.reach for source in sized] or _NEAR))
-    widths = tuple(np.median([source.widths for source in sized] or [(_NEAR,) * 3], 0))
-    missed, light = [], plane.light * plane.valid
-    for place in compress(places, unmatched):
-        source = Source(index, place.copy(), 0, reach, Verdict.FAINT, given=True)
-        source.widths = widths if len(place) == 3 else ()
-        core = light[_around(source, 1, light.shape)]
-        source.flux = max(float(core.mean() if source.widths else core.sum()), 0)
-        if _within(plane.saturated, source, 1):
-            source.verdict = Verdict.SATURATED
+    if sources and len(places):
+        distances, nearest = KDTree(places_of(sources)).query(places)
+        for index in distances.argsort():
+            source = sources[nearest[index]]
+            limit = max(_MATCH_RADIUS, source.radius / 2, *source.widths)
+            if not source.given and distances[index] <= limit:
+                source.given = True
+                unmatched[index] = False
+    for source in sources:
+        if source.verdict in (SourceVerdict.USED, SourceVerdict.FAINT):
+            source.verdict = SourceVerdict.USED if source.given else SourceVerdict.NOT_GIVEN
+    return sources + _missed_sources(list(compress(places, unmatched)), sources, image)
+
+
+def _missed_sources(
+    places: list[np.ndarray], detected: list[Source], image: SourceImage
+) -> list[Source]:
+    """Sources at places where the search found none. They get the median size of the others."""
+    sized = [source for source in detected if source.verdict != SourceVerdict.HOT]
+    radius = float(np.median([source.radius for source in sized] or _DEFAULT_SIZE))
+    widths: tuple[float, ...] = ()
+    if image.pixels.ndim == 3:
+        widths = tuple(np.median([source.widths for source in sized] or [(_DEFAULT_SIZE,) * 3], 0))
+
+    light = image.light * image.valid
+    missed = []
+    for place in places:
+        window = _window(place, 1, light.shape)
+        core = light[window]
+        if image.saturated[window].any():
+            verdict = SourceVerdict.SATURATED
         elif core.size < 3**core.ndim:
-            source.verdict = Verdict.EDGE
-        elif core.mean() > 2 * plane.deviation:  # In a plane that is 6 σ of the mean.
-            source.verdict = Verdict.USED
-        missed.append(source)
-    for source in found:
-        if source.verdict in (Verdict.USED, Verdict.FAINT):
-            source.verdict = Verdict.USED if source.given else Verdict.NOT_GIVEN
-    return found + missed
+            verdict = SourceVerdict.EDGE
+        elif core.mean() > 2 * image.noise_std:  # For the mean of 3×3 pixels, this is 6 σ.
+            verdict = SourceVerdict.USED
+        else:
+            verdict = SourceVerdict.FAINT
+        flux = max(float(core.mean() if widths else core.sum()), 0)
+        missed.append(Source(image.index, place.copy(), flux, radius, verdict, widths, given=True))
+    return missed
+
+
+def _window(
+    place: np.ndarray, radius: np.ndarray | float, shape: tuple[int, ...]
+) -> tuple[slice, ...]:
+    """The pixels of an image that are within ``radius`` of a place along each axis."""
+    first, last = np.round([place - radius, place + radius]).clip(0, np.array(shape) - 1)
+    return tuple(map(slice, first.astype(int), last.astype(int) + 1))
+
+
+def _touches(mask: np.ndarray, source: Source, radius: np.ndarray | float) -> bool:
+    return bool(mask[_window(source.place, radius, mask.shape)].any())
