@@ -29,8 +29,8 @@ def uncovered_map(places: np.ndarray, shape: Shape) -> np.ndarray:
 
 def warn_if_uncovered(fraction: float, feature: str) -> None:
     """Warn the caller of a calibration that this fraction of the field has no such ``feature``."""
-    if fraction:
-        message = (
-            f"{fraction:.0%} of the field is far from any {feature}; its PSFs are extrapolated"
-        )
-        warnings.warn(message, CoverageWarning, stacklevel=3)
+    if not fraction:
+        return
+    message = f"{fraction:.0%} of the field is far from any {feature}; its PSFs are extrapolated"
+    # The frames above this one are the calibration, its decorator and then the caller.
+    warnings.warn(message, CoverageWarning, stacklevel=4)

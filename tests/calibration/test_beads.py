@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 
 import pnp_sv as ps
 from pnp_sv.calibration import CoverageWarning, fit_beads, simulate_beads
-from pnp_sv.calibration.lens_fit import FITTED
+from pnp_sv.calibration.lens_fit import FITTED_COEFFICIENTS
 from pnp_sv.evaluation import psnr
 from pnp_sv.evaluation.metrics import spot_shapes
 from pnp_sv.physics.nodes import grid_positions
@@ -85,7 +85,9 @@ def test_seidel_coefficients_and_centre_are_recovered_from_a_few_beads():
         slide(PLACES[::5], lens), lens=ps.SeidelLens(pixel_size=2.75), psf_size=21
     ).report["channels"][0]
     np.testing.assert_allclose(
-        [found[name] for name in FITTED], [getattr(lens, name) for name in FITTED], atol=0.1
+        [found[name] for name in FITTED_COEFFICIENTS],
+        [getattr(lens, name) for name in FITTED_COEFFICIENTS],
+        atol=0.1,
     )
     np.testing.assert_allclose(found["centre"], 127.5, atol=5)
 
@@ -100,6 +102,12 @@ def test_the_beads_own_size_is_allowed_for():
     )
     assert plain > 4.5
     assert allowed == pytest.approx(2.355 * 1.5, rel=0.1)
+
+
+def test_the_warning_of_extrapolation_points_at_the_caller():
+    with pytest.warns(CoverageWarning) as caught:
+        fit_beads(spots(gaussian(21, 1.5), step=160))
+    assert caught[0].filename == __file__
 
 
 def test_one_source_gives_one_psf():

@@ -196,9 +196,8 @@ def _clean(psfs: np.ndarray) -> np.ndarray:
     negative = psfs.clip(max=0)
     noise_std = np.sqrt(energy(negative) / np.maximum((negative < 0).sum((1, 2)), 1))
     faint = abs(psfs) < 3 * noise_std[:, None, None]
-    local_mean = gaussian_blur(psfs * faint, 1.5) / (
-        gaussian_blur(faint.astype(float), 1.5) + 1e-30
-    )
+    total, weight = gaussian_blur(psfs * faint, 1.5), gaussian_blur(faint.astype(float), 1.5)
+    local_mean = total / (weight + 1e-30)
     return nearest_non_negative(np.where(faint, local_mean, psfs))
 
 
