@@ -35,10 +35,9 @@ def info(
 
 def _operator_summary(file: Path) -> Iterator[tuple[str, str]]:
     """A label and a text for each property of a saved operator."""
-    from pnp_sv.physics import ShiftVaryingBlur, load_physics
-    from pnp_sv.physics.export import without_deepinv
+    from pnp_sv.physics import ShiftVaryingBlur, load_operator
 
-    physics = without_deepinv(load_physics)(file)
+    physics = load_operator(file)
     yield "operator", type(physics).__name__
     yield "frame", "×".join(map(str, physics.shape))
     yield "PSFs", "×".join(map(str, physics.psf_shape))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ import pnp_sv as ps
 from pnp_sv.base.notes import note
 from pnp_sv.io import Image
 from pnp_sv.io.image import MAX_SIDE, Index
-from pnp_sv.physics import BlurOperator
+from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.checks import format_shape
 from pnp_sv.physics.export import without_deepinv
 from pnp_sv.pipeline.channels import channel_operator, join_channels, unblurred_channels
@@ -105,13 +105,16 @@ def estimate_summary(physics: BlurOperator) -> list[str]:
     """Lines of text on what `estimate_operator` found."""
     from pnp_sv.reports.blind import summary
 
+    def describe(estimate: BlurOperator) -> list[str]:
+        return summary(cast(ShiftVaryingBlur, estimate))  # `estimate_blur` gives no other kind.
+
     if "parts" not in physics.report:
-        return summary(physics)
+        return describe(physics)
     channels = sorted(set(range(physics.channels)) - unblurred_channels(physics))
     return [
         f"channel {channel}: {line}"
         for channel in channels
-        for line in summary(channel_operator(physics, channel))
+        for line in describe(channel_operator(physics, channel))
     ]
 
 

@@ -6,10 +6,9 @@ import numpy as np
 
 from pnp_sv.base.notes import note
 from pnp_sv.io import Image
-from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_physics
+from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_operator
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.checks import check_crop
-from pnp_sv.physics.export import without_deepinv
 from pnp_sv.pipeline.job import BlurSettings
 from pnp_sv.pipeline.psf_stack import GridSpacing, match_spacing
 from pnp_sv.pipeline.routes.file import (
@@ -26,7 +25,7 @@ class SavedRoute(FileRoute):
 
     def __init__(self, settings: BlurSettings, path: Path) -> None:
         super().__init__(settings, path)
-        self.saved = without_deepinv(load_physics)(path)
+        self.saved = load_operator(path)
 
     def unbinned_operator(self, image: Image) -> tuple[BlurOperator, Image]:
         physics = self._in_row_order(image)

@@ -9,8 +9,7 @@ from typing import Any
 
 from pnp_sv.io import Image
 from pnp_sv.io.writing import check_writable
-from pnp_sv.physics import BlurOperator, load_physics
-from pnp_sv.physics.export import without_deepinv
+from pnp_sv.physics import BlurOperator, load_operator
 from pnp_sv.pipeline.batch import ImageBatch, ResultFiles, Tally
 from pnp_sv.pipeline.blocks.assembly import outline
 from pnp_sv.pipeline.estimation import MAX_FRAMES, estimate_summary, spread
@@ -60,7 +59,7 @@ class ImageLoop:
 
             def build(*images: Image) -> BlurOperator:
                 if already_saved:
-                    return without_deepinv(load_physics)(operator_file)
+                    return load_operator(operator_file)
                 return observed_operator(self.source, images, "all images", self.observer)
 
             shared = SharedOperator(self.source, build, self._usable_images(samples))
