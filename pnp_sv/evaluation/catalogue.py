@@ -16,8 +16,9 @@ from pnp_sv.physics.product_convolution import MaskedMotionBlur, motion_kernel
 from pnp_sv.physics.resampling import resample_psfs
 from pnp_sv.training.scenes import dead_leaves
 
+#: Images by name, each ``(1 or 3, *space)`` with values from 0 to 1.
 Images = Mapping[str, np.ndarray]
-# Photographs that ship inside scikit-image, so none is downloaded.
+# These photographs ship inside scikit-image, so none is downloaded.
 TEST_IMAGES = (
     *("camera", "astronaut", "coffee", "chelsea", "stereo_motorcycle", "moon", "text", "cell"),
     *("hubble_deep_field", "retina", "clock", "microaneurysms"),
@@ -27,22 +28,27 @@ TEST_VOLUMES = ("cells 1", "cells 2")
 
 
 def built_in_images(names: tuple[str, ...]) -> dict[str, np.ndarray]:
-    loaded = {name: getattr(skimage.data, name)() for name in names}
-    # A stereo pair comes as a tuple, whose first picture is taken.
-    images = {name: own[0] if isinstance(own, tuple) else own for name, own in loaded.items()}
-    return {name: np.moveaxis(np.atleast_3d(x), -1, 0) / 255 for name, x in images.items()}
+    """Load scikit-image's photographs of these names."""
+    images = {}
+    for name in names:
+        image = getattr(skimage.data, name)()
+        if isinstance(image, tuple):  # The first picture of a stereo pair is taken.
+            image = image[0]
+        images[name] = np.moveaxis(np.atleast_3d(image), -1, 0) / 255
+    return images
 
 
 def built_in_volumes(names: tuple[str, ...], physics: BlurOperator) -> dict[str, np.ndarray]:
-    """Phantoms that fill the operator's scene."""
+    """A different phantom for each name, of the size of the operator's scene."""
     shape, voxel = physics.sharp_shape, physics.voxel_size or (1, 1, 1)
     return {name: phantom(shape, voxel, seed)[None] for seed, name in enumerate(names)}
 
 
-def fitted(image: np.ndarray, shape: tuple[int, ...], channels: int) -> np.ndarray:
-    """The middle of a ``(1 or 3, *space)`` image, enlarged first if it is too small.
+def centre_crop(image: np.ndarray, shape: tuple[int, ...], channels: int) -> np.ndarray:
+    """Convert a ``(1 or 3, *space)`` image to ``(channels, *shape)``, by cutting out its middle.
 
-    A volume is mirrored outward instead, since its PSF's margin is often as large as itself.
+    An image that is too small is enlarged first. A volume is mirrored outward instead, since its
+    PSF's margin is often as large as the volume.
     """
     if len(image) == 3 and channels == 1:
         image = skimage.color.rgb2gray(image, channel_axis=0)[None]
@@ -61,29 +67,35 @@ def fitted(image: np.ndarray, shape: tuple[int, ...], channels: int) -> np.ndarr
 def training_scenes(
     images: Images | None, shape: tuple[int, ...], channels: int, number: int, seed: int
 ) -> np.ndarray:
-    """Random crops of ``images``. Without any: built-in photographs and dead leaves, in turn."""
+    """Make ``(number, channels, *shape)`` scenes from random crops of the ``images``.
+
+    Without images, crops of the built-in photographs alternate with dead-leaves scenes.
+    """
     rng = np.random.default_rng(seed)
     pool = list((images or built_in_images(TRAINING_IMAGES)).values())
 
     def crops() -> Iterator[np.ndarray]:
         order = rng.permutation(len(pool))
         for i in count():
-            image = np.rot90(pool[order[i % len(pool)]], i // len(pool), (1, 2))
-            top, left = rng.integers(np.maximum(np.subtract(image.shape[1:], shape), 0) + 1)
+            passes, index = divmod(i, len(pool))
+            image = np.rot90(pool[order[index]], passes, (1, 2))  # Each pass turns the images.
+            last_corner = np.maximum(np.subtract(image.shape[1:], shape), 0)
+            top, left = rng.integers(last_corner + 1)
             yield image[:, top : top + shape[0], left : left + shape[1]]
             if not images:
                 yield dead_leaves(rng, max(shape))
 
-    return np.stack([fitted(crop, shape, channels) for crop in islice(crops(), number)])
+    return np.stack([centre_crop(crop, shape, channels) for crop in islice(crops(), number)])
 
 
 def _seidel(size: int, *, scale: float = 0.15, psf_size: int = 25, nodes: int = 13) -> BlurOperator:
-    """The f/5 lens, with its aberrations scaled."""
+    """The f/5 lens on a grid of PSFs, with its aberrations multiplied by ``scale``."""
     lens = SeidelLens.zemax_f5().scaled(scale)
     return ShiftVaryingBlur.from_lens(lens, (size, size), psf_size=psf_size, grid=(nodes, nodes))
 
 
 def _ring(size: int, *, scale: float = 0.15, psf_size: int = 25) -> BlurOperator:
+    """The f/5 lens as a rotationally symmetric operator."""
     lens = SeidelLens.zemax_f5(pixel_size=2.75).scaled(scale)
     return RingConvolution.from_lens(lens, (size, size), psf_size=psf_size)
 
@@ -115,20 +127,23 @@ def _wide_field(
     side = 9 if psfs is None else round(len(psfs) ** 0.5)
     positions = grid_positions(*[(np.arange(side) + 0.5) * size / side - 0.5] * 2)
     if psfs is None:
-        lens, half = ZernikeLens.irregular(rms), (size - 1) / 2
-        psfs = np.stack([lens.psf(tuple((p - half) / half / 2**0.5), psf_size) for p in positions])
+        lens, centre = ZernikeLens.irregular(rms), (size - 1) / 2
+        field_points = (positions - centre) / centre / 2**0.5  # The corners have a radius of 1.
+        psfs = np.stack([lens.psf(tuple(point), psf_size) for point in field_points])
     psfs = resample_psfs(psfs, (shrink, shrink))
     blur = ShiftVaryingBlur(psfs, (size, size), positions=positions)
-    short = ProductConvolution.from_blur(blur, rank=rank)
-    return short.rebuild(short.arguments() | {"error": 0.0})  # Here it is the truth, so exact.
+    low_rank = ProductConvolution.from_blur(blur, rank=rank)
+    # The truncated operator is the truth here, so it has no error.
+    return low_rank.rebuild(low_rank.arguments() | {"error": 0.0})
 
 
 def _microscope(size: int, *, planes: int = 0, psf_size: Any = None, **optics: Any) -> BlurOperator:
-    """A stack of ``planes``, or without any the plane in focus."""
+    """A microscope that records a stack of ``planes``, or with 0 only the plane in focus."""
     shape = (planes, size, size) if planes else (size, size)
     return ShiftVaryingBlur.from_lens(Microscope(**optics), shape, psf_size=psf_size)
 
 
+#: Each function takes the side of the square frame, and the settings of a suite's entry.
 KINDS: dict[str, Callable[..., BlurOperator]] = {
     "seidel": _seidel,
     "ring": _ring,
@@ -139,7 +154,11 @@ KINDS: dict[str, Callable[..., BlurOperator]] = {
 
 
 def true_operator(kind: str, size: int, **settings: Any) -> BlurOperator:
+    """Build an operator of one of the `KINDS`. An unknown setting raises a ValueError."""
     try:
         return KINDS[kind](size, **settings)
     except TypeError as error:
         raise ValueError(f"the {kind} operator does not take {settings} ({error})") from error
+
+
+fitted = centre_crop  # TRANSITION

@@ -8,19 +8,24 @@ import numpy as np
 import torch
 from skimage.metrics import structural_similarity
 
+# A spot's moments are those of its light above this fraction of its peak.
+_SPOT_THRESHOLD = 0.1
+# A Gaussian's FWHM is this many standard deviations of that light, to within 1%.
+_FWHM_PER_SIGMA = 3.003
+
 
 def mse(image: Any, reference: Any) -> float:
     return float(np.mean(np.square(np.asarray(image, float) - np.asarray(reference, float))))
 
 
 def psnr(image: Any, reference: Any) -> float:
-    """Over the whole frame, borders included, and without clipping."""
+    """The PSNR in dB for a peak of 1, over the whole frame and without clipping."""
     error = mse(image, reference)
     return float(-10 * np.log10(error)) if error else np.inf
 
 
 def ssim(image: Any, reference: Any) -> float:
-    """With the Gaussian window of Wang et al., as the mean over all channels and planes."""
+    """The SSIM with the Gaussian window of Wang et al., averaged over channels and planes."""
     a, b = (np.asarray(x, float).reshape(-1, *np.shape(x)[-2:]) for x in (image, reference))
     options = {"gaussian_weights": True, "use_sample_covariance": False, "data_range": 1}
     return float(structural_similarity(a, b, channel_axis=0, **options))
@@ -53,8 +58,9 @@ def spot_shapes(spots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     Both come from the second moments of the light above a tenth of the peak, scaled to be right
     for a Gaussian. The FWHM is the geometric mean of the two axes'.
     """
-    light = (spots - 0.1 * spots.max((1, 2), keepdims=True)).clip(0).reshape(len(spots), -1)
-    pixels = np.indices(spots.shape[1:]).reshape(2, -1)
-    moments = [np.cov(pixels, aweights=weights, bias=True) for weights in light]
-    axes = np.sqrt(np.linalg.eigvalsh(moments).clip(1e-6))
-    return 3.003 * np.sqrt(axes.prod(1)), 1 - axes[:, 0] / axes[:, 1]
+    threshold = _SPOT_THRESHOLD * spots.max((1, 2), keepdims=True)
+    light = (spots - threshold).clip(0).reshape(len(spots), -1)
+    coordinates = np.indices(spots.shape[1:]).reshape(2, -1)
+    covariances = [np.cov(coordinates, aweights=weights, bias=True) for weights in light]
+    minor, major = np.sqrt(np.linalg.eigvalsh(covariances).clip(1e-6)).T
+    return _FWHM_PER_SIGMA * np.sqrt(minor * major), 1 - minor / major

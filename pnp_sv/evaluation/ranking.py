@@ -1,4 +1,8 @@
-"""Which differences between methods would hold on other scenes, and from other seeds."""
+"""Rankings of methods that claim only the differences which are statistically significant.
+
+Two methods are compared by a 95% confidence interval for their mean difference in PSNR. It allows
+for the choice of test images and, for a trained method, for the seed of its training.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -6,15 +10,18 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from pnp_sv.evaluation.results import Case, Results, grouped
+from pnp_sv.evaluation.results import Case, Results, group_by
 
 _CONFIDENCE = 0.95
 
 
-class Place(NamedTuple):
-    """``best`` and ``worst`` are the places that a method could hold, given all its intervals.
+class Rank(NamedTuple):
+    """A method's position among others.
 
-    ``behind`` is its mean distance from the leader in dB, and ``margin`` half that interval.
+    Attributes:
+        best, worst: The range of ranks, from 1, that its confidence intervals allow.
+        behind: Its mean distance from the leader, in dB.
+        margin: The half-width of the confidence interval of that distance.
     """
 
     best: int
@@ -23,66 +30,98 @@ class Place(NamedTuple):
     margin: float
 
 
-class Standing(NamedTuple):
-    """A prior's mean PSNRs, inside its solver and alone."""
+class RankedPrior(NamedTuple):
+    """A prior's mean PSNR inside its solver and alone, with its time per image and its size."""
 
     method: str
-    place: Place
-    restoring: float
-    denoising: float
+    rank: Rank
+    restoration_psnr: float
+    denoising_psnr: float
     seconds: float
     parameters: int
 
+    place = property(lambda self: self.rank)  # TRANSITION
+    restoring = property(lambda self: self.restoration_psnr)  # TRANSITION
+    denoising = property(lambda self: self.denoising_psnr)  # TRANSITION
 
-def scores_of(cases: Iterable[Case]) -> np.ndarray:
+
+def psnr_table(cases: Iterable[Case]) -> np.ndarray:
     """One method's ``(seeds, images)`` PSNRs, each a mean over any other settings."""
-    seeds = (grouped(same, "image").values() for same in grouped(cases, "repeat").values())
-    return np.array([[np.mean([case.psnr for case in same]) for same in seed] for seed in seeds])
+    table = []
+    for cases_of_seed in group_by(cases, "repeat").values():
+        by_image = group_by(cases_of_seed, "image").values()
+        table.append([np.mean([case.psnr for case in same_image]) for same_image in by_image])
+    return np.array(table)
 
 
-def margins(own: np.ndarray, others: Sequence[np.ndarray]) -> np.ndarray:
-    """Half the 95% interval of the mean difference from each of the ``others``.
+def margins(table: np.ndarray, others: Sequence[np.ndarray]) -> np.ndarray:
+    """The half-width of the interval for the mean difference between a `psnr_table` and each other.
 
     The images are paired, so what makes one hard for both methods cancels. Training adds the
     variance of each method's mean over its seeds. Student's t has the degrees of freedom of Welch
-    and Satterthwaite. One image gives no interval.
+    and Satterthwaite. With one image, the interval is infinite.
     """
-    if (images := own.shape[1]) < 2:
+    images = table.shape[1]
+    if images < 2:
         return np.full(len(others), np.inf)
-
-    def of_seeds(scores: np.ndarray) -> tuple[float, int]:
-        freedom = max(len(scores) - 1, 1)
-        return scores.mean(1).var() / freedom, freedom
-
-    paired = (own.mean(0) - [other.mean(0) for other in others]).var(1, ddof=1) / images
-    parts = (paired, images - 1), of_seeds(own), np.transpose(list(map(of_seeds, others)))
-    variance = sum(part for part, _ in parts)
-    freedom = (variance**2 + 1e-60) / (sum(part**2 / n for part, n in parts) + 1e-60)
-    return stdtrit(freedom, (1 + _CONFIDENCE) / 2) * np.sqrt(variance)
-
-
-def places(methods: Sequence[np.ndarray]) -> list[Place]:
-    """From the `scores_of` each. One is ahead of another only if their interval leaves out 0."""
-    means = np.array([scores.mean() for scores in methods])
-    leader, found = means.argmax(), []
-    for index, (mean, scores) in enumerate(zip(means, methods, strict=True)):
-        margin = np.where(np.arange(len(means)) == index, 0, margins(scores, methods))
-        better, worse = (means - mean > margin).sum(), (mean - means > margin).sum()
-        found.append(Place(1 + better, len(means) - worse, means[leader] - mean, margin[leader]))
-    return found
+    differences = table.mean(0) - [other.mean(0) for other in others]
+    # Each component is the variance of a mean, with its degrees of freedom.
+    components = (
+        (differences.var(1, ddof=1) / images, images - 1),
+        _variance_over_seeds(table),
+        np.transpose([_variance_over_seeds(other) for other in others]),
+    )
+    variance = sum(component for component, _ in components)
+    denominator = sum(component**2 / freedom for component, freedom in components)
+    effective_freedom = (variance**2 + 1e-60) / (denominator + 1e-60)
+    return stdtrit(effective_freedom, (1 + _CONFIDENCE) / 2) * np.sqrt(variance)
 
 
-def ranking(results: Results) -> list[Standing]:
-    """The priors, in order of how well they restore."""
-    alone = grouped(results.priors.values(), "method")
-    if not alone:
+def _variance_over_seeds(table: np.ndarray) -> tuple[float, int]:
+    """The variance of a method's mean over its seeds, and the degrees of freedom of that."""
+    freedom = max(len(table) - 1, 1)
+    return table.mean(1).var() / freedom, freedom
+
+
+def rank_methods(tables: Sequence[np.ndarray]) -> list[Rank]:
+    """Rank methods by their `psnr_table`. One is ahead only if the interval leaves out 0."""
+    means = np.array([table.mean() for table in tables])
+    leader = means.argmax()
+    ranks = []
+    for index, (mean, table) in enumerate(zip(means, tables, strict=True)):
+        margin = margins(table, tables)
+        margin[index] = 0
+        better = (means - mean > margin).sum()
+        worse = (mean - means > margin).sum()
+        ranks.append(Rank(1 + better, len(means) - worse, means[leader] - mean, margin[leader]))
+    return ranks
+
+
+def rank_priors(results: Results) -> list[RankedPrior]:
+    """The priors that were also scored as denoisers, from the one that restores best."""
+    denoising_scores = group_by(results.priors.values(), "method")
+    if not denoising_scores:
         return []
-    cases, standings = grouped(results.cases, "method"), []
-    inside = [scores_of(cases[key]) for key in alone]
-    for key, scores, place in zip(alone, inside, places(inside), strict=True):
-        denoising = float(np.mean([score.psnr for score in alone[key]]))
-        seconds = float(np.median([score.seconds for score in alone[key]]))
-        standings.append(
-            Standing(key[0], place, scores.mean(), denoising, seconds, alone[key][0].parameters)
+    cases = group_by(results.cases, "method")
+    tables = [psnr_table(cases[key]) for key in denoising_scores]
+    priors = [
+        RankedPrior(
+            method=scores[0].method,
+            rank=rank,
+            restoration_psnr=table.mean(),
+            denoising_psnr=float(np.mean([score.psnr for score in scores])),
+            seconds=float(np.median([score.seconds for score in scores])),
+            parameters=scores[0].parameters,
         )
-    return sorted(standings, key=lambda standing: -standing.restoring)
+        for scores, table, rank in zip(
+            denoising_scores.values(), tables, rank_methods(tables), strict=True
+        )
+    ]
+    return sorted(priors, key=lambda prior: -prior.restoration_psnr)
+
+
+Place = Rank  # TRANSITION
+Standing = RankedPrior  # TRANSITION
+scores_of = psnr_table  # TRANSITION
+places = rank_methods  # TRANSITION
+ranking = rank_priors  # TRANSITION

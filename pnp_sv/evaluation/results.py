@@ -1,4 +1,4 @@
-"""What a run of a suite finds."""
+"""The scores that a run of a suite collects."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,15 +11,19 @@ import numpy as np
 from pnp_sv.base.storage import load_tensors
 from pnp_sv.evaluation.suite import Suite
 
-Scored = TypeVar("Scored")
+Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
 class Case:
-    """One image restored by one method through one assumed operator. ``file`` holds the result.
+    """One image, restored by one method through one assumed operator, with its scores.
 
-    ``repeat`` counts the seeds of a method that is trained several times. ``mode`` says whether
-    the solver ran with its "defaults" or as in the "textbook".
+    Attributes:
+        true, assumed, method, image: The names of what was combined.
+        applications: The number of times that the solver applied A or its adjoint.
+        file: The file that holds the restored image.
+        repeat: The index of the seed, for a method that is trained several times.
+        mode: Whether the solver ran with its "defaults" or as in the "textbook".
     """
 
     true: str
@@ -37,7 +41,7 @@ class Case:
     mode: str = ""
 
     def pictures(self) -> tuple[np.ndarray, np.ndarray]:
-        """The result, and the sharp frame."""
+        """Load the restored image and the sharp frame."""
         tensors, _ = load_tensors(self.file, "case")
         return tensors["result"].float().numpy(), tensors["sharp"].float().numpy()
 
@@ -68,7 +72,7 @@ class Training:
 
 @dataclass(frozen=True)
 class PriorScore:
-    """A method's prior on its own, as a denoiser of the test images. ``seconds`` is for one."""
+    """The score of a method's prior as a denoiser of the test images, with the time per image."""
 
     method: str
     repeat: int
@@ -79,20 +83,28 @@ class PriorScore:
 
 @dataclass
 class Results:
+    """All scores of one run, which the harness adds as it goes."""
+
     suite: Suite
     cases: list[Case] = field(default_factory=list)
     scores: list[OperatorScore] = field(default_factory=list)
     trainings: dict[Path, Training] = field(default_factory=dict)
+    #: The score of each prior, by its method's name and the index of its seed.
     priors: dict[tuple[str, int], PriorScore] = field(default_factory=dict)
     #: A grid of pictures of each operator's PSFs, by the names of the true and the assumed one.
     psfs: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
     #: For each true operator of volumes that knows it, a voxel's depth over its width.
     aspects: dict[str, float] = field(default_factory=dict)
+    #: The number of cases that came from an earlier run.
     reused: int = 0
 
 
-def grouped(cases: Iterable[Scored], *keys: str) -> dict[tuple, list[Scored]]:
+def group_by(records: Iterable[Record], *names: str) -> dict[tuple, list[Record]]:
+    """Group records by the values of the attributes of these ``names``, in order of appearance."""
     groups = defaultdict(list)
-    for case in cases:
-        groups[tuple(getattr(case, key) for key in keys)].append(case)
+    for record in records:
+        groups[tuple(getattr(record, name) for name in names)].append(record)
     return groups
+
+
+grouped = group_by  # TRANSITION

@@ -13,7 +13,7 @@ import pnp_sv as ps
 from pnp_sv.denoisers.trainable import new_network
 from pnp_sv.evaluation import problem, psnr
 from pnp_sv.evaluation.metrics import lpips_metric, spot_shapes
-from pnp_sv.evaluation.suite import built_in_suites, read_suite
+from pnp_sv.evaluation.suite_file import built_in_suites, read_suite
 from tests.helpers import gaussian, photo
 
 SUITE = """
@@ -36,9 +36,9 @@ def test_a_quick_version_of_each_suite_runs_and_restores(run, name):
     run("bench", name, "--quick", "-o", "out")
     table = rows("out")
     for true in {row["true"] for row in table}:
-        own = [row for row in table if row["true"] == true]
-        assert own[0]["method"] == "input"
-        assert max(float(row["psnr"]) for row in own) > float(own[0]["psnr"]) + 1
+        same_truth = [row for row in table if row["true"] == true]
+        assert same_truth[0]["method"] == "input"
+        assert max(float(row["psnr"]) for row in same_truth) > float(same_truth[0]["psnr"]) + 1
     assert "data:image/webp" in Path("out/report.html").read_text(encoding="utf-8")
 
 
@@ -160,6 +160,11 @@ def test_a_suite_saved_on_windows_reads_the_same(tmp_path):
         ("true = 'motion'\nassumed = {kind = 'learned', downsample = 0}", "downsample"),
         ("true = 'motion'\nassumed = {kind = 'learned', seconds = nan}", "seconds"),
         ("true = 'motion'\nmethods = {solver = 'dpir', train = {steps = -1}}", "steps"),
+        ("true = 'motion'\nsize = 32.0", "got 32.0 for size; give a whole number"),
+        ("true = 'motion'\npairs = true", "got True for pairs"),
+        ("true = 'motion'\nmethods = []", "methods is empty"),
+        ("true = {length = 3}", "one of [[true]] has no kind"),
+        ("true = 'motion'\nmethods = {solver = 'dpir', train = {step = 1}}", "'step' in train"),
         ('true = "motion"\nimages = "C:\\data"', "single quotes"),
     ],
 )

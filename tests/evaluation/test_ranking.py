@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pnp_sv.evaluation.ranking import margins, places
+from pnp_sv.evaluation.ranking import margins, rank_methods
 
 
 def test_without_seeds_the_interval_is_that_of_a_paired_t_test():
@@ -24,7 +24,9 @@ def test_with_seeds_the_interval_holds_the_truth_as_often_as_it_says():
 
 def test_no_order_is_claimed_inside_an_interval():
     hardness, wobble = np.linspace(20, 35, 12)[None], np.resize([0.3, -0.3], 12)
-    found = places([hardness + 0.05 + wobble, hardness + 1, hardness, hardness - 0.5])
-    assert [place[:2] for place in found] == [(2, 3), (1, 1), (2, 3), (4, 4)]
-    assert [place.behind for place in found] == pytest.approx([0.95, 0, 1, 1.5])
-    assert [place[:2] for place in places([np.array([[20.0]]), np.array([[30.0]])])] == [(1, 2)] * 2
+    ranks = rank_methods([hardness + 0.05 + wobble, hardness + 1, hardness, hardness - 0.5])
+    assert [rank[:2] for rank in ranks] == [(2, 3), (1, 1), (2, 3), (4, 4)]
+    assert [rank.behind for rank in ranks] == pytest.approx([0.95, 0, 1, 1.5])
+    assert [rank[:2] for rank in rank_methods([np.array([[20.0]]), np.array([[30.0]])])] == [
+        (1, 2)
+    ] * 2

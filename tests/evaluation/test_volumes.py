@@ -44,11 +44,11 @@ def test_the_phantom_is_seeded_and_keeps_its_proportions():
 def test_a_volumes_ssim_is_the_mean_over_its_planes():
     a, b = np.random.default_rng(0).random((2, 3, 16, 16))
     options = {"gaussian_weights": True, "use_sample_covariance": False, "data_range": 1}
-    each = [
+    by_plane = [
         skimage.metrics.structural_similarity(x, x + y, **options)
         for x, y in zip(a, b, strict=True)
     ]
-    assert ssim(a[None], (a + b)[None]) == pytest.approx(np.mean(each))
+    assert ssim(a[None], (a + b)[None]) == pytest.approx(np.mean(by_plane))
 
 
 def test_photons_set_the_noise():

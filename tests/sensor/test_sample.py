@@ -11,8 +11,8 @@ from tests.helpers import blurred, gaussian, photo, sampled, star_field
 
 PSF = gaussian(15, 1.4)
 DISC = np.pad(skimage.morphology.disk(2), 3) / 13
-GRAIN = np.random.default_rng(0).standard_normal((96, 96))
-Y = blurred(photo(96), PSF) + 0.005 * GRAIN
+NOISE = np.random.default_rng(0).standard_normal((96, 96))
+Y = blurred(photo(96), PSF) + 0.005 * NOISE
 RADIUS = np.hypot(*np.indices(Y.shape) - 48)
 
 
@@ -37,7 +37,7 @@ def test_faults_of_each_shape_are_found_exactly(where, height):
 
 
 def test_a_hot_pixel_is_found_under_a_psf_with_a_flat_top():
-    y = blurred(photo(96), DISC) + 0.005 * GRAIN
+    y = blurred(photo(96), DISC) + 0.005 * NOISE
     y[30, 40] = 3
     assert np.argwhere(sampled(y, DISC)[0].left_out["hot"][0]).tolist() == [[30, 40]]
 
@@ -115,7 +115,7 @@ def test_a_point_between_pixels_keeps_its_centroid():
     ids=["photograph", "nucleus", "line", "membrane", "noise"],
 )
 def test_extended_things_have_no_points(scene):
-    assert not points_of(blurred(scene, PSF) + 0.1 + 0.003 * GRAIN, PSF).any()
+    assert not points_of(blurred(scene, PSF) + 0.1 + 0.003 * NOISE, PSF).any()
 
 
 def test_a_lone_recorded_plane_is_neither_blank_nor_faulty():
