@@ -40,9 +40,17 @@ class RankedPrior(NamedTuple):
     seconds: float
     parameters: int
 
-    place = property(lambda self: self.rank)  # TRANSITION
-    restoring = property(lambda self: self.restoration_psnr)  # TRANSITION
-    denoising = property(lambda self: self.denoising_psnr)  # TRANSITION
+    @property  # TRANSITION
+    def place(self):  # type: ignore  # TRANSITION
+        return self.rank  # TRANSITION
+
+    @property  # TRANSITION
+    def restoring(self):  # type: ignore  # TRANSITION
+        return self.restoration_psnr  # TRANSITION
+
+    @property  # TRANSITION
+    def denoising(self):  # type: ignore  # TRANSITION
+        return self.denoising_psnr  # TRANSITION
 
 
 def psnr_table(cases: Iterable[Case]) -> np.ndarray:

@@ -283,7 +283,7 @@ class _SuiteTable(_Table):
         return _distinct_noise_levels([sigma], info)[0]
 
     def to_suite(self, default_name: str) -> Suite:
-        arguments = {"name": default_name} | self.stated()
+        arguments: dict[str, Any] = {"name": default_name} | self.stated()
         arguments["true"] = [table.to_entry("true", STANDALONE_KINDS) for table in self.true]
         if self.assumed:
             kinds = DERIVED_KINDS + STANDALONE_KINDS

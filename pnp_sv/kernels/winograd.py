@@ -107,14 +107,14 @@ def _transform_2d(
 
 
 class _Pixel(NamedTuple):
-    """A pixel by its flat ``index`` in the features, which is valid only if it is ``inside``."""
+    """A pixel by its flat ``number`` in the features, which is valid only if it is ``inside``."""
 
-    index: Value
+    number: Value
     inside: Value
 
     def address(self, features: Pointer, channels: int, zeros: Pointer) -> Pointer:
         """The address of the pixel's channels, or of ``zeros`` if it lies in the padding."""
-        return where(self.inside, features + self.index * channels, zeros)
+        return where(self.inside, features + self.number * channels, zeros)
 
 
 class _TileGrid(NamedTuple):
@@ -151,7 +151,7 @@ class _TileGrid(NamedTuple):
         columns = [left + step for step in range(-halo, _TILE + halo)]
         return [
             _Pixel(
-                index=((plane + plane_offset) * self.height + row) * self.width + column,
+                number=((plane + plane_offset) * self.height + row) * self.width + column,
                 inside=plane_inside & inside(row, self.height) & inside(column, self.width),
             )
             for row, column in product(rows, columns)
@@ -295,7 +295,7 @@ def convolve(
                 square = [products.load(index * slot_size) for index in range(COMPONENTS)]
                 for index, value in _transform_2d(_a_transposed, square):
                     with when(pixels[index].inside):
-                        write(pixels[index].index * layer.outputs + channel, value + channel_bias)
+                        write(pixels[index].number * layer.outputs + channel, value + channel_bias)
 
 
 @Kernel
@@ -380,4 +380,4 @@ def _prefetch_tile(
         # These pixels begin the last four rows of the 6×6 square. The tile above read the others.
         for pixel in grid.pixels(first_tile + tile, halo=1)[13::6]:
             for line in loop(_TILE * channels, _CACHE_LINE):
-                features.prefetch(pixel.index * channels + line)
+                features.prefetch(pixel.number * channels + line)

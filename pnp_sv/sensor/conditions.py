@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pnp_sv.base.filters import smooth
-from pnp_sv.physics.lineage import LinearPhysics
+from pnp_sv.physics.linear import FunctionOperator
 from pnp_sv.physics.model import ForwardModel, forward_model
 from pnp_sv.sensor.camera import Camera, fit_camera
 from pnp_sv.sensor.correction import CorrectedImage, correct_image
@@ -38,7 +38,7 @@ class Assumptions:
         noise, saturation, data_range: The user's settings, which `Solver` documents.
         black: The value of a pixel without light, as a file states it.
         stages: The names of the stages that may act.
-        full_weight: The weight of a pixel with exactly this noise. By default, the median.
+        full_weight: The weight of a pixel with exactly this noise, or else the median.
         camera: The camera that the frames of a series share.
         scale: The scale that the blocks of a frame share.
         binning: The size of the bins that those blocks share.
@@ -78,7 +78,7 @@ def estimate_noise(y: np.ndarray, model: ForwardModel | None = None) -> PoissonG
     def blur(x: Tensor) -> Tensor:
         return torch.from_numpy(smooth(x[0].numpy(), _SLIGHT_BLUR))[None]
 
-    model = model or forward_model(LinearPhysics(blur, blur), torch.ones(1, *y.shape))
+    model = model or forward_model(FunctionOperator(blur, blur), torch.ones(1, *y.shape))
     sample = Sample.of(model, y, np.ones(y.shape), np.zeros(y.shape), screen=False)
     return fit_camera([sample], noise=None, stages=()).noise
 

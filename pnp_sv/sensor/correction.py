@@ -74,10 +74,10 @@ def correct_image(sample: Sample, camera: Camera) -> CorrectedImage:
         variance = variance + operator_variance
         extended_variance = extended_variance + operator_variance
 
-    if model.carries_light:
-        picture = inpaint(extended / np.maximum(sample.flat, MIN_FLAT_FIELD), ~model.blind)
+    if model.preserves_positivity:
+        picture = inpaint(extended / np.maximum(sample.flat, MIN_FLAT_FIELD), ~model.unobserved)
     else:
-        picture = model.array(model.At(model.tensor(extended)))
+        picture = model.to_array(model.A_adjoint(model.to_tensor(extended)))
     return CorrectedImage(light, picture / model.gain, noise_variance, variance, extended_variance)
 
 

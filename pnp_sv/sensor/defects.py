@@ -116,7 +116,7 @@ def _unexplained_by_same_colour(y: np.ndarray, model: ForwardModel) -> np.ndarra
     """
     sites = model.sampling.sites
     squared_radius = np.square(np.indices((1, 7, 7))[1:] - 3).sum(0)
-    spot = np.exp(-2 * squared_radius / model.spot_radius**2)
+    spot = np.exp(-2 * squared_radius / model.psf_radius**2)
     spot[0, 3, 3] = 0  # A pixel takes no part in its own prediction.
     excess = (y - local_colour(y)) * sites
     spot_energy = ndimage.correlate(sites.astype(float), spot**2, mode="constant")

@@ -14,7 +14,7 @@ from scipy import fft
 from torch import Tensor
 
 from pnp_sv.base.filters import inpaint
-from pnp_sv.physics.lineage import LinearPhysics
+from pnp_sv.physics.linear import AnyOperator
 from pnp_sv.physics.model import ForwardModel, forward_model
 from pnp_sv.physics.shift_varying import ShiftVaryingBlur
 from pnp_sv.sensor.sample import NoDataError, Sample
@@ -33,7 +33,7 @@ _MIN_USED_FRACTION = 0.5
 MIN_FWHM_IN_BINS = 1.2
 
 
-def supported_binning(physics: LinearPhysics) -> tuple[int, ...]:
+def supported_binning(physics: AnyOperator) -> tuple[int, ...]:
     """The side of a bin along each axis, in pixels, or () if the operator cannot be binned."""
     if not (isinstance(physics, ShiftVaryingBlur) and physics.is_builtin):
         return ()

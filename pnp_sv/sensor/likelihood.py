@@ -176,7 +176,7 @@ class _Prediction(NamedTuple):
         noise_spectrum: The ``(m,)`` spectrum of the noise, relative to that.
         inverse: The ``(n, m)`` reciprocal of the expected power.
         by_scene: The ``(n, m)`` derivative of the log expected power by the log of the scene's.
-        by_shared: The ``(unknowns, n, m)`` derivatives of it by the shared unknowns.
+        by_shared: The ``(unknowns, n, m)`` derivatives of that log by the shared unknowns.
     """
 
     whitened_scene: np.ndarray

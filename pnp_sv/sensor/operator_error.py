@@ -40,7 +40,7 @@ def detail(y: np.ndarray, model: ForwardModel) -> np.ndarray:
 
 def detail_width(model: ForwardModel) -> float:
     """The scale of `detail` in pixels. It grows with the PSF, which leaves no finer detail."""
-    return max(model.spot_radius, _MIN_DETAIL_WIDTH)
+    return max(model.psf_radius, _MIN_DETAIL_WIDTH)
 
 
 def detail_power_response(squared_frequency: np.ndarray, model: ForwardModel) -> np.ndarray:
@@ -74,7 +74,7 @@ def fit_operator_error(
     fit = fit_spectra(spectra, noise._replace(error=_INITIAL_ERROR), ("error",), known_noise)
     transfer_error = fit.parameters.error
     signal = fit.scene * spectra.squared_frequency * spectra.psf_power
-    wiener_gain = signal * fit.scene / fit.expected**2 + 1e-300  # This is the gain in power.
+    wiener_gain = signal * fit.scene / fit.expected**2 + 1e-300  # This is |W|² of the filter W.
     variances = transfer_error**2 * (wiener_gain * fit.scene).sum(1) / wiener_gain.sum(1)
     detail_power = (signal * detail_power_response(spectra.squared_frequency, model)).mean(1)
     fraction = float(variances.sum() / (detail_power.sum() + 1e-300)) ** 0.5

@@ -64,18 +64,18 @@ class PeakTests:
     @classmethod
     def for_model(cls, model: ForwardModel, known: np.ndarray, min_noise: float) -> Self:
         """The tests for a measurement through ``model`` whose ``known`` pixels have values."""
-        sensitivity = model.array(model.At(torch.ones_like(model.like))).mean(0)
-        full_sensitivity = maximum_filter(sensitivity, 2 * round(model.spot_radius) + 1)
+        sensitivity = model.to_array(model.A_adjoint(torch.ones_like(model.like))).mean(0)
+        full_sensitivity = maximum_filter(sensitivity, 2 * round(model.psf_radius) + 1)
         visibility = sensitivity / full_sensitivity.clip(1e-6)
 
-        measurements_per_unknown = model.like.numel() / model.crop(model.ones).numel()
+        measurements_per_unknown = model.like.numel() / model.crop(model.unit_scene).numel()
         coverage = np.full(visibility.shape, min(measurements_per_unknown, 1))
         sites = model.sampling.sites
         if (known != sites).any():
             known_fraction = known.sum(0, keepdims=True) / sites.sum(0)
-            nearby = model.tensor(smooth(known_fraction, 2 * model.spot_radius + 1))
-            coverage *= model.array(model.to_scene(nearby.expand_as(model.like))).mean(0)
-        return cls(visibility, coverage, model.spot_radius, min_noise)
+            nearby = model.to_tensor(smooth(known_fraction, 2 * model.psf_radius + 1))
+            coverage *= model.to_array(model.to_scene(nearby.expand_as(model.like))).mean(0)
+        return cls(visibility, coverage, model.psf_radius, min_noise)
 
     @property
     def ring_radius(self) -> float:
@@ -165,8 +165,8 @@ def reject_resolved(
         return remaining
     core_width = max(model.core_width, 0.6)
     offsets = _offsets(_ball(2.5 * core_width + 1.5, scores.ndim))
-    frame = model.crop(model.ones).shape[2:]
-    frame_origin = [side.start for side in model.box([0, 0])] or 0
+    frame = model.crop(model.unit_scene).shape[2:]
+    frame_origin = [side.start for side in model.frame_box([0, 0])] or 0
     in_frame = np.transpose(at) - frame_origin
     on_sensor = tuple(np.transpose(in_frame * np.divide(residual.shape[1:], frame)).astype(int))
 

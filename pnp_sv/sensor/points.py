@@ -30,7 +30,7 @@ _GROWTH = 0.3
 
 def local_background_width(model: ForwardModel) -> float:
     """The σ in pixels of the Gaussian that separates points from their background (a heuristic)."""
-    return max(0.75 * model.spot_radius, 1.2)
+    return max(0.75 * model.psf_radius, 1.2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,14 +57,14 @@ class PointFit:
         keeps them sparse.
         """
         model = self.model
-        spot_area = (2 * model.spot_radius + 1) ** (self.y.ndim - 1)
-        curvature = model.At(model.tensor(self.weights) * model.A(step_shape))
+        spot_area = (2 * model.psf_radius + 1) ** (self.y.ndim - 1)
+        curvature = model.A_adjoint(model.to_tensor(self.weights) * model.A(step_shape))
         step = step_shape / curvature.clamp_min(1e-4 * curvature.max() / spot_area + 1e-30)
         extrapolated = points
         for k in range(steps):
-            residual = self.y - model.array(model.A(extrapolated)).astype(np.float32)
+            residual = self.y - model.to_array(model.A(extrapolated)).astype(np.float32)
             residual = residual - self._window_mean(self.local_background(residual))
-            descent = model.At(model.tensor(self.weights * residual))
+            descent = model.A_adjoint(model.to_tensor(self.weights * residual))
             previous = points
             points = extrapolated.addcmul(step, descent).clamp_min(0)
             extrapolated = points.lerp(previous, -k / (k + 3))  # This is Nesterov's momentum.
@@ -97,10 +97,10 @@ def find_points(
 
     def matched_filter(image: np.ndarray) -> np.ndarray:
         """Back-project the high-passed ``image``. A point gives a peak at its place."""
-        return model.array(model.At(model.tensor(image - smooth(image, width))))
+        return model.to_array(model.A_adjoint(model.to_tensor(image - smooth(image, width))))
 
     def as_scene(light: np.ndarray) -> Tensor:
-        return model.tensor(sampling.with_common_shape(light, width))
+        return model.to_tensor(sampling.with_common_shape(light, width))
 
     residual, response = y, matched_filter(y)
     points = np.zeros_like(response)
@@ -124,10 +124,10 @@ def find_points(
         mobility = points + _DIFFUSION * smooth(points, _DIFFUSION_WIDTH) + _GROWTH * wanted
         step_shape = support * mobility + is_new * wanted
         scene = fit.refine(as_scene(points), as_scene(step_shape), steps)
-        points = model.array(scene)
+        points = model.to_array(scene)
 
         previous_residual = residual
-        residual = y - model.array(model.A(scene))
+        residual = y - model.to_array(model.A(scene))
         residual = sampling.interpolated(np.where(known, residual, fit.local_background(residual)))
         response = matched_filter(residual)
 
@@ -142,7 +142,7 @@ def find_points(
     points = points * maximum_filter(confirmed, 1)
     # A point is drawn no smaller than the data can show it to be.
     size = tests.smallest_resolved_width(confirmed, heights, response.mean(0))
-    return model.tensor(image_range * smooth(points, size))
+    return model.to_tensor(image_range * smooth(points, size))
 
 
 ground_width = local_background_width  # TRANSITION

@@ -44,7 +44,7 @@ _MAX_PSFS = {2: 9, 3: 2}
 def supported_widths(sample: Sample, corrected: CorrectedImage) -> np.ndarray:
     """The result's FWHM along each axis, in pixels. It is 0 if the data hold the finest detail."""
     model, axes = sample.model, sample.y.ndim - 1
-    if not model.is_camera or model.crop(model.ones).shape[2:] != sample.y.shape[1:]:
+    if not model.is_camera or model.crop(model.unit_scene).shape[2:] != sample.y.shape[1:]:
         return np.zeros(axes)
     mtf_squared = _squared_mtfs(model, axes)
     squares = [fft.fftfreq(n).astype(np.float32) ** 2 for n in mtf_squared.shape[1:]]

@@ -83,8 +83,8 @@ class Sample:
         With ``screen``, blank and faulty pixels are sought, and so is the ``saturation`` unless it
         is given. ``suspected`` is a level at which other frames of this camera were clipped.
         """
-        screen = screen and model.carries_light
-        unmasked = (weights > 0) & ~model.blind
+        screen = screen and model.preserves_positivity
+        unmasked = (weights > 0) & ~model.unobserved
         missing = unmasked & ~np.isfinite(raw)
         known = unmasked & ~missing
         _check_values(raw, known)
@@ -118,9 +118,9 @@ class Sample:
         )
 
     def with_points(self) -> "Sample":
-        """The sample with its point sources fitted. In a volume they are left to the data step."""
+        """A copy with its point sources fitted. In a volume they are left to the data step."""
         model = self.model
-        if self.y.ndim > 3 or not model.carries_light:
+        if self.y.ndim > 3 or not model.preserves_positivity:
             return self
         # Inpainting continues the slopes of a clipped star, and so guesses at its lost peak.
         unclipped = np.maximum(inpaint(self.y, model.sampling.sites & ~self.clipped), self.y)
@@ -138,7 +138,7 @@ class Sample:
     @cached_property
     def flat(self) -> np.ndarray:
         """The flat field A·1, at the model's unit gain."""
-        return self.model.array(self.model.flat)
+        return self.model.to_array(self.model.flat_field)
 
     @cached_property
     def level(self) -> np.ndarray:
@@ -157,7 +157,7 @@ class Sample:
         """The image of the ``points``: what they add to ``y``."""
         if self.points is None:
             return np.zeros(self.y.shape)
-        return self.model.sampling.interpolated(self.model.array(self.model.A(self.points)))
+        return self.model.sampling.interpolated(self.model.to_array(self.model.A(self.points)))
 
 
 def _check_values(raw: np.ndarray, known: np.ndarray) -> None:
@@ -190,7 +190,7 @@ def _inpaint_faults(
     if scores.any():
         # The operator's shading, as at a dark boundary, is no fault of the sensor. Where the flat
         # field varies by over 1%, a fault must also show in the flat-fielded image.
-        flat = model.sampling.interpolated(model.array(model.flat))
+        flat = model.sampling.interpolated(model.to_array(model.flat_field))
         if np.ptp(flat) > 0.01:
             flat_fielded = y / flat.clip(MIN_FLAT_FIELD)
             scores = np.minimum(scores, find_faults(flat_fielded, known, model, min_noise))
@@ -203,6 +203,7 @@ def _inpaint_faults(
 def _local_mean_weight(
     weights: np.ndarray, unmasked: np.ndarray, screen: bool
 ) -> np.ndarray | float:
+    """A smooth map of the unmasked weights if they vary and ``screen`` is on, or their peak."""
     lowest, highest = float(weights[unmasked].min()), float(weights[unmasked].max())
     if screen and lowest < highest:
         return smooth(inpaint(weights, unmasked).clip(lowest, highest), _LOCAL_MEAN_WIDTH)

@@ -123,7 +123,7 @@ def _sample_scale(
     detrended = smoothed - self_adjoint(fitted_plane, smoothed)
 
     floor = _floor_from_dark_level(sample, camera)
-    if used.ndim == 4 and model.carries_light:
+    if used.ndim == 4 and model.preserves_positivity:
         floor = max(floor, camera.offset + _volume_floor(sample, corrected, model, picture))
     return _SampleScale(
         darkest=darkest,
@@ -158,10 +158,10 @@ def _volume_floor(
     an offset or a uniform glow is unknown. A place is darker than it looks by the haze that it gets
     from others, and blurring the ``picture`` once more shows how much haze that is.
     """
-    picture, used = model.tensor(picture), model.tensor(sample.measured)
-    flat = model.flat.clamp_min(MIN_FLAT_FIELD)
+    picture, used = model.to_tensor(picture), model.to_tensor(sample.measured)
+    flat = model.flat_field.clamp_min(MIN_FLAT_FIELD)
     reblurred = model.A(model.to_scene(picture)) / flat
-    noise_variance = model.tensor(corrected.noise_variance) / (model.gain * flat) ** 2
+    noise_variance = model.to_tensor(corrected.noise_variance) / (model.gain * flat) ** 2
     means = torch.cat([used, used * picture, used * (reblurred - picture), used * noise_variance])
 
     floors, voxels_per_cube = [], 1

@@ -27,6 +27,5 @@ def test_no_order_is_claimed_inside_an_interval():
     ranks = rank_methods([hardness + 0.05 + wobble, hardness + 1, hardness, hardness - 0.5])
     assert [rank[:2] for rank in ranks] == [(2, 3), (1, 1), (2, 3), (4, 4)]
     assert [rank.behind for rank in ranks] == pytest.approx([0.95, 0, 1, 1.5])
-    assert [rank[:2] for rank in rank_methods([np.array([[20.0]]), np.array([[30.0]])])] == [
-        (1, 2)
-    ] * 2
+    from_one_image = rank_methods([np.array([[20.0]]), np.array([[30.0]])])
+    assert [rank[:2] for rank in from_one_image] == [(1, 2)] * 2

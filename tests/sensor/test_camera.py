@@ -80,7 +80,7 @@ def test_noise_that_the_colours_share_is_measured(shared):
     noise = shared**0.5 * NOISE[..., None] + (1 - shared) ** 0.5 * independent
     y = LIGHT[..., None] * [1, 0.9, 0.8] + 0.02 * noise
     solver = ps.DPIR(ps.ShiftVaryingBlur(PSF, LIGHT.shape))
-    found = estimate_conditions(list(solver.samples(y)), solver.given).camera
+    found = next(solver.inputs(y).measurements()).conditions.camera
     assert found.correlation.between_colours == pytest.approx(shared, abs=0.1)
 
 
@@ -113,7 +113,7 @@ def test_jpeg_error_is_measured_and_bright_points_are_not_taken_for_it():
 def test_an_offset_shows_where_the_flat_field_is_uneven(offset):
     physics = lens_blur(128)
     solver, y = ps.DPIR(physics), observe(physics, photo(144), noise=0.005)[1] + offset
-    found = estimate_conditions(list(solver.samples(y)), solver.given).camera.offset
+    found = next(solver.inputs(y).measurements()).conditions.camera.offset
     assert found == pytest.approx(offset, abs=1)
 
 

@@ -99,11 +99,18 @@ def test_the_psfs_predict_the_periodogram_of_a_blurred_power_law():
     np.testing.assert_allclose(spectra.power.mean(0), spectra.psf_power.mean(0), rtol=0.25)
 
 
-def test_the_likelihood_recovers_the_noise_of_its_model():
-    spectra = drawn_spectra(SharedParameters(4, 0.2, decays=(1.5, 0, 0, 0)))
-    fitted = fit_spectra(spectra, initial_parameters(spectra), ("floor", "gain", "decays"))
-    assert fitted.parameters[:2] == pytest.approx((4, 0.2), rel=0.15)
-    assert fitted.parameters.decays == pytest.approx((1.5, 0, 0, 0), abs=0.2)
+@pytest.mark.parametrize("smoothing", [0, 1.5])
+def test_the_likelihood_recovers_the_noise_of_its_model(smoothing):
+    def variances(parameters):
+        return np.divide(parameters[:2], NoiseCorrelation(parameters.decays).spatial_peak_factor)
+
+    truth = SharedParameters(4, 0.2, decays=(smoothing, 0, 0, 0))
+    spectra = drawn_spectra(truth)
+    fit = fit_spectra(spectra, initial_parameters(spectra), ("floor", "gain", "decays"))
+    assert variances(fit.parameters) == pytest.approx(variances(truth), rel=0.1)
+    # The two decays of an axis can stand in for each other, so their joint effect is compared.
+    fitted, true = (NoiseCorrelation(p.decays).between_neighbours for p in (fit.parameters, truth))
+    assert fitted == pytest.approx(true, abs=0.06)
 
 
 def test_the_likelihood_recovers_the_error_of_the_transfer_function():
@@ -176,7 +183,8 @@ def test_an_offset_is_the_level_that_lacks_the_flat_fields_pattern(offset):
         stripe_power=None,
     )
     estimate = fit_offset(spectra, np.full((50, 40), 2.0), offset + 100, np.ones(9))
-    assert estimate == pytest.approx(offset, abs=1)
+    # The posterior of the darkest light, here 100, lies on a grid with steps of 4%.
+    assert estimate == pytest.approx(offset, abs=2)
 
 
 def test_a_stated_error_is_relative_to_the_detail_of_a_photograph_at_least():
@@ -194,9 +202,9 @@ def test_clipping_that_scatters_between_pixels_is_bounded_from_below():
 
 
 def test_a_faint_bad_column_shows_in_its_mean():
-    y = 0.01 * normal(1, 256, 64)
-    y[..., 20] += 0.03
-    model = model_for(ps.ShiftVaryingBlur(PSF, (256, 64)))
+    y = 0.01 * normal(1, 2048, 40)
+    y[..., 20] += 0.05  # One pixel would need over six times the noise to count as a fault.
+    model = model_for(ps.ShiftVaryingBlur(PSF, (2048, 40)))
     scores = find_faults(y, np.ones(y.shape, bool), model)
     assert (scores[..., 20] == 1).all()
     assert not np.delete(scores, 20, axis=2).any()
@@ -205,7 +213,10 @@ def test_a_faint_bad_column_shows_in_its_mean():
 @pytest.mark.parametrize("sigmas", [(1.4, 1.4), (2.6, 2.6), (5, 5), (6, 1.2)])
 def test_bins_leave_a_gaussian_psf_at_least_2_7_of_them_wide(sigmas):
     physics = ps.ShiftVaryingBlur(gaussian(61, *sigmas), (200, 200))
-    assert supported_binning(physics) == tuple(int(2.355 * sigma / 2.7) for sigma in sigmas)
+    sides, largest = np.array(supported_binning(physics)), 2.355 * np.array(sigmas) / 2.7
+    assert (sides <= largest).all()
+    # The cut-off is rounded up to a frequency of the FFT, by up to 15% here, and the side down.
+    assert (sides >= np.floor(0.85 * largest)).all()
 
 
 def test_a_binned_sample_holds_the_means_of_its_pixels():
