@@ -68,9 +68,8 @@ def correct_image(sample: Sample, camera: Camera) -> CorrectedImage:
 
     if camera.operator_error:
         detail_power = detail(extended, model) ** 2 - extended_variance / peak_factor
-        operator_variance = camera.operator_error**2 * smooth(
-            detail_power, detail_width(model)
-        ).clip(0)
+        detail_power = smooth(detail_power, detail_width(model)).clip(0)
+        operator_variance = camera.operator_error**2 * detail_power
         variance = variance + operator_variance
         extended_variance = extended_variance + operator_variance
 

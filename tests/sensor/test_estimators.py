@@ -100,17 +100,26 @@ def test_the_psfs_predict_the_periodogram_of_a_blurred_power_law():
 
 
 @pytest.mark.parametrize("smoothing", [0, 1.5])
-def test_the_likelihood_recovers_the_noise_of_its_model(smoothing):
+def test_the_likelihood_recovers_the_noise_of_its_model(smoothing, monkeypatch):
     def variances(parameters):
         return np.divide(parameters[:2], NoiseCorrelation(parameters.decays).spatial_peak_factor)
 
+    def correlations(parameters):
+        return NoiseCorrelation(parameters.decays).between_neighbours
+
+    def estimate():
+        start = initial_parameters(spectra)
+        return fit_spectra(spectra, start, ("floor", "gain", "decays")).parameters
+
     truth = SharedParameters(4, 0.2, decays=(smoothing, 0, 0, 0))
     spectra = drawn_spectra(truth)
-    fit = fit_spectra(spectra, initial_parameters(spectra), ("floor", "gain", "decays"))
-    assert variances(fit.parameters) == pytest.approx(variances(truth), rel=0.1)
-    # The two decays of an axis can stand in for each other, so their joint effect is compared.
-    fitted, true = (NoiseCorrelation(p.decays).between_neighbours for p in (fit.parameters, truth))
-    assert fitted == pytest.approx(true, abs=0.06)
+    penalised = estimate()
+    assert variances(penalised) == pytest.approx(variances(truth), rel=0.1)
+    # The penalty on the decays is meant to bias them towards white noise.
+    monkeypatch.setattr("pnp_sv.sensor.likelihood._DECAY_PENALTY", 0)
+    unpenalised = estimate()
+    assert correlations(unpenalised) == pytest.approx(correlations(truth), abs=0.05)
+    assert correlations(penalised)[0] <= correlations(unpenalised)[0]
 
 
 def test_the_likelihood_recovers_the_error_of_the_transfer_function():
