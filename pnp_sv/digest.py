@@ -3,6 +3,8 @@
 Arrays, files and folders count by their content, wherever they are kept. An object counts by its
 class and by the state that pickling would keep, or by what its ``__identity__()`` returns. The
 user's own classes and functions count by their code, and by the values that this code names.
+
+Saved files hold these hashes, so the text that is hashed for each kind of value must not change.
 """
 
 import copyreg
@@ -14,7 +16,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property, partial, reduce
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
@@ -25,12 +27,11 @@ from torch import Tensor, nn
 
 logger = logging.getLogger("pnp_sv")
 
-_VALUES_AT_ONCE = 2**20
+# An array is hashed in chunks of at most this many values, so a lazy one is never loaded whole.
+_CHUNK_VALUES = 2**20
 # Code from these packages counts by its name alone.
-_KNOWN = {"pnp_sv", "torch", *sys.stdlib_module_names}
-# Saved checkpoints hold a hash that begins with this text, so it is part of their format.
-_CHECKPOINT_PREFIX = "0.2.0"
-_HOOKS = [name for name in vars(nn.Module()) if "_hooks" in name]
+_NAMED_PACKAGES = {"pnp_sv", "torch", *sys.stdlib_module_names}
+_HOOK_ATTRIBUTES = [name for name in vars(nn.Module()) if "_hooks" in name]
 
 
 class _UnreadableError(Exception):
@@ -38,60 +39,20 @@ class _UnreadableError(Exception):
 
 
 def digest(*parts: Any) -> str:
-    """The same for the same ``parts`` and the same source and weights of pnp-sv, in any process."""
+    """A hash of ``parts`` and of pnp-sv's source and weights, which is equal in every process."""
     return content_hash([_package_hash(), *parts])
-
-
-def training_digest(*parts: Any) -> str:
-    """The same for the same ``parts`` in every release, so that checkpoints survive upgrades."""
-    return content_hash([_CHECKPOINT_PREFIX, *parts])
 
 
 @cache
 def _package_hash() -> str:
     """The hash of the package's own source and bundled weights."""
     root = Path(__file__).parent
-    files = (file for pattern in ("*.py", "*.safetensors") for file in root.rglob(pattern))
+    files = [*root.rglob("*.py"), *root.rglob("*.safetensors")]
     return content_hash({file.relative_to(root).as_posix(): file for file in files})
 
 
-def content_hash(whole: Any) -> str:
-    """The same for the same content, in any version."""
-    seen: dict[int | str, tuple[Any, str]] = {}
-
-    def name(value: Any, depth: int) -> str:
-        value = value.item() if isinstance(value, np.number | np.bool | np.str_) else value
-        if value is None or type(value) in (bool, int, float, complex, str, bytes):
-            return repr(value)
-        key = os.path.realpath(value) if isinstance(value, Path) else id(value)
-        if key not in seen:
-            # Holding the value keeps its id from being used again. Where a value contains itself,
-            # its depth stands in for it.
-            seen[key] = value, f"cycle {depth}"
-            text = _text(value, partial(name, depth=depth + 1))
-            seen[key] = value, hashlib.sha256(text.encode()).hexdigest()
-        return seen[key][1]
-
-    try:
-        return name(whole, 0)[:20]
-    except _UnreadableError as error:
-        logger.warning("work that uses a %s cannot be resumed: its state cannot be read", error)
-        return secrets.token_hex(10)
-
-
-def _text(value: Any, name: Callable[[Any], str]) -> str:
-    """``value`` in terms of the names of its parts."""
-    if type(value) in (list, tuple):
-        return f"list {list(map(name, value))}"
-    if type(value) in (set, frozenset):
-        return f"set {sorted(map(name, value))}"
-    if type(value) in (dict, MappingProxyType):
-        return f"dict {[(name(key), name(value[key])) for key in sorted(value, key=name)]}"
-    return f"object {name(_content(value))}"
-
-
-def _content(value: Any) -> Any:
-    """What ``value`` counts by, in simpler values."""
+def content_of(value: Any) -> Any:
+    """The simpler values by which ``value`` counts, if it is no scalar, list, set or dict."""
     match value:
         case type() | FunctionType() | ModuleType():
             return _definition(value)
@@ -110,7 +71,7 @@ def _content(value: Any) -> Any:
             entries = value.detach().to_sparse_coo().coalesce()
             return entries.shape, entries.indices(), entries.values()
         case _ if all(hasattr(value, name) for name in ("__array__", "shape", "dtype")):
-            return str(value.dtype).removeprefix("torch."), tuple(value.shape), _hashed(value)
+            return str(value.dtype).removeprefix("torch."), tuple(value.shape), _array_hash(value)
         case torch.device():
             return "a device"
         case nn.Module():
@@ -123,79 +84,145 @@ def _content(value: Any) -> Any:
             return value.func
         case staticmethod() | classmethod():
             return value.__func__
-    return _reduced(value)
+    return _pickled_state(value)
 
 
-def _hashed(array: Any) -> bytes:
-    """The hash of the values of any kind of array, which is read a part at a time."""
-    shape, total = tuple(array.shape), hashlib.sha256()
-    # The trailing axes from this one on fit in one part.
-    whole = next(i for i in range(len(shape) + 1) if math.prod(shape[i:]) <= _VALUES_AT_ONCE)
-    parts: Any = [array]
-    if whole:
-        step = _VALUES_AT_ONCE // math.prod(shape[whole:])
-        rows = [slice(first, first + step) for first in range(0, shape[whole - 1], step)]
-        parts = (array[*lead, row] for lead in np.ndindex(shape[: whole - 1]) for row in rows)
-    for part in parts:
-        if isinstance(part, Tensor):  # Copied as bytes, since NumPy lacks some of torch's types.
-            part = torch.empty(part.shape, dtype=part.dtype).copy_(part.detach())
-            part = part.view(-1).view(torch.uint8).numpy()
-        total.update(np.asarray(part).tobytes())
-    return total.digest()
+def content_hash(content: Any, simplify: Callable[[Any], Any] = content_of) -> str:
+    """A hash of ``content`` alone, in 20 hexadecimal digits, without pnp-sv's source.
+
+    ``simplify`` replaces each object by the simpler values that it counts by.
+    """
+    # Each value is kept beside its hash, so that Python cannot give its id to another.
+    visited: dict[int | str, tuple[Any, str]] = {}
+
+    def hash_of(value: Any, depth: int) -> str:
+        if isinstance(value, np.number | np.bool | np.str_):
+            value = value.item()
+        if value is None or type(value) in (bool, int, float, complex, str, bytes):
+            return repr(value)
+        key = os.path.realpath(value) if isinstance(value, Path) else id(value)
+        if key not in visited:
+            # Where a value contains itself, its depth stands in for it.
+            visited[key] = value, f"cycle {depth}"
+            text = _text(value, partial(hash_of, depth=depth + 1), simplify)
+            visited[key] = value, hashlib.sha256(text.encode()).hexdigest()
+        return visited[key][1]
+
+    try:
+        return hash_of(content, 0)[:20]
+    except _UnreadableError as error:
+        logger.warning("work that uses a %s cannot be resumed: its state cannot be read", error)
+        return secrets.token_hex(10)
+
+
+def without_caches(owner: Any, state: Any) -> Any:
+    """The pickled ``state`` of ``owner``, without the values of its cached properties."""
+    if not isinstance(state, dict):
+        return state
+    kept = {
+        name: value
+        for name, value in state.items()
+        if not isinstance(getattr(type(owner), str(name), None), cached_property)
+    }
+    return kept or None
+
+
+def _text(value: Any, hash_of: Callable[[Any], str], simplify: Callable[[Any], Any]) -> str:
+    """The text that is hashed for ``value``: its kind, and the hashes of its parts."""
+    if type(value) in (list, tuple):
+        return f"list {list(map(hash_of, value))}"
+    if type(value) in (set, frozenset):
+        return f"set {sorted(map(hash_of, value))}"
+    if type(value) in (dict, MappingProxyType):
+        entries = [(hash_of(key), hash_of(value[key])) for key in sorted(value, key=hash_of)]
+        return f"dict {entries}"
+    return f"object {hash_of(simplify(value))}"
+
+
+def _array_hash(array: Any) -> bytes:
+    """The hash of the values of a NumPy, torch, Dask, Zarr or similar array, in C order."""
+    hasher = hashlib.sha256()
+    for chunk in _chunks(array):
+        if isinstance(chunk, Tensor):
+            # A tensor is viewed as bytes, since NumPy lacks some of torch's types.
+            contiguous = torch.empty(chunk.shape, dtype=chunk.dtype).copy_(chunk.detach())
+            chunk = contiguous.view(-1).view(torch.uint8).numpy()
+        hasher.update(np.asarray(chunk).tobytes())
+    return hasher.digest()
+
+
+def _chunks(array: Any) -> Iterator[Any]:
+    """Consecutive slices of ``array``, each of at most `_CHUNK_VALUES` values."""
+    shape = tuple(array.shape)
+    if math.prod(shape) <= _CHUNK_VALUES:
+        yield array
+        return
+    # The array is cut along the first axis whose entries each fit in a chunk.
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= _CHUNK_VALUES)
+    step = _CHUNK_VALUES // math.prod(shape[axis + 1 :])
+    for leading in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield array[*leading, start : start + step]
 
 
 def _module_state(module: nn.Module) -> Any:
-    parametrized = nn.utils.parametrize.is_parametrized(module)  # These refuse to be pickled.
-    state = _without_caches(module, vars(module) if parametrized else module.__getstate__())
+    """The attributes of a torch module, with its layers and hooks as lists."""
+    # A parametrized module refuses to be pickled.
+    parametrized = nn.utils.parametrize.is_parametrized(module)
+    state = without_caches(module, vars(module) if parametrized else module.__getstate__())
     if not isinstance(state, dict):
         return state
     # Layers and hooks run in their order, and the key of a hook is only a serial number.
-    hooks = {name: list(vars(module)[name].values()) for name in _HOOKS}
+    hooks = {name: list(getattr(module, name).values()) for name in _HOOK_ATTRIBUTES}
     return state | hooks | {"_modules": list(module._modules.items())}
 
 
-def _reduced(value: Any) -> Any:
-    """What pickling would keep: how to build ``value``, its state and its items."""
+def _pickled_state(value: Any) -> Any:
+    """What pickling would keep of ``value``: how to build it, its state and its items."""
     try:
-        own = copyreg.dispatch_table.get(type(value))
-        recipe = own(value) if own else value.__reduce_ex__(4)
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     except Exception as error:  # Each library refuses in its own way.
         raise _UnreadableError(type(value).__name__) from error
-    if isinstance(recipe, str):  # A name, as of a built-in or a memoised function.
-        return recipe, getattr(value, "__module__", None), getattr(value, "__wrapped__", None)
-    parts = [list(part) if isinstance(part, Iterator) else part for part in recipe]
-    return [_without_caches(value, part) for part in parts]
-
-
-def _without_caches(owner: Any, state: Any) -> Any:
-    if not isinstance(state, dict):
-        return state
-    lazy = {k for k in state if isinstance(getattr(type(owner), str(k), None), cached_property)}
-    return {name: value for name, value in state.items() if name not in lazy} or None
+    if isinstance(reduced, str):  # A built-in or a memoised function is pickled by its name.
+        return reduced, getattr(value, "__module__", None), getattr(value, "__wrapped__", None)
+    parts = [list(part) if isinstance(part, Iterator) else part for part in reduced]
+    return [without_caches(value, part) for part in parts]
 
 
 def _definition(value: Any) -> Any:
-    """A library's class, function or module counts by its name, and any other by what it holds."""
+    """A library's class, function or module counts by its name, and a user's by what it holds."""
     if isinstance(value, ModuleType):
-        return _library(value.__name__) or _members(value)
-    found: Any = sys.modules.get(value.__module__)
-    found = reduce(lambda at, name: getattr(at, name, None), value.__qualname__.split("."), found)
-    if found is value and (library := _library(value.__module__)):
+        return _library_identity(value.__name__) or _members(value)
+    library = _library_identity(value.__module__)
+    if library and _is_importable(value):
         return library, value.__qualname__
     if isinstance(value, type):
         return value.__qualname__, value.__bases__, _members(value)
-    scope = {} if _library(value.__globals__.get("__name__", "")) else value.__globals__
-    used = {name: scope[name] for name in _globals_of(value.__code__) if name in scope}
-    cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
-    return value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), cells, used
+    in_library = _library_identity(value.__globals__.get("__name__", ""))
+    scope = {} if in_library else value.__globals__
+    used = {name: scope[name] for name in _global_names(value.__code__) if name in scope}
+    closure = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
+    return value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), closure, used
 
 
-def _library(module: str) -> Any:
-    """What identifies an installed module: its name and, unless it is `_KNOWN`, its file."""
-    if module.partition(".")[0] in _KNOWN:
+def _is_importable(definition: Any) -> bool:
+    """Whether a class or function can be found by its module and name, unlike a local one."""
+    target: Any = sys.modules.get(definition.__module__)
+    for name in definition.__qualname__.split("."):
+        target = getattr(target, name, None)
+    return target is definition
+
+
+def _library_identity(module: str | None) -> Any:
+    """An installed module's name and source file, or None if the module is the user's."""
+    if module is None:
+        return None
+    if module.partition(".")[0] in _NAMED_PACKAGES:
         return module
     file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
-    return (module, file) if {"site-packages", "dist-packages"} & set(file.parts) else None
+    installed = {"site-packages", "dist-packages"} & set(file.parts)
+    return (module, file) if installed else None
 
 
 def _members(owner: Any) -> dict[str, Any]:
@@ -207,9 +234,10 @@ def _members(owner: Any) -> dict[str, Any]:
     }
 
 
-def _globals_of(code: CodeType) -> Iterator[str]:
+def _global_names(code: CodeType) -> Iterator[str]:
+    """The global names that ``code`` reads, with those of the functions nested in it."""
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             yield instruction.argval
         elif isinstance(instruction.argval, CodeType):
-            yield from _globals_of(instruction.argval)
+            yield from _global_names(instruction.argval)

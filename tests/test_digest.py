@@ -19,7 +19,8 @@ import zarr
 from scipy import sparse
 
 import pnp_sv as ps
-from pnp_sv.digest import digest, training_digest
+from pnp_sv.digest import digest
+from pnp_sv.training.identity import training_digest
 from tests.helpers import gaussian
 from tests.physics.test_operators import OPERATORS, make, noise
 
@@ -213,11 +214,16 @@ def test_what_cannot_be_read_is_never_taken_for_the_same(caplog):
     assert "cannot be resumed" in caplog.text
 
 
-@pytest.mark.parametrize("changed", ["solvers/dpir.py", "denoisers/weights/gray.safetensors"])
+@pytest.mark.parametrize(
+    "changed", ["solvers/algorithms/dpir.py", "denoisers/weights/gray.safetensors"]
+)
 def test_the_packages_own_source_and_weights_count_except_for_checkpoints(tmp_path, changed):
     package = Path(ps.__file__).parent
     shutil.copytree(package, tmp_path / "pnp_sv", ignore=shutil.ignore_patterns("__pycache__"))
-    script = "from pnp_sv.digest import *; print(digest(1), training_digest(1))"
+    script = (
+        "from pnp_sv.digest import digest; from pnp_sv.training.identity import training_digest; "
+        "print(digest(1), training_digest(1))"
+    )
 
     def names():
         return subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)

@@ -10,7 +10,7 @@ import torch
 
 import pnp_sv as ps
 from pnp_sv.base.storage import load_tensors
-from pnp_sv.networks import Trained
+from pnp_sv.networks import TrainedNetwork
 from pnp_sv.training import Schedule, train_denoiser
 from pnp_sv.training.images import Patches
 
@@ -44,7 +44,7 @@ def test_a_calibrated_operator(folder):
 
 
 def test_a_restoration_network(folder):
-    trained = Trained.load(file := folder / "shivanet.safetensors")
+    trained = TrainedNetwork.load(file := folder / "shivanet.safetensors")
     assert (trained.noise, trained.shape, trained.training["steps"]) == (1e-4, (256, 256), 1088)
     y = pattern(256, 256)
     assert_recorded(trained.network(y, torch.ones_like(y))[0, 0, ::48, ::48], file, atol=1e-2)
@@ -61,7 +61,7 @@ def test_a_checkpoint_resumes_to_the_weights_of_the_unbroken_run(folder, tmp_pat
         return next(patches)
 
     monkeypatch.setattr(Patches, "draw", draw)
-    monkeypatch.setattr("pnp_sv.training.denoiser._FLOOR", 0.05)
+    monkeypatch.setattr("pnp_sv.training.denoiser._LOSS_FLOOR", 0.05)
     file, steps = folder / "checkpoint.safetensors", []
     network = train_denoiser(
         {},

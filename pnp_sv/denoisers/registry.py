@@ -14,34 +14,39 @@ from pnp_sv.denoisers.classical.proximal import L1, NonNegative, TotalVariation
 from pnp_sv.denoisers.classical.shearlet import shearlet
 from pnp_sv.denoisers.classical.wavelet import Wavelet
 from pnp_sv.denoisers.classical.wnnm import wnnm
+from pnp_sv.denoisers.functions import as_prior
 from pnp_sv.denoisers.networks.adapter import NetworkDenoiser
 from pnp_sv.denoisers.networks.pretrained import PRETRAINED
 from pnp_sv.denoisers.networks.volume_net import VolumeNet
 from pnp_sv.denoisers.networks.volumes import VolumeDenoiser
 from pnp_sv.denoisers.planes import PlaneDenoiser
-from pnp_sv.denoisers.prior import Denoiser, as_prior
+from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.denoisers.trainable import load_network
 
 ENTRY_POINTS = "pnp_sv.denoisers"
-_BUNDLED = Path(__file__).with_name("weights")
-_PREFIXES = {"default": "", "unet": "", "unrolled": "unrolled-"}  # Those of the bundled files.
+_WEIGHTS_FOLDER = Path(__file__).with_name("weights")
+# Each name of a bundled denoiser maps to the prefix of its files.
+_BUNDLED_PREFIXES = {"default": "", "unet": "", "unrolled": "unrolled-"}
 
 
-def _ours(channels: int, weights: StrPath | None = None) -> Denoiser:
-    network = load_network(weights or _bundled("unet", channels))
+def _load_trained(channels: int, weights: StrPath | None = None) -> Denoiser:
+    """The denoiser in a file that pnp-sv trained, which by default is the bundled ``unet``."""
+    network = load_network(weights or _bundled_weights("unet", channels))
     if isinstance(network, VolumeNet):
         return VolumeDenoiser(network)
     return NetworkDenoiser(network, channels=network.channels, unrolled=network.unrolled)
 
 
-def _bundled(name: StrPath, channels: int, volume: bool = False) -> Path:
-    kind = _PREFIXES[str(name)] + ("colour" if channels == 3 else "gray")
-    return _BUNDLED / f"{'volume' if volume else kind}.safetensors"
+def _bundled_weights(name: StrPath, channels: int, volume: bool = False) -> Path:
+    if volume:
+        return _WEIGHTS_FOLDER / "volume.safetensors"
+    colour = "colour" if channels == 3 else "gray"
+    return _WEIGHTS_FOLDER / f"{_BUNDLED_PREFIXES[str(name)]}{colour}.safetensors"
 
 
-#: Each is called as ``factory(channels, weights)``.
+#: The denoisers that have weights. Each is built by ``factory(channels, weights)``.
 NETWORKS: dict[str, Callable[[int, StrPath | None], Denoiser]] = {
-    **dict.fromkeys(_PREFIXES, _ours),
+    **dict.fromkeys(_BUNDLED_PREFIXES, _load_trained),
     **PRETRAINED,
 }
 
@@ -70,9 +75,10 @@ def list_denoisers() -> list[str]:
 def check_denoiser(name: StrPath) -> None:
     """Refuse what is neither a known name nor a file, without loading anything."""
     is_path = isinstance(name, str | os.PathLike)
-    # Our own come first, since searching other packages takes time.
-    known = is_path and (name in NETWORKS or name in TRAINING_FREE or Path(name).is_file())
-    if not known and name not in list_denoisers():
+    # Our own names and files are tried first, since searching other packages takes time.
+    if is_path and (name in NETWORKS or name in TRAINING_FREE or Path(name).is_file()):
+        return
+    if name not in list_denoisers():
         raise ValueError(
             f"got the denoiser {name!r}; give a callable, a file from 'pnp-sv train denoiser', "
             f"or one of {', '.join(list_denoisers())}"
@@ -99,13 +105,17 @@ def get_denoiser(
 
 
 def named_denoiser(name: StrPath, channels: int, volume: bool, weights: StrPath | None) -> Denoiser:
-    """The denoiser with its weights read in, before it is told the aspect of a volume's voxels."""
-    if weights is None and name in _PREFIXES:
-        weights = _bundled(name, channels, volume)
+    """The denoiser of this name or file, with its weights loaded.
+
+    ``volume`` chooses the bundled 3-D weights. The caller must still apply `Prior.for_volumes`.
+    """
+    if weights is None and name in _BUNDLED_PREFIXES:
+        weights = _bundled_weights(name, channels, volume)
     if name in NETWORKS:
         return NETWORKS[str(name)](channels, weights)
     if name not in TRAINING_FREE and name in list_denoisers():
-        return entry_points(group=ENTRY_POINTS)[str(name)].load()(channels, weights)
+        factory = entry_points(group=ENTRY_POINTS)[str(name)].load()
+        return factory(channels, weights)
     if weights is not None:
         raise ValueError(f"got weights for the denoiser {name!r}, which takes none")
-    return TRAINING_FREE[str(name)] if name in TRAINING_FREE else _ours(channels, name)
+    return TRAINING_FREE[str(name)] if name in TRAINING_FREE else _load_trained(channels, name)

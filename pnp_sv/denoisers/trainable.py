@@ -1,4 +1,4 @@
-"""The denoisers that can be trained, by the name of their layer or from their file."""
+"""Builds the denoisers that can be trained, from the name of their layer or from their file."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,13 +15,15 @@ from pnp_sv.denoisers.networks.unet import UNet
 from pnp_sv.denoisers.networks.volume_net import VolumeNet
 from pnp_sv.kernels.convolution import as_kernels_read
 
-#: Layers that work on the image, and so need no backbone.
-WHOLE = {"svt": LearnedThresholds}
-_AROUND_A_LAYER = {"widths": (32, 48), "blocks": (1, 2)}
+# These layers denoise an image by themselves, and so need no U-Net around them.
+_STANDALONE_LAYERS = {"svt": LearnedThresholds}
+# Every other layer is placed in a U-Net of this size.
+_SMALL_UNET = {"widths": (32, 48), "blocks": (1, 2)}
 
 
 def list_layers() -> list[str]:
-    return [*LAYERS, *WHOLE]
+    """The names that `new_network` takes as its ``layer``."""
+    return [*LAYERS, *_STANDALONE_LAYERS]
 
 
 def check_layer(layer: str) -> None:
@@ -38,41 +40,46 @@ def new_network(
     guided: bool = False,
     untie: bool = False,
 ) -> Trainable:
-    """The bundled denoiser's network or, given a ``layer``, a small one around that.
+    """An untrained network of the bundled design or, given a ``layer``, a small one around that.
 
     With a ``start``, it begins with those weights, and by default has that design. Only the
-    bundled design can be ``guided``, and only it has symmetries to ``untie``.
+    bundled design takes ``widths``, can be ``guided``, and has tied weights to ``untie``.
     """
     settings: dict[str, Any] = {}
     if layer is not None:
         check_layer(layer)
-        settings = {"layer": layer} | ({} if layer in WHOLE else _AROUND_A_LAYER)
+        settings = {"layer": layer} | ({} if layer in _STANDALONE_LAYERS else _SMALL_UNET)
     elif start is None:
         settings = {"design": "bands"}
     elif start.axes == 2:
         settings = dict(start.settings)
-    settings |= {"guided": True} if guided and "design" in settings else {}
-    settings |= {"tied": False} if untie and "design" in settings else {}
-    if widths is not None:
-        if "design" not in settings:
-            raise ValueError(
-                "got widths for another network than the bundled design; leave them out"
-            )
-        settings["widths"] = widths
-    network = _class_of(settings)(**settings | {"channels": channels})
+    settings["channels"] = channels
+
+    if "design" in settings:
+        if guided:
+            settings["guided"] = True
+        if untie:
+            settings["tied"] = False
+        if widths is not None:
+            settings["widths"] = widths
+    elif widths is not None:
+        raise ValueError("got widths for another network than the bundled design; leave them out")
+
+    network = _network_class(settings)(**settings)
     if start is not None:
         network.start_from(start)
     return network
 
 
 def load_network(path: StrPath) -> Trainable:
-    weights, settings = load_tensors(path, "denoiser")
+    """The denoiser that `Trainable.save` wrote, frozen and in single precision."""
+    weights, header = load_tensors(path, "denoiser")
     try:
-        # Built without memory, so a header cannot claim more than its file holds.
+        # The meta device allocates nothing, so a false header cannot exhaust the memory.
         with torch.device("meta"):
-            network = _class_of(settings["network"])(**settings["network"])
+            network = _network_class(header["network"])(**header["network"])
         network.load_state_dict({name: w.float() for name, w in weights.items()}, assign=True)
-        network.unrolled = bool((settings["training"] or {}).get("unrolled"))
+        network.unrolled = bool((header["training"] or {}).get("unrolled"))
     except (LookupError, TypeError, RuntimeError, AttributeError) as error:
         raise ValueError(f"the weights in {path} do not fit its header") from error
     network.channels_last()
@@ -81,9 +88,10 @@ def load_network(path: StrPath) -> Trainable:
     return network.eval().requires_grad_(False)
 
 
-def _class_of(settings: Mapping[str, Any]) -> Callable[..., Trainable]:
+def _network_class(settings: Mapping[str, Any]) -> Callable[..., Trainable]:
+    """The class that takes these ``settings``. An unknown design raises a `KeyError`."""
     if "design" in settings:
         return {"bands": BandNet}[settings["design"]]
     if settings.get("axes") == 3:
         return VolumeNet
-    return WHOLE.get(settings.get("layer", ""), UNet)
+    return _STANDALONE_LAYERS.get(settings.get("layer", ""), UNet)

@@ -2,6 +2,8 @@
 
 from pnp_sv.networks.restorer import Restorer
 from pnp_sv.networks.solver import ShiVaNet
-from pnp_sv.networks.weights import Trained
+from pnp_sv.networks.weights import TrainedNetwork
 
-__all__ = ["Restorer", "ShiVaNet", "Trained"]
+__all__ = ["Restorer", "ShiVaNet", "TrainedNetwork"]
+
+Trained = TrainedNetwork  # SHIM

@@ -1,4 +1,7 @@
-"""Stage two: the U-Net, and the blocks that it repeats at each level, which keep their shape."""
+"""ShiVaNet's second stage: a U-Net, and the blocks that it can repeat at each level.
+
+Each block is built as ``block(width, expansion)``, and keeps the shape of its input.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -12,13 +15,17 @@ from pnp_sv.denoisers.layers.channel_attention import (
     SimplifiedChannelAttention,
     TransposedAttention,
 )
+from pnp_sv.networks.generators import with_small_weights
 
-# Residual branches start small, yet not at zero, where their weights would get no gradient.
-_BRANCH = 0.3
+# Residual branches start at this heuristic scale. At zero, their weights would get no gradient.
+_BRANCH_SCALE = 0.3
+# Kernel basis attention convolves groups of this many channels with 3×3 kernels.
+_GROUP_CHANNELS = 4
+_GROUP_TAPS = _GROUP_CHANNELS * 3 * 3
 
 
 class Refiner(nn.Module):
-    """Each level halves the resolution and doubles the width; pixel shuffle undoes both.
+    """A U-Net whose levels halve the resolution and double the width. Pixel shuffle undoes both.
 
     ``encoder`` and ``decoder`` count the blocks of each level, in the order that they run. With a
     ``stride`` of 2, the first level is already at half resolution.
@@ -42,22 +49,23 @@ class Refiner(nn.Module):
             return nn.Sequential(*(block(width) for _ in range(count)))
 
         widths = [width * 2**level for level in range(len(encoder))]
-        self.stride, self.multiple = stride, stride * 2 ** len(encoder)
+        self.stride = stride
+        #: The input is padded until its sides are multiples of this.
+        self.multiple = stride * 2 ** len(encoder)
         self.head = nn.Conv2d(inputs * stride**2, width, 3, padding=1)
         self.encoders = nn.ModuleList(map(stage, widths, encoder))
         self.downs = nn.ModuleList(nn.Conv2d(w, 2 * w, 2, 2) for w in widths)
         self.middle = stage(2 * widths[-1], middle)
         self.ups = nn.ModuleList(Pointwise(2 * w, 4 * w, bias=False) for w in widths[::-1])
         self.decoders = nn.ModuleList(map(stage, widths[::-1], decoder))
-        self.tail = nn.Conv2d(width, outputs * stride**2, 3, padding=1)
-        for parameter in self.tail.parameters():
-            parameter.data *= 0.1
+        self.tail = with_small_weights(nn.Conv2d(width, outputs * stride**2, 3, padding=1))
 
     def forward(self, x: Tensor) -> Tensor:
         height, width = x.shape[2:]
         x = F.pad(x, (0, -width % self.multiple, 0, -height % self.multiple))
         x = F.pixel_unshuffle(x, self.stride).contiguous(memory_format=torch.channels_last)
-        x, skips = self.head(x), []
+        x = self.head(x)
+        skips = []
         for encoder, down in zip(self.encoders, self.downs, strict=True):
             skips.append(encoder(x))
             x = down(skips[-1])
@@ -68,7 +76,7 @@ class Refiner(nn.Module):
 
 
 class GlobalResponseNorm(nn.Module):
-    """Channels compete: each is scaled by its norm over the mean of all the norms.
+    """Scales each channel by its norm over the mean of all the norms, so that channels compete.
 
     Woo et al., "ConvNeXt V2: Co-designing and Scaling ConvNets with Masked Autoencoders".
     """
@@ -89,8 +97,9 @@ class FusionBlock(nn.Module):
         u = x + project(ConvNeXt(n) · SCA(n)),  n = LN(x)
         y = u + TransposedAttention(LN(u))
 
-    The thesis does not say where the norms and skips are. Here each half is a residual branch
-    that begins with a norm, as in Restormer, and ConvNeXt keeps its own skip.
+    SCA is simplified channel attention, and LN is layer norm. The thesis does not say where the
+    norms and skips are. Here each half is a residual branch that begins with a norm, as in
+    Restormer, and ConvNeXt keeps its own skip.
     """
 
     def __init__(self, width: int, expansion: int) -> None:
@@ -109,18 +118,24 @@ class FusionBlock(nn.Module):
         self.attention = nn.Sequential(ChannelNorm(width), TransposedAttention(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        n = self.norm(x)
-        x = x.add(self.project((n + self.convnext(n)) * self.channels(n)), alpha=_BRANCH)
+        normed = self.norm(x)
+        fused = (normed + self.convnext(normed)) * self.channels(normed)
+        x = x.add(self.project(fused), alpha=_BRANCH_SCALE)
         return x + self.attention(x)
 
 
-class _Gate(nn.Module):
+class _SimpleGate(nn.Module):
+    """NAFNet's activation: the first half of the channels times the second."""
+
     def forward(self, x: Tensor) -> Tensor:
         return torch.mul(*x.chunk(2, 1))
 
 
 class NAFBlock(nn.Module):
-    """Chen et al., "Simple Baselines for Image Restoration". Its expansion is always two."""
+    """NAFNet's block, whose expansion is always two.
+
+    Chen et al., "Simple Baselines for Image Restoration".
+    """
 
     def __init__(self, width: int, expansion: int) -> None:
         super().__init__()
@@ -128,14 +143,14 @@ class NAFBlock(nn.Module):
             ChannelNorm(width),
             Pointwise(width, 2 * width),
             nn.Conv2d(2 * width, 2 * width, 3, padding=1, groups=2 * width),
-            _Gate(),
+            _SimpleGate(),
             SimplifiedChannelAttention(width),
             Pointwise(width, width),
         )
         self.pointwise = nn.Sequential(
-            ChannelNorm(width), Pointwise(width, 2 * width), _Gate(), Pointwise(width, width)
+            ChannelNorm(width), Pointwise(width, 2 * width), _SimpleGate(), Pointwise(width, width)
         )
-        self.scales = nn.Parameter(torch.full((2, width, 1, 1), _BRANCH))
+        self.scales = nn.Parameter(torch.full((2, width, 1, 1), _BRANCH_SCALE))
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.addcmul(self.scales[0], self.spatial(x))
@@ -147,40 +162,46 @@ class KernelBasisAttention(nn.Module):
 
     def __init__(self, width: int, bases: int) -> None:
         super().__init__()
-        self.bases = nn.Parameter(torch.randn(width // 4, 4 * 9, 4 * bases) / (36 * bases) ** 0.5)
+        shape = width // _GROUP_CHANNELS, _GROUP_TAPS, _GROUP_CHANNELS * bases
+        self.bases = nn.Parameter(torch.randn(shape) / (_GROUP_TAPS * bases) ** 0.5)
         self.bias = Pointwise(bases, width, bias=False)
 
     def forward(self, x: Tensor, coefficients: Tensor) -> Tensor:
         # Convolution is linear, so the bases' outputs are mixed in place of the bases.
-        patches = F.unfold(x, 3, padding=1).unflatten(1, (-1, 4 * 9))
+        patches = F.unfold(x, 3, padding=1).unflatten(1, (-1, _GROUP_TAPS))
         outputs = (self.bases.mT @ patches).view(*x.shape[:2], -1, *x.shape[2:])
         return (outputs * coefficients.contiguous()[:, None]).sum(2) + self.bias(coefficients)
 
 
 class KernelBasisBlock(NAFBlock):
-    """Zhang et al., "KBNet: Kernel Basis Network for Image Restoration".
+    """KBNet's block: NAFNet's, with multi-axis feature fusion as its first half.
 
-    NAFNet's block, whose first half is now the product of three views: a fixed convolution, channel
-    attention and kernel basis attention. It has 8 bases for each unit of ``expansion``.
+    Zhang et al., "KBNet: Kernel Basis Network for Image Restoration". It has 8 bases for each unit
+    of ``expansion``.
     """
 
     def __init__(self, width: int, expansion: int) -> None:
         super().__init__(width, expansion)
         self.spatial = nn.Sequential(
-            ChannelNorm(width), _ThreeViews(width, 8 * expansion), Pointwise(width, width)
+            ChannelNorm(width), _MultiAxisFusion(width, 8 * expansion), Pointwise(width, width)
         )
 
 
-class _ThreeViews(nn.Module):
+class _MultiAxisFusion(nn.Module):
+    """The product of kernel basis attention, a fixed convolution and channel attention."""
+
     def __init__(self, width: int, bases: int) -> None:
         super().__init__()
 
-        def local(side: int) -> list[nn.Module]:
-            spatial = nn.Conv2d(width, width, side, padding=side // 2, groups=width)
-            return [Pointwise(width, width), spatial]
+        def separable(side: int) -> list[nn.Module]:
+            depthwise = nn.Conv2d(width, width, side, padding=side // 2, groups=width)
+            return [Pointwise(width, width), depthwise]
 
-        self.fixed, self.features = nn.Sequential(*local(5)), nn.Sequential(*local(3))
-        self.coefficients = nn.Sequential(*local(3), _Gate(), Pointwise(width // 2, bases))
+        self.fixed = nn.Sequential(*separable(5))
+        self.features = nn.Sequential(*separable(3))
+        self.coefficients = nn.Sequential(
+            *separable(3), _SimpleGate(), Pointwise(width // 2, bases)
+        )
         self.attention = KernelBasisAttention(width, bases)
         self.channels = SimplifiedChannelAttention(width)
 
@@ -199,4 +220,5 @@ class PlainBlock(nn.Module):
         self.second = nn.Conv2d(width, width, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.add(self.second(F.leaky_relu_(self.first(x), 0.15)), alpha=_BRANCH)
+        hidden = F.leaky_relu_(self.first(x), negative_slope=0.15)
+        return x.add(self.second(hidden), alpha=_BRANCH_SCALE)

@@ -13,27 +13,36 @@ from pnp_sv.base.storage import load_tensors, save_tensors
 from pnp_sv.networks.restorer import Restorer
 from pnp_sv.physics.operator import BlurOperator
 
-# Operators whose PSFs differ by less than this share count as the same.
-_SAME = 0.01
-_SAMPLES = 48
+# Operators count as the same if their fingerprints differ by less than this fraction, a heuristic.
+_FINGERPRINT_TOLERANCE = 0.01
+_FINGERPRINT_SIDE = 48
 
 
 @torch.no_grad()
 def fingerprint(physics: BlurOperator) -> Tensor:
-    """Samples of the operator's response to a fixed white pattern, as ``(C, 48, 48)``.
+    """Samples of the operator's response to a fixed white noise pattern, as ``(C, 48, 48)``.
 
-    It depends on what the operator does, and not on its class, its file or its precision.
+    They depend on what the operator does, and not on its class, its file or its precision.
     """
     # Saved weights depend on this pattern, and NumPy promises never to change RandomState.
     pattern = np.random.RandomState(0).standard_normal((1, physics.channels, *physics.shape))
     response = physics.A(torch.from_numpy(pattern))[0].float()
-    rows, cols = (np.linspace(0, n - 1, _SAMPLES).round().astype(int) for n in physics.shape)
+    rows, cols = (
+        np.linspace(0, n - 1, _FINGERPRINT_SIDE).round().astype(int) for n in physics.shape
+    )
     return response[:, rows][:, :, cols]
 
 
 @dataclass(frozen=True)
-class Trained:
-    """``noise`` is the most in training, as a share of the range. ``training`` is for people."""
+class TrainedNetwork:
+    """A restoration network, with what it was trained for.
+
+    Attributes:
+        shape: The height and the width of the operator's frame.
+        response: The operator's `fingerprint`.
+        noise: The largest σ in training, as a fraction of the intensity range.
+        training: A record of the run, such as its steps and its score.
+    """
 
     network: Restorer
     shape: tuple[int, ...]
@@ -49,7 +58,11 @@ class Trained:
         if len(response) != len(self.response):
             return f"it has {len(response)} channel(s), not {len(self.response)}"
         error = float((response - self.response).norm() / self.response.norm())
-        return None if error < _SAME else f"its PSFs or its boundary differ, by {error:.0%}"
+        return (
+            None
+            if error < _FINGERPRINT_TOLERANCE
+            else f"its PSFs or its boundary differ, by {error:.0%}"
+        )
 
     def save(self, path: StrPath) -> None:
         tensors = {**self.network.state_dict(), "response": self.response}
@@ -61,11 +74,15 @@ class Trained:
         tensors, settings = load_tensors(path, "restoration network")
         try:
             response = tensors.pop("response")
-            # Built without memory, so a header cannot claim more than its file holds.
+            # The meta device allocates nothing, so a false header cannot exhaust the memory.
             with torch.device("meta"):
                 network = Restorer(**settings["network"])
             network.load_state_dict(tensors, assign=True)
-            shape, noise = tuple(settings["shape"]), float(settings["noise"])
+            shape = tuple(settings["shape"])
+            noise = float(settings["noise"])
             return cls(network.eval(), shape, response, noise, settings["training"])
         except (LookupError, TypeError, RuntimeError) as error:
             raise ValueError(f"the weights in {path} do not fit its header") from error
+
+
+Trained = TrainedNetwork  # SHIM

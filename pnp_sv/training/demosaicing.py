@@ -1,34 +1,45 @@
 """What a camera's own demosaicing does to a colour image.
 
-Its errors lie along edges, as zips and false colours at the finest scale. Deblurring amplifies them
-far more than the noise, unless the prior has learned to know them.
+Its errors lie along edges, as zipper artefacts and false colours at the finest scale. Deblurring
+amplifies them far more than the noise, unless the prior has learned to recognise them.
 """
 
 import torch
 from torch import Tensor
 
 
-def demosaiced(image: Tensor, hardness: Tensor, shared: Tensor) -> Tensor:
-    """``(B, 3, H, W)`` sampled by a Bayer pattern and filled in again, with a circular boundary.
+def simulate_demosaicing(
+    image: Tensor, edge_sensitivity: Tensor, colour_coupling: Tensor
+) -> Tensor:
+    """Sample ``(B, 3, H, W)`` with a Bayer pattern and interpolate it, with a circular boundary.
 
-    Green follows the smoother direction, as in Hamilton and Adams, "Adaptive Color Plane
-    Interpolation in Single Sensor Color Electronic Camera". A ``hardness`` of 0 takes both alike.
-    The colours share their detail where ``shared`` is 1. With both at 0 it is bilinear.
+    Green is interpolated along the smoother direction, as in Hamilton and Adams, "Adaptive Color
+    Plane Interpolation in Single Sensor Color Electronic Camera". An ``edge_sensitivity`` of 0
+    weighs both directions alike. With a ``colour_coupling`` of 1 the colours share their detail,
+    and with 0 they do not. Both are ``(B, 1, 1, 1)``, and both at 0 give bilinear interpolation.
     """
-    sites = torch.zeros_like(image[:1])
-    sites[:, 0, ::2, ::2] = sites[:, 2, 1::2, 1::2] = 1
-    sites[:, 1] = 1 - sites.sum(1)
-    raw, guesses, roughness = (image * sites).sum(1, keepdim=True), [], []
+    bayer = torch.zeros_like(image[:1])
+    bayer[:, 0, ::2, ::2] = 1
+    bayer[:, 2, 1::2, 1::2] = 1
+    bayer[:, 1] = 1 - bayer.sum(1)
+    raw = (image * bayer).sum(1, keepdim=True)
+
+    estimates, log_roughness = [], []
     for axis in (2, 3):
         before, after = raw.roll(1, axis), raw.roll(-1, axis)
-        bend = 2 * raw - raw.roll(2, axis) - raw.roll(-2, axis)
-        guesses.append((before + after) / 2 + shared * bend / 4)
-        roughness.append(((before - after).abs() + bend.abs() + 1e-9).log())
-    share = torch.sigmoid(hardness * (roughness[0] - roughness[1]))
-    green = guesses[0].lerp(guesses[1], share).lerp(raw, sites[:, 1:2])
-    # Red and blue are green plus their bilinear differences from it.
-    differences = (raw - shared * green) * sites
+        curvature = 2 * raw - raw.roll(2, axis) - raw.roll(-2, axis)
+        estimates.append((before + after) / 2 + colour_coupling * curvature / 4)
+        log_roughness.append(((before - after).abs() + curvature.abs() + 1e-9).log())
+    horizontal_weight = torch.sigmoid(edge_sensitivity * (log_roughness[0] - log_roughness[1]))
+    green = estimates[0].lerp(estimates[1], horizontal_weight)
+    green = green.lerp(raw, bayer[:, 1:2])  # A green pixel keeps its measured value.
+
+    # Red and blue are green plus their bilinearly interpolated differences from it.
+    differences = (raw - colour_coupling * green) * bayer
     for axis in (2, 3):
         differences = differences + (differences.roll(1, axis) + differences.roll(-1, axis)) / 2
-    red, _, blue = (shared * green + differences).split(1, 1)
+    red, _, blue = (colour_coupling * green + differences).split(1, 1)
     return torch.cat([red, green, blue], 1)
+
+
+demosaiced = simulate_demosaicing  # SHIM

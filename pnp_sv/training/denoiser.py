@@ -1,8 +1,9 @@
-"""The recipe for trainable denoisers."""
+"""The training recipe for denoisers of images."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -17,16 +18,31 @@ from torch import Tensor, nn
 from pnp_sv.base.devices import pick_device, tensor_like, white_noise
 from pnp_sv.denoisers.layers.adaptive_weights import DensityConv
 from pnp_sv.denoisers.networks.network import Trainable
+from pnp_sv.denoisers.networks.unet import UNet
 from pnp_sv.denoisers.trainable import load_network, new_network
+from pnp_sv.training.checkpoint import saved_recipe
 from pnp_sv.training.images import Patches
-from pnp_sv.training.trainer import Report, Schedule, seeded, train, train_and_save
+from pnp_sv.training.schedule import Schedule
+from pnp_sv.training.trainer import TrainingProgress, build_seeded, train, train_and_save
 from pnp_sv.training.unrolled import Unrolled
 
-# The search for a weighted convolution's density begins in the middle, at plain convolution.
-_DENSITIES = [(0.1, 1.9)]
-# The share of plain denoising in unrolled training, since other solvers may call the prior too.
-_PLAIN = 0.08
-_PSFS, _RIVALS, _FLOOR = 1000, 3, 0.1
+# These numbers are heuristics, with which the bundled weights were trained.
+# Unrolled training spends this fraction of its steps on white noise, since solvers other than DPIR
+# may call the prior too.
+_WHITE_NOISE_FRACTION = 0.08
+# Unrolled training draws from at most this many random PSFs.
+_MAX_PSFS = 1000
+# Each patch is chosen from this many crops, in favour of the detailed ones.
+_CANDIDATE_CROPS = 4
+# This is added to a patch's MSE over σ², so that blank patches do not dominate the logarithm.
+_LOSS_FLOOR = 0.1
+# Patches with less noise than this get less weight in the loss.
+_FULL_WEIGHT_SIGMA = 0.1
+
+_VALIDATION_SIGMA = 25 / 255
+# The search for a density begins in the middle of this range, at 1, which is plain convolution.
+_DENSITY_RANGE = 0.1, 1.9
+_TRIAL_BUDGET_DIVISOR = 5
 
 
 def train_denoiser(
@@ -46,92 +62,145 @@ def train_denoiser(
     scenes: int = 160,
     device: str = "cpu",
     checkpoint: Path | None = None,
-    callback: Callable[[Report], None] | None = None,
+    callback: Callable[[TrainingProgress], None] | None = None,
 ) -> Trainable:
     """Train on ``(1 or 3, H, W)`` ``images`` and on synthetic scenes, and save the weights.
 
-    The score is the PSNR at σ = 25/255 on held-out images. ``start`` names weights to begin from.
-    ``widths`` are the channels of the network's three levels.
-    With a ``layer``, the network is a small one around that. For ``"density"``, about ``search``
-    trial runs come first, each on a fifth of the budget. Several runs can share one `Patches`.
+    The score is the PSNR at σ = 25/255 on held-out images. Several runs can share one `Patches`.
 
-    ``unrolled`` trains a denoiser further as DPIR's prior. The score is then DPIR's PSNR.
-    The bundled design commutes with flips and turns, which speeds short runs. ``untie`` frees it
-    for good, and gives a long run eight times the weights to use.
+    Args:
+        layer: Train a small network around this layer, in place of the bundled design.
+        widths: The number of channels at each of the bundled design's three levels.
+        search: For the layer ``"density"``, about how many trial runs search for the density
+            first. Each takes a fifth of the budget.
+        unrolled: Train inside DPIR, as its prior. The score is then DPIR's PSNR.
+        untie: Free the bundled design, for good, from being equivariant to flips and rotations.
+            Equivariance speeds a short run, but a long one gains eight times the free weights.
+        start: A file of weights to begin from.
     """
-    design: dict[str, Any] = {
-        "start": start and load_network(start),
-        "widths": widths,
-        "guided": unrolled,
-        "untie": untie,
-    }
-    network = seeded(partial(new_network, channels, layer, **design), schedule.seed)
-    where = pick_device(device)
-    network.to(where)
-    patches = images
-    if not isinstance(patches, Patches):
-        patches = Patches(patches, channels=channels, size=patch, scenes=scenes)
-    patches.serve(where)
-    psfs = min(_PSFS, batch * (schedule.steps or _PSFS))
-    loop = Unrolled(patches.size, psfs, where) if unrolled else None
+    build: Callable[[], Trainable] = partial(
+        new_network,
+        channels,
+        layer,
+        start=load_network(start) if start else None,
+        widths=widths,
+        guided=unrolled,
+        untie=untie,
+    )
+    if not (layer or start or widths or untie):
+        build = _first_release_design(saved_recipe(checkpoint), channels) or build
+    torch_device = pick_device(device)
+    network = build_seeded(build, schedule.seed).to(torch_device)
 
-    def error(network: Trainable, rng: Generator, clean: Tensor, sigma: Tensor) -> Tensor:
-        restored = network(clean + sigma.view(-1, 1, 1, 1) * white_noise(rng, clean), sigma)
-        return (restored - clean).square().mean((1, 2, 3))
+    if isinstance(images, Patches):
+        patches = images
+    else:
+        patches = Patches(images, channels=channels, size=patch, scenes=scenes)
+    patches.move_to(torch_device)
+    psf_count = min(_MAX_PSFS, batch * (schedule.steps or _MAX_PSFS))
+    dpir = Unrolled(patches.size, psf_count, torch_device) if unrolled else None
+    task = _DenoisingTask(patches, batch, dpir)
 
-    def loss(network: Trainable, rng: Generator) -> Tensor:
-        if loop is not None and rng.random() > _PLAIN:
-            return loop.loss(network, rng, patches.draw(rng, batch, _RIVALS))
-        # One draw from each slice of the range, uniform in √σ, for σ from 0.004 to 0.26.
-        slices = (np.arange(batch) + rng.random(batch)) / batch
-        clean = patches.draw(rng, batch, _RIVALS)
-        sigma = tensor_like((0.06 + 0.45 * slices) ** 2, clean)
-        # The logarithm makes this a PSNR; the floor keeps blank patches from ruling it.
-        decibels = (error(network, rng, clean, sigma) / sigma**2 + _FLOOR).log()
-        # Nearly clean patches have a far larger contrast in units of σ, and gradients to match.
-        return (decibels * (sigma / 0.1).clamp_max(1).sqrt()).mean()
+    # A checkpoint already holds a density, and so do weights to start from.
+    resuming = checkpoint is not None and checkpoint.exists()
+    if layer == "density" and search and not start and not resuming:
+        trial_score = partial(_density_trial, network, task, schedule)
+        set_density(network, best_density(trial_score, search))
 
-    def validate(network: Trainable) -> float:
-        rng, sigma = np.random.default_rng(0), torch.tensor(25 / 255, device=where)
-        held = [image.to(where) for image in patches.validation]
-        if loop is not None:
-            crops = (image[..., : patches.size, : patches.size] for image in held)
-            return -10 / np.log(10) * fmean(float(loop.loss(network, rng, c)) for c in crops)
-        errors = torch.cat([error(network, rng, image, sigma) for image in held])
-        return float(-10 * errors.log10().mean())
-
-    def trial(rim: float) -> float:
-        set_density(other := copy.deepcopy(network), rim)
-        steps, minutes = schedule.steps, schedule.minutes
-        short = replace(schedule, steps=steps and -(-steps // 5), minutes=minutes and minutes / 5)
-        return train(other, partial(loss, other), short, validate=partial(validate, other))["score"]
-
-    # A checkpoint, and weights to start from, hold their density.
-    if layer == "density" and search and not start and not (checkpoint and checkpoint.exists()):
-        set_density(network, best_density(trial, search))
     recipe = {**network.settings, "batch": batch, "patch": patches.size}
-    recipe |= {"images": len(patches.images)} | ({"unrolled": True} if unrolled else {})
+    recipe["images"] = len(patches.images)
+    if unrolled:
+        recipe["unrolled"] = True
     train_and_save(
         network,
-        partial(loss, network),
+        partial(task.loss, network),
         schedule,
         output,
-        validate=partial(validate, network),
+        validate=partial(task.score, network),
         checkpoint=checkpoint,
         recipe=recipe,
-        inputs=(patches, start and Path(start), search if layer == "density" else None),
+        inputs=(patches, Path(start) if start else None, search if layer == "density" else None),
         callback=callback,
     )
     return network
 
 
-def set_density(network: nn.Module, rim: float) -> None:
+def _first_release_design(recipe: dict[str, Any], channels: int) -> Callable[[], UNet] | None:
+    """If ``recipe`` is of the first release's default `UNet`, a function that builds that."""
+    if "blocks" not in recipe or recipe.keys() & {"design", "layer"}:
+        return None
+    return partial(UNet, channels=channels, widths=recipe["widths"], blocks=recipe["blocks"])
+
+
+@dataclass(frozen=True)
+class _DenoisingTask:
+    """The loss and the validation score of a denoiser, on white noise or inside ``dpir``."""
+
+    patches: Patches
+    batch: int
+    dpir: Unrolled | None
+
+    def loss(self, network: Trainable, rng: Generator) -> Tensor:
+        if self.dpir is not None and rng.random() > _WHITE_NOISE_FRACTION:
+            clean = self.patches.draw(rng, self.batch, _CANDIDATE_CROPS)
+            return self.dpir.loss(network, rng, clean)
+        # The batch is a stratified sample, uniform in √σ, of σ from 0.004 to 0.26.
+        quantiles = (np.arange(self.batch) + rng.random(self.batch)) / self.batch
+        clean = self.patches.draw(rng, self.batch, _CANDIDATE_CROPS)
+        sigma = tensor_like((0.06 + 0.45 * quantiles) ** 2, clean)
+        # With the logarithm, lowering this loss raises the mean PSNR.
+        log_error = (_denoising_mse(network, rng, clean, sigma) / sigma**2 + _LOSS_FLOOR).log()
+        # Nearly clean patches have a far larger contrast in units of σ, and gradients to match.
+        weights = (sigma / _FULL_WEIGHT_SIGMA).clamp_max(1).sqrt()
+        return (log_error * weights).mean()
+
+    def score(self, network: Trainable) -> float:
+        """The mean PSNR in dB on the held-out images, always with the same noise."""
+        rng = np.random.default_rng(0)
+        device, size = self.patches.device, self.patches.size
+        held_out = [image.to(device) for image in self.patches.validation]
+        if self.dpir is not None:
+            crops = [image[..., :size, :size] for image in held_out]
+            log_errors = [float(self.dpir.loss(network, rng, crop)) for crop in crops]
+            return -10 / np.log(10) * fmean(log_errors)
+        sigma = torch.tensor(_VALIDATION_SIGMA, device=device)
+        errors = torch.cat([_denoising_mse(network, rng, image, sigma) for image in held_out])
+        return float(-10 * errors.log10().mean())
+
+
+def _denoising_mse(network: Trainable, rng: Generator, clean: Tensor, sigma: Tensor) -> Tensor:
+    """The ``(B,)`` mean squared errors after noise of ``sigma`` is added and then removed."""
+    noisy = clean + sigma.view(-1, 1, 1, 1) * white_noise(rng, clean)
+    return (network(noisy, sigma) - clean).square().mean((1, 2, 3))
+
+
+def _density_trial(
+    network: Trainable, task: _DenoisingTask, schedule: Schedule, density: float
+) -> float:
+    """The score of a copy of ``network`` after a short run at this ``density``."""
+    trial = copy.deepcopy(network)
+    set_density(trial, density)
+    short = replace(
+        schedule,
+        steps=schedule.steps and math.ceil(schedule.steps / _TRIAL_BUDGET_DIVISOR),
+        minutes=schedule.minutes and schedule.minutes / _TRIAL_BUDGET_DIVISOR,
+    )
+    outcome = train(trial, partial(task.loss, trial), short, validate=partial(task.score, trial))
+    return outcome["score"]
+
+
+def set_density(network: nn.Module, density: float) -> None:
+    """Give every `DensityConv` in ``network`` this weight for its outer taps."""
     for layer in network.modules():
         if isinstance(layer, DensityConv):
-            layer.rim.fill_(rim)
+            layer.rim.fill_(density)
 
 
 def best_density(score: Callable[[float], float], trials: int) -> float:
-    """DIRECT-L over the ``score`` of a network trained at each density, in about ``trials``."""
-    found = direct(lambda x: -score(float(x[0])), _DENSITIES, maxfun=trials, locally_biased=True)
-    return float(found.x[0])
+    """The density with the highest ``score``, found by DIRECT-L in about so many ``trials``."""
+
+    def cost(point: np.ndarray) -> float:
+        return -score(float(point[0]))
+
+    optimum = direct(cost, [_DENSITY_RANGE], maxfun=trials, locally_biased=True)
+    return float(optimum.x[0])

@@ -1,4 +1,4 @@
-"""Whole frames to learn from, sharp and blurred: simulated through operators, or measured."""
+"""Pairs of sharp and blurred frames to learn from: simulated through operators, or measured."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -17,34 +17,37 @@ from pnp_sv.sensor import noise_of
 from pnp_sv.sensor.noise import frames
 from pnp_sv.training.images import Patches
 
-#: The range that networks are trained for by default.
-NOISE = 5e-5, 0.04
-_HOLD_OUT_EVERY, _VALIDATION_FRAMES = 10, 8
+#: By default a network is trained for σ in this range, as fractions of the intensity range.
+DEFAULT_NOISE_RANGE = 5e-5, 0.04
+_HOLD_OUT_EVERY = 10
+_MAX_VALIDATION_FRAMES = 8
 
 
-class Frames(NamedTuple):
-    """Both are ``(B, C, H, W)``, with the scene in [0, 1] and no sensor offset."""
+class FramePairs(NamedTuple):
+    """Two ``(B, C, H, W)`` batches, with the scene in [0, 1] and no sensor offset."""
 
     sharp: Tensor
     blurred: Tensor
 
 
 class Pairs(Protocol):
-    #: The least and the largest standard deviation, as shares of the intensity range.
+    """A source of training batches, with some frames held out for validation."""
+
+    #: The smallest and the largest σ of the noise, as fractions of the intensity range.
     least_noise: float
     noise: float
     channels: int
-    validation: Frames
+    validation: FramePairs
 
-    def draw(self, rng: Generator, count: int) -> Frames: ...
+    def draw(self, rng: Generator, count: int) -> FramePairs: ...
 
 
 class SimulatedPairs:
-    """Crops of sharp ``images`` and synthetic scenes, flipped and turned, and only then blurred.
+    """Crops of sharp ``images`` and synthetic scenes, flipped and rotated, and only then blurred.
 
-    Each batch goes through one of ``operators``, which share a frame, and validation through the
-    first. Images smaller than the scene are mirrored outward. ``noise`` is one level, or the ends
-    of a range from which each frame has its own, uniform in the logarithm.
+    Each batch goes through one of the ``operators``, which share a frame size, and validation
+    through the first. Images smaller than the scene are extended by reflection. ``noise`` is one σ,
+    or the ends of a range from which each frame's σ is drawn log-uniformly.
     """
 
     def __init__(
@@ -52,48 +55,55 @@ class SimulatedPairs:
         operators: Sequence[BlurOperator],
         images: Mapping[str, np.ndarray],
         *,
-        noise: float | Sequence[float] = NOISE,
+        noise: float | Sequence[float] = DEFAULT_NOISE_RANGE,
         channels: int = 1,
         scenes: int = 40,
         device: torch.device | str = "cpu",
     ) -> None:
-        ends = np.unique(np.asarray(noise, float))
-        if len(ends) not in (1, 2) or not 0 <= ends[0] <= ends[-1] < 1 or ends[0] == 0 < ends[-1]:
-            raise ValueError(
-                f"got noise={noise}; give a share of the intensity range, below 1, or the two "
-                "positive ends of a range"
-            )
+        self.least_noise, self.noise = _noise_range(noise)
         check_frame(operators[0])
         self.operators, self.channels, self.device = operators, channels, device
-        self.least_noise, self.noise = float(ends[0]), float(ends[-1])
         side = max(max(physics.sharp_shape) for physics in operators)
         self.patches = Patches(images, channels=channels, size=side, scenes=scenes, mirror=True)
-        self.patches.serve(torch.device(device))
-        held_out = torch.cat(self.patches.validation[:_VALIDATION_FRAMES])
+        self.patches.move_to(torch.device(device))
+        held_out = torch.cat(self.patches.validation[:_MAX_VALIDATION_FRAMES])
         self.validation = self._measure(np.random.default_rng(0), operators[0], held_out)
 
-    def __identity__(self) -> dict[str, Any]:
-        """A run may go on with another device, which rounds the validation frames differently."""
-        return vars(self) | {"device": None, "validation": None}
+    def __identity__(self) -> tuple[Any, ...]:
+        """The device does not count, nor do the validation frames, whose rounding depends on it."""
+        return list(self.operators), self.patches, self.least_noise, self.noise
 
-    def draw(self, rng: Generator, count: int) -> Frames:
+    def draw(self, rng: Generator, count: int) -> FramePairs:
         physics = self.operators[int(rng.integers(len(self.operators)))]
         return self._measure(rng, physics, self.patches.draw(rng, count))
 
-    def _measure(self, rng: Generator, physics: BlurOperator, scenes: Tensor) -> Frames:
+    def _measure(self, rng: Generator, physics: BlurOperator, scenes: Tensor) -> FramePairs:
         height, width = physics.sharp_shape
-        x = scenes[..., :height, :width].to(self.device)
-        with torch.autocast(x.device.type, enabled=False):
-            x, y = frames(physics, x)
-        span = self.least_noise / self.noise if self.noise else 1
-        levels = self.noise * span ** rng.random((len(y), 1, 1, 1))
-        return Frames(x, y + tensor_like(levels, y) * white_noise(rng, y))
+        scenes = scenes[..., :height, :width].to(self.device)
+        with torch.autocast(scenes.device.type, enabled=False):
+            sharp, blurred = frames(physics, scenes)
+        ratio = self.least_noise / self.noise if self.noise else 1
+        sigmas = self.noise * ratio ** rng.random((len(blurred), 1, 1, 1))
+        return FramePairs(sharp, blurred + tensor_like(sigmas, blurred) * white_noise(rng, blurred))
+
+
+def _noise_range(noise: float | Sequence[float]) -> tuple[float, float]:
+    """The smallest and the largest σ, from one level or from the two ends of a range."""
+    ends = np.unique(np.asarray(noise, float))
+    is_level = len(ends) == 1 and 0 <= ends[0] < 1
+    is_range = len(ends) == 2 and 0 < ends[0] < ends[1] < 1
+    if not (is_level or is_range):
+        raise ValueError(
+            f"got noise={noise}; give a share of the intensity range, below 1, or the two "
+            "positive ends of a range"
+        )
+    return float(ends[0]), float(ends[-1])
 
 
 class MeasuredPairs:
     """``(N, H, W)`` or ``(N, C, H, W)`` frames taken through ``physics``. Every tenth is held out.
 
-    They are not flipped or turned, since that would move each part of the image to another PSF.
+    They are not flipped or rotated, since that would move each part of the image to another PSF.
     """
 
     def __init__(self, physics: BlurOperator, sharp: Any, blurred: Any) -> None:
@@ -105,25 +115,37 @@ class MeasuredPairs:
             )
         if len(x) < 2 or x.min() == x.max():
             raise ValueError(f"got {len(x)} pair(s); give at least two, which are not blank")
-        x, y = (part.reshape(len(x), -1, *physics.shape) for part in (x, y))
-        y = y - y.new_tensor(physics.offset).view(-1, 1, 1)
-        x, y = ((part / (x.max() - x.min())).float() for part in (x, y))
-        held = torch.arange(len(x)) % _HOLD_OUT_EVERY == 1
-        self.frames, self.channels = Frames(x[~held], y[~held]), x.shape[1]
-        self.validation = Frames(x[held][:_VALIDATION_FRAMES], y[held][:_VALIDATION_FRAMES])
-        first = y[0].double().numpy()
-        noise = noise_of(first)
-        self.least_noise = self.noise = float(np.mean(noise.variance(first)) ** 0.5)
+        x = x.reshape(len(x), -1, *physics.shape)
+        y = y.reshape(x.shape) - y.new_tensor(physics.offset).view(-1, 1, 1)
+        intensity_range = x.max() - x.min()
+        x, y = (x / intensity_range).float(), (y / intensity_range).float()
+        self.channels = x.shape[1]
 
-    def draw(self, rng: Generator, count: int) -> Frames:
+        held_out = torch.arange(len(x)) % _HOLD_OUT_EVERY == 1
+        self.frames = FramePairs(x[~held_out], y[~held_out])
+        limit = _MAX_VALIDATION_FRAMES
+        self.validation = FramePairs(x[held_out][:limit], y[held_out][:limit])
+
+        first_frame = y[0].double().numpy()
+        variance = noise_of(first_frame).variance(first_frame)
+        self.least_noise = self.noise = float(np.mean(variance) ** 0.5)
+
+    def __identity__(self) -> tuple[Tensor, ...]:
+        """The noise does not count, since a later release may estimate it differently."""
+        return *self.frames, *self.validation
+
+    def draw(self, rng: Generator, count: int) -> FramePairs:
         chosen = rng.integers(len(self.frames.sharp), size=count)
-        return Frames(self.frames.sharp[chosen], self.frames.blurred[chosen])
+        return FramePairs(self.frames.sharp[chosen], self.frames.blurred[chosen])
 
 
 def random_lenses(
     physics: BlurOperator, spread: float, count: int = 32, seed: int = 0
 ) -> list[BlurOperator]:
-    """``physics``, and others whose every Seidel coefficient is off by a share up to ``spread``."""
+    """``count`` operators: ``physics``, and others of its lens with perturbed aberrations.
+
+    Each Seidel coefficient is multiplied by a factor between 1 − ``spread`` and 1 + ``spread``.
+    """
     if not 0 < spread <= 1:
         raise ValueError(f"got a spread of {spread}; give a share of each coefficient, such as 0.1")
     if not isinstance(physics, ShiftVaryingBlur) or "lens" not in physics.report:
@@ -131,10 +153,17 @@ def random_lenses(
             "the operator has no Seidel coefficients to vary; build it with "
             "ShiftVaryingBlur.from_lens(SeidelLens(...), shape)"
         )
-    rng, report, operators = np.random.default_rng(seed), physics.report, [physics]
+    rng = np.random.default_rng(seed)
+    nominal, fields, centred = (physics.report[key] for key in ("lens", "fields", "centred"))
+    operators: list[BlurOperator] = [physics]
     for _ in range(count - 1):
-        changes = {k: report["lens"][k] * rng.uniform(1 - spread, 1 + spread) for k in COEFFICIENTS}
-        lens, size = SeidelLens(**report["lens"] | changes), physics.psf_shape[0]
-        psfs = [lens.psf(tuple(at), size, centred=report["centred"]) for at in report["fields"]]
+        perturbed = {
+            name: nominal[name] * rng.uniform(1 - spread, 1 + spread) for name in COEFFICIENTS
+        }
+        lens = SeidelLens(**nominal | perturbed)
+        psfs = [lens.psf(tuple(field), physics.psf_shape[0], centred=centred) for field in fields]
         operators.append(physics.rebuild(physics.arguments() | {"psfs": torch.stack(psfs)}))
-    return list(operators)
+    return operators
+
+
+NOISE = DEFAULT_NOISE_RANGE  # SHIM

@@ -1,4 +1,4 @@
-"""Sharp volumes to learn from, served as random patches."""
+"""Sharp volumes to learn from, served as random patches. The proportions are heuristics."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -9,18 +9,20 @@ from numpy.random import Generator
 from scipy.special import expit
 from torch import Tensor
 
-from pnp_sv.digest import training_digest
-from pnp_sv.training.images import stretched
-from pnp_sv.training.volumes import KINDS, Shape, log_uniform, warped
+from pnp_sv.training.identity import training_digest
+from pnp_sv.training.images import to_unit_range
+from pnp_sv.training.volumes import SYNTHETIC_VOLUMES, Shape, log_uniform, warped_picture
 
-#: That of the volumes from which patches are cut.
-LARGEST = 56, 88, 88
+# Patches are cut from volumes of this shape.
+_VOLUME_SHAPE = 56, 88, 88
+# Each aspect is a voxel's depth over its width.
 _ASPECTS = 1.0, 1.7, 2.5, 3.5, 5.0
-# The odds of each of the `KINDS`, and of a warped picture.
-_ODDS = 0.26, 0.22, 0.22, 0.16, 0.05, 0.09
+# These are the relative frequencies of the `SYNTHETIC_VOLUMES`, and of a warped picture.
+_SYNTHETIC_WEIGHTS, _PICTURE_WEIGHT = (0.26, 0.22, 0.22, 0.16, 0.05), 0.09
+_MIN_PICTURE_SIDE = 16
 
 
-class Stacks:
+class VolumePatches:
     """Random patches, each the sum of up to three generated volumes of one voxel aspect.
 
     There are ``scenes`` volumes of each aspect. ``images`` are ``(1 or 3, H, W)`` pictures to warp
@@ -30,37 +32,50 @@ class Stacks:
     def __init__(self, images: Mapping[str, np.ndarray], scenes: int) -> None:
         if not scenes:
             raise ValueError("got no synthetic scenes; a prior for volumes is trained on those")
-        self._source = training_digest(list(images.values()), scenes)
-        self.images = [stretched(name, image, 16).mean(0) for name, image in images.items()]
+        self._inputs_digest = training_digest(list(images.values()), scenes)
+        self._pictures = [
+            to_unit_range(name, image, _MIN_PICTURE_SIDE).mean(0) for name, image in images.items()
+        ]
         rng = np.random.default_rng(0)
-        self.volumes = [[self._volume(rng, aspect) for _ in range(scenes)] for aspect in _ASPECTS]
+        self._volumes = {
+            aspect: [self._random_volume(rng, aspect) for _ in range(scenes)] for aspect in _ASPECTS
+        }
 
     def __identity__(self) -> str:
-        return self._source
+        """Only the inputs count, since the generated volumes' last bits depend on the machine."""
+        return self._inputs_digest
 
     def draw(self, rng: Generator, shape: Shape, count: int) -> tuple[Tensor, float]:
         """``(count, 1, *shape)`` patches whose brightest parts are near 1, and their aspect."""
-        which = rng.integers(len(_ASPECTS))
-        patches = [self._patch(rng, self.volumes[which], shape) for _ in range(count)]
-        return torch.from_numpy(np.stack(patches))[:, None], _ASPECTS[which]
+        aspect = _ASPECTS[rng.integers(len(_ASPECTS))]
+        patches = [_random_patch(rng, self._volumes[aspect], shape) for _ in range(count)]
+        return torch.from_numpy(np.stack(patches))[:, None], aspect
 
-    def _patch(self, rng: Generator, volumes: list[np.ndarray], shape: Shape) -> np.ndarray:
-        light = np.zeros(shape, np.float32)
-        for share in [1.0, log_uniform(rng, 0.03, 1), 0.1][: rng.choice(3, p=[0.5, 0.4, 0.1]) + 1]:
-            volume = volumes[rng.integers(len(volumes))]
-            volume = np.flip(
-                volume.swapaxes(1, rng.choice([1, 2])), tuple(np.flatnonzero(rng.random(3) < 0.5))
-            )
-            corner = rng.integers(np.subtract(volume.shape, shape) + 1)
-            light += np.float32(share) * volume[*map(slice, corner, corner + shape)]
-        if rng.random() < 0.2:  # A thin sample, with nothing above or below it.
-            depth = abs(np.arange(shape[0]) - shape[0] / 2 - rng.normal(0, 2))
-            light *= expit(rng.uniform(1, 3) * (rng.uniform(2, 9) - depth))[:, None, None]
-        return light
+    def _random_volume(self, rng: Generator, aspect: float) -> np.ndarray:
+        """A volume with a peak of 1, in half precision to save memory."""
+        generators, weights = list(SYNTHETIC_VOLUMES), list(_SYNTHETIC_WEIGHTS)
+        if self._pictures:
+            picture = self._pictures[rng.integers(len(self._pictures))]
+            generators.append(partial(warped_picture, picture=picture))
+            weights.append(_PICTURE_WEIGHT)
+        generate = generators[rng.choice(len(generators), p=np.divide(weights, np.sum(weights)))]
+        volume = generate(rng, _VOLUME_SHAPE, aspect)
+        return (volume / (volume.max() + 1e-30)).astype(np.float16)
 
-    def _volume(self, rng: Generator, aspect: float) -> np.ndarray:
-        kinds, odds = list(KINDS), np.array(_ODDS[: len(KINDS) + bool(self.images)])
-        if self.images:
-            kinds.append(partial(warped, picture=self.images[rng.integers(len(self.images))]))
-        light = kinds[rng.choice(len(kinds), p=odds / odds.sum())](rng, LARGEST, aspect)
-        return (light / (light.max() + 1e-30)).astype(np.float16)
+
+def _random_patch(rng: Generator, volumes: list[np.ndarray], shape: Shape) -> np.ndarray:
+    """The sum of one to three randomly flipped crops of ``volumes``, the first the brightest."""
+    gains = [1.0, log_uniform(rng, 0.03, 1), 0.1]
+    count = 1 + rng.choice(3, p=[0.5, 0.4, 0.1])
+    patch = np.zeros(shape, np.float32)
+    for gain in gains[:count]:
+        volume = volumes[rng.integers(len(volumes))]
+        volume = volume.swapaxes(1, rng.choice([1, 2]))  # This transposes half the volumes.
+        volume = np.flip(volume, tuple(np.flatnonzero(rng.random(3) < 0.5)))
+        corner = rng.integers(np.subtract(volume.shape, shape) + 1)
+        patch += np.float32(gain) * volume[*map(slice, corner, corner + shape)]
+    if rng.random() < 0.2:  # Some samples are thin, with nothing above or below them.
+        distance = abs(np.arange(shape[0]) - shape[0] / 2 - rng.normal(0, 2))
+        steepness, half_thickness = rng.uniform(1, 3), rng.uniform(2, 9)
+        patch *= expit(steepness * (half_thickness - distance))[:, None, None]
+    return patch

@@ -1,4 +1,4 @@
-"""The property that defines each layer, and what every layer must do to serve as a prior."""
+"""The property that defines outputs layer, and what every layer must do to serve as a prior."""
 
 import numpy as np
 import pytest
@@ -61,8 +61,10 @@ def test_the_density_search_starts_at_one_and_finds_the_peak():
 def test_dynamic_convolution_mixes_its_kernels_by_each_images_shares():
     module = layer("dynamic")
     shares = module.shares(X.mean((2, 3)))
-    each = F.conv2d(X, module.kernels.weight, module.kernels.bias, padding=1).unflatten(1, (4, 8))
-    close(module(X), torch.einsum("bk,bkchw->bchw", shares, each))
+    outputs = F.conv2d(X, module.kernels.weight, module.kernels.bias, padding=1).unflatten(
+        1, (4, 8)
+    )
+    close(module(X), torch.einsum("bk,bkchw->bchw", shares, outputs))
     close(shares.sum(1), torch.ones(2))
     assert not torch.equal(*shares)
 
@@ -119,7 +121,7 @@ def test_coordconv_breaks_shift_equivariance(name, equivariant):
     assert torch.allclose(shifted, plain, atol=1e-5) == equivariant
 
 
-def test_window_attention_is_torchs_own_within_a_window_and_stays_there():
+def test_window_attention_equals_torchs_within_a_window_and_stays_there():
     module = layer("window")
     module.biases.zero_()
     assert torch.equal(reach(module), F.pad(torch.ones(6, 6, dtype=bool), (0, 7, 0, 5)))

@@ -7,10 +7,10 @@ import torch
 from scipy import ndimage
 
 import pnp_sv as ps
-from pnp_sv.denoisers.classical.ftransform import smoothed
-from pnp_sv.denoisers.classical.groups import filter_groups, match
-from pnp_sv.denoisers.classical.ksvd import pursue
-from pnp_sv.denoisers.classical.shearlet import frame
+from pnp_sv.denoisers.classical.ftransform import fuzzy_smoothing
+from pnp_sv.denoisers.classical.groups import filter_groups, match_patches
+from pnp_sv.denoisers.classical.ksvd import matching_pursuit
+from pnp_sv.denoisers.classical.shearlet import shearlet_filters
 from pnp_sv.denoisers.classical.wnnm import weighted_threshold
 from pnp_sv.denoisers.registry import TRAINING_FREE
 from pnp_sv.denoisers.trainable import list_layers, new_network
@@ -21,7 +21,7 @@ PLANE = torch.from_numpy(np.random.default_rng(0).standard_normal((21, 26)))
 
 
 def test_block_matching_finds_the_nearest_patches():
-    groups = match(PLANE, size=4, stride=3, radius=30, count=5)
+    groups = match_patches(PLANE, size=4, stride=3, radius=30, count=5)
     patches = np.lib.stride_tricks.sliding_window_view(PLANE.numpy(), (4, 4)).reshape(-1, 16)
     assert len(groups) == 7 * 9
     for group in groups.tolist():
@@ -29,7 +29,7 @@ def test_block_matching_finds_the_nearest_patches():
 
 
 def test_unchanged_groups_give_back_the_image():
-    groups = match(PLANE, size=6, stride=4, radius=3, count=7)
+    groups = match_patches(PLANE, size=6, stride=4, radius=3, count=7)
     torch.testing.assert_close(filter_groups(PLANE, 6, groups, lambda stacks, _: stacks), PLANE)
 
 
@@ -41,7 +41,7 @@ def test_the_weighted_threshold_is_the_limit_of_reweighting():
 
 
 def test_shearlets_are_a_tight_frame_in_which_an_edge_is_sparse():
-    filters = torch.stack(list(frame((45, 51))))
+    filters = torch.stack(list(shearlet_filters((45, 51))))
     torch.testing.assert_close(filters.square().sum(0), torch.ones(45, 26))
     line = torch.zeros(45, 51).index_fill(1, torch.tensor(20), 1)
     energy = (filters[1:17] * torch.fft.rfft2(line).abs()).square().sum((1, 2))
@@ -52,9 +52,9 @@ def test_pursuit_recovers_sparse_codes():
     atoms = torch.nn.functional.normalize(torch.randn(100, 64, generator=torch.Generator()))
     codes = torch.zeros(3, 100)
     codes[0, [5, 60, 99]], codes[1, 7] = torch.tensor([90.0, -50, 30]), 40
-    found, left = pursue(atoms, codes @ atoms)
-    torch.testing.assert_close(found, codes, atol=1e-2, rtol=0)
-    assert left.abs().max() < 1e-2
+    recovered, residuals = matching_pursuit(atoms, codes @ atoms)
+    torch.testing.assert_close(recovered, codes, atol=1e-2, rtol=0)
+    assert residuals.abs().max() < 1e-2
 
 
 def test_the_fuzzy_smoothing_is_the_mean_of_shifted_transforms():
@@ -64,7 +64,7 @@ def test_the_fuzzy_smoothing_is_the_mean_of_shifted_transforms():
 
     down, across = (np.mean([transform_and_back(n, s) for s in range(3)], 0) for n in PLANE.shape)
     expected = down @ PLANE.numpy() @ across.T
-    np.testing.assert_allclose(smoothed(PLANE, 3)[5:-5, 5:-5], expected[5:-5, 5:-5])
+    np.testing.assert_allclose(fuzzy_smoothing(PLANE, 3)[5:-5, 5:-5], expected[5:-5, 5:-5])
 
 
 @pytest.mark.parametrize(

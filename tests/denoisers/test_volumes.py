@@ -5,7 +5,8 @@ import torch
 from skimage import restoration
 
 import pnp_sv as ps
-from pnp_sv.denoisers import volumes
+from pnp_sv.denoisers.classical.proximal import TotalVariation
+from pnp_sv.denoisers.networks import volumes
 from pnp_sv.evaluation import phantom
 
 CLEAN = torch.tensor(phantom((14, 45, 70), (0.3, 0.2, 0.2), 1))[None, None]
@@ -24,7 +25,7 @@ def test_seeing_along_z_beats_the_same_prior_plane_by_plane(name):
 
 def test_total_variation_in_cubes_equals_chambolles():
     expected = restoration.denoise_tv_chambolle(NOISY[0, 0].numpy(), 0.05, 1e-9, 500)
-    prior = ps.denoisers.proximal.TotalVariation(iterations=300, tolerance=0).for_volumes(1)
+    prior = TotalVariation(iterations=300, tolerance=0).for_volumes(1)
     np.testing.assert_allclose(prior.prox(NOISY, 0.05)[0, 0], expected, atol=2e-3)
 
 
@@ -54,9 +55,9 @@ def test_the_network_takes_any_size_units_and_channels():
 
 def test_tiles_leave_no_seam(monkeypatch):
     denoise, wide = ps.get_denoiser(aspect=2), NOISY.repeat(1, 1, 1, 1, 3)
-    whole = denoise(wide, 0.1)
-    monkeypatch.setattr(volumes, "_TILE", 1)
-    assert (denoise(wide, 0.1) - whole).abs().max() < 0.01
+    untiled = denoise(wide, 0.1)
+    monkeypatch.setattr(volumes, "_MAX_TILE_VOXELS", 1)
+    assert (denoise(wide, 0.1) - untiled).abs().max() < 0.01
 
 
 def test_the_network_removes_most_of_the_noise():

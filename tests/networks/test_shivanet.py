@@ -7,7 +7,7 @@ import torch
 
 import pnp_sv as ps
 from pnp_sv.evaluation import problem, psnr
-from pnp_sv.networks import Restorer, Trained
+from pnp_sv.networks import Restorer, TrainedNetwork
 from pnp_sv.networks.refiner import KernelBasisAttention
 from pnp_sv.networks.restorer import NETWORKS
 from pnp_sv.training import Schedule, SimulatedPairs, train_shivanet
@@ -86,8 +86,8 @@ def test_kernel_basis_attention_gives_each_pixel_its_own_kernel():
     bases = layer.bases.view(2, 4, 3, 3, 4, 3).permute(5, 0, 4, 1, 2, 3).flatten(1, 2)
     result = layer(x, shares)
     for row, col in np.ndindex(5, 6):
-        own = shares[0, :, row, col]
-        kernels, bias = torch.tensordot(own, bases, 1), layer.bias.weight @ own
+        coefficients = shares[0, :, row, col]
+        kernels, bias = torch.tensordot(coefficients, bases, 1), layer.bias.weight @ coefficients
         expected = torch.conv2d(x, kernels, bias, padding=1, groups=2)
         torch.testing.assert_close(result[..., row, col], expected[..., row, col])
 
@@ -187,7 +187,7 @@ def test_the_checkpoint_restores_the_thesis_problem(noise, gain, caplog):
     case, scene = problem("thesis-f5"), photo(256)
     sharp, y = case.measure(scene, noise=noise)
     assert CHECKPOINT.stat().st_size < 10e6
-    assert Trained.load(CHECKPOINT).noise == 0.04
+    assert TrainedNetwork.load(CHECKPOINT).noise == 0.04
     assert psnr(ps.ShiVaNet(case.physics, CHECKPOINT).reconstruct(y), sharp) > psnr(y, sharp) + gain
     assert "network" not in caplog.text
 

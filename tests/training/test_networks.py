@@ -13,7 +13,7 @@ import pnp_sv as ps
 from pnp_sv.denoisers.trainable import load_network
 from pnp_sv.evaluation import psnr
 from pnp_sv.evaluation.suite import Entry, parse_suite
-from pnp_sv.networks import Restorer, Trained
+from pnp_sv.networks import Restorer, TrainedNetwork
 from pnp_sv.pipeline.bench import bench
 from pnp_sv.training import (
     MeasuredPairs,
@@ -24,8 +24,8 @@ from pnp_sv.training import (
     train_network,
     train_shivanet,
 )
-from pnp_sv.training.objectives import Conditional, Cycle
-from pnp_sv.training.pairs import Frames
+from pnp_sv.training.objectives import CycleGANObjective, Pix2PixObjective
+from pnp_sv.training.pairs import FramePairs
 from tests.helpers import apply, lens_blur, photo
 
 PHYSICS = lens_blur(16, boundary="zero")
@@ -67,8 +67,8 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, network):
     steps = []
     train_shivanet(PHYSICS, *arguments, checkpoint=kept, callback=lambda r: steps.append(r.step))
     assert steps == [3, 4]
-    whole, resumed = (Trained.load(tmp_path / name).network.state_dict() for name in "ab")
-    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+    unbroken, resumed = (TrainedNetwork.load(tmp_path / name).network.state_dict() for name in "ab")
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
     with pytest.raises(ValueError, match="belongs to the run"):
         train_shivanet(lens_blur(16, widen=1.2, boundary="zero"), *arguments, checkpoint=kept)
 
@@ -89,7 +89,7 @@ def test_a_checkpoint_knows_its_images_its_operators_and_the_weights_it_began_wi
 
 def test_a_generator_and_its_critic_each_get_only_their_own_loss():
     torch.manual_seed(0)
-    objective, gain = Conditional(1, width=4, depth=1), torch.ones((), requires_grad=True)
+    objective, gain = Pix2PixObjective(1, width=4, depth=1), torch.ones((), requires_grad=True)
     x, y = frames = pairs().draw(np.random.default_rng(0), 2)
     objective(lambda blurred: gain * blurred, lambda: frames).backward()
 
@@ -106,8 +106,10 @@ def test_a_generator_and_its_critic_each_get_only_their_own_loss():
 
 def test_cyclegan_never_sees_a_frame_beside_its_partner():
     x, y = pairs().draw(np.random.default_rng(0), 1)
-    unpaired = iter([Frames(x, torch.nan * y), Frames(torch.nan * x, y)])
-    assert Cycle(1, width=4, depth=1)(lambda blurred: blurred, unpaired.__next__).isfinite()
+    unpaired = iter([FramePairs(x, torch.nan * y), FramePairs(torch.nan * x, y)])
+    assert CycleGANObjective(1, width=4, depth=1)(
+        lambda blurred: blurred, unpaired.__next__
+    ).isfinite()
 
 
 def test_scenes_are_turned_before_they_are_blurred():
@@ -125,7 +127,7 @@ def test_by_default_frames_span_the_range_of_noise_and_the_network_adapts(tmp_pa
     expected = np.interp([0.05, 0.5, 0.95], [0, 1], ends)
     np.testing.assert_allclose(np.quantile(levels, [0.05, 0.5, 0.95]), expected, atol=0.2)
     train_shivanet(PHYSICS, frames, tmp_path / "w", Schedule(steps=1))
-    network, x = Trained.load(tmp_path / "w").network, torch.randn(1, 1, 16, 16)
+    network, x = TrainedNetwork.load(tmp_path / "w").network, torch.randn(1, 1, 16, 16)
     quiet, noisy = (network.wiener(x, torch.full((1, 1, 1, 1), s)).std() for s in (1e-3, 0.3))
     assert noisy < quiet / 2
 
@@ -147,7 +149,7 @@ def test_random_lenses_stay_within_their_spread():
         random_lenses(PHYSICS, 0.1)
 
 
-TEAM = """
+TWO_PROCESSES = """
 import os
 import torch
 from pathlib import Path
@@ -167,7 +169,7 @@ network.save(f"density{os.environ['RANK']}")
 
 
 def test_two_processes_equal_one_that_takes_both_batches(tmp_path):
-    (tmp_path / "team.py").write_text(TEAM)
+    (tmp_path / "team.py").write_text(TWO_PROCESSES)
     launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     subprocess.run([sys.executable, *launch.split(), "team.py"], cwd=tmp_path, check=True)
 

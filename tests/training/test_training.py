@@ -12,8 +12,8 @@ from pnp_sv.evaluation import psnr
 from pnp_sv.training import Schedule, train_denoiser
 from pnp_sv.training.images import Patches
 from pnp_sv.training.muon import Muon
-from pnp_sv.training.symmetry import symmetric
-from pnp_sv.training.trainer import seeded
+from pnp_sv.training.symmetry import tied_weights
+from pnp_sv.training.trainer import build_seeded
 from tests.helpers import photo
 
 TINY = {"batch": 2, "patch": 32, "scenes": 2}
@@ -21,7 +21,7 @@ TINY = {"batch": 2, "patch": 32, "scenes": 2}
 
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     schedule, images = Schedule(steps=6, report_every=3), {"photo": photo(40)[None]}
-    whole = train_denoiser(images, tmp_path / "a", schedule, **TINY)
+    unbroken = train_denoiser(images, tmp_path / "a", schedule, **TINY)
 
     def interrupt(report):
         if report.step == 4:
@@ -34,7 +34,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
         images, tmp_path / "b", schedule, callback=lambda r: steps.append(r.step), **settings
     )
     assert steps == [4, 5, 6]
-    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
     with pytest.raises(ValueError, match="belongs to the run"):
         train_denoiser(images, tmp_path / "b", schedule, channels=3, **settings)
 
@@ -128,8 +128,8 @@ def test_training_keeps_a_network_symmetric_and_moves_every_weight(tmp_path):
     images, schedule = {"photo": photo(48)[None]}, Schedule(steps=4, warmup=1)
     small = {"batch": 1, "patch": 44, "scenes": 0, "widths": (16, 16, 16), "unrolled": True}
     network = train_denoiser(images, tmp_path / "w", schedule, **small)
-    first = seeded(lambda: new_network(widths=(16, 16, 16), guided=True), 0)
-    with symmetric(first):
+    first = build_seeded(lambda: new_network(widths=(16, 16, 16), guided=True), 0)
+    with tied_weights(first):
         assert not any(map(torch.equal, first.parameters(), network.parameters()))
     x = torch.tensor(photo(24)).float()[None, None]
 
@@ -151,7 +151,7 @@ def test_untied_weights_leave_their_symmetry_and_are_not_tied_again(tmp_path):
     torch.testing.assert_close(again(x, 0.05), free(x, 0.05), atol=1e-4, rtol=0)
 
 
-def test_patches_win_against_their_rivals_in_proportion_to_their_detail():
+def test_patches_are_chosen_among_candidates_in_proportion_to_their_detail():
     def checks(depth):
         image = depth * (np.indices((1, 16, 16)).sum(0) % 2)
         image[0, 0, 0] = 1  # So that stretching leaves the depth as it is.
@@ -159,12 +159,14 @@ def test_patches_win_against_their_rivals_in_proportion_to_their_detail():
 
     patches = Patches({"a": checks(0.9), "b": checks(0.3)}, channels=1, size=16, scenes=0)
 
-    def busy(rivals):
-        drawn = patches.draw(np.random.default_rng(0), 2000, rivals)
+    def detailed_fraction(candidates):
+        drawn = patches.draw(np.random.default_rng(0), 2000, candidates)
         return float((drawn.mean((1, 2, 3)) > 0.3).float().mean())
 
-    # With one rival, both are busy in a quarter of the races, and one is in half of them.
-    assert [busy(0), busy(1)] == pytest.approx([0.5, 0.25 + 0.5 * 0.75], abs=0.03)
+    # Of two candidates, both are detailed in a quarter of the draws, and one is in half of them.
+    assert [detailed_fraction(1), detailed_fraction(2)] == pytest.approx(
+        [0.5, 0.25 + 0.5 * 0.75], abs=0.03
+    )
 
 
 def test_mixed_precision_does_not_round_a_colour_image():

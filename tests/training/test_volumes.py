@@ -9,10 +9,10 @@ from pnp_sv.training import Schedule, train_volume_prior, volume_prior, volumes
 
 @pytest.fixture(autouse=True)
 def _short_validation(monkeypatch):
-    monkeypatch.setattr(volume_prior, "_VALIDATION", 2)
+    monkeypatch.setattr(volume_prior, "_VALIDATION_PATCHES", 2)
 
 
-@pytest.mark.parametrize("kind", volumes.KINDS)
+@pytest.mark.parametrize("kind", volumes.SYNTHETIC_VOLUMES)
 def test_generated_volumes_are_light_and_flatter_in_tall_voxels(kind):
     def steps_along_z_over_across(aspect):
         made = [kind(np.random.default_rng(seed), (24, 40, 40), aspect) for seed in range(6)]

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from pnp_sv.base.devices import tensor_like
-from pnp_sv.denoisers.networks.adapter import noise_levels
+from pnp_sv.denoisers.images import noise_levels
 from pnp_sv.denoisers.prior import Prior
 
 
 class ProximalPrior(Prior, ABC):
-    """A penalty g, with prox(x, t) = argmin ½ ‖u − x‖² + t · g(u)."""
+    """A convex penalty g, with its proximal map prox(x, t) = argmin ½ ‖u − x‖² + t · g(u)."""
 
-    #: The threshold t that best removes white noise, in units of σ.
+    #: As a denoiser, the prior uses this threshold t, in units of σ.
     threshold = 1.0
     convex = True
 
@@ -30,7 +30,7 @@ class ProximalPrior(Prior, ABC):
 
 
 class L1(ProximalPrior):
-    """Σ |x|: few bright pixels on a dark ground."""
+    """The penalty Σ |x|, which suits a few bright pixels on a dark background."""
 
     def penalty(self, x: Tensor) -> Tensor:
         return x.abs().sum()
@@ -40,7 +40,7 @@ class L1(ProximalPrior):
 
 
 class NonNegative(ProximalPrior):
-    """No penalty but x ≥ 0."""
+    """The constraint x ≥ 0, with no other penalty."""
 
     def penalty(self, x: Tensor) -> Tensor:
         return x.new_zeros(())
@@ -51,16 +51,17 @@ class NonNegative(ProximalPrior):
 
 @dataclass(frozen=True, kw_only=True)
 class TotalVariation(ProximalPrior):
-    """Σ |∇x|, with the channels sharing their edges.
+    """The penalty Σ |∇x|, whose norm also runs over the channels, so that they share their edges.
 
     The proximal map is the fast gradient projection of Beck and Teboulle, "Fast Gradient-Based
     Algorithms for Constrained Total Variation Image Denoising and Deblurring Problems". Unlike
-    deepinv's, it keeps nothing between calls and stops after a few steps at small thresholds.
+    deepinv's, it keeps nothing between calls. It stops once the rms change of an iteration is under
+    ``tolerance`` times the threshold.
 
-    In a volume, differences along Z are over the ``aspect``, a voxel's depth over its width.
+    In a volume, differences along Z are divided by the ``aspect``, a voxel's depth over its width.
     """
 
-    threshold = 0.8
+    threshold = 0.8  # This is a heuristic.
 
     iterations: int = 50
     tolerance: float = 0.02
@@ -70,32 +71,33 @@ class TotalVariation(ProximalPrior):
         return replace(self, aspect=aspect)
 
     def penalty(self, x: Tensor) -> Tensor:
-        return _squared_length(gradient(x, self.aspect)).sqrt().sum()
+        return _squared_norm(gradient(x, self.aspect)).sqrt().sum()
 
     def prox(self, x: Tensor, threshold: Tensor | float) -> Tensor:
         threshold = tensor_like(threshold, x).clamp_min(1e-12)
-        dual = ahead = x.new_zeros(x.ndim - 2, *x.shape)
-        result, squared_norm = x, 8 + (x.ndim == 5) * 4 / self.aspect**2
+        # This bounds ‖∇‖². Each axis adds 4 over its squared spacing.
+        lipschitz = 8 + 4 / self.aspect**2 if x.ndim == 5 else 8
+        dual = extrapolated = x.new_zeros(x.ndim - 2, *x.shape)
+        estimate = x
         for k in range(self.iterations):
-            previous, dual = (
-                dual,
-                gradient(result, self.aspect).div_(squared_norm * threshold).add_(ahead),
-            )
-            dual = dual / _squared_length(dual).clamp_min_(1).sqrt_()
-            ahead = dual.lerp(previous, -k / (k + 3))
-            last, result = result, x.addcmul(threshold, divergence(ahead, self.aspect))
-            if ((result - last) / threshold).square().mean() < self.tolerance**2:
+            previous_dual, previous_estimate = dual, estimate
+            dual = gradient(estimate, self.aspect).div_(lipschitz * threshold).add_(extrapolated)
+            dual = dual / _squared_norm(dual).clamp_min_(1).sqrt_()  # Project onto the unit ball.
+            extrapolated = dual.lerp(previous_dual, -k / (k + 3))
+            estimate = x.addcmul(threshold, divergence(extrapolated, self.aspect))
+            if ((estimate - previous_estimate) / threshold).square().mean() < self.tolerance**2:
                 break
         return x.addcmul(threshold, divergence(dual, self.aspect))
 
     def __call__(self, x: Tensor, sigma: Tensor | float) -> Tensor:
+        # The norm of the noise's gradient grows as the square root of the number of channels.
         return super().__call__(x, sigma * x.shape[1] ** 0.5)
 
 
 def gradient(x: Tensor, aspect: float = 1.0) -> Tensor:
-    """Forward differences along each axis, stacked first, and zero at the far edges.
+    """The ``(axes, *x.shape)`` forward differences of x, which are zero at the far edges.
 
-    Those between the planes of a volume are over the voxel's ``aspect``.
+    Differences between the planes of a volume are divided by the voxel's ``aspect``.
     """
     field = x.new_zeros(x.ndim - 2, *x.shape)
     for axis in range(2, x.ndim):
@@ -108,12 +110,15 @@ def gradient(x: Tensor, aspect: float = 1.0) -> Tensor:
 def divergence(field: Tensor, aspect: float = 1.0) -> Tensor:
     """Minus the transpose of `gradient`, for fields that are zero at the far edges."""
     total = torch.zeros_like(field[0])
-    for axis, part in enumerate(field, 2):
-        weight, n = 1 / aspect if len(field) == 3 and axis == 2 else 1, part.shape[axis]
-        total.add_(part, alpha=weight)
-        total.narrow(axis, 1, n - 1).sub_(part.narrow(axis, 0, n - 1), alpha=weight)
+    for axis, component in enumerate(field, 2):
+        is_axial = len(field) == 3 and axis == 2
+        weight = 1 / aspect if is_axial else 1
+        inner = component.shape[axis] - 1
+        total.add_(component, alpha=weight)
+        total.narrow(axis, 1, inner).sub_(component.narrow(axis, 0, inner), alpha=weight)
     return total
 
 
-def _squared_length(field: Tensor) -> Tensor:
+def _squared_norm(field: Tensor) -> Tensor:
+    """The sum of squares of a `gradient` over its axes and its channels, as ``(B, 1, *space)``."""
     return field.square().sum(0).sum(1, keepdim=True)

@@ -1,7 +1,7 @@
-"""Sparsity in a wavelet basis."""
+"""Denoising by sparsity in a wavelet basis."""
 
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pywt
@@ -10,11 +10,15 @@ from torch import Tensor
 
 from pnp_sv.base.gradients import refuse_gradient
 from pnp_sv.denoisers.classical.proximal import ProximalPrior
-from pnp_sv.denoisers.networks.adapter import noise_levels
+from pnp_sv.denoisers.images import noise_levels
 
 _LEVELS = 3
 # Planes lie far apart and are few, so the wavelet along Z is the shortest.
-_WAVELETS = "haar", "sym4", "sym4"
+_AXIAL_WAVELET, _LATERAL_WAVELET = "haar", "sym4"
+# The denoiser's hard threshold is this multiple of σ, a heuristic.
+_HARD_THRESHOLD = 2.7
+# The denoiser mirrors an image by this many pixels, since the transform wraps around.
+_MARGIN = 16
 
 
 class Wavelet(ProximalPrior):
@@ -29,50 +33,69 @@ class Wavelet(ProximalPrior):
         return self
 
     def penalty(self, x: Tensor) -> Tensor:
-        _, details = _analyse(_padded(x, 0))
+        _, details = _decompose(_pad(x, 0))
         return x.new_tensor(sum(abs(band).sum() for level in details for band in level.values()))
 
     def prox(self, x: Tensor, threshold: Tensor | float) -> Tensor:
         refuse_gradient(x)
         limit = torch.as_tensor(threshold).to(x).cpu().numpy()
-        image, details = _analyse(_padded(x, 0))
+        approximation, details = _decompose(_pad(x, 0))
         for level in reversed(details):
             bands = {name: band - band.clip(-limit, limit) for name, band in level.items()}
-            image = pywt.idwtn(bands | {"a" * (x.ndim - 2): image}, *_basis(image))
-        return _cropped(image, x, 0)
+            bands[_approximation_key(approximation)] = approximation
+            approximation = pywt.idwtn(bands, **_transform_settings(approximation))
+        return _crop(approximation, x, 0)
 
     def __call__(self, x: Tensor, sigma: Tensor | float) -> Tensor:
         refuse_gradient(x)
-        limit = 2.7 * noise_levels(x, sigma, (2, 3)).cpu().numpy()
+        limit = _HARD_THRESHOLD * noise_levels(x, sigma, (2, 3)).cpu().numpy()
         if x.ndim == 5:
-            padded = torch.cat([x[:, :, :1], x, x[:, :, -1:]], 2)
-            result = torch.zeros_like(padded)
-            for k, (upper, lower) in enumerate(pairwise(padded.unbind(2))):
-                mean, half = (self((upper + s * lower) / 2, sigma / 2**0.5) for s in (1, -1))
-                result[:, :, k : k + 2] += torch.stack([mean + half, mean - half], 2) / 2
-            return result[:, :, 1:-1]
-        coarse, *details = pywt.swt2(_padded(x, 16), _WAVELETS[-1], _LEVELS, trim_approx=True)
+            return self._denoise_volume(x, sigma)
+        padded = _pad(x, _MARGIN)
+        approximation, *details = pywt.swt2(padded, _LATERAL_WAVELET, _LEVELS, trim_approx=True)
         kept = [tuple(band * (abs(band) > limit) for band in level) for level in details]
-        return _cropped(pywt.iswt2([coarse, *kept], _WAVELETS[-1]), x, 16)
+        return _crop(pywt.iswt2([approximation, *kept], _LATERAL_WAVELET), x, _MARGIN)
+
+    def _denoise_volume(self, x: Tensor, sigma: Tensor | float) -> Tensor:
+        """Denoise the Haar coefficients of each two neighbouring planes, and average the pairs."""
+        padded = torch.cat([x[:, :, :1], x, x[:, :, -1:]], 2)
+        result = torch.zeros_like(padded)
+        for depth, (upper, lower) in enumerate(pairwise(padded.unbind(2))):
+            mean = self((upper + lower) / 2, sigma / 2**0.5)
+            half_difference = self((upper - lower) / 2, sigma / 2**0.5)
+            pair = torch.stack([mean + half_difference, mean - half_difference], 2)
+            result[:, :, depth : depth + 2] += pair / 2
+        return result[:, :, 1:-1]
 
 
-def _basis(image: np.ndarray) -> tuple[tuple[str, ...], str, range]:
-    return _WAVELETS[2 - image.ndim :], "periodization", range(2, image.ndim)
+def _transform_settings(image: np.ndarray) -> dict[str, Any]:
+    """PyWavelets' keywords for one orthonormal level over the spatial axes of ``(B, C, ...)``."""
+    wavelets = (_AXIAL_WAVELET, _LATERAL_WAVELET, _LATERAL_WAVELET)[2 - image.ndim :]
+    return {"wavelet": wavelets, "mode": "periodization", "axes": range(2, image.ndim)}
 
 
-def _analyse(image: np.ndarray) -> tuple[np.ndarray, list[dict[str, np.ndarray]]]:
+def _approximation_key(image: np.ndarray) -> str:
+    """PyWavelets' name for the band that is low-passed along every spatial axis."""
+    return "a" * (image.ndim - 2)
+
+
+def _decompose(image: np.ndarray) -> tuple[np.ndarray, list[dict[str, np.ndarray]]]:
+    """The coarsest approximation, and the detail bands of each level from the finest."""
     details = []
     for _ in range(_LEVELS):
-        details.append(pywt.dwtn(image, *_basis(image)))
-        image = details[-1].pop("a" * (image.ndim - 2))
+        bands = pywt.dwtn(image, **_transform_settings(image))
+        image = bands.pop(_approximation_key(image))
+        details.append(bands)
     return image, details
 
 
-def _padded(x: Tensor, margin: int) -> np.ndarray:
+def _pad(x: Tensor, margin: int) -> np.ndarray:
+    """Mirror x by ``margin``, and further until its sides can be halved at every level."""
     widths = [(margin, margin + -n % 2**_LEVELS) for n in x.shape[2:]]
     return np.pad(x.detach().cpu().numpy(), [(0, 0), (0, 0), *widths], "symmetric")
 
 
-def _cropped(image: np.ndarray, like: Tensor, margin: int) -> Tensor:
+def _crop(image: np.ndarray, like: Tensor, margin: int) -> Tensor:
+    """Undo `_pad`, into a tensor with the shape, type and device of ``like``."""
     box = (slice(margin, margin + n) for n in like.shape[2:])
     return torch.from_numpy(image[:, :, *box]).to(like)

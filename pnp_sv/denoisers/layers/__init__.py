@@ -1,4 +1,7 @@
-"""Layers to put in the place of a convolution, from the five families of operators.
+"""Layers to put in the place of a convolution.
+
+They cover the five families of Cammarasana, "Beyond Convolution: A Taxonomy of Structured Operators
+for Learning-Based Image Processing".
 
 Each is built as ``layer(width)``, and keeps the shape of a ``(B, width, H, W)`` tensor of any size.
 """

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+# A dynamic convolution mixes this many kernels.
 _KERNELS = 4
 
 
@@ -26,7 +27,7 @@ class DensityConv(nn.Conv2d):
 
 
 class DynamicConv(nn.Module):
-    """Convolves with Σₖ πₖ wₖ, where the shares π come from the image's pooled features.
+    """Convolves with Σₖ πₖ wₖ, where the weights π come from the image's pooled features.
 
     Chen et al., "Dynamic Convolution: Attention over Convolution Kernels".
     """
@@ -39,20 +40,27 @@ class DynamicConv(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        shares = self.shares(x.mean((2, 3)))
-        kernels, biases = (
-            torch.einsum("bk,k...->b...", shares, bank.unflatten(0, (_KERNELS, -1)))
-            for bank in self.kernels.parameters()
-        )
-        images = zip(x.split(1), kernels, biases, strict=True)
-        return torch.cat([F.conv2d(*arguments, padding=1) for arguments in images])
+        mixture = self.shares(x.mean((2, 3)))
+
+        def mix(parameter: Tensor) -> Tensor:
+            return torch.einsum("bk,k...->b...", mixture, parameter.unflatten(0, (_KERNELS, -1)))
+
+        kernels, biases = map(mix, self.kernels.parameters())
+        outputs = [
+            F.conv2d(image, kernel, bias, padding=1)
+            for image, kernel, bias in zip(x.split(1), kernels, biases, strict=True)
+        ]
+        return torch.cat(outputs)
 
 
 class DeformableConv(nn.Module):
-    """Taps move with the content, from zero (Dai et al., "Deformable Convolutional Networks")."""
+    """A convolution whose taps move by offsets that depend on the image, and start at zero.
+
+    Dai et al., "Deformable Convolutional Networks".
+    """
 
     def __init__(self, width: int) -> None:
-        from torchvision.ops import DeformConv2d  # It takes a second to import.
+        from torchvision.ops import DeformConv2d  # torchvision takes a second to import.
 
         super().__init__()
         self.convolve = DeformConv2d(width, width, 3, padding=1)
@@ -61,6 +69,7 @@ class DeformableConv(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:
-        offsets, weight = self.offsets(x), self.convolve.weight
-        with torch.autocast(x.device.type, enabled=False):  # It has no bfloat16 kernel.
+        offsets = self.offsets(x)
+        weight = self.convolve.weight
+        with torch.autocast(x.device.type, enabled=False):  # torchvision has no bfloat16 kernel.
             return self.convolve(x.to(weight), offsets.to(weight))

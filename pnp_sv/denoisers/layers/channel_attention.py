@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+_CHANNELS_PER_HEAD = 32
+
 
 class ChannelNorm(nn.LayerNorm):
     """Layer norm over the channels of each pixel."""
@@ -20,7 +22,7 @@ class Pointwise(nn.Linear):
 
 
 class SimplifiedChannelAttention(nn.Module):
-    """x · W pool(x): each channel times a linear mix of all the channels' means.
+    """x · W pool(x): each channel is multiplied by a linear mix of all the channels' means.
 
     Chen et al., "Simple Baselines for Image Restoration". It starts near the identity.
     """
@@ -49,11 +51,13 @@ class ChannelSpatialAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.channels(self.convolve(x))
-        return x * (2 * self.places(torch.stack([x.mean(1), x.amax(1)], 1)).sigmoid())
+        pooled = torch.stack([x.mean(1), x.amax(1)], 1)
+        pixel_weights = 2 * self.places(pooled).sigmoid()  # The 2 makes them start near one.
+        return x * pixel_weights
 
 
 class TransposedAttention(nn.Module):
-    """Channels attend to channels, by the cosines between their maps.
+    """Self-attention between channels, scored by the cosine similarity of their maps.
 
     Zamir et al., "Restormer: Efficient Transformer for High-Resolution Image Restoration". A head
     has 32 channels where the width divides so, and otherwise there is one head.
@@ -61,7 +65,7 @@ class TransposedAttention(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.heads = 1 if width % 32 else width // 32
+        self.heads = 1 if width % _CHANNELS_PER_HEAD else width // _CHANNELS_PER_HEAD
         self.temperature = nn.Parameter(torch.ones(self.heads))
         self.inputs = nn.ModuleList(
             nn.Sequential(
@@ -74,12 +78,18 @@ class TransposedAttention(nn.Module):
         self.output.weight.data *= 0.3
 
     def forward(self, x: Tensor) -> Tensor:
+        # The query, the key and the value are each ``(B, pixels, channels)``.
         query, key, value = (layer(x).permute(0, 2, 3, 1).flatten(1, 2) for layer in self.inputs)
-        down, across = (
-            (p.mT @ p).diagonal(dim1=1, dim2=2).add(1e-12).rsqrt() for p in (query, key)
-        )
-        cosines = query.mT @ key * down[:, :, None] * across[:, None]
+        query_scale, key_scale = _inverse_column_norms(query), _inverse_column_norms(key)
+        cosines = query.mT @ key * query_scale[:, :, None] * key_scale[:, None]
+        # All heads share one matrix of scores, in which a channel sees only those of its own head.
         head = torch.arange(x.shape[1], device=x.device) * self.heads // x.shape[1]
-        scores = (self.temperature[head, None] * cosines).where(head[:, None] == head, -torch.inf)
+        same_head = head[:, None] == head
+        scores = (self.temperature[head, None] * cosines).where(same_head, -torch.inf)
+        # The two small matrices are multiplied first, which saves a pass over the pixels.
         mixed = value @ (self.output.weight @ F.softmax(scores, -1)).mT
         return mixed.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+
+
+def _inverse_column_norms(matrices: Tensor) -> Tensor:
+    return (matrices.mT @ matrices).diagonal(dim1=1, dim2=2).add(1e-12).rsqrt()

@@ -1,4 +1,4 @@
-"""Kernels beyond the dot product: Gaussians of features or patches, and CoordConv."""
+"""Layers with Gaussian kernels in place of dot products, and one that knows its position."""
 
 import torch
 import torch.nn.functional as F
@@ -22,10 +22,11 @@ class RadialBasis(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.permute(0, 2, 3, 1)
-        squares = F.linear(x, -2 * self.centres, self.centres.square().sum(1))
-        squares = squares + x.square().sum(3, keepdim=True)
-        scales = x.shape[3] * (2 * self.log_widths).exp()
-        return self.weights(torch.exp(-squares / scales)).permute(0, 3, 1, 2)
+        # Expanding ‖x − μ‖² into ‖μ‖² − 2 μ·x + ‖x‖² makes it one matrix product.
+        squared_distances = F.linear(x, -2 * self.centres, self.centres.square().sum(1))
+        squared_distances = squared_distances + x.square().sum(3, keepdim=True)
+        squared_widths = x.shape[3] * (2 * self.log_widths).exp()
+        return self.weights(torch.exp(-squared_distances / squared_widths)).permute(0, 3, 1, 2)
 
 
 class KernelConv(nn.Module):
@@ -44,18 +45,19 @@ class KernelConv(nn.Module):
         self.mix.weight.data -= self.mix.weight.data.mean(1, keepdim=True)
 
     def similarities(self, x: Tensor) -> Tensor:
+        """k(p, w) at each pixel, with one channel for each filter."""
         energy = F.avg_pool2d(F.pad(x.square().sum(1, keepdim=True), (1,) * 4), 3, 1) * 9
-        lengths = (energy + 1e-8).sqrt()
-        units = F.normalize(self.filters.flatten(1)).reshape(self.filters.shape)
-        cosines = F.conv2d(x, units, padding=1) / lengths
-        return lengths * torch.exp(self.sharpness.abs() * (cosines - 1))
+        patch_norms = (energy + 1e-8).sqrt()
+        unit_filters = F.normalize(self.filters.flatten(1)).reshape(self.filters.shape)
+        cosines = F.conv2d(x, unit_filters, padding=1) / patch_norms
+        return patch_norms * torch.exp(self.sharpness.abs() * (cosines - 1))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.mix(self.similarities(x))
 
 
 class CoordConv(nn.Conv2d):
-    """Two more input channels hold the row and the column, from −1 to 1.
+    """A convolution with two more input channels, which hold the row and the column in [−1, 1].
 
     Liu et al., "An Intriguing Failing of Convolutional Neural Networks and the CoordConv Solution".
     """
@@ -65,5 +67,5 @@ class CoordConv(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         axes = [torch.linspace(-1, 1, n).to(x) for n in x.shape[2:]]
-        places = torch.stack(torch.meshgrid(axes, indexing="ij")).expand(len(x), -1, -1, -1)
-        return super().forward(torch.cat([x, places], 1))
+        coordinates = torch.stack(torch.meshgrid(axes, indexing="ij"))
+        return super().forward(torch.cat([x, coordinates.expand(len(x), -1, -1, -1)], 1))

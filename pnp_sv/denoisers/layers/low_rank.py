@@ -1,4 +1,4 @@
-"""Decomposition: a kernel that is a product of two thin ones."""
+"""A convolution whose kernel is a product of two thin ones."""
 
 from torch import nn
 

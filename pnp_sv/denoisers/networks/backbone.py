@@ -1,17 +1,27 @@
-"""The levels of a U-Net, between whatever first and last layers a denoiser gives it."""
+"""What the U-Nets of 2-D denoisers share, between their own first and last layers."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pnp_sv.denoisers.networks.network import Trainable
 
+# The predicted noise saturates at this many σ, far beyond any sample of Gaussian noise.
+_MAX_NOISE = 8
+# These limits keep the header of a file from asking for an enormous network.
+_MAX_WIDTH, _MAX_BLOCKS, _MAX_LEVELS = 2048, 64, 8
+
 
 class Backbone(Trainable):
-    """Each level has half the resolution of the one before, its own width, and so many ``blocks``
-    on the way down and again on the way up. ``block(width)`` builds one.
+    """The levels of a U-Net, each at half the resolution of the one before.
+
+    Args:
+        block: A function that builds one block, given its width.
+        widths: The number of channels at each level.
+        blocks: The number of blocks at each level, on the way down and again on the way up.
     """
 
     def __init__(
@@ -24,24 +34,31 @@ class Backbone(Trainable):
         **settings: Any,
     ) -> None:
         super().__init__(channels, widths=list(widths), blocks=list(blocks), **settings)
-        if max(widths) > 2048 or sum(blocks) > 64 or len(widths) > 8:
-            raise ValueError(f"got widths {widths} and blocks {blocks}; the limits are 2048 and 64")
+        if max(widths) > _MAX_WIDTH or sum(blocks) > _MAX_BLOCKS or len(widths) > _MAX_LEVELS:
+            raise ValueError(
+                f"got widths {widths} and blocks {blocks}; the limits are {_MAX_WIDTH} and "
+                f"{_MAX_BLOCKS}"
+            )
 
         def stage(level: int) -> nn.Module:
             return nn.Sequential(*(block(widths[level]) for _ in range(blocks[level])))
 
-        outer = range(len(widths) - 1)
-        self.encoders = nn.ModuleList(map(stage, outer))
-        self.downs = nn.ModuleList(nn.Conv2d(a, b, 2, 2, bias=False) for a, b in pairwise(widths))
+        upper_levels = range(len(widths) - 1)
+        self.encoders = nn.ModuleList(map(stage, upper_levels))
+        self.downs = nn.ModuleList(
+            nn.Conv2d(finer, coarser, 2, 2, bias=False) for finer, coarser in pairwise(widths)
+        )
         self.middle = stage(-1)
         self.ups = nn.ModuleList(
-            nn.ConvTranspose2d(b, a, 2, 2, bias=False) for a, b in pairwise(widths)
+            nn.ConvTranspose2d(coarser, finer, 2, 2, bias=False)
+            for finer, coarser in pairwise(widths)
         )
-        self.decoders = nn.ModuleList(map(stage, outer))
-        #: What an image's sides must be a multiple of, when the first level has cells of 2×2.
+        self.decoders = nn.ModuleList(map(stage, upper_levels))
+        #: An image's sides must be multiples of this, since the first level has cells of 2×2.
         self.multiple = 2 ** len(widths)
 
-    def through_levels(self, features: Tensor) -> Tensor:
+    def encode_and_decode(self, features: Tensor) -> Tensor:
+        """Pass ``(B, widths[0], h, w)`` features down the levels and up again, to that shape."""
         skips = []
         for encoder, down in zip(self.encoders, self.downs, strict=True):
             skips.append(encoder(features))
@@ -50,3 +67,8 @@ class Backbone(Trainable):
         for up, decoder in zip(reversed(self.ups), reversed(self.decoders), strict=True):
             features = decoder(up(features).add_(skips.pop()))
         return features
+
+
+def limit_noise(noise: Tensor) -> Tensor:
+    """Softly clip noise in units of σ, so that even a very bright star moves by only a few σ."""
+    return _MAX_NOISE * torch.tanh(noise / _MAX_NOISE)

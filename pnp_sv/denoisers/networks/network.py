@@ -1,4 +1,4 @@
-"""What trainable denoisers share: their settings, and their file."""
+"""The base class of the networks that are trained here, with their settings and their file."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -11,48 +11,64 @@ from pnp_sv.base.atomic import StrPath
 from pnp_sv.base.storage import load_tensors, save_tensors
 from pnp_sv.denoisers.prior import Prior
 
+#: The initial weights of a residual branch, and of a last layer, are scaled by these heuristic
+#: factors, so that an untrained denoiser is near the identity.
+BRANCH_INIT_SCALE, OUTPUT_INIT_SCALE = 0.3, 0.1
+# Weights that `start_from` has no value for are shrunk by this, to disturb the others little.
+_NEW_WEIGHT_SCALE = 0.3
+
 
 class Trainable(nn.Module, Prior):
-    """Called as ``network(x, sigma)``. ``settings`` are the arguments that build it again."""
+    """A network that can be saved, with the ``settings`` that build it again.
+
+    A denoiser among them is called as ``network(x, sigma)``.
+    """
 
     #: The number of spatial axes that it takes.
     axes = 2
-    #: Whether it is trained to commute with flips and turns.
+    #: Whether its weights are tied in training, which makes it equivariant to flips and rotations.
     tied = False
-    #: If so, the layers that read cells of pixels, and those that write them.
-    firsts: tuple[str, ...] = ()
-    lasts: tuple[str, ...] = ()
+    #: For that tying, the names of the layers that read 2×2 cells of pixels, and that write them.
+    input_layers: tuple[str, ...] = ()
+    output_layers: tuple[str, ...] = ()
 
     def __init__(self, channels: int, **settings: Any) -> None:
         super().__init__()
         if channels not in (1, 3):
             raise ValueError(f"got {channels} channels; the network takes 1 (gray) or 3 (RGB)")
-        self.channels, self.settings = channels, {"channels": channels, **settings}
+        self.channels = channels
+        self.settings = {"channels": channels, **settings}
 
     @classmethod
     @cache
-    @torch.inference_mode(False)  # A later caller may want gradients through it.
+    @torch.inference_mode(False)  # A later caller may want gradients through the network.
     def bundled(cls, path: StrPath) -> Self:
-        """Frozen, and shared by all callers. Building it draws on no one's random numbers."""
-        weights, settings = load_tensors(path, "denoiser")
-        with torch.random.fork_rng([]):
-            network = cls(**settings["network"])
+        """The frozen network in this file, which is loaded once and shared by all callers."""
+        weights, header = load_tensors(path, "denoiser")
+        with torch.random.fork_rng([]):  # Initialising must not use up the caller's random numbers.
+            network = cls(**header["network"])
         network.load_state_dict(weights)
         return network.requires_grad_(False)
 
     def start_from(self, other: "Trainable") -> None:
-        """Take the weights that another network of this design has in common with this one.
+        """Copy the weights that another network of this design has in common with this one.
 
-        Luminance comes first among the colours, so gray and colour networks can start each other.
+        Where two weights differ in size, their leading entries are copied. Luminance comes first
+        among the colours, so gray and colour networks can start each other.
         """
-        own, given = self.state_dict(), other.state_dict()
-        if type(other) is not type(self) or any(
-            other.settings.get(name) != self.settings.get(name) for name in ("layer", "blocks")
-        ):
+        same_design = type(other) is type(self) and all(
+            other.settings.get(name) == self.settings.get(name) for name in ("layer", "blocks")
+        )
+        if not same_design:
             raise ValueError(f"cannot start a network of {self.settings} from {other.settings}")
-        for name in own.keys() & given.keys():
-            common = tuple(map(slice, map(min, own[name].shape, given[name].shape)))
-            own[name].mul_(0.3)[common] = given[name][common]
+        targets, sources = self.state_dict(), other.state_dict()
+        for name in targets.keys() & sources.keys():
+            target, source = targets[name], sources[name]
+            common = tuple(
+                slice(min(sides)) for sides in zip(target.shape, source.shape, strict=True)
+            )
+            target.mul_(_NEW_WEIGHT_SCALE)
+            target[common] = source[common]
 
     def save(self, path: StrPath, training: Mapping[str, Any] | None = None) -> None:
         """Write the weights at half precision, with a record of how they were trained."""
@@ -60,7 +76,8 @@ class Trainable(nn.Module, Prior):
         save_tensors(path, "denoiser", weights, {"network": self.settings, "training": training})
 
     def channels_last(self) -> None:
-        """Lay the kernels out as the fastest convolutions want them."""
+        """Store the kernels with their channels last, in which order convolutions are fastest."""
+        layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
         for weight in self.parameters():
-            if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(weight.ndim):
-                weight.data = weight.data.contiguous(memory_format=layout)
+            if weight.ndim in layouts:
+                weight.data = weight.data.contiguous(memory_format=layouts[weight.ndim])

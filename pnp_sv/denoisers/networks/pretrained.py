@@ -19,8 +19,8 @@ from pnp_sv.base.atomic import StrPath
 from pnp_sv.denoisers.networks.adapter import NetworkDenoiser
 
 
-def models() -> ModuleType:
-    """deepinv's architectures, which take seconds to import."""
+def deepinv_models() -> ModuleType:
+    """Import deepinv's architectures, which takes seconds and so is left until they are needed."""
     return import_module("deepinv.models")
 
 
@@ -30,9 +30,14 @@ class WeightsUnavailableError(ValueError):
 
 @dataclass(frozen=True)
 class Pretrained:
-    """Where a network's weights are, by number of channels, and how to call it.
+    """A published network. Calling this object fetches its weights and returns the denoiser.
 
-    ``repository`` is a name on the Hugging Face hub, or the address of a folder.
+    Attributes:
+        build: A function that builds the untrained network for a number of channels.
+        repository: A name on the Hugging Face hub, or the address of a folder.
+        files: The name of the weights' file, for each number of channels.
+
+    `NetworkDenoiser` explains ``multiple`` and ``sigma``.
     """
 
     build: Callable[[int], nn.Module]
@@ -45,7 +50,7 @@ class Pretrained:
         wanted = channels if channels in self.files else min(self.files)
         path = Path(weights) if weights is not None else self._fetch(self.files[wanted])
         state = _read_weights(path)
-        # A file of the user's may be for either number of channels.
+        # A user's file may be for either number of channels, so the wanted one is only tried first.
         for count in sorted(self.files, key=lambda count: count != wanted):
             with torch.random.fork_rng([]):
                 network = self.build(count)
@@ -60,12 +65,13 @@ class Pretrained:
         )
 
     def _fetch(self, name: str) -> Path:
-        local = Path(torch.hub.get_dir()) / "checkpoints" / name  # Where deepinv keeps them too.
+        """The path of the weights' file of this name, which is downloaded if need be."""
+        local = Path(torch.hub.get_dir()) / "checkpoints" / name  # deepinv keeps them there too.
         if local.exists():
             return local
         on_hub = not self.repository.startswith("https://")
-        folder = f"https://huggingface.co/{self.repository}/resolve/main"
-        address = f"{folder if on_hub else self.repository}/{name}"
+        hub_folder = f"https://huggingface.co/{self.repository}/resolve/main"
+        address = f"{hub_folder if on_hub else self.repository}/{name}"
         try:
             if on_hub:
                 import huggingface_hub
@@ -81,7 +87,7 @@ class Pretrained:
             ) from error
 
 
-class _Skipped:
+class _IgnoredObject:
     """Stands in for any object that is saved beside the weights, so that none is ever built."""
 
     def __init__(self, *arguments: object) -> None: ...
@@ -90,17 +96,20 @@ class _Skipped:
 
 
 def _read_weights(path: Path) -> dict[str, Tensor]:
-    """A training checkpoint also holds its settings and scores, as objects of any class."""
+    """The state dict in a file of weights or in a training checkpoint, without running its code."""
     refusal = ValueError(f"{path} is damaged, or holds more than plain weights")
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        others = get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-        with safe_globals([(_Skipped, name) for name in others]):
+        # A training checkpoint also holds its settings and scores, as objects of any class.
+        unsafe = get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+        with safe_globals([(_IgnoredObject, name) for name in unsafe]):
             saved = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, SafetensorError) as error:
         raise refusal from error
-    state = isinstance(saved, dict) and (saved.get("state_dict") or saved.get("params") or saved)
+    if not isinstance(saved, dict):
+        raise refusal
+    state = saved.get("state_dict") or saved.get("params") or saved
     if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
         raise refusal
     return state
@@ -110,53 +119,60 @@ def _shapes(state: Mapping[str, Tensor]) -> dict[str, object]:
     return {name: getattr(value, "shape", None) for name, value in state.items()}
 
 
-def _gradient_step(channels: int) -> nn.Module:
-    """deepinv's GSDRUNet works in single precision, and keeps a graph that is only a part."""
-    network = models().GSDRUNet(in_channels=channels, out_channels=channels, pretrained=None)
+def _gradient_step_drunet(channels: int) -> nn.Module:
+    """deepinv's GSDRUNet, which works only in single precision and whose gradient is incomplete."""
+    network = deepinv_models().GSDRUNet(
+        in_channels=channels, out_channels=channels, pretrained=None
+    )
     network.differentiable = False
     return network
 
 
+def _ffdnet(channels: int) -> nn.Module:
+    layers, width = (15, 64) if channels == 1 else (12, 96)  # The published weights have these.
+    return deepinv_models().FFDNet(layers, width, channels, pretrained=None)
+
+
 PRETRAINED = {
     "drunet": Pretrained(
-        lambda c: models().DRUNet(c, c, pretrained=None),
+        lambda channels: deepinv_models().DRUNet(channels, channels, pretrained=None),
         "deepinv/drunet",
         {1: "drunet_gray.pth", 3: "drunet_color.pth"},
         multiple=8,
     ),
     "dncnn": Pretrained(
-        lambda c: models().DnCNN(c, c, pretrained=None),
+        lambda channels: deepinv_models().DnCNN(channels, channels, pretrained=None),
         "deepinv/dncnn",
         {1: "dncnn_sigma2_gray.pth", 3: "dncnn_sigma2_color.pth"},
         sigma=2 / 255,
     ),
     "ffdnet": Pretrained(
-        lambda c: models().FFDNet(*{1: (15, 64), 3: (12, 96)}[c], c, pretrained=None),
+        _ffdnet,
         "deepinv/FFDNet",
         {1: "ffdnet_gray.pth", 3: "ffdnet_color.pth"},
         multiple=2,
     ),
     "scunet": Pretrained(
-        lambda c: models().SCUNet(c, pretrained=None),
+        lambda channels: deepinv_models().SCUNet(channels, pretrained=None),
         "deepinv/scunet",
         {3: "scunet_color_real_psnr.pth"},
         sigma="blind",
     ),
     "gsdrunet": Pretrained(
-        _gradient_step,
+        _gradient_step_drunet,
         "deepinv/gradientstep",
         {1: "GSDRUNet_grayscale_torch.ckpt", 3: "GSDRUNet_torch.ckpt"},
         multiple=8,
     ),
     "restormer": Pretrained(
-        lambda c: models().Restormer(c, c, pretrained=None),
+        lambda channels: deepinv_models().Restormer(channels, channels, pretrained=None),
         "deepinv/restormer",
         {1: "gaussian_gray_denoising_blind.pth", 3: "gaussian_color_denoising_blind.pth"},
         multiple=8,
         sigma="blind",
     ),
     "swinir": Pretrained(
-        lambda c: models().SwinIR(in_chans=c, pretrained=None),
+        lambda channels: deepinv_models().SwinIR(in_chans=channels, pretrained=None),
         "https://github.com/JingyunLiang/SwinIR/releases/download/v0.0",
         {
             1: "004_grayDN_DFWB_s128w8_SwinIR-M_noise15.pth",

@@ -1,4 +1,7 @@
-"""The small 3-D U-Net behind the default prior for volumes."""
+"""The small 3-D U-Net behind the default prior for volumes.
+
+Its constants are heuristics, and saved weights depend on them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,34 +12,42 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pnp_sv.base.devices import has_bfloat16
-from pnp_sv.denoisers.networks.network import Trainable
+from pnp_sv.denoisers.images import MIN_SIGMA
+from pnp_sv.denoisers.networks.network import BRANCH_INIT_SCALE, OUTPUT_INIT_SCALE, Trainable
 from pnp_sv.kernels.compiler import serves
 from pnp_sv.kernels.convolution import convolve
 
-# The network's coarsest cells are this many voxels on a side.
-_STRIDE = 8
-_CELL = 8  # The voxels in one of the finest cells.
-_SLOPE = 0.15
+#: A voxel's depth over its width, where that is not known.
+TYPICAL_ASPECT = 3.0
+# The finest level has cells of 2×2×2 voxels, and each of two further levels doubles their side.
+_CELL_VOXELS = 2 * 2 * 2
+_COARSEST_CELL_SIDE = 8
+_LEAKY_SLOPE = 0.15
+_BRANCH_GAIN = 0.5
+# The local mean reaches this many voxels each way, along Z, Y and X.
+_LOCAL_MEAN_RADII = 1, 2, 2
 
 
-class _Block(nn.Module):
+class _ResidualBlock3d(nn.Module):
+    """Two convolutions on a residual branch. Without gradients, the block overwrites its input."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.first = nn.Conv3d(width, width, 3, padding=1)
         self.second = nn.Conv3d(width, width, 3, padding=1, bias=False)
-        self.second.weight.data *= 0.3
+        self.second.weight.data *= BRANCH_INIT_SCALE
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = convolve(x, self.first.weight, self.first.bias)
-        return convolve(hidden, 0.5 * self.second.weight, slope=_SLOPE, onto=x)
+        return convolve(hidden, _BRANCH_GAIN * self.second.weight, slope=_LEAKY_SLOPE, onto=x)
 
 
 class VolumeNet(Trainable):
-    """Denoises ``(B, 1, D, H, W)``. It is told the voxel's aspect, and never mistakes Z for X or Y.
+    """A Gaussian denoiser for ``(B, 1, D, H, W)``, which is told the aspect of the voxels.
 
-    It works on cells of 2×2×2 voxels, and on two coarser levels. A volume's contrast spans several
-    decades, so the U-Net sees only its logarithm, and sets gates. They weigh linear filters of the
-    contrast itself, which therefore suit a bright spot as they do a faint one.
+    The U-Net works on cells of 2×2×2 voxels, and on two coarser levels. A volume's contrast spans
+    several decades, so the U-Net sees only its logarithm, and sets gates. The gates weigh linear
+    filters of the contrast itself, which therefore suit a bright spot as they do a faint one.
     """
 
     axes = 3
@@ -50,70 +61,89 @@ class VolumeNet(Trainable):
                 f"got {channels} channels and widths {widths}; a network for volumes takes one "
                 "channel, and widths up to 1024"
             )
-        fine, middle, coarse = self.widths = list(widths)
-        self.head = nn.Conv3d(_CELL, fine, 2)
+        self.widths = list(widths)
+        fine, middle, coarse = widths
+        self.head = nn.Conv3d(_CELL_VOXELS, fine, 2)
+        # This layer turns the logarithm of the aspect into a bias for each level.
         self.biases = nn.Linear(1, sum(widths))
-        self.encoders = nn.ModuleList([nn.Conv3d(fine, fine, 3, padding=1), _Block(middle)])
+        self.encoders = nn.ModuleList(
+            [nn.Conv3d(fine, fine, 3, padding=1), _ResidualBlock3d(middle)]
+        )
         self.downs = nn.ModuleList([nn.Conv3d(fine, middle, 2, 2), nn.Conv3d(middle, coarse, 2, 2)])
-        self.middle = nn.Sequential(_Block(coarse), _Block(coarse))
+        self.middle = nn.Sequential(_ResidualBlock3d(coarse), _ResidualBlock3d(coarse))
         self.ups = nn.ModuleList(
             [nn.ConvTranspose3d(middle, fine, 2, 2), nn.ConvTranspose3d(coarse, middle, 2, 2)]
         )
-        self.decoders = nn.ModuleList([nn.Conv3d(fine, fine, 3, padding=1), _Block(middle)])
-        self.filters = nn.Conv3d(_CELL, fine, 2, bias=False)
+        self.decoders = nn.ModuleList(
+            [nn.Conv3d(fine, fine, 3, padding=1), _ResidualBlock3d(middle)]
+        )
+        self.filters = nn.Conv3d(_CELL_VOXELS, fine, 2, bias=False)
         self.gate = nn.Conv3d(fine, fine, 1)
-        self.tail = nn.Conv3d(fine, _CELL, 2, padding=1, bias=False)
-        self.tail.weight.data *= 0.1
+        self.tail = nn.Conv3d(fine, _CELL_VOXELS, 2, padding=1, bias=False)
+        self.tail.weight.data *= OUTPUT_INIT_SCALE
         self.channels_last()
 
-    def forward(self, x: Tensor, sigma: Tensor | float, aspect: float = 3.0) -> Tensor:
-        sigma = torch.as_tensor(sigma, dtype=x.dtype).to(x).reshape(-1, 1, 1, 1, 1).clamp_min(1e-12)
-        contrast, biases = (
-            (x - _local_mean(x)) / sigma,
-            self.biases(x.new_tensor([math.log(aspect / 3)])),
-        )
+    def forward(self, x: Tensor, sigma: Tensor | float, aspect: float = TYPICAL_ASPECT) -> Tensor:
+        sigma = torch.as_tensor(sigma, dtype=x.dtype).to(x)
+        sigma = sigma.reshape(-1, 1, 1, 1, 1).clamp_min(MIN_SIGMA)
+        contrast = (x - _local_mean(x)) / sigma
+        biases = self.biases(x.new_tensor([math.log(aspect / TYPICAL_ASPECT)]))
 
-        # Only the correction is computed in bfloat16, where that is fastest. x keeps its own.
-        fast = has_bfloat16(x.device) and not serves(x) and x.dtype != torch.float64
-        cells = _cells(contrast.bfloat16() if fast else contrast)
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=fast):
-            first, second, third = biases.to(cells).view(-1, 1, 1, 1).split(self.widths)
-            fine = self.head(cells.abs().add(1).log().copysign(cells)).add_(first)
-            fine = _residual(self.encoders[0], fine)
-            middle = self.encoders[1](self.downs[0](fine).add_(second))
-            coarse = self.middle(self.downs[1](middle).add_(third))
-            fine = self.ups[0](self.decoders[1](self.ups[1](coarse).add_(middle))).add_(fine)
-            fine = _residual(self.decoders[0], fine)
-            noise = self.tail(fine.addcmul(self.filters(cells), self.gate(fine).sigmoid_()))
-        return x.addcmul(sigma, _voxels(noise, x.shape[2:]).to(x), value=-1)
+        # Where bfloat16 is fastest, the noise is predicted in it. x keeps its own precision.
+        use_bfloat16 = has_bfloat16(x.device) and not serves(x) and x.dtype != torch.float64
+        cells = _to_cells(contrast.bfloat16() if use_bfloat16 else contrast)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=use_bfloat16):
+            noise = self._predict_noise(cells, biases.to(cells))
+        return x.addcmul(sigma, _to_voxels(noise, x.shape[2:]).to(x), value=-1)
+
+    def _predict_noise(self, cells: Tensor, biases: Tensor) -> Tensor:
+        """The noise in ``cells`` of contrast. Both are in units of σ."""
+        fine_bias, middle_bias, coarse_bias = biases.view(-1, 1, 1, 1).split(self.widths)
+        log_contrast = cells.abs().add(1).log().copysign(cells)
+        fine = _residual_layer(self.encoders[0], self.head(log_contrast).add_(fine_bias))
+        middle = self.encoders[1](self.downs[0](fine).add_(middle_bias))
+        coarse = self.middle(self.downs[1](middle).add_(coarse_bias))
+        middle = self.decoders[1](self.ups[1](coarse).add_(middle))
+        fine = self.ups[0](middle).add_(fine)
+        fine = _residual_layer(self.decoders[0], fine)
+        return self.tail(fine.addcmul(self.filters(cells), self.gate(fine).sigmoid_()))
 
 
-def _residual(layer: Any, x: Tensor) -> Tensor:
-    return x + F.leaky_relu_(convolve(x, layer.weight, layer.bias), _SLOPE)
+def _residual_layer(layer: Any, x: Tensor) -> Tensor:
+    return x + F.leaky_relu_(convolve(x, layer.weight, layer.bias), _LEAKY_SLOPE)
 
 
 def _local_mean(x: Tensor) -> Tensor:
-    """Means over 3×5×5 voxels, of those that lie inside."""
-    for axis, reach in enumerate((1, 2, 2), 2):
-        total, n = x.clone(), x.shape[axis]
-        for step in range(1, min(reach + 1, n)):
-            total.narrow(axis, step, n - step).add_(x.narrow(axis, 0, n - step))
-            total.narrow(axis, 0, n - step).add_(x.narrow(axis, step, n - step))
-        place = torch.arange(n, device=x.device).view(-1, *(1,) * (4 - axis))
-        x = total / (1 + place.clamp_max(reach) + (n - 1 - place).clamp_max(reach))
+    """The mean over each 3×5×5 neighbourhood, of the voxels that lie inside the volume."""
+    for axis, radius in enumerate(_LOCAL_MEAN_RADII, 2):
+        length = x.shape[axis]
+        total = x.clone()
+        for shift in range(1, min(radius + 1, length)):
+            overlap = length - shift
+            total.narrow(axis, shift, overlap).add_(x.narrow(axis, 0, overlap))
+            total.narrow(axis, 0, overlap).add_(x.narrow(axis, shift, overlap))
+        index = torch.arange(length, device=x.device).view(-1, *(1,) * (4 - axis))
+        count = 1 + index.clamp_max(radius) + (length - 1 - index).clamp_max(radius)
+        x = total / count
     return x
 
 
-def _cells(x: Tensor) -> Tensor:
-    """Each 2×2×2 voxels as channels. They begin a voxel early, so that kernels of 2 are centred."""
-    x = F.pad(x, [width for n in reversed(x.shape[2:]) for width in (1, 1 + -n % _STRIDE)])
+def _to_cells(x: Tensor) -> Tensor:
+    """Pad ``(B, 1, D, H, W)``, and make each 2×2×2 voxels the 8 channels of a cell.
+
+    The cells begin a voxel early, so that a kernel of two cells is centred on a cell of the volume.
+    """
+    padding = []
+    for side in reversed(x.shape[2:]):
+        padding += [1, 1 + -side % _COARSEST_CELL_SIDE]
+    x = F.pad(x, padding)
     batch, channels, depth, height, width = x.shape
     x = x.view(batch, channels, depth // 2, 2, height // 2, 2, width // 2, 2)
     return x.permute(0, 2, 4, 6, 1, 3, 5, 7).flatten(4).movedim(-1, 1)
 
 
-def _voxels(cells: Tensor, shape: Sequence[int]) -> Tensor:
-    """The inverse of `_cells`, for one channel."""
+def _to_voxels(cells: Tensor, shape: Sequence[int]) -> Tensor:
+    """Undo `_to_cells`, into a volume of ``(B, 1, *shape)``."""
     x = cells.movedim(1, -1).unflatten(-1, (2, 2, 2)).permute(0, 1, 4, 2, 5, 3, 6)
     x = x.reshape(len(x), 1, *(2 * n for n in cells.shape[2:]))
     return x[(..., *(slice(1, n + 1) for n in shape))]

@@ -6,32 +6,33 @@ from typing import Self
 
 from torch import Tensor
 
-from pnp_sv.denoisers.networks.adapter import at_least_single, in_tiles, noise_levels, run
-from pnp_sv.denoisers.networks.volume_net import VolumeNet
+from pnp_sv.denoisers.images import in_tiles, noise_levels
+from pnp_sv.denoisers.networks.adapter import at_least_float32, call_network
+from pnp_sv.denoisers.networks.volume_net import TYPICAL_ASPECT, VolumeNet
 from pnp_sv.denoisers.prior import Prior
 
-# Tiles hold at most about this many voxels, with this overlap.
-_TILE, _HALO = 2**22, 16
+# A tile spans the volume's depth, and holds about this many voxels at most. It reads a halo of
+# this many pixels beyond the part that it keeps. Both sizes are heuristics.
+_MAX_TILE_VOXELS, _HALO = 2**22, 16
+_MIN_TILE_SIDE = 6 * _HALO
 
 
 @dataclass(frozen=True, eq=False)
 class VolumeDenoiser(Prior):
-    """Shows ``network`` each channel, in tiles. ``aspect`` is a voxel's depth over its width."""
+    """Applies ``network`` to each channel, in tiles. ``aspect`` is a voxel's depth over width."""
 
-    trade_off = 0.15  # It removes more noise than other priors, so the data may count for more.
+    # This heuristic lets the data count for more, since it removes more noise than other priors.
+    trade_off = 0.15
 
     network: VolumeNet
-    aspect: float = 3.0
+    aspect: float = TYPICAL_ASPECT
 
     def for_volumes(self, aspect: float) -> Self:
         return replace(self, aspect=aspect)
 
     def __call__(self, x: Tensor, sigma: Tensor | float) -> Tensor:
         levels = noise_levels(x, sigma, axes=[3]).repeat_interleave(x.shape[1], 0)
-        denoise = partial(run, self.network.to(x.device), sigma=levels, aspect=self.aspect)
-        side = max(round((_TILE / x.shape[2]) ** 0.5), 6 * _HALO)
-        return (
-            in_tiles(denoise, at_least_single(x).flatten(0, 1)[:, None], side, _HALO)
-            .view(x.shape)
-            .to(x)
-        )
+        denoise = partial(call_network, self.network.to(x.device), sigma=levels, aspect=self.aspect)
+        side = max(round((_MAX_TILE_VOXELS / x.shape[2]) ** 0.5), _MIN_TILE_SIDE)
+        gray_volumes = at_least_float32(x).flatten(0, 1)[:, None]
+        return in_tiles(denoise, gray_volumes, side, _HALO).view(x.shape).to(x)
