@@ -149,7 +149,7 @@ def _legacy_content(value: Any) -> Any:
     if isinstance(value, type | FunctionType) and defined_in_package(value):
         if value not in _LEGACY_NAMES:
             raise _UnverifiableError
-        return _LEGACY_NAMES[value]  # type: ignore[index]
+        return _LEGACY_NAMES[value]
     return content_of(value)
 
 

@@ -155,7 +155,7 @@ def _validation_score(model: nn.Module, validate: Callable[[], float]) -> float:
 
 
 class Team(Processes):  # SHIM
-    of_launcher = classmethod(lambda cls: cls.from_launcher())  # type: ignore  # SHIM
+    of_launcher = classmethod(lambda cls: cls.from_launcher())  # SHIM
     leads = Processes.is_main  # SHIM
 
 
