@@ -2,5 +2,5 @@ from .blocks.lazy import reconstruct_blocks as reconstruct_blocks
 from .job import BlurSettings as BlurSettings
 from .operators import OperatorSource as OperatorSource
 from .report import write_report as write_report
-from .restore import blur_image as blur_image
 from .restore import deblur_image as deblur_image
+from .simulate import blur_image as blur_image

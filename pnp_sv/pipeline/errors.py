@@ -1,4 +1,7 @@
-"""An image's own standard deviations, as the noise and the weights of a solver."""
+"""The standard deviations that a file states for its pixels, as a noise model and weights.
+
+The constants of this module are heuristics.
+"""
 
 from dataclasses import replace
 
@@ -8,58 +11,75 @@ from pnp_sv.io import Image
 from pnp_sv.io.image import Index
 from pnp_sv.io.lazy import Box
 from pnp_sv.pipeline.estimation import spread
-from pnp_sv.pipeline.masks import Map
+from pnp_sv.pipeline.masks import PixelMap
 from pnp_sv.sensor import PoissonGaussian
-from pnp_sv.solvers import Solver
+from pnp_sv.solvers.frames import Frame
 
-# The noise is fitted to about so many pixels, from so many planes.
-_PIXELS, _PLANES = 2**16, 8
+# The noise is fitted to about so many pixels from each of at most so many planes.
+_PIXELS_PER_PLANE = 2**16
+_FITTED_PLANES = 8
+# The gain comes from comparing the pixels above this quantile with those below the median.
+_BRIGHT_QUANTILE = 0.99
+# The variance of the read noise is at least half of this quantile of the stated variances.
+_QUIET_QUANTILE = 0.01
 
 
-def with_stated_errors(image: Image, solver: Solver, trust: Map) -> tuple[Solver, Map]:
-    """The solver and the weights under which each pixel has the variance that the file states.
+def with_stated_errors(image: Image, frame: Frame, weights: PixelMap) -> tuple[Frame, PixelMap]:
+    """Return the frame and the weights under which each pixel has the variance that is stated.
 
-    Errors are often worked out from each pixel's own counts, and weights from those would favour
-    the pixels that happen to be low. What follows the brightness is therefore fitted as photon
-    noise, and the weights hold only the rest. A noise that the user gave sets the level instead.
+    Errors are often worked out from each pixel's counts, and weights from those would favour the
+    pixels that happen to be low. The part that follows the brightness is therefore fitted as photon
+    noise, and the weights hold only the rest. If the user gave a noise, that sets the level.
     """
     if image.uncertainty is None:
-        return solver, trust
-    errors, colours = image.stacked(image.uncertainty), slice(image.colours)
-    step = round((np.prod(image.shape) / _PIXELS) ** (1 / len(image.shape))) or 1
-    sparse = tuple(slice(0, n, step) for n in image.shape)
-    indices = spread(list(image.indices()), _PLANES)
-    planes = [
-        np.broadcast_arrays(image.stack[*i, colours, *sparse], errors[*i, colours, *sparse])
-        for i in indices
-    ]
-    values, stated = np.concatenate(planes, 1, dtype=float).reshape(2, -1)
-    known = np.isfinite(values) & np.isfinite(stated) & (stated > 0)
-    if not known.any():  # Some programs write an extension that they never fill.
-        return solver, trust
-    noise = _fitted(values[known], stated[known] ** 2)
+        return frame, weights
+    errors = image.as_stack(image.uncertainty)
+    colours = slice(image.colours)
+    planes = spread(list(image.indices()), _FITTED_PLANES)
+    grid = _sparse_grid(image.shape)
+    values = np.ravel([image.stack[*plane, colours, *grid] for plane in planes]).astype(float)
+    sigmas = np.ravel([errors[*plane, colours, *grid] for plane in planes]).astype(float)
+    usable = np.isfinite(values) & np.isfinite(sigmas) & (sigmas > 0)
+    if not usable.any():  # Some programs write an extension that they never fill.
+        return frame, weights
+    noise = _fit_noise(values[usable], sigmas[usable] ** 2)
 
-    def weights(index: Index, box: Box) -> np.ndarray:
-        variance = np.square(errors[*index, colours, *box], dtype=float)
-        expected = noise.variance(np.nan_to_num(image.light(index, box).astype(float)))
-        # An error of 0, as for a count of 0, says nothing.
-        own = np.divide(expected, variance, out=np.ones(variance.shape), where=variance != 0)
-        return trust(index, box) * np.nan_to_num(own, posinf=0)
+    def weights_with_errors(plane: Index, box: Box) -> np.ndarray:
+        stated = np.square(errors[*plane, colours, *box], dtype=float)
+        modelled = noise.variance(np.nan_to_num(image.light(plane, box).astype(float)))
+        # An error of 0, as for a count of 0, says nothing. NaN or infinity leaves the pixel out.
+        ratio = np.divide(modelled, stated, out=np.ones(stated.shape), where=stated != 0)
+        return weights(plane, box) * np.nan_to_num(ratio, posinf=0)
 
-    if solver.frames[0].assumptions.noise is None:
-        given = np.concatenate([np.ravel(trust(i, sparse)) for i in indices])
-        full = float(np.median(given[given > 0])) if given.any() else 1.0
-        stated_noise = replace(solver.frames[0].assumptions, noise=noise, full_weight=full)
-        solver = solver.for_frames([replace(solver.frames[0], assumptions=stated_noise)])
-    return solver, weights
+    if frame.assumptions.noise is None:
+        # A pixel with the user's typical weight is to have exactly the stated variance.
+        given = np.concatenate([np.ravel(weights(plane, grid)) for plane in planes])
+        full_weight = float(np.median(given[given > 0])) if given.any() else 1.0
+        assumptions = replace(frame.assumptions, noise=noise, full_weight=full_weight)
+        frame = replace(frame, assumptions=assumptions)
+    return frame, weights_with_errors
 
 
-def _fitted(values: np.ndarray, variances: np.ndarray) -> PoissonGaussian:
-    """The line through the medians of the darker half and of the brightest hundredth."""
-    groups = values <= np.median(values), values >= np.quantile(values, 0.99)
-    (dark, low), (bright, high) = (np.median([values[g], variances[g]], 1).tolist() for g in groups)
-    if high <= low or bright <= dark:
-        return PoissonGaussian(0, low**0.5)
-    gain = (high - low) / (bright - dark)
-    floor = min(max(low - gain * dark, float(np.quantile(variances, 0.01)) / 2), low)
-    return PoissonGaussian(gain, floor**0.5, dark - (low - floor) / gain)
+def _sparse_grid(shape: tuple[int, ...]) -> Box:
+    """Return strided slices that pick about `_PIXELS_PER_PLANE` pixels of a plane or volume."""
+    step = max(round((np.prod(shape) / _PIXELS_PER_PLANE) ** (1 / len(shape))), 1)
+    return tuple(slice(0, length, step) for length in shape)
+
+
+def _fit_noise(values: np.ndarray, variances: np.ndarray) -> PoissonGaussian:
+    """Fit variance to brightness, as the line through the medians of dark and of bright pixels."""
+
+    def medians(group: np.ndarray) -> tuple[float, float]:
+        return float(np.median(values[group])), float(np.median(variances[group]))
+
+    dark, dark_variance = medians(values <= np.median(values))
+    bright, bright_variance = medians(values >= np.quantile(values, _BRIGHT_QUANTILE))
+    if bright_variance <= dark_variance or bright <= dark:
+        return PoissonGaussian(0, dark_variance**0.5)
+    gain = (bright_variance - dark_variance) / (bright - dark)
+    # The read noise is the line's value at zero. An offset in the data can make that too low, or
+    # negative, so it has a floor, and the model's offset is where the line reaches it.
+    floor = float(np.quantile(variances, _QUIET_QUANTILE)) / 2
+    read_variance = min(max(dark_variance - gain * dark, floor), dark_variance)
+    offset = dark - (dark_variance - read_variance) / gain
+    return PoissonGaussian(gain, read_variance**0.5, offset)

@@ -1,50 +1,44 @@
-"""Blur or restore every plane of an image, or every volume if the operator is 3-D."""
+"""Restore every plane of an image, or every volume if the operator is 3-D."""
 
-import logging
-import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
-from itertools import chain, product
-from operator import call
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
-from pnp_sv.base.filters import inpaint
-from pnp_sv.base.notes import Topic, collected_notes
+from pnp_sv.base.notes import Note, Topic, collected_notes, note
 from pnp_sv.base.resources import DeviceMemoryError, memory_errors
 from pnp_sv.io import Image
-from pnp_sv.io.image import MAX_SIDE, Index
-from pnp_sv.io.lazy import shape_of
-from pnp_sv.io.metadata import positive
-from pnp_sv.physics import BlurOperator, Mosaic
-from pnp_sv.physics.checks import format_shape
-from pnp_sv.physics.model import operator_info
+from pnp_sv.physics import Mosaic
+from pnp_sv.physics.info import operator_info
 from pnp_sv.pipeline.blocks.assembly import Assembly
-from pnp_sv.pipeline.blocks.cut import Block, cut_frame, needed_bytes
+from pnp_sv.pipeline.blocks.checkpoint import BlockCheckpoint
 from pnp_sv.pipeline.blocks.executors import Workers
-from pnp_sv.pipeline.blocks.fusion import check_images, fused_tasks
-from pnp_sv.pipeline.blocks.survey import Plan
-from pnp_sv.pipeline.blocks.tasks import Shared, Task
-from pnp_sv.pipeline.channels import passed_through, unblurred_channels
-from pnp_sv.pipeline.errors import with_stated_errors
-from pnp_sv.pipeline.levels import with_stated_levels
-from pnp_sv.pipeline.masks import map_over
-from pnp_sv.sensor import NoDataError, PoissonGaussian, simulate
-from pnp_sv.sensor.stages import STAGES
+from pnp_sv.pipeline.blocks.plan import RestorationPlan
+from pnp_sv.pipeline.channels import unblurred_channels
+from pnp_sv.pipeline.history import image_with_history, settings_by_channel
+from pnp_sv.pipeline.image_source import ImageSource, channel_of, check_fusable, view_for_operator
+from pnp_sv.sensor import NoDataError
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.diagnosis import diagnoses
-from pnp_sv.solvers.frames import per_frame
+from pnp_sv.solvers.frames import Frame, per_frame
 from pnp_sv.solvers.inputs import channels_per_part
+from pnp_sv.solvers.results import Progress
 
-logger = logging.getLogger("pnp_sv")
 
-#: A plane or a volume, and the first of its colours that are solved together.
-Part = tuple[Index, int]
+class _Outcome(NamedTuple):
+    """What running a plan gives.
+
+    Attributes:
+        maps: The assembly of the ``"image"``, and of each extra map.
+        solves: The channel and the `Result.settings` of each block that had anything to solve.
+        frame_notes: The notes on fused frames, which many blocks repeat.
+    """
+
+    maps: dict[str, Assembly]
+    solves: list[tuple[int, dict[str, Any]]]
+    frame_notes: list[Note]
+    block_count: int
 
 
 def deblur_image(
@@ -64,225 +58,179 @@ def deblur_image(
 ) -> Image:
     """Restore each plane or, if the solver's operator is 3-D, each volume along Z.
 
-    Those of a channel's time or depth series share a camera. A list of images of one scene, for a
-    solver with an operator for each, is fused into one with the geometry and metadata of the first.
+    The planes of a channel's time or depth series share one estimate of the camera. A list of
+    images of one scene, for a solver with an operator for each, is fused into one image with the
+    geometry and the metadata of the first.
 
     Args:
-        weights: As for `Solver.solve`, shaped as a plane, a volume or the data, or a mask `Image`.
-            Several images have one for all, or a list. An image's own ``uncertainty`` gives the
-            noise and further weights.
+        weights: Weights as for `Solver.solve`, shaped as a plane, a volume or the data, or a mask
+            as an `Image`. Several images take one for all, or a list. An image's ``uncertainty``
+            gives the noise, and further weights.
         uncertainty: Give the result the standard deviations of `Solver.uncertainty`.
-        residual: Is called with `Result.residual` of all planes, as an image like the first input.
+        residual: A function that is called with the `Result.residual` of all planes, as an image
+            with the axes of the first input.
         linearize: Whether the values are sRGB. By default the file says how they encode light.
         memory: A plane or volume that would take more than this is solved in blocks.
+        workers: The executor that solves the blocks. By default it is this process.
         checkpoint: A folder in which finished planes and blocks are kept. A large result is read
             from there, so write it before you delete the folder.
         record: What the result's history should say besides the solver's settings.
+        progress: A function that is called with the fraction of the work that is done.
         name: What notes call the image.
     """
-    singles = [solver.for_frames([frame]) for frame in solver.frames]
+    name = name or "the image"
     images = [image] if isinstance(image, Image) else image
-    if len(images) != len(singles):
-        raise ValueError(
-            f"got {len(images)} images for {len(singles)} operators; give one for each"
-        )
-    images = [
-        _for_operator(own, single.physics) for own, single in zip(images, singles, strict=True)
-    ]
-    check_images(images)
-    masks = per_frame(weights, len(images), "weights") if solver.takes_lists else [weights]
-    image, solver = images[0], solver if len(solver.frames) > 1 else singles[0]
-    if image.metadata.mosaic and not isinstance(solver.physics, Mosaic):
-        singles = [solver := solver.through(Mosaic(solver.physics, image.metadata.mosaic))]
-    together = channels_per_part(solver, solver.physics, 3) if image.colours == 3 else 1
-    colours = 3 if image.metadata.mosaic else together
-    frames = (
-        _reader(*own, together, linearize) for own in zip(images, singles, masks, strict=True)
+    sources = _image_sources(images, solver, weights, linearize)
+    first = sources[0]
+    flagged = sum(source.image.flagged_count() for source in sources)
+    _note_unused_pixels(first, flagged, name)
+
+    plan = RestorationPlan.of(solver, sources, first.series(), first.channels_per_part, memory)
+    wanted = {"uncertainty": uncertainty, "residual": residual is not None}
+    run = partial(
+        _run_plan,
+        first=first,
+        extra_maps=tuple(kind for kind, is_wanted in wanted.items() if is_wanted),
+        workers=workers or Workers(),
+        folder=None if checkpoint is None else Path(checkpoint),
+        progress=progress,
     )
-    singles, readers = map(list, zip(*frames, strict=True))
-    maps = ("uncertainty",) * uncertainty + ("residual",) * bool(residual)
-    flagged = sum(own.flagged_count() for own in images)
+    outcome = _run_within_free_memory(run, plan)
+    if not outcome.solves:
+        raise NoDataError
+    _note_outcome(outcome, name)
+
+    settings = {"solver": type(solver).__name__, **(record or {}), "blocks": outcome.block_count}
+    if first.image.depth:
+        settings["volumes"] = True
     if flagged:
-        logger.warning(
-            "%s: %d pixels that the file flags are left out", name or "the image", flagged
-        )
-    physics = operator_info(solver.physics)
-    if kept := sorted(passed_through(image, physics) - unblurred_channels(physics)):
-        channels = ", ".join(map(str, kept))
-        logger.warning("channel %s is in transmitted light, and is left as it is", channels)
-    sensor = replace(image, metadata=replace(image.metadata, mosaic=None))
+        settings["flagged"] = flagged
+    settings["noise_from"] = _origin_of_noise(first.frame)
+    settings["channels"] = settings_by_channel(outcome.solves)
+    maps = outcome.maps
+    if residual is not None:
+        residual(Image(maps["residual"].values(), first.image.axes))
+    return image_with_history(maps["image"], "deblur", settings, maps.get("uncertainty"))
 
-    def restored(blocks: Sequence[Block]) -> Image:
-        plans, series = [], _series(image, together)
-        for own, single, read in zip(images, singles, readers, strict=True):
-            same = own.shape == image.shape
-            cut = blocks if same else cut_frame(solver, own.shape, colours, memory)
-            plans.append(Plan(single, cut, read, call, single))
-        alone = chain.from_iterable(map(plans[0].tasks, series))
-        tasks = fused_tasks(plans, series) if len(solver.frames) > 1 else alone
-        layouts = {
-            "image": (image, linearize),
-            "uncertainty": (image, False),
-            "residual": (sensor, False),
-        }
-        folder = checkpoint and checkpoint.parent
-        whole = {k: Assembly(own, blocks, curve, folder) for k, (own, curve) in layouts.items()}
-        total, done = sum(map(len, series)) * len(blocks), 0
-        chosen: dict[int, dict[str, Any]] = {}
-        parts: list[dict[str, Any]] = []
-        for ((index, first), block), result in (workers or Workers()).run(
-            solver,
-            (((part, block), replace(task, maps=maps)) for part, block, task in tasks),
-            colours=colours,
-            folder=checkpoint if total > 1 else None,
-            callback=lambda step: progress((done + step.fraction) / total),
-        ):
-            for kind, values in result.maps.items():
-                whole[kind].add(index, block, values, first)
-            if result.settings is not None:
-                channel = _channel(image, index) * image.colours + first
-                chosen[channel] = _merged(chosen.get(channel, result.settings), result.settings)
-                parts.append(result.settings)
-            progress((done := done + 1) / total)
-        if not chosen:
-            raise NoDataError
-        for text in diagnoses(parts, overlapping=len(blocks) > 1):
-            logger.warning("%s: %s", name or "the image", text)
-        settings = {"solver": type(solver).__name__, **(record or {}), "blocks": len(blocks)}
-        settings |= {"volumes": True} if image.depth else {}
-        settings |= {"flagged": flagged} if flagged else {}
-        from_file = singles[0].frames[0].assumptions.full_weight is not None
-        settings["noise_from"] = (
-            "file" if from_file else "user" if solver.frames[0].assumptions.noise else "image"
-        )
-        settings["channels"] = [chosen[c] for c in sorted(chosen)]
-        if residual:
-            residual(Image(whole["residual"].values(), image.axes))
-        return whole["image"].result(
-            "deblur", settings, whole["uncertainty"] if uncertainty else None
-        )
 
-    blocks = cut_frame(solver, image.shape, colours, memory)
+def _image_sources(
+    images: Sequence[Image], solver: Solver, weights: Any, linearize: bool | None
+) -> list[ImageSource]:
+    """Pair each image with its frame of the solver and with its weights."""
+    frames = list(solver.frames)
+    if len(images) != len(frames):
+        raise ValueError(f"got {len(images)} images for {len(frames)} operators; give one for each")
+    images = [
+        view_for_operator(image, frame.physics) for image, frame in zip(images, frames, strict=True)
+    ]
+    check_fusable(images)
+    all_weights = per_frame(weights, len(images), "weights") if solver.takes_lists else [weights]
+    images[0], frames[0] = _agree_on_mosaic(images[0], frames[0])
+    is_rgb = images[0].colours == 3
+    part_size = channels_per_part(solver, frames[0].physics, 3) if is_rgb else 1
+    return [
+        ImageSource.of(images[index], frame, index, all_weights[index], part_size, linearize)
+        for index, frame in enumerate(frames)
+    ]
+
+
+def _agree_on_mosaic(image: Image, frame: Frame) -> tuple[Image, Frame]:
+    """If the operator or else the file has a colour mosaic, give its pattern to the other."""
+    if isinstance(frame.physics, Mosaic):
+        image = replace(image, metadata=replace(image.metadata, mosaic=frame.physics.pattern))
+    elif image.metadata.mosaic:
+        frame = replace(frame, physics=Mosaic(frame.physics, image.metadata.mosaic))
+    return image, frame
+
+
+def _run_within_free_memory(
+    run: Callable[[RestorationPlan], _Outcome], plan: RestorationPlan
+) -> _Outcome:
+    """Run a plan, and start again with smaller blocks whenever the memory runs out.
+
+    What is free depends on a machine's other users, so it can only be found by trying.
+    """
     while True:
         try:
-            with (
-                memory_errors(),
-                collected_notes(Topic.DIAGNOSIS),
-                collected_notes(Topic.FRAME) as notes,
-            ):
-                result = restored(blocks)
-            for held in dict.fromkeys(notes):
-                held.log()
-            return result
+            with memory_errors():
+                return run(plan)
         except MemoryError as error:
-            # What is free depends on a machine's other users, so it can only be found by trying.
+            # The rest lies outside this clause, whose traceback holds the failed solve's memory.
             on_gpu = isinstance(error, DeviceMemoryError)
-        half = max(needed_bytes(solver, shape_of(b.solved), colours) for b in blocks) / 2
-        smaller = cut_frame(solver, image.shape, colours, max(int(half), 10**5))
-        where, advice = ("GPU", "give --device cpu") if on_gpu else ("machine", "crop the image")
-        if len(smaller) <= len(blocks):
-            raise MemoryError(f"the {where} has no memory for the smallest block; {advice}")
-        blocks = smaller
-        logger.warning("the %s ran out of memory; going on in %d blocks", where, len(blocks))
+        device, advice = ("GPU", "give --device cpu") if on_gpu else ("machine", "crop the image")
+        smaller = plan.with_half_the_memory()
+        if len(smaller.blocks) <= len(plan.blocks):
+            raise MemoryError(f"the {device} has no memory for the smallest block; {advice}")
+        plan = smaller
+        note(f"the {device} ran out of memory; going on in {len(plan.blocks)} blocks")
 
 
-def _reader(
-    image: Image, solver: Solver, weights: Any, together: int, linearize: bool | None
-) -> tuple[Solver, Callable[[Part, Shared], Callable[[Block], Task]]]:
-    """The solver and the ``read`` of a `Plan`, for parts of so many colours ``together``."""
-    solver.frames[0].layout(np.broadcast_to(0, (1, image.colours, *image.shape)))
-    trust = map_over(image, 1.0 if weights is None else weights, "weights")
-    solver, trust = with_stated_errors(image, with_stated_levels(image, solver, linearize), trust)
-    untouched = passed_through(image, operator_info(solver.physics))
-    background = map_over(image, solver.background, "background")
-
-    def read(part: Part, shared: Shared, block: Block) -> Task:
-        index, first = part
-        y = block.pixels(lambda box: image.light(index, box, linearize))
-        own = block.pixels(lambda box: trust(index, box) * image.trust(index, box), _joined)
-        own = own * (_channel(image, index) not in untouched)  # Without weights, it stays as it is.
-        ground = block.pixels(partial(background, index), _joined)
-        y, own, ground = (
-            values[first : first + together] if np.shape(values) == y.shape else values
-            for values in (y, own, ground)
-        )
-        return Task(block, _channel(image, index) + first, y, own, ground, shared)
-
-    return solver, lambda part, shared: partial(read, part, shared)
-
-
-def _for_operator(image: Image, physics: Any) -> Image:
-    """The view whose planes or volumes are the operator's frames."""
-    if len(operator_info(physics).shape or ()) < 3:
-        return replace(image, depth="")
-    meta, voxel = image.metadata, operator_info(physics).voxel_size
-    if voxel and meta.pixel_size and not meta.z_step:  # The result has the step that was assumed.
-        meta = replace(meta, z_step=positive(meta.pixel_size[1] * voxel[0] / voxel[2]))
-    return replace(image, metadata=meta).as_volumes()
-
-
-def _joined(parts: list[Any]) -> Any:
-    """A map that is one number stays that where a block wraps round."""
-    first = parts
-    while isinstance(first, list):
-        first = first[0]
-    return np.block(parts) if np.ndim(first) else first
-
-
-def _channel(image: Image, index: Index) -> int:
-    return index[image.stack_axes.index("C")] if "C" in image.stack_axes else 0
-
-
-def _series(image: Image, together: int) -> list[list[Part]]:
-    """The planes that one camera took: those that differ only in time and depth."""
-    groups = defaultdict(list)
-    for index, first in product(image.indices(), range(0, image.colours, together)):
-        places = zip(index, image.stack_axes, strict=True)
-        groups[*(i for i, axis in places if axis not in "TZ"), first].append((index, first))
-    return list(groups.values())
-
-
-def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    """The record of the worse of two planes or blocks, with the stages of both."""
-    worse = max(first, second, key=lambda s: (not s["converged"], sum(s["left_out"].values())))
-    return worse | {
-        "stages": [name for name in STAGES if name in (*first["stages"], *second["stages"])],
-        "resolution": np.maximum(first["resolution"], second["resolution"]).tolist(),
-        **{key: max(first[key], second[key]) for key in ("residual", "misfit", "shrinkage")},
-    }
-
-
-def blur_image(
-    image: Image,
-    physics: BlurOperator,
+def _run_plan(
+    plan: RestorationPlan,
     *,
-    noise: PoissonGaussian | None = None,
-    seed: int | Sequence[int] = 0,
-    linearize: bool | None = None,
-    folder: Path | None = None,
-    record: dict[str, Any] | None = None,
-) -> Image:
-    """Simulate a measurement of each plane or, if the operator is 3-D, of each volume.
+    first: ImageSource,
+    extra_maps: tuple[str, ...],
+    workers: Workers,
+    folder: Path | None,
+    progress: Callable[[float], object],
+) -> _Outcome:
+    """Have the ``workers`` solve every task, and collect the results as they come."""
+    # Temporary files go beside the checkpoint, on the disk that has to hold the result anyway.
+    scratch_folder = None if folder is None else folder.parent
+    maps = {kind: _assembly(kind, first, plan, scratch_folder) for kind in ("image", *extra_maps)}
+    # A single task leaves nothing to resume from.
+    checkpoint = BlockCheckpoint.of(folder, plan.solver) if folder and plan.task_count > 1 else None
+    solves = []
+    finished = 0
 
-    NaN and transparent pixels stay, and do not spread. A large result waits in a temporary file in
-    ``folder``.
-    """
-    if image.metadata.mosaic:
-        raise ValueError("a colour mosaic is a measurement, and not a scene; give a colour image")
-    image = _for_operator(image, physics)
-    if math.prod(image.shape) > MAX_SIDE**2:
-        raise ValueError(
-            f"got a volume of {format_shape(image.shape)}; at most 2²⁸ voxels can be simulated"
-        )
-    frame = tuple(slice(0, n) for n in image.shape)
-    whole = Block(image.shape, frame, frame)
-    assembly = Assembly(image, [whole], linearize, folder)
-    operator = cache(lambda channel: physics if image.colours == 3 else physics.channel(channel))
-    rng = np.random.default_rng(seed)
-    for index in image.indices():
-        plane = image.light(index, linearize=linearize).astype(float)
-        known = np.isfinite(plane) & image.measured(index)
-        scene = torch.from_numpy(inpaint(plane, known))[None]
-        _, y = simulate(operator(_channel(image, index)), scene, noise or PoissonGaussian(0), rng)
-        assembly.add(index, whole, np.where(known, y[0].numpy(), plane))
-    return assembly.result("simulate", {**(record or {}), "noise": noise, "seed": seed})
+    def on_iteration(iteration: Progress) -> None:
+        progress((finished + iteration.fraction) / plan.task_count)
+
+    # The blocks' diagnoses are dropped, since `_note_outcome` gives those of the whole image.
+    with collected_notes(Topic.DIAGNOSIS), collected_notes(Topic.FRAME) as frame_notes:
+        results = workers.run(plan.solver, plan.tasks(extra_maps), checkpoint, on_iteration)
+        for (part, block), result in results:
+            for kind, values in result.maps.items():
+                maps[kind].add(part, block, values)
+            if result.settings is not None:
+                channel = channel_of(first.image, part.plane) * first.image.colours
+                solves.append((channel + part.first_channel, result.settings))
+            finished += 1
+            progress(finished / plan.task_count)
+    return _Outcome(maps, solves, frame_notes, len(plan.blocks))
+
+
+def _assembly(
+    kind: str, first: ImageSource, plan: RestorationPlan, folder: Path | None
+) -> Assembly:
+    """Return an empty assembly for one kind of map. Only the image is encoded by a curve."""
+    image = first.image
+    if kind == "residual":  # It has the sensor's pixels, so that of a mosaic is not in colour.
+        image = replace(image, metadata=replace(image.metadata, mosaic=None))
+    return Assembly(image, plan.blocks, first.linearize if kind == "image" else False, folder)
+
+
+def _note_unused_pixels(first: ImageSource, flagged: int, name: str) -> None:
+    if flagged:
+        note(f"{name}: {flagged} pixels that the file flags are left out")
+    # A channel without an emission wavelength was noted when its operator was made.
+    transmitted = first.unchanged_channels - unblurred_channels(operator_info(first.frame.physics))
+    if transmitted:
+        channels = ", ".join(map(str, sorted(transmitted)))
+        note(f"channel {channels} is in transmitted light, and is left as it is")
+
+
+def _note_outcome(outcome: _Outcome, name: str) -> None:
+    """Say once, for the whole image, what its planes and blocks have each had to say."""
+    all_settings = [settings for _, settings in outcome.solves]
+    for text in diagnoses(all_settings, overlapping=outcome.block_count > 1):
+        note(f"{name}: {text}", Topic.DIAGNOSIS)
+    for frame_note in dict.fromkeys(outcome.frame_notes):
+        frame_note.log()
+
+
+def _origin_of_noise(frame: Frame) -> str:
+    """Say whether the noise is from the errors in the file, from the user, or from the image."""
+    if frame.assumptions.full_weight is not None:  # Only `with_stated_errors` sets it.
+        return "file"
+    return "user" if frame.assumptions.noise else "image"

@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from dataclasses import is_dataclass
 from functools import partial
 from pathlib import Path
 
@@ -10,20 +11,25 @@ import numpy as np
 import pytest
 import torch
 import zarr
+from dask.callbacks import Callback
 
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
+from pnp_sv.io.lazy import shape_of
 from pnp_sv.pipeline import deblur_image
 from pnp_sv.pipeline.blocks import survey
-from pnp_sv.pipeline.blocks.cut import Block, cut_frame, in_bytes, shape_of
+from pnp_sv.pipeline.blocks.block import Block
+from pnp_sv.pipeline.blocks.cut import cut_frame
+from pnp_sv.pipeline.blocks.memory import in_bytes
 from tests.helpers import apply, gaussian, lens_blur, observe, photo
 from tests.physics.test_operators import IMAGES, assert_adjoint, deep, make, noise
 
 PHYSICS = lens_blur(235)
 SHARP, Y = observe(PHYSICS, photo(251), noise=0.01)
-FOUR = 17_400_000
 MILD = ps.ShiftVaryingBlur(np.array([[gaussian(5, 0.8), gaussian(5, 1.1)]]), (21, 300))
-STRIP, THREE = observe(MILD, photo(304)[60:85], noise=0.01)[1], 2_070_000
+STRIP = observe(MILD, photo(304)[60:85], noise=0.01)[1]
+# These budgets, in bytes, cut Y into four blocks and STRIP into three.
+FOUR_BLOCKS, THREE_BLOCKS = 17_400_000, 2_070_000
 
 
 @pytest.mark.parametrize("frame", [(64, 700), (333, 1001), (8192, 8192), (129, 127)])
@@ -33,7 +39,7 @@ def test_blocks_fit_their_budget_and_their_weights_add_up_to_one(frame, memory, 
     solver = ps.Wiener(ps.ShiftVaryingBlur(gaussian(21, 2), frame, boundary=boundary))
     total = np.zeros(frame, np.float32)
     for block in cut_frame(solver, frame, 1, memory):
-        total[block.kept] += block.fade((slice(None),) * len(block.kept))
+        total[block.kept] += block.fade_weights((slice(None),) * len(block.kept))
         assert 400 * np.prod(shape_of(block.solved)) < in_bytes(memory)
     assert total.min() == total.max() == 1
 
@@ -51,13 +57,15 @@ def test_blocks_equal_one_piece_and_show_no_grid(boundary):
     physics = lens_blur(235, boundary=boundary)
     y = Y if boundary == "open" else apply(physics, SHARP) + Y - observe(PHYSICS, photo(251))[1]
     solver = ps.DPIR(physics)
-    whole, lazy = solver.reconstruct(y), ps.reconstruct_blocks(solver, y, memory=FOUR)
+    whole, lazy = solver.reconstruct(y), ps.reconstruct_blocks(solver, y, memory=FOUR_BLOCKS)
     assert lazy.numblocks == (2, 2)
     difference = lazy.compute() - whole
     assert psnr(whole + difference, SHARP) == pytest.approx(psnr(whole, SHARP), abs=0.05)
     # The data steps' own error lies along the scene's edges, and would hide a seam or feign one.
     solver = ps.DPIR(physics, accuracy=0.01)
-    difference = ps.reconstruct_blocks(solver, y, memory=FOUR).compute() - solver.reconstruct(y)
+    difference = ps.reconstruct_blocks(
+        solver, y, memory=FOUR_BLOCKS
+    ).compute() - solver.reconstruct(y)
     for axis, (cut, _) in enumerate(lazy.chunks):
         steps = np.square(np.diff(difference, axis=axis)).mean(1 - axis) ** 0.5
         assert steps[cut - 2 : cut + 18].max() < 2 * np.median(steps) + 1e-4
@@ -65,17 +73,18 @@ def test_blocks_equal_one_piece_and_show_no_grid(boundary):
 
 @pytest.mark.parametrize("kind", [ps.RichardsonLucy, ps.FISTA, ps.Wiener])
 def test_other_solvers_in_blocks_equal_one_piece(kind):
-    blocks = ps.reconstruct_blocks(kind(MILD), STRIP, memory=THREE).compute()
+    blocks = ps.reconstruct_blocks(kind(MILD), STRIP, memory=THREE_BLOCKS).compute()
     assert psnr(blocks, kind(MILD).reconstruct(STRIP)) > 46  # Wiener itself is accurate to 40.
 
 
 def test_windows_of_a_large_frame_find_its_noise_and_its_one_bright_place(monkeypatch):
-    monkeypatch.setattr(survey, "_SIDE", 64), monkeypatch.setattr(survey, "_SMALL", 0)
+    monkeypatch.setattr(survey, "_IMAGE_WINDOW_SIDE", 64)
+    monkeypatch.setattr(survey, "_SMALL_IMAGE_PIXELS", 0)
     scene = 200 * photo(251)
     scene[86:92, 86:92] = 1500
     y = np.random.default_rng(0).poisson(observe(PHYSICS, scene)[1]).astype(float)
     y[200, 30], solver = 1e5, ps.Wiener(PHYSICS)
-    history = deblur_image(ps.Image(y, "YX"), solver, memory=FOUR).metadata.history[-1]
+    history = deblur_image(ps.Image(y, "YX"), solver, memory=FOUR_BLOCKS).metadata.history[-1]
     record = json.loads(history.split(" ", 3)[3])
     assert record["blocks"] == 4
     assert record["channels"][0]["noise"]["gain"] == pytest.approx(1, rel=0.3)
@@ -87,7 +96,7 @@ def test_vignetting_and_an_offset_leave_no_step_between_blocks():
     psfs = np.array([[gaussian(5, 1), 0.5 * gaussian(5, 1)]])
     physics = ps.ShiftVaryingBlur(psfs, (21, 300), normalize=False)
     solver, y = ps.Wiener(physics), observe(physics, photo(304)[60:85], noise=0.005)[1] + 3
-    blocks = ps.reconstruct_blocks(solver, y, memory=THREE).compute()
+    blocks = ps.reconstruct_blocks(solver, y, memory=THREE_BLOCKS).compute()
     assert psnr(blocks, solver.reconstruct(y)) > 45
 
 
@@ -131,15 +140,45 @@ def test_numpy_zarr_and_dask_arrays_give_one_lazy_result(counted, tmp_path):
     chunked = da.from_array(counts, (9, 40, 2)).map_blocks(
         lambda b: read.append(1) or b, meta=counts
     )
-    lazy = [ps.reconstruct_blocks(counted, y, memory=THREE) for y in (counts, stored, chunked)]
+    lazy = [
+        ps.reconstruct_blocks(counted, y, memory=THREE_BLOCKS) for y in (counts, stored, chunked)
+    ]
     assert (TALLY.calls, read) == (0, [])
     results = [array.compute() for array in lazy]
     assert TALLY.calls == 3 * 2 * 3
     assert (results[0].shape, results[0].dtype) == (counts.shape, np.float32)
     for result in results[1:]:
         np.testing.assert_array_equal(result, results[0])
-    streamed = deblur_image(ps.Image(counts, "YXC"), counted, memory=THREE).data
+    streamed = deblur_image(ps.Image(counts, "YXC"), counted, memory=THREE_BLOCKS).data
     np.testing.assert_allclose(streamed, results[0], atol=1e-3)
+
+
+def arrays_in(value):
+    if isinstance(value, np.ndarray):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from arrays_in(item)
+    elif is_dataclass(value):
+        yield from arrays_in(list(vars(value).values()))
+
+
+@pytest.mark.parametrize("store", [da.from_array, zarr.array])
+def test_a_lazy_result_holds_only_a_small_part_of_the_frame_at_once(store, monkeypatch):
+    monkeypatch.setattr(survey, "_IMAGE_WINDOW_SIDE", 32)
+    monkeypatch.setattr(survey, "_SMALL_IMAGE_PIXELS", 0)
+    y = np.random.default_rng(0).random((32, 6000))
+    solver = ps.Wiener(ps.ShiftVaryingBlur(gaussian(5, 1), y.shape), screen=False)
+    lazy = ps.reconstruct_blocks(solver, store(y, chunks=(32, 100)), memory="3MB")
+    held = []
+
+    def count_bytes(key, result, graph, state, worker):
+        results = [value for name, value in state["cache"].items() if name in state["finished"]]
+        held.append(sum(array.nbytes for array in arrays_in(results)))
+
+    with Callback(posttask=count_bytes):
+        lazy.sum().compute(scheduler="synchronous")
+    assert 0 < max(held) < y.nbytes / 3
 
 
 @pytest.mark.parametrize("shape", [(21, 300), (3, 21, 300), (21, 300, 3), (2, 1, 21, 300)])
@@ -151,14 +190,14 @@ def test_a_frame_that_fits_is_reconstruct_itself(counted, shape):
 def test_a_block_without_data_stays_blank_and_harms_no_other():
     y, solver = STRIP.copy(), ps.Wiener(MILD)
     y[:, :160] = np.nan
-    restored = ps.reconstruct_blocks(solver, y, memory=THREE).compute()
+    restored = ps.reconstruct_blocks(solver, y, memory=THREE_BLOCKS).compute()
     assert np.isnan(restored[:, :48]).all()
     assert psnr(restored[:, 160:], solver.reconstruct(y)[:, 160:]) > 40
 
 
 def test_finished_blocks_are_not_computed_again(counted, tmp_path):
     def restore(solver, y):
-        lazy = ps.reconstruct_blocks(solver, y, memory=THREE, checkpoint=tmp_path)
+        lazy = ps.reconstruct_blocks(solver, y, memory=THREE_BLOCKS, checkpoint=tmp_path)
         return lazy.compute(scheduler="synchronous")
 
     TALLY.fails_at = 3
@@ -166,7 +205,9 @@ def test_finished_blocks_are_not_computed_again(counted, tmp_path):
         restore(counted, STRIP)
     resumed = restore(ps.HQSplitting(MILD, counting, iterations=1, skip="misfit"), STRIP)
     assert TALLY.calls == 4
-    np.testing.assert_array_equal(resumed, ps.reconstruct_blocks(counted, STRIP, memory=THREE))
+    np.testing.assert_array_equal(
+        resumed, ps.reconstruct_blocks(counted, STRIP, memory=THREE_BLOCKS)
+    )
     assert not np.allclose(restore(counted, 2 * STRIP), resumed)
     assert not np.allclose(restore(ps.HQSplitting(MILD, counting, rhos=[9]), STRIP), resumed)
 
@@ -210,7 +251,7 @@ def deeper(rng, shape, k, **settings):
 
 
 CUTTABLE = [*(build for build in IMAGES if build.__name__ != "ring"), deeper, ring]
-# The rings of a crop lie elsewhere than those of the whole. Both are within 0.006 of the truth.
+# A crop's rings have other radii than the whole frame's. Both are within 0.006 of the truth.
 TOLERANCES = dict.fromkeys(CUTTABLE, 1e-12) | {ring: 0.006}
 
 
@@ -246,7 +287,7 @@ def test_a_block_that_wraps_round_sees_what_the_circular_frame_sees(build, solve
     )
     seen = part.observe(torch.from_numpy(x[rows[:, None] % 30, cols % 40])[None, None])
     y = apply(physics, x)
-    expected = block.pixels(lambda box: y[box])
+    expected = block.gather(lambda box: y[box])
     np.testing.assert_array_equal(
         expected, y[np.r_[solved[0]][:, None] % 30, np.r_[solved[1]] % 40]
     )
@@ -282,7 +323,7 @@ def test_the_channels_of_a_circular_frame_keep_their_psfs_in_blocks():
     y = physics.A(torch.tensor(photo(400)[:63].reshape(1, 3, 21, 400)))[0].numpy()
     solver = ps.Wiener(physics, noise=0.01, colour=False)
     block = Block((21, 400), np.s_[-32:53, -32:64], np.s_[0:21, 0:32])
-    part = solver.through(block.operator(physics)[0]).reconstruct(block.pixels(lambda b: y[:, *b]))
+    part = solver.through(block.operator(physics)[0]).reconstruct(block.gather(lambda b: y[:, *b]))
     assert psnr(block.trim(part), solver.reconstruct(y)[..., :32]) > 40
 
 
@@ -333,7 +374,7 @@ def test_a_ring_too_large_for_one_piece_says_so():
     [("open", ps.DPIR), ("zero", ps.DPIR), ("circular", partial(ps.Wiener, rho=0.1))],
 )
 def test_a_mosaic_in_blocks_equals_one_piece(boundary, kind):
-    """In one piece, Wiener's prior wraps round the frame and the denoiser does not."""
+    """The circular case uses Wiener, whose prior wraps round the frame as a denoiser does not."""
     blur = ps.ShiftVaryingBlur(gaussian(5, 0.8), (40, 400), boundary=boundary)
     scene = torch.tensor(photo(400)[160:200] * np.reshape([1, 0.6, 0.3], (3, 1, 1)))
     camera = ps.Mosaic(blur, "GRBG")

@@ -27,7 +27,7 @@ Y = observe(PHYSICS, photo(404)[160:185], noise=0.01)[1]
 
 
 def prior_that_logs(folder, fatal):
-    """Writes down each arrival in a worker. With ``fatal``, one worker dies in its second block."""
+    """Return a prior that logs its arrival in each worker. If ``fatal``, it kills one of them."""
 
     class Prior:
         def __init__(self):
@@ -51,8 +51,8 @@ def prior_that_logs(folder, fatal):
 
 def until(condition):
     for _ in range(30000):
-        if found := condition():
-            return found
+        if outcome := condition():
+            return outcome
         time.sleep(0.01)
     raise TimeoutError
 
@@ -104,11 +104,11 @@ def test_the_command_outlives_a_worker_while_another_client_is_connected(run, cl
     command = [sys.executable, "-m", "pnp_sv", *command, "--scheduler", client.scheduler.address]
 
     def busy_worker(finished):
-        if process.poll() is not None or len(list(Path().glob(f"{folder}/*/*.block"))) >= finished:
-            return process.poll() is not None or [
-                w for w, tasks in client.processing().items() if tasks
-            ]
-        return None
+        if process.poll() is not None:
+            return True
+        if len(list(Path().glob(f"{folder}/*/*.block"))) < finished:
+            return None
+        return [worker for worker, tasks in client.processing().items() if tasks]
 
     for folder in range(RUNS):
         workers = two_workers()
@@ -118,9 +118,9 @@ def test_the_command_outlives_a_worker_while_another_client_is_connected(run, cl
             victims = until(lambda: busy_worker(folder % 5))  # noqa: B023
             assert process.poll() is None, process.stderr.read()
             os.kill(workers[victims[0]], signal.SIGKILL)
-            said = process.communicate()[1]
-        assert process.returncode == 0, said
-        assert sorted(said.splitlines()) == sorted(notes)
+            stderr = process.communicate()[1]
+        assert process.returncode == 0, stderr
+        assert sorted(stderr.splitlines()) == sorted(notes)
         for name in "abc":
             local, remote = (
                 ps.read_image(f"{place}/{name}.tif").data for place in ("local", folder)
@@ -130,16 +130,17 @@ def test_the_command_outlives_a_worker_while_another_client_is_connected(run, cl
 
 def test_a_result_that_is_lost_with_its_worker_is_made_again_in_silence(cluster, caplog):
     client, two_workers = cluster
-    workers, said = two_workers(), logging.getLogger("distributed.client")
-    said.addHandler(caplog.handler)
-    with workers_at(client.scheduler.address) as own:
-        future = own.client.submit(os.getpid, pure=False)
+    workers = two_workers()
+    client_logger = logging.getLogger("distributed.client")
+    client_logger.addHandler(caplog.handler)
+    with workers_at(client.scheduler.address) as executor:
+        future = executor.client.submit(os.getpid, pure=False)
         first = future.result()
-        # Stopped, it takes the request for the result, and dies before it answers.
+        # The stopped worker receives the request for its result, and dies before it answers.
         os.kill(first, signal.SIGSTOP)
         threading.Timer(1, os.kill, (first, signal.SIGKILL)).start()
         assert {first, future.result()} == set(workers.values())
-    said.removeHandler(caplog.handler)
+    client_logger.removeHandler(caplog.handler)
     assert "gather" not in caplog.text
 
 

@@ -57,9 +57,9 @@ def test_blocks_are_as_good_as_the_whole_and_resume(tmp_path, monkeypatch):
     images = [ps.Image(y, "YX") for y in ys]
     settings = {"memory": "17MB", "checkpoint": tmp_path / "blocks"}
     settings["checkpoint"].mkdir()
-    whole, cut = (deblur_image(images, solver(shape), **own) for own in ({}, settings))
+    whole, cut = (deblur_image(images, solver(shape), **options) for options in ({}, settings))
     assert record(cut)["blocks"] > 2
-    errors = [np.mean((own.data - sharp) ** 2) for own in (cut, whole)]
+    errors = [np.mean((result.data - sharp) ** 2) for result in (cut, whole)]
     assert errors[0] < 1.05 * errors[1]
     monkeypatch.setattr("pnp_sv.pipeline.blocks.executors.solve_task", None)
     np.testing.assert_array_equal(deblur_image(images, solver(shape), **settings).data, cut.data)
@@ -88,5 +88,5 @@ def test_a_block_that_the_first_frame_lacks_is_restored_from_the_others():
     images = [ps.Image(ys[0], "YX"), ps.Image(ys[1] + 0.3, "YX")]
     whole, cut = (deblur_image(images, solver(shape), memory=size) for size in (None, "17MB"))
     assert record(cut)["blocks"] > 2
-    errors = [np.mean((own.data - sharp)[:80, 220:] ** 2) for own in (cut, whole)]
+    errors = [np.mean((result.data - sharp)[:80, 220:] ** 2) for result in (cut, whole)]
     assert errors[0] < 1.05 * errors[1]

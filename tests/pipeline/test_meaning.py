@@ -175,9 +175,9 @@ def test_a_gpu_that_runs_out_of_memory_gets_smaller_blocks(run, monkeypatch):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return torch.nn.functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
 
-    monkeypatch.setitem(ps.denoisers.registry.TRAINING_FREE, "own", prior)
+    monkeypatch.setitem(ps.denoisers.registry.TRAINING_FREE, "limited", prior)
     np.save("y.npy", blurred(photo(400), COMET)[:24]), np.save("psf.npy", COMET)
-    command = "deblur", "y.npy", "--psf", "psf.npy", "--denoiser", "own", "--noise", 0.01, "-o"
+    command = "deblur", "y.npy", "--psf", "psf.npy", "--denoiser", "limited", "--noise", 0.01, "-o"
     room = 999
     run(*command, "whole.npy")
     room = 300

@@ -14,8 +14,11 @@ from scipy import ndimage
 
 import pnp_sv as ps
 from pnp_sv.io import Metadata
+from pnp_sv.io.lazy import shape_of
 from pnp_sv.pipeline import OperatorSource, deblur_image
-from pnp_sv.pipeline.blocks.cut import Block, cut_frame, in_bytes, needed_bytes, shape_of
+from pnp_sv.pipeline.blocks.block import Block
+from pnp_sv.pipeline.blocks.cut import cut_frame
+from pnp_sv.pipeline.blocks.memory import in_bytes, needed_bytes
 from pnp_sv.reports.figures import field_figure, views_figure
 from tests.helpers import gaussian
 
@@ -82,13 +85,13 @@ def test_the_colours_of_a_volume_are_solved_apart_with_its_mask_and_background()
     y, psfs = scenes(3, *SHAPE), np.stack([PSF, PSF[::-1], spot(1, 1, 1)])
     rng = np.random.default_rng(0)
     used, alpha = rng.random((2, *SHAPE)) > 0.05
-    ground = rng.random(SHAPE)
+    background = rng.random(SHAPE)
     image = ps.Image(np.stack([*np.where(used & alpha, y, 999), alpha], -1), "ZYXS")
-    common = solver(psfs[None, None, None], background=ground)
-    result = deblur_image(image, common, weights=ps.Image(used, "QYX")).data
+    restorer = solver(psfs[None, None, None], background=background)
+    result = deblur_image(image, restorer, weights=ps.Image(used, "QYX")).data
     np.testing.assert_array_equal(result[..., 3], alpha)
     for c in range(3):
-        expected = solver(psfs[c], background=ground).reconstruct(y[c], weights=used & alpha)
+        expected = solver(psfs[c], background=background).reconstruct(y[c], weights=used & alpha)
         np.testing.assert_allclose(result[..., c], expected, atol=1e-3)
     flat = deblur_image(ps.Image(y[0], "ZYX"), solver(PSF), weights=ps.Image(used[0], "YX")).data
     np.testing.assert_allclose(flat, solver(PSF).reconstruct(y[0], weights=used[0]), atol=1e-3)
@@ -104,8 +107,8 @@ def test_planes_are_restored_with_one_note_of_each_kind(run):
     )
     assert flat.count("left out") == 1
     deeper = saved(np.pad(PSF, [(4, 0), (0, 0), (0, 0)]), "ZYX")
-    said = run("deblur", "y.tif", "--psf", deeper, "--planes", *FAST, "-o", "focus.npy").stderr
-    assert "plane by plane" not in said
+    notes = run("deblur", "y.tif", "--psf", deeper, "--planes", *FAST, "-o", "focus.npy").stderr
+    assert "plane by plane" not in notes
     np.testing.assert_allclose(np.load("focus.npy"), np.load("flat.npy"), atol=1e-3)
 
 
@@ -269,11 +272,11 @@ def cone(depth, side):
     [((64, 1024, 1024), cone(63, 97), (0, 1, 1)), ((2000, 90, 90), PSF, (1, 0, 0))],
 )
 def test_a_volume_is_cut_where_that_is_cheapest(frame, psf, cut):
-    common = solver(psf, frame)
-    blocks = cut_frame(common, frame, 1, "1.5GiB")
+    restorer = solver(psf, frame)
+    blocks = cut_frame(restorer, frame, 1, "1.5GiB")
     sides = np.array([shape_of(block.solved) for block in blocks])
     assert tuple(sides[0] < frame) == cut
-    assert needed_bytes(common, sides.max(0), 1) <= in_bytes("1.5GiB")
+    assert needed_bytes(restorer.frames, sides.max(0), 1) <= in_bytes("1.5GiB")
     assert sides.prod(1).sum() < 1.6 * np.prod(frame)
 
 
@@ -282,18 +285,17 @@ def test_a_volume_in_blocks_equals_one_piece(boundary):
     shape = (6, 16, 300) if boundary == "circular" else (6, 16, 200)
     physics = ps.ShiftVaryingBlur(cone(5, 21)[:, 5:-5], shape, boundary=boundary)
     y = physics.A(torch.tensor(scenes(*shape))[None, None])[0, 0].numpy()
-    common = ps.Wiener(physics, noise=0.3, rho=0.05, screen=False)
-    if (
-        boundary == "circular"
-    ):  # Its blocks wrap round on every axis, so are larger than this frame.
+    restorer = ps.Wiener(physics, noise=0.3, rho=0.05, screen=False)
+    if boundary == "circular":
+        # Circular blocks wrap round on every axis, so no budget would cut a frame this small.
         block = Block(shape, np.s_[-4:10, -8:24, -16:48], np.s_[0:6, 0:16, 0:32])
-        part = common.through(block.operator(physics)[0]).reconstruct(block.pixels(y.__getitem__))
-        blocks, whole = block.trim(part[None])[0], common.reconstruct(y)[..., :32]
+        part = restorer.through(block.operator(physics)[0]).reconstruct(block.gather(y.__getitem__))
+        blocks, whole = block.trim(part[None])[0], restorer.reconstruct(y)[..., :32]
     else:
-        memory = int(0.8 * needed_bytes(common, shape, 1))
-        lazy = ps.reconstruct_blocks(common, da.from_array(y, 50), memory=memory)
+        memory = int(0.8 * needed_bytes(restorer.frames, shape, 1))
+        lazy = ps.reconstruct_blocks(restorer, da.from_array(y, 50), memory=memory)
         assert lazy.numblocks[2] > 1
-        blocks, whole = lazy.compute(), common.reconstruct(y)
+        blocks, whole = lazy.compute(), restorer.reconstruct(y)
     gained = (whole - y[..., : whole.shape[2]]).std()
     assert (blocks - whole).std((0, 1)).max() < 0.15 * gained
 
@@ -315,15 +317,21 @@ def test_a_block_that_wraps_round_a_volume_sees_what_the_whole_sees():
 
 def test_blocks_along_z_are_kept_and_serve_a_second_run(tmp_path, monkeypatch):
     shape = 150, 8, 8
-    y, common = np.moveaxis(scenes(2, *shape), 0, -1), solver(spot(1, 0.6, 0.6)[:, 3:6, 3:6], shape)
-    settings = {"memory": int(0.8 * needed_bytes(common, shape, 1)), "checkpoint": tmp_path}
-    lazy = ps.reconstruct_blocks(common, y, memory=settings["memory"], weights=np.ones(shape))
-    first = deblur_image(ps.Image(y, "ZYXC"), common, **settings)
+    y, restorer = (
+        np.moveaxis(scenes(2, *shape), 0, -1),
+        solver(spot(1, 0.6, 0.6)[:, 3:6, 3:6], shape),
+    )
+    settings = {
+        "memory": int(0.8 * needed_bytes(restorer.frames, shape, 1)),
+        "checkpoint": tmp_path,
+    }
+    lazy = ps.reconstruct_blocks(restorer, y, memory=settings["memory"], weights=np.ones(shape))
+    first = deblur_image(ps.Image(y, "ZYXC"), restorer, **settings)
     assert record(first)["blocks"] == lazy.numblocks[0] > 1
     np.testing.assert_allclose(first.data, lazy, atol=1e-3)
-    np.testing.assert_allclose(first.data, common.reconstruct(y), atol=1)
+    np.testing.assert_allclose(first.data, restorer.reconstruct(y), atol=1)
     monkeypatch.setattr("pnp_sv.pipeline.blocks.executors.solve_task", None)
-    again = deblur_image(ps.Image(y, "ZYXC"), common, **settings)
+    again = deblur_image(ps.Image(y, "ZYXC"), restorer, **settings)
     np.testing.assert_array_equal(again.data, first.data)
 
 

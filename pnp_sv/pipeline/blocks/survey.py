@@ -1,175 +1,236 @@
-"""What all the blocks of a frame, or the frames of a series, are to share.
+"""The survey: estimates that all the blocks of a frame, or the frames of a series, are to share.
 
-It is estimated from windows that lie evenly over the frame, and around its darkest and its
-brightest place. A window of a volume has a large scene, so there are few: they lie on a diagonal,
-and the volumes of a series take them in turn.
+Blocks that each estimated the noise and the intensity scale would show seams, and a series would
+flicker. Both are therefore estimated once, from windows that lie evenly over the frame and around
+its brightest and darkest places. A window of a volume has a large scene, so a volume gets only a
+few: they lie on a diagonal, and the volumes of a series take them in turn.
+
+The constants of this module are heuristics.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, islice, product
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pnp_sv.base.notes import Topic, collected_notes
 from pnp_sv.io.lazy import Box, shape_of
-from pnp_sv.physics.model import operator_info
-from pnp_sv.pipeline.blocks.cut import GRAIN, Block, within
-from pnp_sv.pipeline.blocks.tasks import Shared, Task, solve_task
+from pnp_sv.physics.info import operator_info
+from pnp_sv.physics.linear import AnyOperator
+from pnp_sv.pipeline.blocks.block import Block, intersection, whole_box
+from pnp_sv.pipeline.blocks.cut import NETWORK_STRIDE, can_be_cut
+from pnp_sv.pipeline.blocks.inputs import (
+    BlockInput,
+    BlockReader,
+    Part,
+    PixelSource,
+    SharedSettings,
+)
+from pnp_sv.pipeline.blocks.tasks import Task, solve_task
 from pnp_sv.sensor import NoDataError, Sample, estimate_conditions
 from pnp_sv.solvers import Solver
-from pnp_sv.solvers.inputs import samples as samples_of
+from pnp_sv.solvers.inputs import samples
 
-Plane = TypeVar("Plane")
+# The camera of a series is estimated from at most this many of its parts.
+_SURVEYED_PARTS = 5
+_WINDOWS_PER_AXIS = 3
+_IMAGE_WINDOW_SIDE = 256
+_VOLUME_WINDOW_SIDE = 64
+# An image is surveyed whole if it has no more pixels than about all its windows together.
+_SMALL_IMAGE_PIXELS = 12 * _IMAGE_WINDOW_SIDE**2
+# A volume is surveyed whole if its scene is no larger than the scenes of this many windows.
+_SMALL_VOLUME_WINDOWS = 2
+# The extremes of all blocks are compared in a tree, with this many branches at each node.
+_TREE_BRANCHES = 8
 
-# A series is surveyed in this many frames. Blocks' extremes are compared in groups of this many.
-_FRAMES, _FAN_IN = 5, 8
-# The side of a window in an image and in a volume, and how many lie along each axis.
-_SIDE, _VOLUME_SIDE, _EACH_WAY = 256, 64, 3
-# A frame of no more pixels than the windows together is its own window.
-_SMALL = 12 * _SIDE**2
+
+class Caller(NamedTuple):
+    """How a plan's functions are called: at once, or later as the nodes of a Dask graph.
+
+    Attributes:
+        call: ``call(function, *arguments)`` returns the result, or a delayed one that later calls
+            accept in its place.
+        solver: The solver in the form that these calls take as an argument.
+    """
+
+    call: Callable[..., Any]
+    solver: Any
+
+
+class SurveyedPart(NamedTuple):
+    """One frame's view of a part, with a reader whose blocks carry the survey's estimates."""
+
+    part: Part
+    blocks: Sequence[Block]
+    read: BlockReader
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Says which function is called on what, whether at once or as a task in a Dask graph.
-
-    Attributes:
-        read: ``read(plane, shared)(block)`` is the `Task` of that block, or a promise of it.
-        call: ``call(function, *arguments)`` is its result, or a promise that later calls accept.
-        sent: The solver as those calls get it.
-    """
+class Survey:
+    """Chooses the windows of one frame's ``source``, and has the ``caller`` evaluate them."""
 
     solver: Solver
+    source: PixelSource
     blocks: Sequence[Block]
-    read: Callable[[Any, Any], Callable[[Block], Any]]
-    call: Callable[..., Any]
-    sent: Any
+    caller: Caller
 
-    def tasks(self, series: Sequence[Plane]) -> Iterator[tuple[Plane, Block, Any]]:
-        """The tasks of planes that one camera took."""
-        for plane, task in self.readers(series):
-            yield from ((plane, block, task(block)) for block in self.blocks)
-
-    def readers(self, series: Sequence[Plane]) -> Iterator[tuple[Plane, Callable[[Block], Any]]]:
-        """For each plane, from a block to its task. The blocks of a plane also share its scale."""
-        common: Any = Shared(self.solver.frames[0].assumptions)
+    def parts(self, series: Sequence[Part]) -> Iterator[SurveyedPart]:
+        """Yield the parts of a series, which share a camera. The blocks of each share its scale."""
+        of_series = SharedSettings(self.source.frame.assumptions)
         if len(series) > 1:
-            picks = np.unique(np.linspace(0, len(series) - 1, _FRAMES).astype(int))
-            common = self._survey([series[i] for i in picks], common)
-        for plane in series:
-            own = self._survey([plane], common) if len(self.blocks) > 1 else common
-            yield plane, self.read(plane, own)
+            chosen = np.unique(np.linspace(0, len(series) - 1, _SURVEYED_PARTS).astype(int))
+            of_series = self._estimate([series[i] for i in chosen], of_series)
+        for part in series:
+            # A single block needs no survey, since the solver makes the same estimates.
+            of_part = self._estimate([part], of_series) if len(self.blocks) > 1 else of_series
+            yield SurveyedPart(part, self.blocks, self.source.reader(part, of_part))
 
-    def _survey(self, planes: Sequence[Plane], known: Any) -> Any:
-        tasks, frame = [self.read(plane, known) for plane in planes], self.blocks[0].frame
-        cuttable = operator_info(self.solver.physics).croppable and self.solver.works_in_blocks
-        windows = spread_windows(self.solver, frame) if cuttable else self.blocks
-        ends = [] if windows[0].whole else self._reduced([*product(tasks, self.blocks)])
-        pairs: Iterable[Any] = product(tasks, windows)
-        if len(frame) == 3:
-            pairs = islice(zip(cycle(tasks), cycle(windows)), max(len(tasks), len(windows)))
-        spread = [task(window) for task, window in pairs]
-        return self.call(agree, self.sent, spread, ends, len(planes) == 1)
+    @property
+    def _psf_shape(self) -> tuple[int, ...]:
+        return operator_info(self.source.frame.physics).psf_shape
 
-    def _reduced(self, parts: Sequence[tuple[Callable[[Block], Any], Block]]) -> Any:
-        """The extremes of all ``parts``, as a tree, so that few windows wait in memory."""
-        if len(parts) == 1:
-            task, block = parts[0]
-            return self.call(extremes, self.sent, task(block))
-        size = -(-len(parts) // _FAN_IN)
-        groups = (self._reduced(parts[i : i + size]) for i in range(0, len(parts), size))
-        return self.call(most_extreme, *groups)
+    def _estimate(self, parts: Sequence[Part], known: SharedSettings) -> SharedSettings:
+        """Add to what is ``known`` the estimates from some windows of these ``parts``."""
+        readers = [self.source.reader(part, known) for part in parts]
+        frame_shape = self.source.frame_shape
+        windows = self.blocks
+        if can_be_cut(self.solver, [self.source.frame.physics]):
+            windows = _even_windows(frame_shape, self._psf_shape)
+        extremes = []
+        if not windows[0].is_whole_frame:
+            extremes = self._extremes(list(product(readers, self.blocks)))
+
+        pairs: Iterable[tuple[BlockReader, Block]] = product(readers, windows)
+        if len(frame_shape) == 3:
+            pairs = islice(zip(cycle(readers), cycle(windows)), max(len(readers), len(windows)))
+        inputs = [read(window) for read, window in pairs]
+        is_one_scene = len(parts) == 1
+        return self.caller.call(estimate_shared, self.caller.solver, inputs, extremes, is_one_scene)
+
+    def _extremes(self, blocks: Sequence[tuple[BlockReader, Block]]) -> Any:
+        """Find the extremes of all ``blocks`` in a tree, so that few windows wait in memory."""
+        if len(blocks) == 1:
+            read, block = blocks[0]
+            return self.caller.call(extremes_of_block, read(block), self._psf_shape)
+        size = math.ceil(len(blocks) / _TREE_BRANCHES)
+        branches = [self._extremes(blocks[i : i + size]) for i in range(0, len(blocks), size)]
+        return self.caller.call(most_extreme, *branches)
 
 
 class Extreme(NamedTuple):
-    height: float
-    window: Task
+    """A window around the brightest or darkest place. A darker place has the higher ``score``."""
+
+    score: float
+    window: BlockInput
 
 
-def spread_windows(solver: Solver, frame: tuple[int, ...]) -> list[Block]:
-    whole = tuple(slice(0, n) for n in frame)
-    places = np.outer(frame, np.arange(_EACH_WAY) + 0.5) / _EACH_WAY
-    centres = product(*places) if len(frame) == 2 else places.T
-    boxes = [_around(solver, at, whole) for at in centres]
-    # A volume is its own window if its scene is no larger than those of two windows.
-    sides, taps = shape_of(boxes[0]), operator_info(solver.physics).psf_shape
-    small = np.prod(np.add(frame, taps) / np.add(sides, taps)) <= 2
-    if small if len(frame) == 3 else np.prod(frame) <= _SMALL:
-        boxes = [whole]
-    return [Block(frame, box, box) for box in boxes]
-
-
-def extremes(solver: Solver, task: Task) -> list[Extreme]:
-    """Windows at a block's brightest and darkest place. Lone pixels do not count."""
-    frame, solved = task.block.frame, task.block.solved
-    ends = zip(solved, frame, strict=True)
-    task = _window(task, tuple(slice(max(span.start, 0), min(span.stop, n)) for span, n in ends))
-    usable, solved = np.isfinite(task.y) & (np.asarray(task.weights) > 0), task.block.solved
-    found = []
+def extremes_of_block(pixels: BlockInput, psf_shape: tuple[int, ...]) -> list[Extreme]:
+    """Return the windows at a block's brightest and darkest places, in that order."""
+    # A halo that wraps round is dropped, since a window must lie within the frame.
+    box = intersection(pixels.block.solved, whole_box(pixels.block.frame_shape))
+    pixels = pixels.cropped(box)
+    usable = np.isfinite(pixels.y) & (np.asarray(pixels.weights) > 0)
+    extremes = []
     for sign in (1, -1):
-        light = np.where(usable, sign * (task.y - task.background), -np.inf).max(0)
-        for axis in range(light.ndim):
-            light = np.minimum(light, np.roll(light, 1, axis))
-        place = np.add(np.unravel_index(light.argmax(), light.shape), [s.start for s in solved])
-        found.append(Extreme(float(light.max()), _window(task, _around(solver, place, solved))))
-    return found
+        scores = np.where(usable, sign * (pixels.y - pixels.background), -np.inf).max(0)
+        # A minimum filter of two pixels each way keeps a lone hot or dead pixel from counting.
+        for axis in range(scores.ndim):
+            scores = np.minimum(scores, np.roll(scores, 1, axis))
+        centre = np.add(np.unravel_index(scores.argmax(), scores.shape), pixels.block.origin)
+        window = pixels.cropped(_window_around(centre, box, psf_shape))
+        extremes.append(Extreme(float(scores.max()), window))
+    return extremes
 
 
 def most_extreme(*pairs: list[Extreme]) -> list[Extreme]:
-    return [max(same, key=lambda end: end.height) for same in zip(*pairs, strict=True)]
+    """Reduce several pairs of a brightest and a darkest window to one pair."""
+    return [max(rivals, key=lambda extreme: extreme.score) for rivals in zip(*pairs, strict=True)]
 
 
-def agree(
-    solver: Solver, spread: Sequence[Task], ends: Iterable[Extreme], one_scene: bool
-) -> Shared:
-    """What the windows have in common: the camera and, if they show ``one_scene``, its scale."""
-    shared = spread[0].shared
-    samples: list[Sample] = []
-    operators: dict[Any, Any] = {}
-    for window in [*spread, *(end.window for end in ends)]:
-        own, weights = window.solver(solver)
-        if len(window.block.frame) == 3:  # A volume's operator is large, so equal ones are shared.
-            own = own.through(operators.setdefault(_blur_of(solver, window.block), own.physics))
-        with suppress(NoDataError), shared.modes():
-            samples += samples_of(own, own.frames[0], window.y[None], weights)
-    if not samples:
-        return shared
+def estimate_shared(
+    solver: Solver, windows: Sequence[BlockInput], extremes: Iterable[Extreme], is_one_scene: bool
+) -> SharedSettings:
+    """Estimate the camera and, if all the windows show one scene, its intensity scale.
+
+    A solver that is regularised by stopping early also gets one number of iterations.
+    """
+    shared = windows[0].shared
     with shared.modes():
-        found = estimate_conditions(samples, shared.given)
-    given = replace(shared.given, camera=found.camera, scale=found.scale if one_scene else None)
-    if not solver.stops_early or solver.iterations or shared.iterations:
-        return replace(shared, given=given)
-    del samples, operators, own  # Their memory is needed for the solves.
-    solved = (
-        solve_task(solver, replace(window, shared=replace(shared, given=given)))
-        for window in spread
-    )
-    counts = [done.settings["iterations"] for done in solved if done.settings]
-    return replace(shared, given=given, iterations=int(np.median(counts)) if counts else None)
+        screened = _screen(solver, [*windows, *(extreme.window for extreme in extremes)])
+        if not screened:
+            return shared
+        conditions = estimate_conditions(screened, shared.assumptions)
+    del screened  # The solves below need its memory.
+    scale = conditions.scale if is_one_scene else None
+    assumptions = replace(shared.assumptions, camera=conditions.camera, scale=scale)
+    shared = replace(shared, assumptions=assumptions)
+    if solver.stops_early and not (solver.iterations or shared.iterations):
+        shared = replace(shared, iterations=_median_iterations(solver, windows, shared))
+    return shared
 
 
-def _blur_of(solver: Solver, window: Block) -> tuple[Any, ...]:
-    """The same for windows of one shape that lie apart only where the PSF does not change."""
-    spans = zip(window.solved, solver.physics.variation_length(), strict=True)
-    return shape_of(window.solved), *(span.start for span, length in spans if length < np.inf)
+def _screen(solver: Solver, windows: Sequence[BlockInput]) -> list[Sample]:
+    """Return the sample of each window that has usable pixels."""
+    screened: list[Sample] = []
+    operators: dict[tuple[Any, ...], AnyOperator] = {}
+    for window in windows:
+        frame, weights = window.frame_and_weights(solver)
+        if len(window.block.frame_shape) == 3:
+            # A volume's operator is large, so windows with the same blur share one.
+            key = _blur_key(solver.frames[window.frame_index].physics, window.block)
+            frame = replace(frame, physics=operators.setdefault(key, frame.physics))
+        with suppress(NoDataError):
+            screened += samples(solver, frame, window.y[None], weights)
+    return screened
 
 
-def _around(solver: Solver, centre: Any, outer: Box) -> Box:
-    """A window as near to ``centre`` as ``outer`` allows."""
-    spans, taps = [], operator_info(solver.physics).psf_shape
-    for middle, span, n, k in zip(centre, outer, shape_of(outer), taps, strict=True):
-        side, grain = (max(_SIDE, 2 * k), GRAIN) if len(outer) == 2 else (_VOLUME_SIDE, 1)
-        side = min(side // grain * grain, n)
-        first = int(np.clip(middle - side / 2, span.start, span.stop - side)) // grain * grain
-        spans.append(slice(first, first + side))
+def _blur_key(physics: AnyOperator, window: Block) -> tuple[Any, ...]:
+    """Identify a window's blur by its shape, and its position along the axes where PSFs vary."""
+    lengths = physics.variation_length()
+    position = [at for at, length in zip(window.origin, lengths, strict=True) if length < np.inf]
+    return shape_of(window.solved), *position
+
+
+def _median_iterations(
+    solver: Solver, windows: Sequence[BlockInput], shared: SharedSettings
+) -> int | None:
+    """Solve each window, and return the median of the iterations at which the solver stopped."""
+    counts = []
+    for window in windows:
+        with collected_notes(Topic.DIAGNOSIS):  # A trial solve is no part of the user's result.
+            settings = solve_task(solver, Task(replace(window, shared=shared))).settings
+        if settings is not None:
+            counts.append(settings["iterations"])
+    return int(np.median(counts)) if counts else None
+
+
+def _even_windows(frame_shape: tuple[int, ...], psf_shape: tuple[int, ...]) -> list[Block]:
+    """Return a grid of windows over an image, or a diagonal through a volume, or a small frame."""
+    whole = whole_box(frame_shape)
+    centres_by_axis = np.outer(frame_shape, np.arange(_WINDOWS_PER_AXIS) + 0.5) / _WINDOWS_PER_AXIS
+    if len(frame_shape) == 2:
+        boxes = [_window_around(centre, whole, psf_shape) for centre in product(*centres_by_axis)]
+        is_small = math.prod(frame_shape) <= _SMALL_IMAGE_PIXELS
+    else:
+        boxes = [_window_around(centre, whole, psf_shape) for centre in centres_by_axis.T]
+        scene_ratios = np.add(frame_shape, psf_shape) / np.add(shape_of(boxes[0]), psf_shape)
+        is_small = scene_ratios.prod() <= _SMALL_VOLUME_WINDOWS
+    return [Block.without_halo(frame_shape, box) for box in ([whole] if is_small else boxes)]
+
+
+def _window_around(centre: Any, outer: Box, psf_shape: tuple[int, ...]) -> Box:
+    """Return a window within ``outer`` whose middle is as near to ``centre`` as it can be."""
+    spans = []
+    for middle, bounds, psf_side in zip(centre, outer, psf_shape, strict=True):
+        if len(outer) == 2:
+            side, step = max(_IMAGE_WINDOW_SIDE, 2 * psf_side), NETWORK_STRIDE
+        else:
+            side, step = _VOLUME_WINDOW_SIDE, 1
+        side = min(side // step * step, bounds.stop - bounds.start)
+        start = int(np.clip(middle - side / 2, bounds.start, bounds.stop - side)) // step * step
+        spans.append(slice(start, start + side))
     return tuple(spans)
-
-
-def _window(task: Task, box: Box) -> Task:
-    """The task of a box within the solved pixels of ``task``."""
-    index = ..., *within(box, task.block.solved)
-    whole = {name: getattr(task, name) for name in ("y", "weights", "background")}
-    parts = {name: values[index].copy() for name, values in whole.items() if np.ndim(values)}
-    return replace(task, block=Block(task.block.frame, box, box), **parts)

@@ -1,11 +1,15 @@
 """The frames of each part are matched to the first, and fused."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from pnp_sv.base.notes import Topic, note
 from pnp_sv.solvers.fusion.alignment import Alignment, FaintError, Match, align, match
 from pnp_sv.solvers.fusion.measurement import FusedMeasurement
 from pnp_sv.solvers.measurement import FrameMeasurement
+
+Frames = TypeVar("Frames")
+Aligned = TypeVar("Aligned")
 
 # A note says when frames disagree at more than this share of their detail.
 _NOTABLE_DISAGREEMENT = 0.1
@@ -20,32 +24,49 @@ def fuse(
     """Yield the fused measurement of each part.
 
     ``alignments`` has an entry under the number of each frame after the first, which is None if the
-    alignment is to be estimated. A frame is left out of a part in which it is too faint to be
-    aligned, but it is an error if that holds for every part.
+    alignment is to be estimated.
     """
-    never_matched = set(alignments)
-    for part_number, (first, *others) in enumerate(parts, 1):
-        matches: list[Match | None] = []
-        for other, (number, alignment) in zip(others, alignments.items(), strict=True):
+    numbers = list(alignments)
+
+    def match_frame(frames: Sequence[FrameMeasurement], number: int) -> Match:
+        first, *others = frames
+        other = others[numbers.index(number)]
+        frame_match = match(first, other, alignments[number] or align(first, other, number))
+        if frame_match.disagreement > _NOTABLE_DISAGREEMENT:
+            note(
+                f"frame {number} disagrees with the first in places, and counts less "
+                "there; check its PSFs, and that nothing has moved or turned",
+                Topic.FRAME,
+            )
+        return frame_match
+
+    for frames, matches in align_each_part(parts, part_count, numbers, match_frame):
+        yield FusedMeasurement(list(frames), [matches.get(n) for n in numbers], keep_range)
+
+
+def align_each_part(
+    parts: Iterable[Frames],
+    part_count: int,
+    numbers: Sequence[int],
+    align_frame: Callable[[Frames, int], Aligned],
+) -> Iterator[tuple[Frames, dict[int, Aligned]]]:
+    """Yield each part, with ``align_frame(part, number)`` under each of the frames' ``numbers``.
+
+    A frame is left out of a part in which it is too faint to be aligned, but it is an error if
+    that holds for every part.
+    """
+    never_aligned = set(numbers)
+    for part_number, part in enumerate(parts, 1):
+        aligned = {}
+        for number in numbers:
             try:
-                alignment = alignment or align(first, other, number)
+                aligned[number] = align_frame(part, number)
             except FaintError:
-                if part_number == part_count and number in never_matched:
+                if part_number == part_count and number in never_aligned:
                     raise
-                note_faint_frame(number)
-                matches.append(None)
-                continue
-            frame_match = match(first, other, alignment)
-            if frame_match.disagreement > _NOTABLE_DISAGREEMENT:
                 note(
-                    f"frame {number} disagrees with the first in places, and counts less "
-                    "there; check its PSFs, and that nothing has moved or turned",
+                    f"frame {number} is left out of planes that are too faint to be aligned",
                     Topic.FRAME,
                 )
-            never_matched.discard(number)
-            matches.append(frame_match)
-        yield FusedMeasurement([first, *others], matches, keep_range)
-
-
-def note_faint_frame(number: int) -> None:
-    note(f"frame {number} is left out of planes that are too faint to be aligned", Topic.FRAME)
+        never_aligned -= aligned.keys()
+        yield part, aligned
