@@ -96,7 +96,7 @@ class Checkpoint:
         return RunState(header["step"], header["seconds"], unverified_steps)
 
     def _verify(self, header: dict[str, Any]) -> bool:
-        """True if the header is this run's, and False if it cannot tell. Otherwise it raises."""
+        """Whether the header is known to be this run's. One known to be another's is refused."""
         if "run_digest" in header:
             if header["run_digest"] != self.run_digest:
                 raise self._other_run(header)
@@ -120,7 +120,7 @@ class Checkpoint:
             cause = f"{self.path} is from an earlier release, so {steps} cannot be checked"
         else:
             cause = f"{self.path} does not record {steps}"
-            # No release that records a run has ever returned such weights as a finished result.
+            # So little is known of such weights that they serve as a start, never as a result.
             if self.schedule.fraction(header["step"], header["seconds"]) >= 1:
                 raise ValueError(f"{cause}; give a larger budget to go on from it, {_ADVICE}")
         logger.warning("%s; going on from it, with those steps marked as unverified", cause)

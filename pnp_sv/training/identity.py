@@ -37,21 +37,21 @@ def _without_internal_names(value: Any) -> Any:
     """`content_of`, but with pnp-sv's classes, functions and objects reduced to their content."""
     if isinstance(value, type | FunctionType):
         return _exported_name(value) if defined_in_package(value) else content_of(value)
-    kind = type(value)
-    if isinstance(value, ModuleType) or not any(map(defined_in_package, kind.__mro__)):
+    cls = type(value)
+    if isinstance(value, ModuleType) or not any(map(defined_in_package, cls.__mro__)):
         return content_of(value)
-    if hasattr(kind, "__identity__"):
+    if hasattr(cls, "__identity__"):
         identity = value.__identity__()
-        return identity if defined_in_package(kind) else (kind, identity)
-    if defined_in_package(kind):
+        return identity if defined_in_package(cls) else (cls, identity)
+    if defined_in_package(cls):
         return _object_content(value)
     # The object is of a user's subclass, which also counts by its code and by what that stores.
-    stored = {name: getattr(value, name, None) for name in _names_stored_by_subclass(kind)}
-    return kind, _object_content(value), stored
+    stored = {name: getattr(value, name, None) for name in _names_stored_by_subclass(cls)}
+    return cls, _object_content(value), stored
 
 
 def _exported_name(definition: type | FunctionType) -> str | None:
-    """Its name if ``pnp_sv`` or a package such as ``pnp_sv.solvers`` exports that, else None."""
+    """The name of a class or function that pnp-sv exports, or None for an internal one."""
     package = ".".join(definition.__module__.split(".")[:2])
     name = definition.__name__
     exported = hasattr(sys.modules["pnp_sv"], name) or hasattr(sys.modules[package], name)
@@ -83,9 +83,9 @@ def _operator_content(physics: BlurOperator) -> Any:
     return arguments, f"{energy:.4g}"
 
 
-def _names_stored_by_subclass(kind: type) -> Iterator[str]:
+def _names_stored_by_subclass(cls: type) -> Iterator[str]:
     """The attributes that the methods of a user's class, and of the user's bases, assign to."""
-    for base in kind.__mro__:
+    for base in cls.__mro__:
         # The classes above pnp-sv's own, such as torch's Module, are not the user's either.
         if defined_in_package(base):
             return

@@ -58,7 +58,7 @@ def train_shivanet(
 
     response = fingerprint(physics)
     recipe = model.settings | {"operator": f"{response.square().sum():.4g}"}
-    if not isinstance(pairs, MeasuredPairs):  # The noise of those is an estimate, not a setting.
+    if not isinstance(pairs, MeasuredPairs):  # Measured noise is an estimate, not a setting.
         recipe["noise"] = pairs.noise
     flat_field = physics.A(torch.ones(1, pairs.channels, *physics.shape)).detach()
     outcome = train_network(

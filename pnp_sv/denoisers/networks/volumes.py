@@ -21,7 +21,7 @@ _MIN_TILE_SIDE = 6 * _HALO
 class VolumeDenoiser(Prior):
     """Applies ``network`` to each channel, in tiles. ``aspect`` is a voxel's depth over width."""
 
-    # This heuristic lets the data count for more, since it removes more noise than other priors.
+    # This heuristic lets the data count for more, as this prior removes more noise than others.
     trade_off = 0.15
 
     network: VolumeNet
