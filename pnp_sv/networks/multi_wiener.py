@@ -39,7 +39,7 @@ _EXPONENT_GAIN = 10
 class WienerBank(nn.Module):
     """Qᵢ = F⁻¹[H̄ᵢ F(x) / (|Hᵢ|² + λᵢ)] for 16 PSFs, Eqs. 4.1 to 4.4 of the thesis.
 
-    Each PSF is learned in the Fourier domain. Adam then sizes its steps for each frequency, whereas the
+    Each PSF is learned as its spectrum. Adam then sizes its steps for each frequency, whereas the
     lowest frequencies would dominate steps in the taps. Unless the boundary is circular, the image
     is first extended by reflection and tapered to its mean, so that its edges do not ring.
 

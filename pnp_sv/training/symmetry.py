@@ -45,7 +45,7 @@ def tied_weights(network: Trainable) -> Iterator[None]:
 
 
 def _orbits(shape: torch.Size, output_layout: Tensor, input_layout: Tensor) -> Tensor:
-    """For each entry of a weight of this ``shape``, the smallest flat index in its orbit."""
+    """The smallest flat index in the orbit of each entry of a weight of this ``shape``."""
     is_kernel = len(shape) > 2
     # A bias or a matrix has no taps to reflect, and its inputs are not permuted.
     layouts = [output_layout, input_layout] if is_kernel else [output_layout]
