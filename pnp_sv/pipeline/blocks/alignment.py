@@ -29,7 +29,8 @@ def register_frames(
 ) -> Iterator[tuple[Sequence[SurveyedPart], dict[int, Registration]]]:
     """Yield each part with the registrations of its further frames, by their numbers from 2 on.
 
-    Each of the ``parts`` has an entry for every frame. A note tells each frame's first alignment.
+    Each of the ``parts`` is a sequence of views, one from each frame. The first alignment that is
+    found for a frame is reported in a note.
     """
 
     def register(views: Sequence[SurveyedPart], number: int) -> Registration:

@@ -42,6 +42,7 @@ class LabelledArray:
             # NumPy lacks some of torch's narrow types.
             is_narrow = values.is_floating_point() and values.element_size() < 4
             values = (values.float() if is_narrow else values).detach().cpu().numpy()
+        # Any other array stays as it is, since converting one of Zarr or Dask would read it.
         if not (hasattr(values, "dtype") and np.shape(values)):
             values = np.asarray(values)
         if values.dtype.kind not in "biuf":
@@ -51,7 +52,7 @@ class LabelledArray:
         y_axes = f"{space}C" if layout.channels_last else f"BC{space}"[-len(layout.shape) :]
         y_lengths = dict(zip(y_axes, layout.shape, strict=True))
         rank = len(values.shape)
-        # Axes are matched from the last, as NumPy does, except that a frame is always a frame.
+        # Axes match from the last, as in NumPy, but an array of a frame's rank has its axes.
         axes = space if rank == len(space) else y_axes[max(len(y_axes) - rank, 0) :]
         lengths = zip(axes, values.shape, strict=False)
         if rank > len(y_axes) or any(n not in (1, y_lengths[axis]) for axis, n in lengths):
@@ -81,7 +82,7 @@ class LabelledArray:
             for axis, length in zip(self.axes, self.values.shape, strict=True)
         )
         if isinstance(self.values, np.memmap):
-            # Sent to a worker, a view takes only its own pixels along.
+            # Indexing first makes a view, which takes only the block's pixels to a worker.
             piece = delayed(_deferred_read(self.values[index], ()))(after)
         elif isinstance(self.values, np.ndarray):
             piece = as_node(self.values[index])
@@ -104,6 +105,7 @@ class ArraySource:
     background: LabelledArray
 
     def reader(self, part: Part, shared: SharedSettings) -> BlockReader:
+        frame_index = 0  # Arrays are never fused.
         (image,) = part.plane
         channels = slice(part.first_channel, part.first_channel + self.channels_per_part)
         # Pixels that were read before the survey has ended would all wait for it in memory.
@@ -111,10 +113,18 @@ class ArraySource:
         arrays = [array.computed_after(survey) for array in (self.y, self.weights, self.background)]
 
         def read(block: Block) -> Any:
-            y, weights, background = (a.read(image, channels, block, survey) for a in arrays)
-            # Dask copies the graphs of arguments that are given by keyword, or in a list.
+            y, weights, background = (
+                array.read(image, channels, block, survey) for array in arrays
+            )
+            # The arguments are positional, since Dask copies the graphs of keyword arguments.
             return delayed(BlockInput)(
-                0, as_node(block), part.first_channel, y, weights, background, as_node(shared)
+                frame_index,
+                as_node(block),
+                part.first_channel,
+                y,
+                weights,
+                background,
+                as_node(shared),
             )
 
         return read

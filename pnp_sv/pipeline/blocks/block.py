@@ -32,7 +32,7 @@ class Block:
     Attributes:
         solved: The pixels that are solved together. With a circular boundary they reach beyond
             the frame, and wrap round.
-        kept: Those that go into the result. The rest is a halo, which the cut spoils. The kept
+        kept: The pixels that go into the result. The rest is a halo, which the cut spoils. The kept
             pixels of neighbours overlap by `FADE_WIDTH`.
     """
 

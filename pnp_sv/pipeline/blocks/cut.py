@@ -111,14 +111,14 @@ def _ever_finer_grids(
         has_room = counts < most_counts
         if not has_room.any():
             return
-        # The next cut goes across the axis whose blocks are longest beside what a cut costs.
+        # The next cut goes across the axis whose blocks are longest relative to that cost.
         counts[np.argmax(np.where(has_room, largest / cost_of_cut, 0))] += 1
 
 
 def _halo_widths(physics: AnyOperator) -> np.ndarray:
     """Return how many pixels along each axis a cut spoils, rounded up to whole strides.
 
-    In an image it is the width of the PSF and one stride more. If the pixels at a cut have to be
+    In an image, that is the width of the PSF and one stride more. If the pixels at a cut have to be
     left out (see `Block.operator`), another stride makes up for them.
 
     A volume's PSF is a small core in a wide, faint cone. A block's open boundary accounts for the
@@ -156,7 +156,7 @@ def _cut_axis(length: int, count: int, halo: int, wraps: bool) -> list[_Spans]:
 
 
 def _note_repeated_work(blocks: Sequence[Block], psf_shape: Sequence[int]) -> None:
-    """Every block's scene has the PSF's whole margin, which small blocks solve many times over."""
+    """Note when the margin that the PSF adds to every block makes up most of the work."""
     block_scenes = np.add([shape_of(block.solved) for block in blocks], psf_shape)
     whole_scene = np.add(blocks[0].frame_shape, psf_shape)
     work_ratio = (block_scenes / whole_scene).prod(1).sum()
@@ -172,4 +172,4 @@ from pnp_sv.pipeline.blocks.block import relative_to as within  # noqa
 from pnp_sv.pipeline.blocks.memory import image_bytes  # noqa
 
 GRAIN = NETWORK_STRIDE
-needed_bytes = lambda f, *a, _n=needed_bytes: _n(getattr(f, "frames", f), *a)  # type: ignore  # noqa
+needed_bytes = lambda f, *a, _n=needed_bytes: _n(getattr(f, "frames", f), *a)  # noqa

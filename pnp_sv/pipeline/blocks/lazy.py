@@ -135,7 +135,7 @@ def _blended(blocks: Sequence[Block], images: Sequence[Any], colours: int, dtype
     for place in np.ndindex(block_grid.shape):
         area = tuple(spans[i] for spans, i in zip(spans_by_axis, place, strict=True))
         overlapping = block_grid[*(slice(max(i - 1, 0), i + 1) for i in place)]
-        # Each contribution is its own node, so that only a block's thin ends wait for a neighbour.
+        # Each contribution is a node, so that only a block's thin ends wait for its neighbours.
         contributions = [
             delayed(contribution)(as_node(blocks[i]), images[i], as_node(area))
             for i in overlapping.ravel().tolist()

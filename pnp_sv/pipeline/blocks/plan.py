@@ -77,7 +77,7 @@ class RestorationPlan:
     def tasks(
         self, extra_maps: tuple[str, ...] = (), caller: Caller | None = None
     ) -> Iterator[tuple[tuple[Part, Block], Any]]:
-        """Yield each `Task`, labelled with its part and its block, in the order of both.
+        """Yield each `Task`, labelled with its part and its block. A part's blocks come in order.
 
         By default, each part is surveyed and each block is read when its turn comes. A ``caller``
         can delay all that, and the tasks with it, unless there are several frames to align.
