@@ -18,20 +18,22 @@ from matplotlib.figure import Figure
 from measuring import timed
 
 import pnp_sv as ps
-from pnp_sv.calibration.pairs.adam import Recipe
-from pnp_sv.calibration.pairs.learn import checked_pairs
+from pnp_sv.calibration.pairs.adam import AdamRecipe
+from pnp_sv.calibration.pairs.learn import prepare_pairs
 from pnp_sv.evaluation import catalogue, problem, psnr
 from pnp_sv.evaluation.problems import ReferenceProblem
-from pnp_sv.io.files import read_planes
+from pnp_sv.io.reading import read_planes
 
 # Each setting in turn takes its best value, and the others keep theirs.
-FIRST = Recipe(rank=4, downsample=32, kernel_rate=0.5, map_rate=0.02, spread=0.1, border=1)
+FIRST = AdamRecipe(
+    rank=4, downsample=32, kernel_rate=0.5, map_rate=0.02, map_std=0.1, border_weight=1
+)
 CHOICES = [
-    ("border", [1, 0.1, 0]),
+    ("border_weight", [1, 0.1, 0]),
     ("kernel_rate", [0.015, 0.05, 0.15, 0.5, 3]),
     ("map_rate", [0.002, 0.006, 0.02, 0.1]),
     ("start", ["random", "point"]),
-    ("spread", [0.01, 0.1, 0.5]),
+    ("map_std", [0.01, 0.1, 0.5]),
     ("momentum", [0.9, 0.98]),
     ("downsample", [16, 32, 64]),
     ("rank", [2, 4, 8, 16]),
@@ -55,7 +57,7 @@ def training_scenes(data, case, count):
 
 def tests(data, case, which):
     images = list(pictures(data / "test/set12").values())[which]
-    return [catalogue.fitted(image, case.scene_shape, 1) for image in images]
+    return [catalogue.centre_crop(image, case.scene_shape, 1) for image in images]
 
 
 def error_of(physics, case, scenes):
@@ -69,7 +71,7 @@ def searched(data, best, choices, work, kind="seidel"):
     """Each trial has the same ``work``, in terms × steps. Eight further scenes judge it."""
     case, errors = ReferenceProblem(catalogue.true_operator(kind, 256), 0), {}
     scenes = training_scenes(data, case, 40)
-    used, x_unit, y_unit = checked_pairs(*measured(case, scenes[:32]), case.physics.psf_shape[0])
+    used, x_unit, y_unit = prepare_pairs(*measured(case, scenes[:32]), case.physics.psf_shape[0])
     for name, values in choices:
         trials = [replace(best, **{name: value}) for value in values]
         for recipe in trials:
@@ -89,7 +91,7 @@ def search(data):
 
 
 def longer(data):
-    searched(data, Recipe(), [("rank", [2, 4, 8])], 51200)
+    searched(data, AdamRecipe(), [("rank", [2, 4, 8])], 51200)
 
 
 def mask(data):
@@ -99,7 +101,7 @@ def mask(data):
         ("kernel_rate", [0.05, 0.3, 2]),
         ("map_rate", [0.02, 0.1]),
     ]
-    searched(data, Recipe(rank=2), [*choices, ("spread", [0.01, 0.3])], 6400, "motion")
+    searched(data, AdamRecipe(rank=2), [*choices, ("map_std", [0.01, 0.3])], 6400, "motion")
 
 
 def curves(data):

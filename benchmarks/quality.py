@@ -21,8 +21,9 @@ from skimage.registration import phase_cross_correlation
 
 import pnp_sv as ps
 from pnp_sv.calibration import fit_beads, simulate_beads
-from pnp_sv.calibration.lens_fit import FITTED
-from pnp_sv.calibration.points.sources import read_plane
+from pnp_sv.calibration.lens_fit import FITTED_COEFFICIENTS
+from pnp_sv.calibration.pictures import repair_hot_pixels, screen
+from pnp_sv.calibration.points.planes import search_plane
 from pnp_sv.denoisers.registry import TRAINING_FREE
 from pnp_sv.evaluation import problem, psnr
 from pnp_sv.evaluation.metrics import spot_shapes
@@ -196,7 +197,10 @@ def beads(data):
     found = ps.calibrate(simulate_beads(lens, shape, 30, seed=1), lens=ps.SeidelLens()).report[
         "channels"
     ][0]
-    print("Seidel errors:", {name: round(found[name] - getattr(lens, name), 3) for name in FITTED})
+    print(
+        "Seidel errors:",
+        {name: round(found[name] - getattr(lens, name), 3) for name in FITTED_COEFFICIENTS},
+    )
 
 
 def mosaic(data):
@@ -284,7 +288,8 @@ def fibre(data):
 def stars(data):
     *known, y = (ps.read_image(path).data for path in ps.io.find_images([data / "real/stars"]))
     x = ps.DPIR(ps.calibrate(known)).reconstruct(y)
-    plane, sources = read_plane(y.astype(float), 0, None)
+    (channel,) = repair_hot_pixels(screen(y.astype(float)[None]))
+    plane, sources = search_plane(channel, 0)
     used = sorted((s for s in sources if s.verdict == "used"), key=lambda s: -s.flux)
     places = [
         p
@@ -298,7 +303,7 @@ def stars(data):
         fluxes.append(spots[:, radius <= 6].sum(1))
         print(
             f"{name}: FWHM {np.median(spot_shapes(spots)[0]):.2f}, "
-            f"lowest {spots.min() / plane.deviation:.1f} sigma"
+            f"lowest {spots.min() / plane.noise_std:.1f} sigma"
         )
     ratios = fluxes[1] / fluxes[0]
     print(

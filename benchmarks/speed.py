@@ -130,7 +130,7 @@ def operators(data):
 
 
 def normal(blur):
-    return lambda x: blur.At(blur.A(x))
+    return lambda x: blur.A_adjoint(blur.A(x))
 
 
 def pictures(folder):

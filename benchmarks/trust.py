@@ -19,7 +19,7 @@ from scipy import ndimage, signal
 import pnp_sv as ps
 from pnp_sv.evaluation.phantoms import phantom
 from pnp_sv.registry import SOLVERS
-from pnp_sv.reports.fit import judged
+from pnp_sv.reports.residuals import check_residual
 
 TAPS, SIDE, CASES = 25, 160, 20
 
@@ -216,7 +216,7 @@ def verdicts(data):
             middle = (1 - 1 / wider) * (TAPS // 2)
             psf = ndimage.affine_transform(physics.psf_at(0, 0).squeeze(), [1 / wider] * 2, middle)
             residual = ps.DPIR(ps.ShiftVaryingBlur(psf.clip(0), y.shape)).solve(y).residual
-            flagged += bool(judged(residual[None]).findings)
+            flagged += bool(check_residual(residual[None]).findings)
         print(f"{make.__name__}, {wider} times as wide: {flagged} of {CASES}")
 
 

@@ -63,7 +63,7 @@ def simulations(row, noise, psf_sigma, seed):
         blur = ps.ShiftVaryingBlur(gaussian([psf_sigma] * 2), (SIDE, SIDE))
         channels = 3 if row == "mosaic" else 1
         images = catalogue.built_in_images(catalogue.TRAINING_IMAGES).values()
-        scenes = [catalogue.fitted(image, blur.sharp_shape, channels) for image in images]
+        scenes = [catalogue.centre_crop(image, blur.sharp_shape, channels) for image in images]
     rng = np.random.default_rng(seed)
     for scene in scenes:
         scene = torch.as_tensor(scene, dtype=torch.float32).reshape(1, -1, *blur.sharp_shape)
@@ -113,7 +113,7 @@ def fit(row, entry):
         factor, psnr_range = best_factor(row, entry, cases)
         # The table sees the noise as a share of each scene's own range.
         problems = [next(ps.DPIR(op).inputs(y).measurements()).problem for op, y, _ in cases]
-        rows.append(np.mean([regressors(p.sigma, p.model.spot_area) for p in problems], 0))
+        rows.append(np.mean([regressors(p.sigma, p.model.psf_area) for p in problems], 0))
         log_factors.append(np.log(factor))
         sensitivity = max(sensitivity, psnr_range)
     if sensitivity == 0:

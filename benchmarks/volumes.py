@@ -20,7 +20,8 @@ from skimage import restoration
 import pnp_sv as ps
 from pnp_sv.evaluation import phantom
 from pnp_sv.pipeline.blocks.cut import cut_frame
-from pnp_sv.reports.figures import save_figure, views_figure
+from pnp_sv.reports.figures import save_figure
+from pnp_sv.reports.previews import views_figure
 
 VOXEL = 0.25, 0.1, 0.1
 WIDE_FIELD = ps.Microscope(na=1.2, wavelength=0.52, voxel_size=VOXEL, immersion=1.33)

@@ -10,7 +10,7 @@ import pytest
 
 import pnp_sv as ps
 from pnp_sv.cli import command
-from pnp_sv.evaluation.suite import parse_suite
+from pnp_sv.evaluation.suite_file import parse_suite
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -11,8 +11,9 @@ import torch
 
 import pnp_sv as ps
 from pnp_sv.base import resources
-from pnp_sv.pipeline import OperatorSource
-from pnp_sv.pipeline.blocks.cut import cut_frame, needed_bytes
+from pnp_sv.pipeline import BlurSettings, OperatorSource
+from pnp_sv.pipeline.blocks.cut import cut_frame
+from pnp_sv.pipeline.blocks.memory import needed_bytes
 from tests.helpers import gaussian, photo
 
 
@@ -83,9 +84,11 @@ def test_without_memory_blocks_get_smaller_and_a_batch_goes_on(run, monkeypatch,
 
 @pytest.mark.filterwarnings("ignore::pnp_sv.physics.PSFWarning")
 def test_a_gaussian_far_wider_than_the_volume_stays_within_the_memory():
-    physics = OperatorSource(fwhm=(100,) * 3).operator(ps.Image(np.zeros((8, 24, 24)), "ZYX"))
+    physics = OperatorSource(BlurSettings(fwhm=(100,) * 3)).operator(
+        ps.Image(np.zeros((8, 24, 24)), "ZYX")
+    )
     assert physics.psf_shape == (15, 47, 47)
-    assert needed_bytes(ps.DPIR(physics), physics.shape, 1) < 2**28
+    assert needed_bytes(ps.DPIR(physics).frames, physics.shape, 1) < 2**28
 
 
 @pytest.mark.parametrize("code_page", ["cp1252", "cp932"])

@@ -157,8 +157,3 @@ def _write_error(path: StrPath, error: OSError) -> OSError:
     """Restate ``error`` with the output's name, since the user never chose the temporary one."""
     target = resolve_parent(path)
     return OSError(f"cannot write {target.name} in {target.parent}: {error.strerror or error}")
-
-
-# TEMPORARY
-located, beside, claimed = resolve_parent, hidden_sibling, write_lock
-move, remove = replace_path, remove_path

@@ -110,7 +110,3 @@ def inpaint(image: Any, known: np.ndarray) -> Any:
 
 def _laplacian(image: np.ndarray) -> np.ndarray:
     return np.sum([ndimage.correlate1d(image, [1, -2, 1], axis) for axis in spatial_axes(image)], 0)
-
-
-# TEMPORARY
-FWHM, shifted = FWHM_PER_SIGMA, neighbour_along

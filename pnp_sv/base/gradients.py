@@ -92,8 +92,3 @@ class _SelfAdjointFilter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return apply_self_adjoint(ctx.numpy_filter, gradient), None
-
-
-# TEMPORARY
-scalar, overwritable = as_scalar, safe_to_overwrite
-recomputed, self_adjoint = call_checkpointed, apply_self_adjoint

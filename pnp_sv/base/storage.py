@@ -62,7 +62,3 @@ def _check_header(header: Mapping[str, str], path: StrPath, kind: str) -> None:
         )
     if header.get("kind") != kind:
         raise ValueError(f"{path} holds a saved {header.get('kind')}, not a saved {kind}")
-
-
-# TEMPORARY
-opened = open_tensors

@@ -16,7 +16,6 @@ from pnp_sv.physics.boundary import Shape
 #: The coefficients of a `SeidelLens` that a fit can find. Distortion is not among them: it only
 #: moves a PSF, and the true place of a source is unknown.
 FITTED_COEFFICIENTS = ("defocus", "spherical", "coma", "astigmatism", "field_curvature")
-FITTED = FITTED_COEFFICIENTS  # TEMPORARY ALIAS
 # The step of the finite differences. Parameters are of order 1, and PSFs may be drawn in single
 # precision, whose rounding would swamp SciPy's far smaller default step.
 _DIFFERENCE_STEP = 0.01

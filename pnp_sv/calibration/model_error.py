@@ -5,7 +5,7 @@ import torch
 from scipy import fft
 
 from pnp_sv.calibration.stamps import frequency_norms
-from pnp_sv.physics.product_convolution import natural_gram
+from pnp_sv.physics.eigen_psfs import natural_image_gram
 
 #: No operator states a larger error. An image between 0 and 1 has at most this standard deviation.
 MAX_MODEL_ERROR = 0.5
@@ -21,7 +21,7 @@ def natural_variance(kernels: np.ndarray, pixel_steps: np.ndarray) -> torch.Tens
     measured in steps along each axis.
     """
     if kernels.ndim == 3:
-        return natural_gram(torch.from_numpy(kernels)[:, None])[0].diagonal()
+        return natural_image_gram(torch.from_numpy(kernels)[:, None])[0].diagonal()
     frequency = frequency_norms(kernels.shape[1:], pixel_steps)
     # The integral of c/f³ over one octave is 4π c ln 2.
     scale = _VARIANCE_PER_OCTAVE / (4 * np.pi * np.log(2)) * pixel_steps.prod()

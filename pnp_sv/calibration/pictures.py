@@ -18,11 +18,10 @@ from scipy import ndimage
 from pnp_sv.base.filters import inpaint
 from pnp_sv.physics import Mosaic, ShiftVaryingBlur
 from pnp_sv.physics.model import forward_model
-from pnp_sv.physics.mosaic import tile_of, tiled
-from pnp_sv.sensor import PoissonGaussian, noise_of
+from pnp_sv.physics.mosaic import pattern_masks, repeat_tile
+from pnp_sv.sensor import PoissonGaussian, estimate_noise
 from pnp_sv.sensor.clipping import clipping_level
-from pnp_sv.sensor.defects import blank_pixels, faultiness
-from pnp_sv.sensor.sample import find_faults
+from pnp_sv.sensor.defects import blank_pixels, fault_scores, find_faults
 
 # A pixel is hot if it stands out more than the PSF allows, but the PSF is not known yet. This very
 # narrow PSF stands in for it (a heuristic), so that no real source is taken for a hot pixel.
@@ -86,7 +85,7 @@ def screen(
     if mosaic is None:
         sites = np.broadcast_to(True, image.shape)
     else:
-        sites = tiled(tile_of(mosaic), image.shape[1:])
+        sites = repeat_tile(pattern_masks(mosaic), image.shape[1:])
     values = np.broadcast_to(image, sites.shape)
 
     if saturation is not None:
@@ -177,7 +176,7 @@ def repair_hot_pixels(picture: Picture) -> list[RepairedChannel]:
 
 
 def _repair_plane(plane: np.ndarray, present: np.ndarray) -> _Repair:
-    noise = noise_of(np.where(present, plane, np.nan)[None])
+    noise = estimate_noise(np.where(present, plane, np.nan)[None])
     plane = np.where(present, plane, np.median(plane[present]))
     hot = _hot_pixels(plane)
     plane[hot] = ndimage.median_filter(plane, 3)[hot]
@@ -188,7 +187,7 @@ def _repair_stack(stack: np.ndarray, present: np.ndarray) -> _Repair:
     stack = np.where(present, stack, np.median(stack[present]))
     # The plane with the most contrast shows best how the noise grows with the light.
     in_focus = stack.var((1, 2)).argmax()
-    noise = noise_of(stack[None, in_focus].astype(float))
+    noise = estimate_noise(stack[None, in_focus].astype(float))
 
     # A hot pixel is in every plane, and a cosmic ray in one. Either spoils its whole column.
     hot = _hot_pixels(stack.mean(0)) | _hot_pixels(stack.max(0))
@@ -207,11 +206,11 @@ def _repair_mosaic(picture: Picture, pattern: str) -> list[_Repair]:
     camera = Mosaic(ShiftVaryingBlur(np.pad(_NARROWEST_PSF, 1), frame), pattern)
     model = forward_model(camera, torch.ones(1, 1, *frame))
     planes = np.where(picture.present, picture.values, np.nan)
-    noise = noise_of(planes, model)
+    noise = estimate_noise(planes, model)
     hot = find_faults(inpaint(planes, measured), measured, model) > 0
     planes = inpaint(planes, measured & ~hot)
     return [(plane, hot & sites, noise) for plane, sites in zip(planes, picture.sites, strict=True)]
 
 
 def _hot_pixels(plane: np.ndarray) -> np.ndarray:
-    return faultiness(plane[None], _NARROWEST_PSF[None])[0] > 0
+    return fault_scores(plane[None], _NARROWEST_PSF[None])[0] > 0

@@ -128,6 +128,3 @@ def frequency_norms(box: Shape, scales: float | np.ndarray = 1.0) -> np.ndarray:
     axes = zip(box, np.broadcast_to(scales, len(box)), strict=True)
     squares = [(scale * fft.fftfreq(size)) ** 2 for size, scale in axes]
     return np.sqrt(sum(np.ix_(*squares)))
-
-
-shifted, reboxed = fourier_shift, resize_box  # TEMPORARY ALIAS

@@ -57,7 +57,6 @@ def _tune_process() -> None:
     """Make the settings that a library must leave to its host. Torch reads some on its import."""
     # PyTorch then asks Linux for huge pages, without which each large tensor is slow to first use.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    os.environ.setdefault("PNP_SV_WITHOUT_DEEPINV", "1")
     # Torch would start a thread for each of the machine's cores, even those that we may not use.
     cores = usable_cores()
     if cores < (os.cpu_count() or 1):

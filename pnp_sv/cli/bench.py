@@ -27,7 +27,7 @@ def bench(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Compare solvers, and learned operators with true ones. Run it again to resume."""
-    from pnp_sv.evaluation.suite import read_suite
+    from pnp_sv.evaluation.suite_file import read_suite
     from pnp_sv.pipeline.bench import bench
     from pnp_sv.reports.tables import as_markdown
 

@@ -15,7 +15,7 @@ def info(
     mosaic: o.Mosaic = None,
 ) -> None:
     """Print what is read from a file: axes, sizes, units and optics."""
-    from pnp_sv.io.image import SeveralArraysError
+    from pnp_sv.io.selection import SeveralArraysError
     from pnp_sv.io.summary import summary
 
     def show(source: Path | str) -> None:

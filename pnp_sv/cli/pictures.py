@@ -50,7 +50,8 @@ def show(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Draw the PSFs across the field of view and, if they are 3-D, through its depth."""
-    from pnp_sv.reports.figures import field_figure, save_figure
+    from pnp_sv.reports.figures import save_figure
+    from pnp_sv.reports.psfs import field_figure
 
     path = file or psf
     if not path:

@@ -230,7 +230,7 @@ def shivanet(
 ) -> None:
     """Train a network for one operator, for use with --solver shivanet --weights FILE."""
     from pnp_sv.pipeline.runners.train import PairSettings, training_pairs
-    from pnp_sv.training.shivanet import default_rate, train_shivanet
+    from pnp_sv.training.shivanet import default_learning_rate, train_shivanet
 
     if (psf is None) == (problem is None):
         raise ValueError("give either --psf or --problem, for the operator to train for")
@@ -238,7 +238,7 @@ def shivanet(
         raise ValueError("a --problem is fixed; options for a PSF file do not apply")
     if blurred and (len(images or []) != 1 or noise or seidel_spread):
         raise ValueError("--blurred takes one folder of sharp images, and nothing to simulate")
-    usual_rate = default_rate(network, preset)
+    usual_rate = default_learning_rate(network, preset)
     job = TrainJob(
         images=tuple(images or ()),
         output=output,
@@ -284,11 +284,11 @@ def shivanet(
 def _training(job: TrainJob) -> Iterator[dict[str, Any]]:
     """Guard a training's files and show its progress. Yields the keywords of every trainer."""
     from pnp_sv.pipeline.runners.train import guarded_training
-    from pnp_sv.training.trainer import Report
+    from pnp_sv.training.trainer import TrainingProgress
 
     with guarded_training(job) as setup, progress_bar("Training") as progress:
 
-        def show(state: Report) -> None:
+        def show(state: TrainingProgress) -> None:
             progress(state.fraction)
             if state.score is not None:
                 say(f"step {state.step}, {state.seconds / 60:.1f} min: {state.score:.2f} dB")

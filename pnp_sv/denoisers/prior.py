@@ -73,7 +73,3 @@ class PlaneByPlane(Prior):
 
     def prox(self, x: Tensor, threshold: Tensor | float) -> Tensor:
         return torch.stack([self.prior.prox(plane, threshold) for plane in x.unbind(2)], 2)
-
-
-def as_prior(denoiser: Denoiser) -> Prior:  # SHIM
-    return __import__("pnp_sv.denoisers.functions", fromlist=["_"]).as_prior(denoiser)  # SHIM

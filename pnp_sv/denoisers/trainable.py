@@ -13,7 +13,7 @@ from pnp_sv.denoisers.networks.band_net import BandNet
 from pnp_sv.denoisers.networks.network import Trainable
 from pnp_sv.denoisers.networks.unet import UNet
 from pnp_sv.denoisers.networks.volume_net import VolumeNet
-from pnp_sv.kernels.convolution import as_kernels_read
+from pnp_sv.kernels.convolution import in_kernel_layout
 
 # These layers denoise an image by themselves, and so need no U-Net around them.
 _STANDALONE_LAYERS = {"svt": LearnedThresholds}
@@ -84,7 +84,7 @@ def load_network(path: StrPath) -> Trainable:
         raise ValueError(f"the weights in {path} do not fit its header") from error
     network.channels_last()
     for weight in network.parameters():
-        weight.data = as_kernels_read(weight.data)
+        weight.data = in_kernel_layout(weight.data)
     return network.eval().requires_grad_(False)
 
 

@@ -11,8 +11,8 @@ from scipy import ndimage
 from pnp_sv.evaluation.phantoms import phantom
 from pnp_sv.optics import Microscope, SeidelLens, ZernikeLens
 from pnp_sv.physics import BlurOperator, ProductConvolution, RingConvolution, ShiftVaryingBlur
+from pnp_sv.physics.motion import MaskedMotionBlur, motion_kernel
 from pnp_sv.physics.nodes import grid_positions
-from pnp_sv.physics.product_convolution import MaskedMotionBlur, motion_kernel
 from pnp_sv.physics.resampling import resample_psfs
 from pnp_sv.training.scenes import dead_leaves
 
@@ -159,6 +159,3 @@ def true_operator(kind: str, size: int, **settings: Any) -> BlurOperator:
         return KINDS[kind](size, **settings)
     except TypeError as error:
         raise ValueError(f"the {kind} operator does not take {settings} ({error})") from error
-
-
-fitted = centre_crop  # TRANSITION

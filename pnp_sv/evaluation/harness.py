@@ -24,9 +24,10 @@ from pnp_sv.evaluation.catalogue import Images
 from pnp_sv.evaluation.methods import Methods, call_with_settings
 from pnp_sv.evaluation.metrics import lpips_metric, mse, psnr, ssim
 from pnp_sv.evaluation.problems import PROBLEMS, ReferenceProblem
-from pnp_sv.evaluation.results import Case, OperatorScore, Results
-from pnp_sv.evaluation.suite import BUILT, Entry, Suite
-from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_physics
+from pnp_sv.evaluation.results import CaseResult, OperatorScore, Results
+from pnp_sv.evaluation.suite import STANDALONE_KINDS, Entry, Suite
+from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_operator
+from pnp_sv.physics.export import without_deepinv
 from pnp_sv.registry import make_solver
 from pnp_sv.sensor import PoissonGaussian
 from pnp_sv.solvers import Solver
@@ -47,7 +48,7 @@ def run_suite(
     results = Results(suite)
     lpips = None if suite.planes else lpips_metric()
     methods = Methods(results, folder / "cases", training)
-    total = suite.size_in_cases * len(images or catalogue.TEST_VOLUMES[: suite.limit])
+    total = suite.cases_per_image * len(images or catalogue.TEST_VOLUMES[: suite.limit])
     for truth in suite.true:
         for case in _TrueOperatorRun(truth, images, methods, lpips).cases():
             results.cases.append(case)
@@ -76,14 +77,14 @@ class _TrueOperatorRun:
             catalogue.TEST_VOLUMES[: suite.limit], physics
         )
         self.layout = self.problem.scene_shape, methods.channels
-        self.scenes = {name: catalogue.fitted(x, *self.layout) for name, x in images.items()}
+        self.scenes = {name: catalogue.centre_crop(x, *self.layout) for name, x in images.items()}
 
     @cached_property
     def training_scenes(self) -> np.ndarray:
         images, suite = self.methods.training, self.suite
         return catalogue.training_scenes(images, *self.layout, suite.pairs, suite.seed)
 
-    def cases(self) -> Iterator[Case]:
+    def cases(self) -> Iterator[CaseResult]:
         """Yield the measurement itself as a case, and then each method through each operator."""
         physics, results = self.problem.physics, self.results
         scenes = self.scenes.values()
@@ -111,7 +112,9 @@ class _TrueOperatorRun:
         key = digest(self.key, entry.kind, entry.settings)
         if entry.kind == "true":
             return physics, key
-        if entry.kind in BUILT:  # Its key omits the true operator, so networks are trained once.
+        if (
+            entry.kind in STANDALONE_KINDS
+        ):  # Its key omits the true operator, so networks are trained once.
             built = _build_operator(entry, self.suite)
             return built, digest(_operator_identity(entry, built), self.suite.size)
         if entry.kind == "centre":
@@ -130,15 +133,15 @@ class _TrueOperatorRun:
             pairs = [self.problem.measure(scene, seed=seed, noise=noise) for seed, scene in seeded]
             started = time.perf_counter()
             sharp, blurred = map(np.stack, zip(*pairs, strict=True))
-            fit = best_single_psf if entry.kind == "single" else learn_operator
+            fit = best_single_psf if entry.kind == "single" else without_deepinv(learn_operator)
             learned = call_with_settings(entry.name, fit, sharp, blurred, settings=settings)
             learned.report["seconds"] = time.perf_counter() - started
             learned.save(file)
-        return load_physics(file), key
+        return load_operator(file), key
 
     def _cases_of(
         self, method: Entry, repeat: int, physics: BlurOperator | None, assumed: str, key: str
-    ) -> Iterator[Case]:
+    ) -> Iterator[CaseResult]:
         """Score one method on each image at each noise level.
 
         Without ``physics``, the measurement itself is scored.
@@ -157,7 +160,7 @@ class _TrueOperatorRun:
                 self._solve(file, restorer, noise, scene)
             _, scores = load_tensors(file, "case")
             scores |= {"file": file, "repeat": repeat, "mode": _mode(solver)}
-            yield Case(self.name, assumed, noise, method.name, image, **scores)
+            yield CaseResult(self.name, assumed, noise, method.name, image, **scores)
 
     def _solver_with_true_noise(self, method: Entry, physics: Any, noise: float) -> Solver:
         """Build a solver that is given the true noise, as a published algorithm is in its paper."""
@@ -209,7 +212,7 @@ def _build_operator(entry: Entry, suite: Suite) -> BlurOperator:
         planes = {"planes": suite.planes} if suite.planes else {}
         return catalogue.true_operator(entry.kind, suite.size, **entry.settings, **planes)
     file = entry.settings["file"]
-    physics = load_physics(file)
+    physics = load_operator(file)
     if len(physics.shape) == 3 and not suite.planes:
         raise ValueError(f"{file} is for volumes; add planes = {physics.shape[0]} to the suite")
     if len(physics.shape) == 2 and suite.planes:

@@ -24,8 +24,8 @@ from pnp_sv.registry import make_solver, solver_class
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.training import Schedule, SimulatedPairs, train_denoiser, train_shivanet
 from pnp_sv.training.images import Patches
-from pnp_sv.training.pairs import NOISE
-from pnp_sv.training.shivanet import default_rate
+from pnp_sv.training.pairs import DEFAULT_NOISE_RANGE
+from pnp_sv.training.shivanet import default_learning_rate
 
 
 class Methods:
@@ -98,8 +98,11 @@ class Methods:
         is_network = _is_network(method)
         if is_network:
             design = settings.get("network", "shivanet"), settings.get("preset", "small")
-            noise = NOISE[0], max(NOISE[1], *self.suite.noise)
-            settings = {"noise": noise, "learning_rate": default_rate(*map(str, design))} | settings
+            noise = DEFAULT_NOISE_RANGE[0], max(DEFAULT_NOISE_RANGE[1], *self.suite.noise)
+            settings = {
+                "noise": noise,
+                "learning_rate": default_learning_rate(*map(str, design)),
+            } | settings
         # A denoiser does not depend on the operator, so all operators share its weights.
         name = digest(key if is_network else "", settings, seed, self._images_key)
         file = self.folder / f"{name}.safetensors"

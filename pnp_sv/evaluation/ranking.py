@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from pnp_sv.evaluation.results import Case, Results, group_by
+from pnp_sv.evaluation.results import CaseResult, Results, group_by
 
 _CONFIDENCE = 0.95
 
@@ -40,20 +40,8 @@ class RankedPrior(NamedTuple):
     seconds: float
     parameters: int
 
-    @property  # TRANSITION
-    def place(self):  # type: ignore  # TRANSITION
-        return self.rank  # TRANSITION
 
-    @property  # TRANSITION
-    def restoring(self):  # type: ignore  # TRANSITION
-        return self.restoration_psnr  # TRANSITION
-
-    @property  # TRANSITION
-    def denoising(self):  # type: ignore  # TRANSITION
-        return self.denoising_psnr  # TRANSITION
-
-
-def psnr_table(cases: Iterable[Case]) -> np.ndarray:
+def psnr_table(cases: Iterable[CaseResult]) -> np.ndarray:
     """One method's ``(seeds, images)`` PSNRs, each a mean over any other settings."""
     table = []
     for cases_of_seed in group_by(cases, "repeat").values():
@@ -126,10 +114,3 @@ def rank_priors(results: Results) -> list[RankedPrior]:
         )
     ]
     return sorted(priors, key=lambda prior: -prior.restoration_psnr)
-
-
-Place = Rank  # TRANSITION
-Standing = RankedPrior  # TRANSITION
-scores_of = psnr_table  # TRANSITION
-places = rank_methods  # TRANSITION
-ranking = rank_priors  # TRANSITION

@@ -15,7 +15,7 @@ Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
-class Case:
+class CaseResult:
     """One image, restored by one method through one assumed operator, with its scores.
 
     Attributes:
@@ -86,7 +86,7 @@ class Results:
     """All scores of one run, which the harness adds as it goes."""
 
     suite: Suite
-    cases: list[Case] = field(default_factory=list)
+    cases: list[CaseResult] = field(default_factory=list)
     scores: list[OperatorScore] = field(default_factory=list)
     trainings: dict[Path, Training] = field(default_factory=dict)
     #: The score of each prior, by its method's name and the index of its seed.
@@ -105,6 +105,3 @@ def group_by(records: Iterable[Record], *names: str) -> dict[tuple, list[Record]
     for record in records:
         groups[tuple(getattr(record, name) for name in names)].append(record)
     return groups
-
-
-grouped = group_by  # TRANSITION

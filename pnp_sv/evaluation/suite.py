@@ -79,7 +79,7 @@ class Suite:
     quoted: list[list[str]] = field(default_factory=list)
 
     @property
-    def size_in_cases(self) -> int:
+    def cases_per_image(self) -> int:
         """The number of cases for each test image, counting the unrestored input as a method."""
         runs = sum(m.seeds for entry in self.assumed for m in self.methods if m.uses(entry.name))
         return (1 + runs) * sum(len(truth.noise or self.noise) for truth in self.true)
@@ -117,14 +117,3 @@ def _quick_method(method: Entry) -> Entry:
 
 def _cap(table: dict[str, Any], caps: dict[str, Any]) -> dict[str, Any]:
     return {key: min(value, caps[key]) if key in caps else value for key, value in table.items()}
-
-
-BUILT = STANDALONE_KINDS  # TRANSITION
-
-
-def __getattr__(name: str) -> Any:  # TRANSITION
-    if name not in ("read_suite", "parse_suite", "built_in_suites"):  # TRANSITION
-        raise AttributeError(name)  # TRANSITION
-    from pnp_sv.evaluation import suite_file  # TRANSITION
-
-    return getattr(suite_file, name)  # TRANSITION

@@ -324,7 +324,7 @@ def _check_consistency(suite: Suite) -> None:
     if len({len(row) for row in suite.quoted}) > 1:
         raise ValueError("the rows of quoted differ in length")
     # The first test is quick, and bounds the time that the second takes.
-    if len(suite.assumed) * len(suite.methods) > MAX_CASES or suite.size_in_cases > MAX_CASES:
+    if len(suite.assumed) * len(suite.methods) > MAX_CASES or suite.cases_per_image > MAX_CASES:
         raise ValueError(f"it has more than {MAX_CASES} cases for each image")
     names = {entry.name for entry in suite.assumed}
     if unknown := {name for method in suite.methods for name in method.assumed} - names:

@@ -12,8 +12,3 @@ from pnp_sv.io.tables import read_positions
 from pnp_sv.io.writing import write_image
 
 __all__ = ["Image", "Metadata", "find_images", "read_image", "read_positions", "write_image"]
-
-# TEMPORARY
-from pnp_sv.io import files, reading
-
-files.read_planes = reading.read_planes  # type: ignore

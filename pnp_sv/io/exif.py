@@ -43,7 +43,3 @@ def orientation_exif(orientation: int | None) -> bytes | None:
     tags = PIL.Image.Exif()
     tags[Base.Orientation] = orientation
     return tags.tobytes()
-
-
-# TEMPORARY
-orientation_alone = orientation_exif

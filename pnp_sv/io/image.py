@@ -306,12 +306,3 @@ class Image:
         if meta.stamps is not None:
             meta = replace(meta, stamps=rearrange(meta.stamps))
         return self.map_arrays(rearrange, axes=new_axes, metadata=meta)
-
-    # TEMPORARY
-    transposed = permute_axes
-    stacked, trust, measured = as_stack, pixel_weights, measured_mask
-    including, arranged, viewed = with_axis, with_axis_order, map_arrays
-
-
-from pnp_sv.io.limits import MAX_SIDE  # noqa
-from pnp_sv.io.selection import SeveralArraysError  # noqa

@@ -231,8 +231,3 @@ def chunk_boxes(
 
 def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(span.stop - span.start for span in box)
-
-
-# TEMPORARY
-loaded_if_small, mapped, part = load_if_small, lazy_map, lazy_index
-pieces, scratch = chunk_boxes, scratch_array

@@ -168,7 +168,3 @@ def _from_json(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(_from_json(name, entry) for entry in value)
     return bytes.fromhex(value) if FIELDS[name].binary else value
-
-
-# TEMPORARY
-from pnp_sv.io.parsing import positive_or_none as positive  # noqa

@@ -271,8 +271,3 @@ def _target_machine(target: Machine) -> Any:
     llvm = _llvm()
     family = llvm.Target.from_triple(llvm.get_process_triple())
     return family.create_target_machine(target.name, target.features, opt=2, jit=True)
-
-
-serves = can_use_kernels  # TRANSITION
-switched_on = kernels_enabled  # TRANSITION
-trial_values = random_input  # TRANSITION

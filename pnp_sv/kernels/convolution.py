@@ -250,6 +250,3 @@ def _empty_channels_last(shape: tuple[int, ...]) -> Tensor:
     start = -memory.ctypes.data % _CACHE_LINE_BYTES
     pixels = memory[start : start + size].view(np.float32).reshape(shape[0], *shape[2:], shape[1])
     return torch.from_numpy(np.moveaxis(pixels, -1, 1))
-
-
-as_kernels_read = in_kernel_layout  # TRANSITION

@@ -225,6 +225,3 @@ def transpose(rows: Sequence[Value]) -> Sequence[Value]:
         pairs = zip(rows[: n // 2], rows[n // 2 :], strict=True)
         rows = [shuffle(a, b, half) for a, b in pairs for half in (low, high)]
     return rows
-
-
-places = frequency_positions  # TRANSITION

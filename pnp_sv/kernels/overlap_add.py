@@ -425,8 +425,3 @@ def _gain_reader(gains: Pointer, kind: str) -> Callable[[Value], Complex | Value
 def _copy(source: ComplexArray, target: ComplexArray, count: Value) -> None:
     for index in loop(count):
         target[index] = source[index]
-
-
-Window = FFTWindow  # TRANSITION
-along_rows = transform_rows  # TRANSITION
-filter_down = filter_columns  # TRANSITION

@@ -10,8 +10,8 @@ import numpy as np
 
 from pnp_sv.io import Image, read_image
 from pnp_sv.io.formats import extension
-from pnp_sv.io.image import SeveralArraysError
 from pnp_sv.io.lazy import LazyArray
+from pnp_sv.io.selection import SeveralArraysError
 
 #: A layer as napari takes it: the data, the settings and the type.
 LayerData = tuple[Any, dict[str, Any], str]
@@ -56,7 +56,7 @@ def _read_layers(path: str) -> list[LayerData]:
 def layers_of(image: Image, name: str, path: str | None = None) -> list[LayerData]:
     """A layer for each channel, scaled in micrometres if the image states its sizes."""
     meta = image.metadata
-    view = image.including("C").arranged(_AXIS_ORDER)
+    view = image.with_axis("C").with_axis_order(_AXIS_ORDER)
     axes = view.axes[1:].replace("S", "")
     spacing = dict(zip("YX", meta.pixel_size or (), strict=False))
     if spacing and meta.z_step:

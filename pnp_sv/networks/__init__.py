@@ -5,5 +5,3 @@ from pnp_sv.networks.solver import ShiVaNet
 from pnp_sv.networks.weights import TrainedNetwork
 
 __all__ = ["Restorer", "ShiVaNet", "TrainedNetwork"]
-
-Trained = TrainedNetwork  # SHIM

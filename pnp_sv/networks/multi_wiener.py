@@ -20,7 +20,7 @@ from pnp_sv.denoisers.layers.channel_attention import (
 )
 from pnp_sv.physics.boundary import Margin, Shape
 from pnp_sv.physics.engines.tiles import fast_length
-from pnp_sv.physics.nodes import grid_positions, hats
+from pnp_sv.physics.nodes import grid_positions, hat_functions
 from pnp_sv.physics.operator import BlurOperator
 
 _GRID_SIDE = 4
@@ -147,7 +147,7 @@ class FilterMerge(nn.Module):
 
     def __init__(self, channels: int, outputs: int) -> None:
         super().__init__()
-        profiles = hats(_GRID_POSITIONS, (np.arange(_MAP_SIDE) + 0.5) / _MAP_SIDE)
+        profiles = hat_functions(_GRID_POSITIONS, (np.arange(_MAP_SIDE) + 0.5) / _MAP_SIDE)
         windows = np.einsum("ia,jb->ijab", profiles, profiles)
         windows = windows.reshape(1, FILTERS, _MAP_SIDE, _MAP_SIDE)
         self.maps = nn.Parameter(torch.tensor(windows.repeat(channels, 1), dtype=torch.float32))

@@ -14,7 +14,7 @@ from pnp_sv.base.devices import white_noise
 from pnp_sv.base.gradients import without_gradient
 from pnp_sv.base.notes import note
 from pnp_sv.networks.restorer import Restorer
-from pnp_sv.networks.weights import Trained
+from pnp_sv.networks.weights import TrainedNetwork
 from pnp_sv.physics.linear import AnyOperator
 from pnp_sv.physics.operator import BlurOperator
 from pnp_sv.solvers import Solver, Step
@@ -52,7 +52,7 @@ class ShiVaNet(Solver):
     network: nn.Module | None = field(default=None, repr=False)
     any_operator: bool = False
     resolution: float | Sequence[float] | None = 0
-    trained: Trained | None = field(default=None, init=False, repr=False)
+    trained: TrainedNetwork | None = field(default=None, init=False, repr=False)
 
     def iterate(self, problem: ImageProblem) -> Iterator[Step]:
         noise = without_gradient(problem.sigma)
@@ -61,7 +61,7 @@ class ShiVaNet(Solver):
                 f"the noise is {noise:.2g} of the image's range, and the network was trained for "
                 f"{self.trained.noise:.2g}; train it for this level, or use DPIR"
             )
-        x = self._apply_network(problem.y, problem.model.flat)
+        x = self._apply_network(problem.y, problem.model.flat_field)
         if not isinstance(x, Tensor) or x.shape != problem.y.shape:
             raise ValueError(
                 f"the network returned {type(x).__name__} of shape "
@@ -90,7 +90,7 @@ class ShiVaNet(Solver):
             raise ValueError("a network has no strength to set; train it at another noise level")
         network: nn.Module
         if self.weights is not None and self.network is None:
-            trained = Trained.load(self.weights)
+            trained = TrainedNetwork.load(self.weights)
             network = trained.network
             self._normalise(trained=trained)
         elif self.weights is None and isinstance(self.network, nn.Module):
@@ -117,7 +117,7 @@ class ShiVaNet(Solver):
             return "through the blur, it is less like the measurement than that itself is"
 
         probe = _PROBE_NOISE * sigma * white_noise(np.random.default_rng(0), problem.y)
-        output_noise = (self._apply_network(problem.y + probe, model.flat) - x) / _PROBE_NOISE
+        output_noise = (self._apply_network(problem.y + probe, model.flat_field) - x) / _PROBE_NOISE
         added_noise = rms(output_noise - probe / _PROBE_NOISE)
         change = rms(x - model.crop(problem.start))
         # What is not noise in the change is taken to lie along y's error, which exceeds y − A y.

@@ -83,6 +83,3 @@ class TrainedNetwork:
             return cls(network.eval(), shape, response, noise, settings["training"])
         except (LookupError, TypeError, RuntimeError) as error:
             raise ValueError(f"the weights in {path} do not fit its header") from error
-
-
-Trained = TrainedNetwork  # SHIM

@@ -163,11 +163,6 @@ class Moved(BlurOperator):
         everywhere = torch.ones(self.part.shape, dtype=torch.bool)
         return crop_or_pad(everywhere, self.pixel_shift, self.shape).numpy()
 
-    # TRANSITIONAL
-    placed, returned, source = to_common_frame, to_sensor, part_scene
-    inside = property(lambda self: self.overlap)
-    # END
-
 
 class Stacked(BlurOperator):
     """The blur from one scene of C channels to the frames of K ``parts``, as K·C channels."""

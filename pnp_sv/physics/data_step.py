@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from pnp_sv.base.gradients import overwritable
-from pnp_sv.physics.power import Linear, Power
+from pnp_sv.base.gradients import safe_to_overwrite
+from pnp_sv.physics.linear import Linear
+from pnp_sv.physics.preconditioner import SquaredMTF
 
 if TYPE_CHECKING:
     from pnp_sv.physics.operator import BlurOperator
@@ -70,7 +71,7 @@ def conjugate_gradients(
         image = forward(change) if damping is None else forward(change).add_(damping(direction))
         length = safe_ratio(slope, dot(direction, image))
         total = length * change if total is None else total.addcmul_(length, change)
-        residual = overwritable(residual).addcmul_(length, image, value=-1)
+        residual = safe_to_overwrite(residual).addcmul_(length, image, value=-1)
 
     if start is not None:
         search(start, dot(start, b))
@@ -112,7 +113,7 @@ def proximal(
     z: Tensor,
     y: Tensor,
     rho: Tensor,
-    power: Power,
+    power: SquaredMTF,
     *,
     steps: int | None = None,
     tolerance: float | None = None,

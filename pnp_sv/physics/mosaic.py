@@ -112,8 +112,3 @@ def repeat_tile(tile: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Repeat a ``(C, *sides)`` tile to fill ``(C, *shape)``."""
     widths = [(0, max(n - side, 0)) for n, side in zip(shape, tile.shape[1:], strict=True)]
     return np.pad(tile, [(0, 0), *widths], "wrap")[:, *map(slice, shape)]
-
-
-# TRANSITIONAL
-tile_of, tiled = pattern_masks, repeat_tile
-# END

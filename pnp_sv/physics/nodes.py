@@ -288,8 +288,3 @@ def _neighbouring_knots(knots: np.ndarray, points: np.ndarray) -> tuple[np.ndarr
     fraction, below = np.modf(np.interp(points, knots, np.arange(len(knots))))
     above = np.minimum(below + 1, len(knots) - 1)
     return np.stack([below, above], 1).astype(int), np.stack([1 - fraction, fraction], 1)
-
-
-# TRANSITIONAL
-hats = hat_functions
-# END

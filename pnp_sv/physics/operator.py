@@ -309,7 +309,3 @@ class BlurOperator(CachingModule, LinearOperator):
         if x.is_complex():
             raise ValueError(f"got a tensor of {x.dtype}; this operator takes real values")
         return x if x.dtype == torch.float64 else x.float()
-
-    # TRANSITIONAL
-    local_power = squared_mtf
-    # END

@@ -150,18 +150,3 @@ class ProductConvolution(BlurOperator):
 
 def _with_channel_axis(terms: Tensor) -> Tensor:
     return terms if terms.ndim == 4 else terms[:, None]
-
-
-# TRANSITIONAL
-from pnp_sv.physics.eigen_psfs import natural_image_gram as natural_gram  # noqa: E402, F401
-
-
-def __getattr__(name: str) -> Any:
-    from pnp_sv.physics import motion
-
-    if name in ("MaskedMotionBlur", "motion_kernel"):
-        return getattr(motion, name)
-    raise AttributeError(name)
-
-
-# END

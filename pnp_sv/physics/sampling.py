@@ -11,7 +11,7 @@ import numpy as np
 from scipy import fft, ndimage
 
 from pnp_sv.base.filters import inpaint, smooth, spatial_axes
-from pnp_sv.physics.mosaic import tiled
+from pnp_sv.physics.mosaic import repeat_tile
 
 # The length of the median filters that give a mosaic's local colour. It is over twice the width
 # that one pixel has in an interpolated plane, so that a hot pixel does not move the median.
@@ -77,7 +77,7 @@ class ColourFilter(Sampling):
     def __init__(self, tile: np.ndarray, frame: tuple[int, ...]) -> None:
         self.tile = tile
         self.period = tile.shape[-1]
-        self.sites = tiled(tile, frame)
+        self.sites = repeat_tile(tile, frame)
         self._densest_colour = tile.sum((1, 2)).argmax()
 
     def interpolated(self, planes: np.ndarray) -> np.ndarray:

@@ -258,10 +258,6 @@ class ShiftVaryingBlur(BlurOperator):
         kernels = self.kernels.to(like.dtype).to(like.device)
         return NodePSFs(kernels, self.nodes, self.margin, self.boundary)
 
-    # TRANSITIONAL
-    _filter = engine
-    # END
-
 
 def _parse_layout(array_shape: Shape, frame: Shape, positions: Any) -> tuple[np.ndarray, int]:
     """The ``(n, axes)`` positions of the nodes and the number of channels, for an array of PSFs."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pnp_sv.base.atomic import located
+from pnp_sv.base.atomic import resolve_parent
 from pnp_sv.base.notes import Note
 from pnp_sv.base.resources import memory_errors
 from pnp_sv.digest import digest
@@ -176,7 +176,7 @@ def images_among(sources: Sequence[Path], other_inputs: Iterable[Path]) -> list[
 
 def _goes_into_folder(sources: Sequence[Path], output: Path) -> bool:
     several = len(sources) != 1 or is_folder(sources[0])
-    return several or not output.suffix or is_folder(located(output))
+    return several or not output.suffix or is_folder(resolve_parent(output))
 
 
 def _check_folder(output: Path, image_count: int) -> None:

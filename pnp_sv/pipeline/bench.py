@@ -65,7 +65,7 @@ def _with_psfs_read(entry: Entry) -> Entry:
     if "psfs" not in entry.settings:
         return entry
     image = read_image(entry.settings["psfs"])
-    psfs = np.concatenate([image.light(i) * image.measured(i) for i in image.indices()])
+    psfs = np.concatenate([image.light(i) * image.measured_mask(i) for i in image.indices()])
     return replace(entry, settings=entry.settings | {"psfs": psfs})
 
 

@@ -83,7 +83,7 @@ def unblurred_channels(physics: Any) -> set[int]:
     return {channel for channel, is_blurred in enumerate(emits) if not is_blurred}
 
 
-def passed_through(image: Image, physics: Any) -> set[int]:
+def channels_left_unchanged(image: Image, physics: Any) -> set[int]:
     """The channels that are to be left as they are, since the operator's blur is not theirs.
 
     A single PSF for several channels is taken to describe fluorescence, not transmitted light.

@@ -61,11 +61,11 @@ def iterate_frames(
     for file in files:
         image = read_image(file, axes=axes, mosaic=mosaic).in_row_order(row_order)
         row_order = row_order or image.metadata.row_order
-        image = image.arranged("QTZYCSX")  # The channels of a frame then follow each other.
+        image = image.with_axis_order("QTZYCSX")  # The channels of a frame then follow each other.
         if image.depth_axis and image.depth_axis in depth_axes:
             image = image.as_volumes()
         planes = (
-            np.where(image.measured(index), image.light(index, linearize=linearize), np.nan)
+            np.where(image.measured_mask(index), image.light(index, linearize=linearize), np.nan)
             for index in image.indices()
         )
         voxel_size = image.voxel_size if image.depth else None

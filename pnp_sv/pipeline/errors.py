@@ -10,7 +10,7 @@ import numpy as np
 from pnp_sv.io import Image
 from pnp_sv.io.image import Index
 from pnp_sv.io.lazy import Box
-from pnp_sv.pipeline.estimation import spread
+from pnp_sv.pipeline.estimation import evenly_spaced
 from pnp_sv.pipeline.masks import PixelMap
 from pnp_sv.sensor import PoissonGaussian
 from pnp_sv.solvers.frames import Frame
@@ -35,7 +35,7 @@ def with_stated_errors(image: Image, frame: Frame, weights: PixelMap) -> tuple[F
         return frame, weights
     errors = image.as_stack(image.uncertainty)
     colours = slice(image.colours)
-    planes = spread(list(image.indices()), _FITTED_PLANES)
+    planes = evenly_spaced(list(image.indices()), _FITTED_PLANES)
     grid = _sparse_grid(image.shape)
     values = np.ravel([image.stack[*plane, colours, *grid] for plane in planes]).astype(float)
     sigmas = np.ravel([errors[*plane, colours, *grid] for plane in planes]).astype(float)
@@ -54,8 +54,8 @@ def with_stated_errors(image: Image, frame: Frame, weights: PixelMap) -> tuple[F
     if frame.assumptions.noise is None:
         # A pixel with the user's typical weight is to have exactly the stated variance.
         given = np.concatenate([np.ravel(weights(plane, grid)) for plane in planes])
-        full_weight = float(np.median(given[given > 0])) if given.any() else 1.0
-        assumptions = replace(frame.assumptions, noise=noise, full_weight=full_weight)
+        reference_weight = float(np.median(given[given > 0])) if given.any() else 1.0
+        assumptions = replace(frame.assumptions, noise=noise, reference_weight=reference_weight)
         frame = replace(frame, assumptions=assumptions)
     return frame, weights_with_errors
 

@@ -11,13 +11,14 @@ import numpy as np
 import pnp_sv as ps
 from pnp_sv.base.notes import note
 from pnp_sv.io import Image
-from pnp_sv.io.image import MAX_SIDE, Index
+from pnp_sv.io.image import Index
+from pnp_sv.io.limits import MAX_SIDE
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.checks import format_shape
 from pnp_sv.physics.export import without_deepinv
 from pnp_sv.pipeline.channels import channel_operator, join_channels, unblurred_channels
 from pnp_sv.pipeline.levels import stated_saturation
-from pnp_sv.pipeline.masks import map_over
+from pnp_sv.pipeline.masks import pixel_map
 
 T = TypeVar("T")
 
@@ -41,14 +42,14 @@ class PixelSelection:
     def usable_light(self, image: Image, index: Index) -> np.ndarray:
         """A plane or volume in linear light, with NaN where it is masked, flagged or saturated."""
         light = image.light(index, linearize=self.linearize)
-        weights_at = map_over(image, 1 if self.weights is None else self.weights, "weights")
+        weights_at = pixel_map(image, 1 if self.weights is None else self.weights, "weights")
         frame = tuple(slice(0, size) for size in image.shape)
         saturation = self.saturation or stated_saturation(image, index) or np.inf
-        usable = (weights_at(index, frame) > 0) & image.measured(index) & (light < saturation)
+        usable = (weights_at(index, frame) > 0) & image.measured_mask(index) & (light < saturation)
         return np.where(usable, light, np.nan).astype(np.float32)
 
 
-def spread(items: Sequence[T], limit: int) -> list[T]:
+def evenly_spaced(items: Sequence[T], limit: int) -> list[T]:
     """At most ``limit`` evenly spaced items: the middle one of each of so many equal stretches."""
     count = min(len(items), limit)
     return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
@@ -91,7 +92,7 @@ def estimate_operator(
         frames = _frames(images, channel if by_channel else None)
         if len(frames) > frame_limit and channel == 0:
             note(f"the blur is estimated from {frame_limit} of {len(frames)} frames")
-        chosen = spread(frames, frame_limit)
+        chosen = evenly_spaced(frames, frame_limit)
         y = np.stack([pixels.usable_light(image, index) for image, index in chosen])
         operators.append(
             without_deepinv(ps.estimate_blur)(

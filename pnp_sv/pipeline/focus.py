@@ -8,7 +8,7 @@ import numpy as np
 from pnp_sv.physics import ShiftVaryingBlur
 
 
-def core(psfs: np.ndarray) -> np.ndarray:
+def core_offsets(psfs: np.ndarray) -> np.ndarray:
     """The ``(m, ndim)`` offsets from the centre of the pixels that lie in any PSF's core."""
     magnitudes = abs(np.nan_to_num(psfs))
     peaks = magnitudes.max(tuple(range(2, psfs.ndim)), keepdims=True)
@@ -18,12 +18,12 @@ def core(psfs: np.ndarray) -> np.ndarray:
 
 def core_misses_centre(psfs: np.ndarray) -> bool:
     """Whether the centre pixel lies in none of the PSFs' cores."""
-    return bool(core(psfs).any(1).all())
+    return bool(core_offsets(psfs).any(1).all())
 
 
 def core_shift(psfs: np.ndarray) -> np.ndarray:
     """The offset of the cores' centroid from the centre along each axis, in whole pixels."""
-    return core(psfs).mean(0).round().astype(int)
+    return core_offsets(psfs).mean(0).round().astype(int)
 
 
 def centre_psfs(psfs: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from pnp_sv.physics.info import operator_info
 from pnp_sv.physics.linear import AnyOperator
 from pnp_sv.pipeline.blocks.block import Block
 from pnp_sv.pipeline.blocks.inputs import BlockInput, BlockReader, Part, SharedSettings
-from pnp_sv.pipeline.channels import passed_through
+from pnp_sv.pipeline.channels import channels_left_unchanged
 from pnp_sv.pipeline.errors import with_stated_errors
 from pnp_sv.pipeline.levels import with_stated_levels
 from pnp_sv.pipeline.masks import PixelMap, pixel_map
@@ -62,7 +62,7 @@ class ImageSource:
         frame = with_stated_levels(image, frame, linearize)
         frame, weight_map = with_stated_errors(image, frame, weight_map)
         background = pixel_map(image, frame.background, "background")
-        unchanged = passed_through(image, operator_info(frame.physics))
+        unchanged = channels_left_unchanged(image, operator_info(frame.physics))
         return cls(
             image,
             frame,

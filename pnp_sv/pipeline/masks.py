@@ -112,7 +112,3 @@ def _partner_axis(image: Image, mask: Image, mask_axis: int) -> int | None:
     same_name = [axis for axis in same_length if letter != "Q" and image.stack_axes[axis] == letter]
     candidates = same_name or same_length
     return candidates[0] if len(candidates) == 1 else None
-
-
-# TEMPORARY
-map_over = pixel_map

@@ -32,14 +32,12 @@ class OperatorSource:
 
     def __init__(
         self,
-        settings: BlurSettings | None = None,
+        settings: BlurSettings,
         *,
         voxel_size: tuple[float, ...] | None = None,
         memory: int | str | None = None,
         pixels: PixelSelection | None = None,
-        **keywords: Any,
     ) -> None:
-        settings = settings or BlurSettings(**keywords)
         if settings.boundary not in (None, *PAD_MODES):
             raise ValueError(
                 f"got --boundary {settings.boundary}; use one of {', '.join(PAD_MODES)}"

@@ -7,7 +7,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from pnp_sv.base.atomic import StrPath, atomic, beside, claimed, located, move, remove
+from pnp_sv.base.atomic import (
+    StrPath,
+    atomic,
+    hidden_sibling,
+    remove_path,
+    replace_path,
+    resolve_parent,
+    write_lock,
+)
 from pnp_sv.digest import content_hash
 from pnp_sv.io.files import files_of, is_folder
 
@@ -41,7 +49,7 @@ class Guard:
 
     def check(self, path: Path) -> None:
         """Refuse an output that may never be written, even with ``overwrite``."""
-        location = located(path)
+        location = resolve_parent(path)
         if is_folder(location):
             raise ValueError(f"{path} is a folder; name a file")
         if self._overlaps_input(location):
@@ -60,7 +68,7 @@ class Guard:
         the `side_files` of an earlier result are then removed. With the ``identity`` of the work,
         each file gets a receipt, by which a later run recognises it as done.
         """
-        if len(set(map(located, paths))) < len(paths):
+        if len(set(map(resolve_parent, paths))) < len(paths):
             raise ValueError(
                 f"{' and '.join(map(str, paths))} are one file; give each its own name"
             )
@@ -69,7 +77,7 @@ class Guard:
         transaction = _Transaction(paths, self._stale_side_files(paths), identity, self.overwrite)
         with ExitStack() as claims:
             for path in paths:
-                claims.enter_context(claimed(path, publisher=partial(transaction.stage, path)))
+                claims.enter_context(write_lock(path, publisher=partial(transaction.stage, path)))
             claims.callback(transaction.discard)
             yield transaction.begin()
 
@@ -79,7 +87,7 @@ class Guard:
         return {
             side
             for side in candidates
-            if side.is_file() and not self._overlaps_input(located(side))
+            if side.is_file() and not self._overlaps_input(resolve_parent(side))
         }
 
     def _overlaps_input(self, location: Path) -> bool:
@@ -108,7 +116,7 @@ class _Transaction:
         self.stale = stale
         self.identity = identity
         self.overwrite = overwrite
-        self.journal = beside(paths[0], "journal")
+        self.journal = hidden_sibling(paths[0], "journal")
         self.staged: dict[Path, Path] = {}
         self.replaceable: set[Path] = set()
 
@@ -131,13 +139,13 @@ class _Transaction:
     def stage(self, path: Path, file: Path) -> None:
         """Take the finished ``file`` that is meant for ``path``. The last publishes them all."""
         self.staged[path] = file.with_suffix(".staged")
-        move(file, self.staged[path])
+        replace_path(file, self.staged[path])
         if len(self.staged) == len(self.paths):
             self._publish()
 
     def discard(self) -> None:
         for file in self.staged.values():
-            remove(file)
+            remove_path(file)
 
     def _affected(self) -> list[Path]:
         """The paths that publishing replaces or removes."""
@@ -145,7 +153,11 @@ class _Transaction:
 
     def _check_replaceable(self) -> None:
         for path in self._affected():
-            if self.overwrite or path in self.replaceable or not os.path.lexists(located(path)):
+            if (
+                self.overwrite
+                or path in self.replaceable
+                or not os.path.lexists(resolve_parent(path))
+            ):
                 continue
             cause = ""
             if path in self.stale:
@@ -165,9 +177,9 @@ class _Transaction:
             stamps = map(_stamp, [*self.staged.values(), *self.replaceable])
             _write_json(self.journal, [stamp for stamp in stamps if stamp])
         for side_file in *self.stale, *self.paths[1:]:
-            remove(located(side_file))
+            remove_path(resolve_parent(side_file))
         for path in self.paths:
-            move(self.staged.pop(path), path)
+            replace_path(self.staged.pop(path), path)
         self.journal.unlink(missing_ok=True)
         # The same paths may be written again, as a training's checkpoint is.
         self.replaceable = set(self.paths)
@@ -182,7 +194,7 @@ def _write_json(path: Path, content: object) -> None:
 def _stamp(path: Path) -> list[int] | None:
     """A file's size and modification time, by which it is recognised after a rename."""
     try:
-        status = located(path).stat()
+        status = resolve_parent(path).stat()
     except OSError:
         return None
     return [status.st_size, status.st_mtime_ns]
@@ -192,13 +204,13 @@ def _receipt_identity(path: Path) -> str | None:
     """The identity of the work that made a file, if it has a receipt and is unchanged since."""
     try:
         identity, content = json.loads(_receipt_path(path).read_bytes())
-        return identity if content == content_hash(located(path)) else None
+        return identity if content == content_hash(resolve_parent(path)) else None
     except (OSError, ValueError):
         return None
 
 
 def _receipt_path(path: Path) -> Path:
-    hidden = beside(path, "json")
+    hidden = hidden_sibling(path, "json")
     return hidden.parent / _RECEIPTS_FOLDER / hidden.name.lstrip(".")
 
 

@@ -10,7 +10,7 @@ import scipy
 
 from pnp_sv.io import Image, read_image
 from pnp_sv.io.files import split_path
-from pnp_sv.io.metadata import positive
+from pnp_sv.io.parsing import positive_or_none
 from pnp_sv.physics.nodes import grid_positions
 
 _STDPSF_OVERSAMPLING = 4  # The format fixes this, and no header card states it.
@@ -50,12 +50,12 @@ def read_psfs(path: Path, axes: str | None) -> tuple[Image, np.ndarray | None]:
     if match:
         raise ValueError(f"{file} is not an STDPSF library, so it has no {selector}")
     if "DET_YX0" in header:  # This is a grid from WebbPSF or photutils.
-        oversampling = positive(header.get("OVERSAMP")) or 1
+        oversampling = positive_or_none(header.get("OVERSAMP")) or 1
         return _on_detector_pixels(image, oversampling, effective=True), _header_positions(header)
     # WebbPSF's extensions that are binned to the detector still state the computation's OVERSAMP.
     if str(header.get("EXTNAME")).startswith("DET_"):
         return image, None
-    oversampling = positive(header.get("DET_SAMP", header.get("OVERSAMP"))) or 1
+    oversampling = positive_or_none(header.get("DET_SAMP", header.get("OVERSAMP"))) or 1
     return _on_detector_pixels(image, oversampling, effective=False), None
 
 

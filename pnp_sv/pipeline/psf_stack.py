@@ -53,7 +53,7 @@ class PSFStack:
         light = image.white * image.curve().decode(np.asarray(image.data, float) / image.white)
         image = replace(image, data=light)
         if set(image.stack_axes) == {"Q"}:  # MATLAB puts the rows and columns of a grid last.
-            image = image.arranged("QYXS")
+            image = image.with_axis_order("QYXS")
         if table:
             positions = _positions_of_any_dimension(table)
         elif grid:
@@ -187,9 +187,9 @@ class PSFStack:
         if grid_of_channels or (one_per_position and stack.axes == "QQ" + stack.space):
             return stack.data.reshape(-1, *stack.data.shape[-ndim - 1 :])
 
-        stack = stack.arranged("QTZCSYX")
+        stack = stack.with_axis_order("QTZCSYX")
         psfs = np.stack(
-            [stack.plane(i)[: stack.colours] * stack.measured(i) for i in stack.indices()]
+            [stack.plane(i)[: stack.colours] * stack.measured_mask(i) for i in stack.indices()]
         )
         if stack.colours == 3:
             return psfs if channels == 3 else psfs.mean(1, keepdims=True)

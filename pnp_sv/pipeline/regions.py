@@ -7,7 +7,8 @@ import numpy as np
 from pnp_sv.io import Image
 from pnp_sv.io.lazy import Box
 from pnp_sv.physics import BlurOperator
-from pnp_sv.pipeline.blocks.cut import GRAIN, Block, within
+from pnp_sv.pipeline.blocks.block import Block, relative_to
+from pnp_sv.pipeline.blocks.cut import NETWORK_STRIDE
 
 # A crop that begins at a multiple of this keeps the pattern of a mosaic with a period of 2, 4 or 6.
 _MOSAIC_ALIGNMENT = 12
@@ -32,7 +33,7 @@ def restore_region(
         kept.append(clipped)
         if axis in space[-2:]:
             # The solve includes a halo. An operator that cannot be cropped needs the whole frame.
-            halo = GRAIN if physics.croppable else size
+            halo = NETWORK_STRIDE if physics.croppable else size
             start = max(clipped.start - halo, 0) // _MOSAIC_ALIGNMENT * _MOSAIC_ALIGNMENT
             solved.append(slice(start, min(clipped.stop + halo, size)))
         else:
@@ -43,7 +44,7 @@ def restore_region(
     result = restore(_crop(image, tuple(solved)), cropped_physics, weights=valid_pixels)
 
     # The result's axes can differ from the image's, as when a mosaic becomes RGB.
-    spans = dict(zip(image.axes, within(tuple(kept), tuple(solved)), strict=True))
+    spans = dict(zip(image.axes, relative_to(tuple(kept), tuple(solved)), strict=True))
     without_halo = tuple(spans[axis] if axis in space else slice(None) for axis in result.axes)
     return _crop(result, without_halo), tuple(span.start for span in kept)
 
@@ -56,4 +57,4 @@ def _clipped(span: slice, size: int) -> slice:
 
 
 def _crop(image: Image, box: Box) -> Image:
-    return image.viewed(lambda array: np.asarray(array[box]))
+    return image.map_arrays(lambda array: np.asarray(array[box]))

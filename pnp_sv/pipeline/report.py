@@ -13,10 +13,10 @@ import numpy as np
 from pnp_sv.base.atomic import StrPath, atomic
 from pnp_sv.io import Image
 from pnp_sv.io.image import Index
-from pnp_sv.io.lazy import Array, LazyArray, part
+from pnp_sv.io.lazy import Array, LazyArray, lazy_index
 from pnp_sv.physics import BlurOperator
-from pnp_sv.physics.power import aspect
-from pnp_sv.pipeline.estimation import spread
+from pnp_sv.physics.resampling import voxel_aspect
+from pnp_sv.pipeline.estimation import evenly_spaced
 from pnp_sv.reports.result import ReportChannel, ReportView, result_page
 
 # These limits were chosen to keep a page small and quick to make, however large the image.
@@ -51,7 +51,7 @@ def write_report(
     channels = []
     for title, index in _frames_to_show(images[1]):
         frames = [_lazy_frame(image, index) for image in images]
-        views = list(_views(frames, aspect(physics.voxel_size)))
+        views = list(_views(frames, voxel_aspect(physics.voxel_size)))
         channels.append(ReportChannel(title, views, [_patches(frame) for frame in frames[:3]]))
     # The last line of a result's history is "pnp-sv VERSION deblur SETTINGS".
     settings = json.loads(after.metadata.history[-1].split(" ", 3)[3])
@@ -63,7 +63,9 @@ def write_report(
 def _frames_to_show(image: Image) -> Iterator[tuple[str, Index]]:
     """The title and the index of each channel's frame, in the middle of all other stack axes."""
     axes = list(zip(image.stack_axes, image.stack_shape, strict=True))
-    choices = [spread(range(size), _MAX_CHANNELS if axis == "C" else 1) for axis, size in axes]
+    choices = [
+        evenly_spaced(range(size), _MAX_CHANNELS if axis == "C" else 1) for axis, size in axes
+    ]
     names = image.metadata.channel_names
     for index in product(*choices):
         labels = []
@@ -91,9 +93,9 @@ def _views(frames: Sequence[Any], voxel_aspect: float) -> Iterator[ReportView]:
         yield from _plane_views("The whole frame", frames)
         return
     z, row = shape[0] // 2, shape[1] // 2
-    planes = [part(volume.transpose((1, 0, 2, 3)), [z]) for volume in frames]
+    planes = [lazy_index(volume.transpose((1, 0, 2, 3)), [z]) for volume in frames]
     yield from _plane_views(f"Plane {z}", planes)
-    sections = [part(volume.transpose((2, 0, 1, 3)), [row]) for volume in frames]
+    sections = [lazy_index(volume.transpose((2, 0, 1, 3)), [row]) for volume in frames]
     overview = next(_plane_views(f"The section along row {row}", sections))
     yield overview._replace(aspect=voxel_aspect)
 

@@ -231,6 +231,6 @@ def _note_outcome(outcome: _Outcome, name: str) -> None:
 
 def _origin_of_noise(frame: Frame) -> str:
     """Say whether the noise is from the errors in the file, from the user, or from the image."""
-    if frame.assumptions.full_weight is not None:  # Only `with_stated_errors` sets it.
+    if frame.assumptions.reference_weight is not None:  # Only `with_stated_errors` sets it.
         return "file"
     return "user" if frame.assumptions.noise else "image"

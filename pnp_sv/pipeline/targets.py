@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 
 from pnp_sv.base.atomic import atomic
 from pnp_sv.base.notes import note
-from pnp_sv.calibration.points.sources import Verdict
+from pnp_sv.calibration.points.sources import SourceVerdict
 from pnp_sv.io.tables import read_table
 from pnp_sv.physics.checks import format_shape
 from pnp_sv.pipeline.datasets import Frames, read_frames
@@ -45,9 +45,9 @@ def read_sources(path: Path, frames: Frames) -> list[np.ndarray]:
     blank_column = [""] * len(positions)
 
     verdicts = np.char.lower(columns.get("verdict", blank_column))
-    used = np.isin(verdicts, [Verdict.USED, ""])
+    used = np.isin(verdicts, [SourceVerdict.USED, ""])
     if not used.any():
-        raise ValueError(f"{path} has no line whose verdict is '{Verdict.USED}'")
+        raise ValueError(f"{path} has no line whose verdict is '{SourceVerdict.USED}'")
     if rejected := Counter(verdicts[~used].tolist()):
         counts = ", ".join(f"{n} '{verdict}'" for verdict, n in rejected.most_common())
         note(f"{path}: lines not taken, since they do not say 'used': {counts}")

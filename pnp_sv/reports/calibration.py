@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pnp_sv.calibration.points.channel import ChannelFit
-from pnp_sv.calibration.points.fit import Calibration
-from pnp_sv.calibration.points.sources import Verdict
-from pnp_sv.calibration.stamps import reboxed
+from pnp_sv.calibration.points.fit import BeadCalibration
+from pnp_sv.calibration.points.sources import SourceVerdict
+from pnp_sv.calibration.stamps import resize_box
 from pnp_sv.evaluation.metrics import spot_shapes
 from pnp_sv.physics import ShiftVaryingBlur
 from pnp_sv.physics.checks import format_shape
@@ -48,7 +48,7 @@ _MAP_SHAPE = 17, 17
 _EXAMPLES_SHAPE = 2, 6
 
 
-def summary(calibration: Calibration) -> list[str]:
+def summary(calibration: BeadCalibration) -> list[str]:
     """Return lines on each channel's sources, PSFs and residual, and on the operator's error."""
     physics = calibration.physics
     lines = []
@@ -61,7 +61,9 @@ def summary(calibration: Calibration) -> list[str]:
 def _channel_summary(physics: ShiftVaryingBlur, channel: ChannelFit, index: int) -> Iterator[str]:
     report = channel.summary
     counts = report["sources"]
-    yield "sources: " + ", ".join(f"{counts[name]} {name}" for name in Verdict if name in counts)
+    yield "sources: " + ", ".join(
+        f"{counts[name]} {name}" for name in SourceVerdict if name in counts
+    )
     yield f"PSFs: {describe_psf_sizes(physics, index)}"
     if report.get("varies"):
         variations = " and ".join(_VARIATION_PHRASES[name] for name in report["varies"])
@@ -81,7 +83,7 @@ def _channel_summary(physics: ShiftVaryingBlur, channel: ChannelFit, index: int)
         yield f"held-out residual: {report['residual']:.1%} of a source, noise included"
 
 
-def figure(calibration: Calibration) -> Figure:
+def figure(calibration: BeadCalibration) -> Figure:
     """Show each channel's sources, fitted PSFs, examples, widths and residuals, in two rows."""
     physics = calibration.physics
     is_volume = len(physics.shape) == 3
@@ -113,7 +115,7 @@ def _draw_sources(panel: Axes, channel: ChannelFit, image: np.ndarray, vertical_
     """Circle the sources on a 2-D ``image``, whose rows run along ``vertical_axis`` of the data."""
     panel.imshow(np.sqrt(image.clip(0, np.quantile(image, 0.999))), "gray")
     marker_area = min(70, 1.5e4 / len(channel.sources))  # Circles shrink in a crowded field.
-    for order, (verdict, colour) in enumerate(zip(Verdict, _VERDICT_COLOURS, strict=True)):
+    for order, (verdict, colour) in enumerate(zip(SourceVerdict, _VERDICT_COLOURS, strict=True)):
         positions = np.array([one.place for one in channel.sources if one.verdict == verdict])
         if len(positions):
             panel.scatter(
@@ -168,7 +170,7 @@ def _draw_volume_psfs(
     fractions = np.array([(z, along, along) for z in depths for along in diagonal])
     first_node, last_node = physics.positions.min(0), physics.positions.max(0)
     psfs = physics.psfs_at(first_node + (last_node - first_node) * fractions)[:, index].numpy()
-    cores = reboxed(psfs, channel.stamps.images.shape[1:])
+    cores = resize_box(psfs, channel.stamps.images.shape[1:])
     side_views = cores.max(2).reshape(len(depths), len(diagonal), cores.shape[1], -1)
     draw_psfs(field_panel, side_views, "Fitted cores, XZ, by depth and along the diagonal")
     for panel in examples_panel, field_panel:

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from pnp_sv.calibration.chart.edges import Verdict
+from pnp_sv.calibration.chart.edges import EdgeVerdict
 from pnp_sv.calibration.chart.fit import ChartCalibration
 from pnp_sv.physics.nodes import corner_to_corner
 from pnp_sv.reports.figures import (
@@ -36,7 +36,7 @@ def summary(calibration: ChartCalibration) -> list[str]:
     report = physics.report["chart"]
     counts = report["edges"]
     lines = [
-        "edges: " + ", ".join(f"{counts[name]} {name}" for name in Verdict if name in counts),
+        "edges: " + ", ".join(f"{counts[name]} {name}" for name in EdgeVerdict if name in counts),
         f"PSFs: {physics.psf_shape[0]} pixels across; {report['uncovered']:.0%} extrapolated",
     ]
     if report["overexposed"] >= 0.005:  # Less would be printed as 0%.
@@ -88,7 +88,7 @@ def _draw_edges(panel: Axes, calibration: ChartCalibration) -> None:
     first = calibration.pictures[0]
     extent = frame_extent(calibration.physics.shape)
     panel.imshow(first.preview, "gray", extent=extent)
-    for verdict, colour in zip(Verdict, _VERDICT_COLOURS, strict=False):
+    for verdict, colour in zip(EdgeVerdict, _VERDICT_COLOURS, strict=False):
         ends = first.edges[first.verdicts == verdict, :, ::-1]  # Matplotlib takes (x, y).
         if len(ends):
             name = f"{len(ends)} {verdict}"

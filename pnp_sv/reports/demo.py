@@ -10,6 +10,7 @@ from matplotlib.patches import Rectangle
 from pnp_sv.evaluation.metrics import psnr
 from pnp_sv.evaluation.problems import problem
 from pnp_sv.physics import ShiftVaryingBlur
+from pnp_sv.physics.export import without_deepinv
 from pnp_sv.reports.figures import draw_image, panel_grid
 from pnp_sv.reports.psfs import draw_field
 from pnp_sv.solvers import DPIR
@@ -24,7 +25,7 @@ def demo(progress: Callable[[float], object]) -> tuple[Figure, dict[str, float]]
     The result is the figure, and each image's PSNR by its title. ``progress`` receives the
     fraction of the work that is done.
     """
-    case = problem("quarter-f5")
+    case = without_deepinv(problem)("quarter-f5")
     physics = case.physics
     sharp, y = case.measure(np.moveaxis(skimage.data.astronaut(), -1, 0) / 255)
     central_psf = physics.psf_at(*np.array(physics.shape) / 2)

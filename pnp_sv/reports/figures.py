@@ -65,14 +65,3 @@ def save_figure(figure: Figure, path: Path) -> None:
     """Write a figure in the format that the extension names, complete or not at all."""
     with atomic(path) as temporary:
         figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=100)
-
-
-# TEMPORARY
-def __getattr__(name):  # type: ignore
-    from importlib import import_module
-
-    if name not in ("field_figure", "comparison_figure", "views_figure"):
-        raise AttributeError(name)
-    return getattr(
-        import_module("pnp_sv.reports." + ("psfs" if name[0] == "f" else "previews")), name
-    )

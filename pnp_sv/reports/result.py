@@ -210,7 +210,3 @@ def _quantiles(image: np.ndarray, *fractions: float) -> list[float]:
     """Return quantiles of the finite values, or zeros if there are none."""
     finite = image[np.isfinite(image)]
     return np.quantile(finite if finite.size else 0, fractions).tolist()
-
-
-# TEMPORARY
-View, Channel = ReportView, ReportChannel

@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from pnp_sv.base.atomic import atomic
-from pnp_sv.evaluation.ranking import Standing, ranking
-from pnp_sv.evaluation.results import Case, Results, grouped
+from pnp_sv.evaluation.ranking import RankedPrior, rank_priors
+from pnp_sv.evaluation.results import CaseResult, Results, group_by
 from pnp_sv.reports.figures import montage
 from pnp_sv.reports.pages import apply_colormap, image_tag, page, plot_tag, table_tag, tag
 from pnp_sv.reports.tables import as_csv, as_markdown, result_tables
@@ -42,15 +42,17 @@ def as_html(results: Results) -> str:
     body = [tag("h1", results.suite.name) + tag("p", results.suite.notes)]
     for table in result_tables(results):
         body.append(tag("h2", table.title) + table_tag(table.header, table.rows))
-    if standings := ranking(results):
+    if standings := rank_priors(results):
         body.insert(2, _ranking_plot(standings))  # The plot follows the table of priors.
-    for (true_operator,), cases in grouped(results.cases, "true").items():
+    for (true_operator,), cases in group_by(results.cases, "true").items():
         body.append(tag("h2", true_operator))
         body += _operator_section(results, true_operator, cases)
     return page(results.suite.name, body, _STYLE)
 
 
-def _operator_section(results: Results, true_operator: str, cases: list[Case]) -> Iterator[str]:
+def _operator_section(
+    results: Results, true_operator: str, cases: list[CaseResult]
+) -> Iterator[str]:
     """Yield the PSFs of one true operator and of its stand-ins, and results at each noise level."""
     are_volumes = bool(results.suite.planes)
     voxel_aspect = results.aspects.get(true_operator, 1)
@@ -66,15 +68,15 @@ def _operator_section(results: Results, true_operator: str, cases: list[Case]) -
     explanation = f"Errors are shown from 0 to {_MAX_SHOWN_ERROR}."
     if are_volumes:
         explanation += " Each picture is the middle XY plane over the middle XZ section."
-    for (noise,), noise_cases in grouped(cases, "noise").items():
+    for (noise,), noise_cases in group_by(cases, "noise").items():
         yield f"<h3>Noise {noise:g}</h3><p>{explanation}</p>"
-        for image_cases in list(grouped(noise_cases, "image").values())[:_SHOWN_IMAGES]:
+        for image_cases in list(group_by(noise_cases, "image").values())[:_SHOWN_IMAGES]:
             first_seed = [case for case in image_cases if not case.repeat]
             yield _row(_side_by_side(first_seed, voxel_aspect))
         yield _error_plot(noise_cases, are_volumes)
 
 
-def _side_by_side(cases: list[Case], voxel_aspect: float) -> Iterator[str]:
+def _side_by_side(cases: list[CaseResult], voxel_aspect: float) -> Iterator[str]:
     """Yield a figure of the sharp image, and then one of each result over its error."""
     _, sharp = cases[0].pictures()
     yield _figure(cases[0].image, np.moveaxis(_as_2d(sharp, voxel_aspect), 0, -1))
@@ -101,7 +103,7 @@ def _stretch_rows(images: np.ndarray, factor: float) -> np.ndarray:
     return images[..., np.arange(new_rows) * rows // new_rows, :]
 
 
-def _label(case: Case) -> str:
+def _label(case: CaseResult) -> str:
     return f"{case.method}, {case.assumed}" if case.assumed else case.method
 
 
@@ -114,7 +116,7 @@ def _figure(caption: str, *images: np.ndarray) -> str:
     return f"<figure>{tag('figcaption', caption)}{''.join(tags)}</figure>"
 
 
-def _ranking_plot(standings: list[Standing]) -> str:
+def _ranking_plot(standings: list[RankedPrior]) -> str:
     """Plot each prior's restoration PSNR against its time, numbered as in the legend.
 
     A bar shows the confidence interval of the prior's distance from the leader.
@@ -123,8 +125,8 @@ def _ranking_plot(standings: list[Standing]) -> str:
     panel = figure.subplots()
     labels = []
     for number, standing in enumerate(standings, 1):
-        seconds, psnr = standing.seconds, standing.restoring
-        margin = np.nan_to_num(standing.place.margin, posinf=0)
+        seconds, psnr = standing.seconds, standing.restoration_psnr
+        margin = np.nan_to_num(standing.rank.margin, posinf=0)
         colour = "C0" if standing.parameters else "C1"
         panel.vlines(seconds, psnr - margin, psnr + margin, colour)
         panel.plot(seconds, psnr, "o", color=colour, markersize=4)
@@ -135,9 +137,9 @@ def _ranking_plot(standings: list[Standing]) -> str:
     return _plot_with_legend(figure, "Quality against time", labels, fontsize=9)
 
 
-def _error_plot(cases: list[Case], are_volumes: bool) -> str:
+def _error_plot(cases: list[CaseResult], are_volumes: bool) -> str:
     """Plot each method's rms error against the depth in volumes, or else the field radius."""
-    by_method = list(grouped(cases, "assumed", "method").values())
+    by_method = list(group_by(cases, "assumed", "method").values())
     figure = Figure(figsize=(9, max(3.6, 0.23 * len(by_method))), layout="constrained")
     panel = figure.subplots()
     for method_cases in by_method:
@@ -154,7 +156,7 @@ def _error_plot(cases: list[Case], are_volumes: bool) -> str:
     return _plot_with_legend(figure, description, labels)
 
 
-def _squared_error(case: Case) -> np.ndarray:
+def _squared_error(case: CaseResult) -> np.ndarray:
     """Return the squared error at each pixel, as a mean over the channels."""
     result, sharp = case.pictures()
     return np.square(result - sharp).mean(0)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pnp_sv.evaluation.ranking import Place, places, ranking, scores_of
-from pnp_sv.evaluation.results import Case, Results, grouped
+from pnp_sv.evaluation.ranking import Rank, psnr_table, rank_methods, rank_priors
+from pnp_sv.evaluation.results import CaseResult, Results, group_by
 
-# These columns are means over the images. Each is named after a field of `Case`, and has a format.
+# These columns are means over the images. Each names a field of `CaseResult`, with a format.
 _MEAN_COLUMNS = {
     "PSNR": ".2f",
     "SSIM": ".3f",
@@ -47,15 +47,15 @@ def result_tables(results: Results) -> list[ResultTable]:
 
 def _priors_table(results: Results) -> ResultTable:
     rows = []
-    for standing in ranking(results):
+    for standing in rank_priors(results):
         seconds = standing.seconds
         rows.append(
             [
-                _format_rank(standing.place),
+                _format_rank(standing.rank),
                 standing.method,
-                f"{standing.restoring:.2f}",
-                _format_gap(standing.place),
-                f"{standing.denoising:.2f}",
+                f"{standing.restoration_psnr:.2f}",
+                _format_gap(standing.rank),
+                f"{standing.denoising_psnr:.2f}",
                 f"{seconds:.2g}" if seconds < 10 else f"{seconds:.0f}",
                 f"{standing.parameters or ''}",
             ]
@@ -75,16 +75,16 @@ def _priors_table(results: Results) -> ResultTable:
 def _restorations_table(results: Results) -> ResultTable:
     rows = []
     # Methods are ranked among those that faced the same true operator and the same noise.
-    for (true_operator, noise), cases in grouped(results.cases, "true", "noise").items():
-        by_method = grouped(cases, "assumed", "method")
-        ranks = places([scores_of(method_cases) for method_cases in by_method.values()])
+    for (true_operator, noise), cases in group_by(results.cases, "true", "noise").items():
+        by_method = group_by(cases, "assumed", "method")
+        ranks = rank_methods([psnr_table(method_cases) for method_cases in by_method.values()])
         for (names, method_cases), rank in zip(by_method.items(), ranks, strict=True):
             means = [_format_mean(method_cases, column) for column in _MEAN_COLUMNS]
             standing = _format_rank(rank), _format_gap(rank)
             mode = method_cases[0].mode
             rows.append([true_operator, f"{noise:g}", *names, *means, *standing, mode])
     suite = results.suite
-    count = len(grouped(results.cases, "image"))
+    count = len(group_by(results.cases, "image"))
     title = f"Restoration, mean of {count} {'volumes' if suite.planes else 'images'}"
     if suite.photons:
         title += f", with {suite.photons:g} photons at the peak"
@@ -118,17 +118,17 @@ def _trainings_table(results: Results) -> ResultTable:
     return ResultTable("Networks that were trained", header, rows)
 
 
-def _format_mean(cases: list[Case], column: str) -> str:
+def _format_mean(cases: list[CaseResult], column: str) -> str:
     values = [getattr(case, column.lower()) for case in cases]
     return "unavailable" if None in values else format(np.mean(values), _MEAN_COLUMNS[column])
 
 
-def _format_rank(rank: Place) -> str:
+def _format_rank(rank: Rank) -> str:
     """Return a rank such as "2", or "2–4" where the confidence intervals overlap."""
     return str(rank.best) if rank.best == rank.worst else f"{rank.best}–{rank.worst}"
 
 
-def _format_gap(rank: Place) -> str:
+def _format_gap(rank: Rank) -> str:
     """Return the distance from the leader in dB, with its margin if that is known."""
     if not rank.behind:
         return ""
@@ -138,7 +138,7 @@ def _format_gap(rank: Place) -> str:
 
 def as_csv(results: Results) -> str:
     """Return a CSV file's text, with one row for each case."""
-    names = [field.name for field in fields(Case) if field.name != "file"]
+    names = [field.name for field in fields(CaseResult) if field.name != "file"]
     rows = [[getattr(case, name) for name in names] for case in results.cases]
     return csv_text([names, *rows])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pnp_sv.calibration.lens_fit import FITTED
+from pnp_sv.calibration.lens_fit import FITTED_COEFFICIENTS
 from pnp_sv.calibration.stamps import fwhm
 from pnp_sv.evaluation.metrics import spot_shapes
 from pnp_sv.physics import ShiftVaryingBlur
@@ -32,7 +32,7 @@ def describe_model_error(physics: ShiftVaryingBlur) -> str:
 
 def describe_aberrations(coefficients: Mapping[str, Any]) -> str:
     """List the Seidel coefficients that a lens fit adjusts, in waves."""
-    return "waves: " + ", ".join(f"{name} {coefficients[name]:.2f}" for name in FITTED)
+    return "waves: " + ", ".join(f"{name} {coefficients[name]:.2f}" for name in FITTED_COEFFICIENTS)
 
 
 def axial_and_lateral_fwhm(

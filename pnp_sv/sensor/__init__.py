@@ -31,5 +31,3 @@ __all__ = [
     "estimate_noise",
     "simulate",
 ]
-Scale = SceneScale  # TRANSITION
-noise_of = estimate_noise  # TRANSITION

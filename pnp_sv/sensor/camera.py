@@ -37,7 +37,7 @@ class Camera:
         dark_level: A lower bound on the value of a pixel that gets no light.
         saturation: The level at which values are clipped, or infinity.
         operator_error: The rms error of A x, over the rms detail of the image around it.
-        full_weight: The user's weight of a pixel that has exactly this noise.
+        reference_weight: The user's weight of a pixel that has exactly this noise.
     """
 
     noise: PoissonGaussian
@@ -46,14 +46,14 @@ class Camera:
     dark_level: float = 0.0
     saturation: float = np.inf
     operator_error: float = 0.0
-    full_weight: float = 1.0
+    reference_weight: float = 1.0
 
 
 def fit_camera(
     samples: Sequence[Sample],
     noise: PoissonGaussian | None,
     stages: Collection[str],
-    full_weight: float | None = None,
+    reference_weight: float | None = None,
     black: float | None = None,
 ) -> Camera:
     """Estimate the camera that took the ``samples``.
@@ -68,7 +68,7 @@ def fit_camera(
         dark_level=stated_noise.offset,
         saturation=min(sample.saturation for sample in samples),
         operator_error=stated_error(samples) if "operator_error" in stages else 0.0,
-        full_weight=full_weight or float(np.median(_positive_weights(samples))),
+        reference_weight=reference_weight or float(np.median(_positive_weights(samples))),
     )
     if noise is None or not SCREENING.isdisjoint(stages):
         camera = _with_estimates(camera, samples, stages, noise_is_given=noise is not None)
@@ -127,7 +127,7 @@ def _check_given_noise(
     """
     noise = camera.noise
     # Pixels of low weight are known to be noisier, so the comparison is with those.
-    variance_factor = camera.full_weight / float(np.quantile(_positive_weights(samples), 0.1))
+    variance_factor = camera.reference_weight / float(np.quantile(_positive_weights(samples), 0.1))
     given_variances = variance_factor * noise.variance(noise_fit.block_levels)
     excess = excess_variance(noise_fit.spectra, given_variances) if may_raise else 0.0
     if excess:

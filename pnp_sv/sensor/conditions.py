@@ -38,7 +38,7 @@ class Assumptions:
         noise, saturation, data_range: The user's settings, which `Solver` documents.
         black: The value of a pixel without light, as a file states it.
         stages: The names of the stages that may act.
-        full_weight: The weight of a pixel with exactly this noise, or else the median.
+        reference_weight: The weight of a pixel with exactly this noise, or else the median.
         camera: The camera that the frames of a series share.
         scale: The scale that the blocks of a frame share.
         binning: The size of the bins that those blocks share.
@@ -49,7 +49,7 @@ class Assumptions:
     black: float | None = None
     stages: frozenset[str] = frozenset(STAGES)
     data_range: tuple[float, float] | None = None
-    full_weight: float | None = None
+    reference_weight: float | None = None
     camera: Camera | None = None
     scale: SceneScale | None = None
     binning: tuple[int, ...] | None = None
@@ -61,7 +61,7 @@ def estimate_conditions(samples: Sequence[Sample], given: Assumptions) -> Condit
     pixels_per_bin = math.prod(samples[0].binning)
     noise = None if given.noise is None else given.noise.scaled(1 / pixels_per_bin)
     camera = given.camera or fit_camera(
-        samples, noise, given.stages, given.full_weight, given.black
+        samples, noise, given.stages, given.reference_weight, given.black
     )
 
     def views() -> Iterator[tuple[Sample, CorrectedImage, ForwardModel, Tensor]]:
@@ -81,8 +81,3 @@ def estimate_noise(y: np.ndarray, model: ForwardModel | None = None) -> PoissonG
     model = model or forward_model(FunctionOperator(blur, blur), torch.ones(1, *y.shape))
     sample = Sample.of(model, y, np.ones(y.shape), np.zeros(y.shape), screen=False)
     return fit_camera([sample], noise=None, stages=()).noise
-
-
-Scale = SceneScale  # TRANSITION
-scale_of = estimate_scale  # TRANSITION
-noise_of = estimate_noise  # TRANSITION

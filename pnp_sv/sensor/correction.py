@@ -43,9 +43,6 @@ class CorrectedImage:
     variance: np.ndarray
     extended_variance: np.ndarray
 
-    picture = property(lambda self: self.flat_fielded)  # TRANSITION
-    noise = property(lambda self: self.noise_variance)  # TRANSITION
-
 
 def correct_image(sample: Sample, camera: Camera) -> CorrectedImage:
     """Subtract from a ``sample`` what is not extended light, and work out each pixel's variance."""
@@ -83,7 +80,7 @@ def correct_image(sample: Sample, camera: Camera) -> CorrectedImage:
 def _noise_variance(sample: Sample, camera: Camera, level: np.ndarray) -> np.ndarray:
     """The variance of the sensor's noise at pixels whose expected value is ``level``."""
     variance = np.maximum(camera.noise.variance(level), _MIN_PHOTONS * camera.noise.gain**2)
-    return camera.full_weight / sample.usual_weight * variance
+    return camera.reference_weight / sample.local_weight * variance
 
 
 def _point_error_variance(

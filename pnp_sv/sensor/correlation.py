@@ -73,12 +73,3 @@ class NoiseCorrelation:
     def peak_factor(self) -> float:
         """The largest eigenvalue of the covariance without stripes, over a pixel's variance."""
         return self.spatial_peak_factor * (1 + (self.channels - 1) * self.between_colours)
-
-    peak = property(lambda self: self.peak_factor)  # TRANSITION
-    colours = property(lambda self: self.between_colours)  # TRANSITION
-    neighbours = property(lambda self: self.between_neighbours)  # TRANSITION
-
-
-class Correlation(NoiseCorrelation):  # TRANSITION
-    def __init__(self, decays=(), colours=0.0, **rest):  # type: ignore  # TRANSITION
-        super().__init__(decays, colours, **rest)  # TRANSITION

@@ -15,8 +15,8 @@ from pnp_sv.base.filters import (
     inpaint,
     largest_neighbour,
     maximum_filter,
+    neighbour_along,
     ramp,
-    shifted,
     spatial_axes,
 )
 from pnp_sv.physics.model import ForwardModel
@@ -77,7 +77,7 @@ def fault_scores(
         excess = np.maximum(run.rise, run.fall) / allowed
         if excess.max() > 1:
             for position in range(run.width):  # Every pixel of a run gets the run's excess.
-                np.maximum(worst, shifted(excess, -position, run.axis), out=worst)
+                np.maximum(worst, neighbour_along(excess, -position, run.axis), out=worst)
     return ramp(worst, 1, 2)
 
 
@@ -150,7 +150,7 @@ def _runs(y: np.ndarray) -> Iterator[_Run]:
     yield _Run(axis=1, width=1, rise=y - highest, fall=lowest - y, shoulder=shoulder)
 
     for axis in axes:
-        at = {step: shifted(y, step, axis) for step in range(-2, _MAX_FAULT_WIDTH + 2)}
+        at = {step: neighbour_along(y, step, axis) for step in range(-2, _MAX_FAULT_WIDTH + 2)}
         step_before = abs(at[-1] - at[-2])
         run_min = run_max = y
         for width in range(1, _MAX_FAULT_WIDTH + 1):
@@ -171,7 +171,7 @@ def _psf_sharpness(psfs: np.ndarray) -> list[float]:
     if cores:
         psfs = psfs[:, *cores[0]]
     # A point between two pixels makes the sharpest run of even width.
-    between_pixels = [(psfs + shifted(psfs, 1, axis)) / 2 for axis in spatial_axes(psfs)]
+    between_pixels = [(psfs + neighbour_along(psfs, 1, axis)) / 2 for axis in spatial_axes(psfs)]
     ratios = []
     for run in _runs(np.concatenate([psfs, *between_pixels])):
         # The small addend keeps ripples in the wings from counting as sharp detail.
@@ -194,7 +194,9 @@ def _blank_regions(y: np.ndarray, known: np.ndarray, min_noise: float) -> np.nda
     for axis in spatial_axes(y):
         if y.shape[axis] >= _MIN_BLANK_RUN:
             # An erosion and a dilation keep the runs of one value that are long enough.
-            like_neighbours = known & (y == shifted(y, 1, axis)) & (y == shifted(y, -1, axis))
+            like_neighbours = (
+                known & (y == neighbour_along(y, 1, axis)) & (y == neighbour_along(y, -1, axis))
+            )
             run_centres = ~maximum_filter(~like_neighbours, _MIN_BLANK_RUN // 2 - 1, [axis])
             constant |= maximum_filter(run_centres, _MIN_BLANK_RUN // 2, [axis])
     if not constant.any():
@@ -209,8 +211,12 @@ def _blank_regions(y: np.ndarray, known: np.ndarray, min_noise: float) -> np.nda
     sharpness = np.zeros(count + 1)
     for axis in spatial_axes(y):
         for way in (1, -1):
-            outline = constant & shifted(outside, way, axis) & shifted(outside, 2 * way, axis)
-            near, far = shifted(y, way, axis), shifted(y, 2 * way, axis)
+            outline = (
+                constant
+                & neighbour_along(outside, way, axis)
+                & neighbour_along(outside, 2 * way, axis)
+            )
+            near, far = neighbour_along(y, way, axis), neighbour_along(y, 2 * way, axis)
             first_step, next_step = abs(near - y)[outline], abs(far - near)[outline]
             excess = first_step - _SHARPNESS_MARGIN * (next_step + noise_step)
             sharpness += np.bincount(labels[outline], excess, count + 1)
@@ -224,11 +230,8 @@ def _unrecorded_planes(y: np.ndarray, known: np.ndarray) -> np.ndarray:
     """
     if y.ndim < 4:
         return np.zeros(y.shape, bool)
-    varying_fraction = np.mean((y != shifted(y, 1, 3)) & known, (2, 3), keepdims=True)
+    varying_fraction = np.mean((y != neighbour_along(y, 1, 3)) & known, (2, 3), keepdims=True)
     constant = varying_fraction == 0
     recorded = varying_fraction > _MIN_VARYING_FRACTION
-    alone = recorded & shifted(constant, 1, 1) & shifted(constant, -1, 1)
+    alone = recorded & neighbour_along(constant, 1, 1) & neighbour_along(constant, -1, 1)
     return known & constant & alone.any(1, keepdims=True)
-
-
-faultiness = fault_scores  # TRANSITION

@@ -99,14 +99,14 @@ def bin_sample(sample: Sample, model: ForwardModel, factors: tuple[int, ...]) ->
     if not (used & ~clipped).any():
         raise NoDataError
     y = inpaint(means(sample.y), used)
-    usual_weight = sample.usual_weight
+    local_weight = sample.local_weight
     return replace(
         sample,
         model=model,
         raw=y,
         y=y,
         weights=used * means(sample.weights),
-        usual_weight=means(usual_weight) if np.ndim(usual_weight) else usual_weight,
+        local_weight=means(local_weight) if np.ndim(local_weight) else local_weight,
         background=means(sample.background),
         jpeg_error=sample.jpeg_error / np.prod(factors) ** 0.5,
         clipped=clipped,
@@ -114,7 +114,3 @@ def bin_sample(sample: Sample, model: ForwardModel, factors: tuple[int, ...]) ->
         unbinned=sample,
         binning=factors,
     )
-
-
-FINEST = MIN_FWHM_IN_BINS  # TRANSITION
-binned = bin_sample  # TRANSITION

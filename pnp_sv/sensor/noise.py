@@ -66,6 +66,3 @@ def simulate(
     light = light + channel_offsets
     measurement = noise.sample(light.cpu().numpy(), rng)
     return sharp, torch.from_numpy(measurement).to(light)
-
-
-frames = noiseless_frames  # TRANSITION

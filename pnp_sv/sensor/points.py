@@ -70,8 +70,6 @@ class PointFit:
             extrapolated = points.lerp(previous, -k / (k + 3))  # This is Nesterov's momentum.
         return points
 
-    refined = refine  # TRANSITION
-
     @cached_property
     def _mean_weight(self) -> np.ndarray:
         return self._window_mean(self.weights).clip(1e-3)
@@ -143,6 +141,3 @@ def find_points(
     # A point is drawn no smaller than the data can show it to be.
     size = tests.smallest_resolved_width(confirmed, heights, response.mean(0))
     return model.to_tensor(image_range * smooth(points, size))
-
-
-ground_width = local_background_width  # TRANSITION

@@ -14,7 +14,7 @@ from functools import reduce
 import numpy as np
 from scipy import fft
 
-from pnp_sv.base.filters import FWHM, ramp, smooth
+from pnp_sv.base.filters import FWHM_PER_SIGMA, ramp, smooth
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.correction import CorrectedImage
 from pnp_sv.sensor.operator_error import detail, detail_power_response
@@ -77,7 +77,7 @@ def supported_widths(sample: Sample, corrected: CorrectedImage) -> np.ndarray:
     lateral = sigmas[-2:]
     round_sigma = np.sqrt(lateral.prod())
     sigmas[-2:] = np.clip(round_sigma, lateral / _ROUNDING_FACTOR, lateral * _ROUNDING_FACTOR)
-    return FWHM * sigmas
+    return FWHM_PER_SIGMA * sigmas
 
 
 def _squared_mtfs(model: ForwardModel, axes: int) -> np.ndarray:
@@ -100,7 +100,7 @@ def _scene_amplitude(
 def _noise_power(sample: Sample, corrected: CorrectedImage) -> float:
     """The power N of all errors. Where the user's weights are uneven, the best pixels decide."""
     used = sample.measured
-    weights = np.broadcast_to(sample.usual_weight, used.shape)[used]
+    weights = np.broadcast_to(sample.local_weight, used.shape)[used]
     return np.average(corrected.variance[used], weights=weights) / sample.model.sampling.density
 
 

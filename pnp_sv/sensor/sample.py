@@ -40,7 +40,7 @@ class Sample:
         raw: The values as they were given.
         y: The values, with those that are missing or wrong inpainted.
         weights: The user's weights, lowered at doubtful pixels, and 0 at those that are not used.
-        usual_weight: The local mean of the user's positive weights. It is their maximum if they
+        local_weight: The local mean of the user's positive weights. It is their maximum if they
             are all equal, or if there was no screening.
         background: Known light that is not from the scene.
         jpeg_error: The standard deviation of JPEG's error, or 0.
@@ -56,7 +56,7 @@ class Sample:
     raw: np.ndarray
     y: np.ndarray
     weights: np.ndarray
-    usual_weight: np.ndarray | float
+    local_weight: np.ndarray | float
     background: np.ndarray
     jpeg_error: float
     saturation: float
@@ -109,7 +109,7 @@ class Sample:
             raw=raw,
             y=y,
             weights=np.where(usable, weights * (1 - fault_scores), 0),
-            usual_weight=_local_mean_weight(weights, unmasked, screen),
+            local_weight=_local_mean_weight(weights, unmasked, screen),
             background=background,
             jpeg_error=jpeg_error,
             saturation=saturation,

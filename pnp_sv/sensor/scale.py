@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.base.filters import fitted_plane, smooth
-from pnp_sv.base.gradients import scalar, self_adjoint
+from pnp_sv.base.gradients import apply_self_adjoint, as_scalar
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.camera import Camera
 from pnp_sv.sensor.correction import CorrectedImage
@@ -115,12 +115,12 @@ def _sample_scale(
     camera: Camera, sample: Sample, corrected: CorrectedImage, model: ForwardModel, picture: Tensor
 ) -> _SampleScale:
     used = sample.measured
-    smoothed = self_adjoint(partial(smooth, width=1), picture)
-    darkest, smoothed_max = scalar(smoothed.min()), scalar(smoothed.max())
+    smoothed = apply_self_adjoint(partial(smooth, width=1), picture)
+    darkest, smoothed_max = as_scalar(smoothed.min()), as_scalar(smoothed.max())
     # Smoothing lowers a small bright object, whose peak counts as far as noise cannot explain it.
     noise = float(np.median(corrected.extended_variance)) ** 0.5 / model.gain
-    brightest = max(scalar(picture.max()) - _NOISE_SIGMAS * noise, smoothed_max)
-    detrended = smoothed - self_adjoint(fitted_plane, smoothed)
+    brightest = max(as_scalar(picture.max()) - _NOISE_SIGMAS * noise, smoothed_max)
+    detrended = smoothed - apply_self_adjoint(fitted_plane, smoothed)
 
     floor = _floor_from_dark_level(sample, camera)
     if used.ndim == 4 and model.preserves_positivity:
@@ -128,8 +128,8 @@ def _sample_scale(
     return _SampleScale(
         darkest=darkest,
         brightest=brightest,
-        detrended_range=scalar(detrended.max() - detrended.min()) + brightest - smoothed_max,
-        variances=(corrected.extended_variance * sample.usual_weight)[used] / sample.weights[used],
+        detrended_range=as_scalar(detrended.max() - detrended.min()) + brightest - smoothed_max,
+        variances=(corrected.extended_variance * sample.local_weight)[used] / sample.weights[used],
         floor=floor,
         gain=model.gain,
         magnitude=float(abs(sample.y - sample.point_light)[used].max()) / model.gain,
@@ -175,6 +175,6 @@ def _volume_floor(
         upper_bound = level + margin
         darkest = upper_bound.argmin()
         significant_haze = (haze[darkest] - margin[darkest]).clamp_min(0)
-        floors.append(scalar(upper_bound[darkest] - _HIDDEN_DEPTH * significant_haze))
+        floors.append(as_scalar(upper_bound[darkest] - _HIDDEN_DEPTH * significant_haze))
     # Every bound includes its margin for noise. That of the largest cubes is taken off again.
-    return min(floors) - scalar(margin[darkest])
+    return min(floors) - as_scalar(margin[darkest])

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from scipy import spatial
 from torch import Tensor
 
-from pnp_sv.base.filters import FWHM, maximum_filter, ramp, smooth
+from pnp_sv.base.filters import FWHM_PER_SIGMA, maximum_filter, ramp, smooth
 from pnp_sv.physics.model import ForwardModel
 
 _GAUSSIAN_REACH = 3.5  # A Gaussian is cut off this many standard deviations from its centre.
@@ -42,7 +42,7 @@ class Canvas:
         cls, model: ForwardModel, pixels: Sequence[np.ndarray], binning: Sequence[int]
     ) -> Self:
         """Build the canvas of a sensor's ``pixels``, whose bins are the frame of ``model``."""
-        corner = [span.start for span in model.box([0] * len(pixels))] or [0] * len(pixels)
+        corner = [span.start for span in model.frame_box([0] * len(pixels))] or [0] * len(pixels)
         positions = [
             (indices + 0.5) / factor - 0.5 + first
             for indices, factor, first in zip(pixels, binning, corner, strict=True)
@@ -57,7 +57,7 @@ class Canvas:
 
     def draw(self, scene: Tensor, widths: ArrayLike, points: Tensor | None = None) -> Tensor:
         """Resample a ``(C, *space)`` scene and its ``points`` through a Gaussian of these FWHM."""
-        sigmas = np.divide(widths, FWHM)
+        sigmas = np.divide(widths, FWHM_PER_SIGMA)
         if points is not None and (sigmas * self.binning).min() < _WELL_SAMPLED_SIGMA[0]:
             scene, points = scene + points, None
         if points is not None:

@@ -102,7 +102,7 @@ class ErrorFeatures:
         start = self._from_scene(problem.start)
         yield from _log_rms((smooth(start, 1) - smooth(start, 2.5)) / self._noise, 3, regional=True)
         whitened = problem.residual(self.x) * problem.weights.sqrt() / self._sigma
-        matched = self._from_scene(model.At(whitened)) * float(model.spot_area) ** 0.5
+        matched = self._from_scene(model.A_adjoint(whitened)) * float(model.psf_area) ** 0.5
         yield from _value_and_log_rms(matched, 2.5, regional=True)
         yield _log(smooth(self._from_sensor(whitened.square()), 3).clip(0) ** 0.5)
         reliability = self._from_sensor(problem.active_weights(whitened)) * self._noise_map**2
@@ -118,10 +118,14 @@ class ErrorFeatures:
         for _ in range(_PROBES):
             white = rng.standard_normal(self.x.shape[1:], np.float32)
             for power, probe in zip(powers, (white, white - smooth(white, 1)), strict=True):
-                power += model.A(model.tensor(probe)).square() / _PROBES
+                power += model.A(model.to_tensor(probe)).square() / _PROBES
         for power in powers:
             yield np.log(100 * self._from_sensor(local_mean(power, _REGION_REACH)).clip(1e-6)) / 2
-        sensitivity = self._from_scene(model.At(model.flat)) * self._noise.size / problem.y.numel()
+        sensitivity = (
+            self._from_scene(model.A_adjoint(model.flat_field))
+            * self._noise.size
+            / problem.y.numel()
+        )
         yield 3 * (1 - sensitivity).clip(-1, 1)
 
     def _of_problem(self) -> Maps:
@@ -146,7 +150,7 @@ class ErrorFeatures:
     @cached_property
     def _noise(self) -> np.ndarray:
         """The standard deviation of the flat-fielded measurement, in the units of x."""
-        flat_field = self._from_sensor(self.problem.model.flat)
+        flat_field = self._from_sensor(self.problem.model.flat_field)
         return self._sigma * self._noise_map / flat_field.clip(0.05)
 
     def _change_to(self, other_x: Tensor) -> np.ndarray:
@@ -156,7 +160,7 @@ class ErrorFeatures:
 
     def _from_scene(self, values: Tensor) -> np.ndarray:
         model = self.problem.model
-        return model.array(model.crop(values.expand_as(self.x))).astype(np.float32)
+        return model.to_array(model.crop(values.expand_as(self.x))).astype(np.float32)
 
     def _from_sensor(self, values: Tensor) -> np.ndarray:
         return self._from_scene(self.problem.model.to_scene(values.expand_as(self.problem.y)))
@@ -177,12 +181,12 @@ def resampled(
     y_change = used * (model.A(x) + noise - problem.y)
 
     # The first estimate is smooth where the pixels have little weight, and stays so.
-    start_change = y_change * problem.reliability.clamp_max(1) / model.flat.clamp_min(0.05)
-    picture = model.sampling.interpolated(model.array(start_change))
+    start_change = y_change * problem.reliability.clamp_max(1) / model.flat_field.clamp_min(0.05)
+    picture = model.sampling.interpolated(model.to_array(start_change))
     if isinstance(problem, VolumeProblem):  # A volume starts smooth, and above its lower bound.
-        start = problem.project(problem.start + model.to_scene(model.tensor(smooth(picture, 1))))
+        start = problem.project(problem.start + model.to_scene(model.to_tensor(smooth(picture, 1))))
     else:
-        start = problem.start + model.to_scene(model.tensor(picture))
+        start = problem.start + model.to_scene(model.to_tensor(picture))
     return replace(problem, y=problem.y + y_change, start=start)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from pnp_sv.physics import BlurOperator
+from pnp_sv.physics.info import operator_info
 from pnp_sv.physics.linear import AnyOperator, is_linear_operator
-from pnp_sv.physics.model import operator_info
 from pnp_sv.sensor import Assumptions, PoissonGaussian
 from pnp_sv.sensor.stages import SCREENING, STAGES
 from pnp_sv.solvers.arrays import Layout

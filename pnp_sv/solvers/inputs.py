@@ -17,11 +17,18 @@ from torch import Tensor
 
 from pnp_sv.base.devices import has_double, pick_device
 from pnp_sv.base.gradients import wants_gradient
+from pnp_sv.physics.info import operator_info
 from pnp_sv.physics.linear import AnyOperator
-from pnp_sv.physics.model import forward_model, operator_info
+from pnp_sv.physics.model import forward_model
 from pnp_sv.physics.mosaic import Mosaic
 from pnp_sv.sensor import Sample, estimate_conditions
-from pnp_sv.sensor.downsampling import FINEST, bin_means, binned, binned_model, supported_binning
+from pnp_sv.sensor.downsampling import (
+    MIN_FWHM_IN_BINS,
+    bin_means,
+    bin_sample,
+    binned_model,
+    supported_binning,
+)
 from pnp_sv.solvers.arrays import Layout
 from pnp_sv.solvers.checks import LARGEST_NOISE
 from pnp_sv.solvers.frames import Frame
@@ -100,7 +107,7 @@ class Inputs:
                 y = bin_means(y, factors)
             else:
                 model = forward_model(part_physics, part.model.like)
-            if y.requires_grad or model.learns:
+            if y.requires_grad or model.needs_gradient:
                 values = {field.name: getattr(part, field.name) for field in fields(part)}
                 part = TrackedMeasurement(**values, y=y, tracked_model=model)
             yield part
@@ -128,7 +135,7 @@ def binning_of(settings: Settings, frame: Frame) -> tuple[int, ...]:
         return ()
     factors = supported_binning(frame.physics)
     if factors and (resolution := settings.resolution_per_axis(len(factors))) is not None:
-        largest = np.divide(resolution, FINEST) + 1e-6
+        largest = np.divide(resolution, MIN_FWHM_IN_BINS) + 1e-6
         factors = tuple(np.minimum(factors, largest).clip(1).astype(int).tolist())
     return factors if max(factors, default=1) > 1 else ()
 
@@ -185,7 +192,7 @@ def _sample(
         screen="faults" in screens,
     )
     if factors := binning_of(settings, frame):
-        sample = binned(sample, binned_model(frame.physics, like, factors), factors)
+        sample = bin_sample(sample, binned_model(frame.physics, like, factors), factors)
     return sample.with_points() if "points" in screens else sample
 
 

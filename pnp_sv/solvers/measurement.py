@@ -10,12 +10,12 @@ from torch import Tensor
 
 from pnp_sv.base.devices import tensor_like
 from pnp_sv.base.filters import smooth
-from pnp_sv.base.gradients import self_adjoint, without_gradient
+from pnp_sv.base.gradients import apply_self_adjoint, without_gradient
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor import Assumptions, Conditions, Sample
-from pnp_sv.sensor.conditions import Scale
-from pnp_sv.sensor.downsampling import FINEST
-from pnp_sv.sensor.reading import Reading, read
+from pnp_sv.sensor.correction import CorrectedImage, correct_image
+from pnp_sv.sensor.downsampling import MIN_FWHM_IN_BINS
+from pnp_sv.sensor.scale import SceneScale
 from pnp_sv.solvers import residuals
 from pnp_sv.solvers.problems.covariance import CorrelatedNoise, NoiseMap, Stripes
 from pnp_sv.solvers.problems.image import ImageProblem
@@ -82,31 +82,33 @@ class FrameMeasurement:
 
     @cached_property
     def problem(self) -> ImageProblem:
-        sample, reading, model = self.sample, self.reading, self.model
+        sample, corrected, model = self.sample, self.corrected, self.model
         light, picture = self.light_and_picture
-        weights = sample.weights / sample.usual_weight / self._relative(reading.variance)
+        weights = sample.weights / sample.local_weight / self._relative(corrected.variance)
         tolerance = _OPERATOR_TOLERANCE * self.typical_noise / self.unit
-        problem_model = model.simplified(tolerance / (weights.max() or 1) ** 0.5)
-        flat_field = model.flat[0].cpu().double()
-        y = model.tensor((light - self.low * model.gain * flat_field) / self.unit)
+        problem_model = model.approximated(tolerance / (weights.max() or 1) ** 0.5)
+        flat_field = model.flat_field[0].cpu().double()
+        y = model.to_tensor((light - self.low * model.gain * flat_field) / self.unit)
 
-        start = model.tensor((picture - self.low) / self.span)
+        start = model.to_tensor((picture - self.low) / self.span)
         lower_bound = tensor_like(self._lower_bound(), start)
         kind = _problem_class(model)
         if kind is VolumeProblem:  # Its prior variance follows the start, so that must be smooth.
-            start = self_adjoint(partial(smooth, width=1), start[0])[None].maximum(lower_bound)
+            start = apply_self_adjoint(partial(smooth, width=1), start[0])[None].maximum(
+                lower_bound
+            )
 
         stripes = np.array([self.conditions.camera.correlation.stripes])
         problem = kind(
             model=problem_model,
             y=y,
-            start=model.to_scene(start) if model.carries_light else start,
+            start=model.to_scene(start) if model.preserves_positivity else start,
             sigma=self.strength * self.typical_noise / self.unit,
-            weights=model.tensor(weights) if np.ptp(weights) > 1e-6 else model.like.new_ones(()),
+            weights=model.to_tensor(weights) if np.ptp(weights) > 1e-6 else model.like.new_ones(()),
             lower_bound=lower_bound,
             noise_map=self._noise_map(problem_model),
-            clipped=model.tensor(sample.clipped) > 0 if sample.clipped.any() else None,
-            background=model.tensor(torch.tensor(sample.background) / self.unit),
+            clipped=model.to_tensor(sample.clipped) > 0 if sample.clipped.any() else None,
+            background=model.to_tensor(torch.tensor(sample.background) / self.unit),
             contrast=self.scale.contrast,
             correlation=self._correlated_noise(),
             stripes=Stripes.of(y, stripes / without_gradient(self.unit), kind is MosaicProblem),
@@ -124,7 +126,7 @@ class FrameMeasurement:
 
     @property
     def point_light(self) -> Tensor:
-        return self.model.tensor(self.sample.point_light / without_gradient(self.unit))
+        return self.model.to_tensor(self.sample.point_light / without_gradient(self.unit))
 
     def on_reference(self, x: Tensor) -> Tensor:
         return x
@@ -149,17 +151,17 @@ class FrameMeasurement:
         return self.sample.model
 
     @property
-    def scale(self) -> Scale:
+    def scale(self) -> SceneScale:
         return self.conditions.scale
 
     @cached_property
-    def reading(self) -> Reading:
-        return read(self.sample, self.conditions.camera)
+    def corrected(self) -> CorrectedImage:
+        return correct_image(self.sample, self.conditions.camera)
 
     @property
     def light_and_picture(self) -> tuple[Tensor, Tensor]:
-        """The two maps of the `reading` with these names, as tensors of double precision."""
-        return torch.from_numpy(self.reading.light), torch.from_numpy(self.reading.picture)
+        """The `corrected` light and its flat-fielded picture, as tensors of double precision."""
+        return torch.from_numpy(self.corrected.light), torch.from_numpy(self.corrected.flat_fielded)
 
     @property
     def low(self) -> float:
@@ -197,12 +199,12 @@ class FrameMeasurement:
         if self.requested_resolution is not None:
             return self.requested_resolution
         factors = np.array(self.binning)
-        in_bins = np.maximum(self.conditions.scale.resolution, FINEST * (factors > 1))
+        in_bins = np.maximum(self.conditions.scale.resolution, MIN_FWHM_IN_BINS * (factors > 1))
         return tuple((factors * in_bins).round(2).tolist())
 
     def _residual(self, problem: ImageProblem, x: Tensor) -> np.ndarray:
         """Return y − A x in the units of the user's y."""
-        return without_gradient(self.unit) * self.model.array(problem.residual(x))
+        return without_gradient(self.unit) * self.model.to_array(problem.residual(x))
 
     def _relative(self, variance: np.ndarray) -> np.ndarray:
         """Return a map of variances over the variance of a typical pixel."""
@@ -211,23 +213,25 @@ class FrameMeasurement:
         return np.maximum((variance + rounding) / typical, 1 / _LARGEST_WEIGHT)
 
     def _lower_bound(self) -> float:
-        if not (self.nonnegative and self.model.carries_light):
+        if not (self.nonnegative and self.model.preserves_positivity):
             return _UNBOUNDED
         return max((self.scale.floor - self.scale.low) / self.span, _UNBOUNDED)
 
     def _noise_map(self, model: ForwardModel) -> NoiseMap | None:
-        noise = np.sqrt(self._relative(self.reading.extended_variance))
-        varies = model.carries_light and np.ptp(noise) > 1e-6
-        return NoiseMap(model.tensor(noise), model) if varies else None
+        noise = np.sqrt(self._relative(self.corrected.extended_variance))
+        varies = model.preserves_positivity and np.ptp(noise) > 1e-6
+        return NoiseMap(model.to_tensor(noise), model) if varies else None
 
     def _correlated_noise(self) -> CorrelatedNoise | None:
-        correlation, reading = self.conditions.camera.correlation, self.reading
+        correlation, corrected = self.conditions.camera.correlation, self.corrected
         rounding = self.rounding_noise**2
-        sensor_share = (correlation.peak * reading.noise + rounding) / (reading.variance + rounding)
-        return CorrelatedNoise.of(correlation, self.model.tensor(sensor_share.clip(0, 1)))
+        sensor_share = (correlation.peak_factor * corrected.noise_variance + rounding) / (
+            corrected.variance + rounding
+        )
+        return CorrelatedNoise.of(correlation, self.model.to_tensor(sensor_share.clip(0, 1)))
 
 
 def _problem_class(model: ForwardModel) -> type[ImageProblem]:
-    if model.sampling.tile is not None:
+    if model.sampling.is_mosaic:
         return MosaicProblem
-    return VolumeProblem if model.like.ndim == 5 and model.carries_light else ImageProblem
+    return VolumeProblem if model.like.ndim == 5 and model.preserves_positivity else ImageProblem

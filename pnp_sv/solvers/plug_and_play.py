@@ -8,9 +8,10 @@ from torch import Tensor
 
 from pnp_sv.base.atomic import StrPath
 from pnp_sv.base.devices import tensor_like
-from pnp_sv.denoisers.prior import Denoiser, Prior, as_prior
+from pnp_sv.denoisers.functions import as_prior
+from pnp_sv.denoisers.prior import Denoiser, Prior
 from pnp_sv.denoisers.registry import check_denoiser, named_denoiser
-from pnp_sv.physics.model import operator_info
+from pnp_sv.physics.info import operator_info
 from pnp_sv.solvers.problem import Problem
 from pnp_sv.solvers.solver import Solver
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from pnp_sv.base.gradients import recomputed, refuse_gradient, scalar
+from pnp_sv.base.gradients import as_scalar, call_checkpointed, refuse_gradient
 from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.solvers.tuning import Tuning
 
@@ -76,7 +76,7 @@ class Problem(ABC):
 
     def apply_prior(self, denoiser: Denoiser, x: Tensor, sigma: float) -> Tensor:
         """Call a denoiser on x as it is. A backward pass calls it again, which saves memory."""
-        denoised = recomputed(denoiser, x, scalar(sigma))
+        denoised = call_checkpointed(denoiser, x, as_scalar(sigma))
         if not denoised.requires_grad:
             refuse_gradient(x)
         return denoised

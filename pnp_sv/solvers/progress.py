@@ -55,7 +55,7 @@ class Monitor:
                 iteration=len(history) + 1,
                 residual=unit * rms(residual * (problem.weights > 0)),
                 objective=step.objective,
-                inner_steps=problem.model.tally["inner_steps"],
+                inner_steps=problem.model.work_counts["inner_steps"],
                 seconds=time.perf_counter() - self._started,
             )
             history.append(record)

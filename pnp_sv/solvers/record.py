@@ -14,12 +14,14 @@ def settings_record(frame: "FrameMeasurement") -> dict[str, Any]:
 
     If it was binned, the noise is that of white pixels which would give the bins theirs.
     """
-    sample, reading = frame.sample, frame.reading
+    sample, corrected = frame.sample, frame.corrected
     camera, scale = frame.conditions.camera, frame.conditions.scale
     correlation = camera.correlation
     pixels_per_bin = math.prod(frame.binning)
     noise = camera.noise if sample.unbinned is None else camera.noise.scaled(pixels_per_bin)
-    model_variance = (reading.variance - correlation.peak * reading.noise)[sample.measured]
+    model_variance = (corrected.variance - correlation.peak_factor * corrected.noise_variance)[
+        sample.measured
+    ]
     left_out = (sample.unbinned or sample).left_out
     zeros = (0.0,) * len(frame.binning)
     return {
@@ -28,8 +30,8 @@ def settings_record(frame: "FrameMeasurement") -> dict[str, Any]:
         "downsampling": frame.binning,
         "noise": noise if noise.gain else noise.read_noise,
         "typical_noise": pixels_per_bin**0.5 * scale.typical_noise,
-        "noise_correlation": correlation.neighbours or zeros,
-        "colour_correlation": correlation.colours,
+        "noise_correlation": correlation.between_neighbours or zeros,
+        "colour_correlation": correlation.between_colours,
         "stripes": correlation.stripes or zeros,
         "offset": camera.offset,
         "saturation": sample.saturation if sample.clipped.any() else None,

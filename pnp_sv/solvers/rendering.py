@@ -52,7 +52,7 @@ def deviation_on_sensor(frame: FrameMeasurement, deviation: np.ndarray) -> np.nd
         return deviation
     canvas = _unbinned_canvas(frame, sample)
     # The map covers only the frame, and not the scene's margin.
-    box = frame.model.box([0] * len(frame.binning))
+    box = frame.model.frame_box([0] * len(frame.binning))
     positions = [axis - span.start for axis, span in zip(canvas.positions, box, strict=True)]
     widths = [0.0 if factor == 1 else 1.0 for factor in frame.binning]
     deviation = (
@@ -67,7 +67,7 @@ def unrestored_pixels(sample: Sample) -> np.ndarray:
     A blank line is narrow enough to be bridged, and is not in the mask.
     """
     model = sample.model
-    if "blank" not in sample.left_out or model.crop(model.ones).shape[1:] != sample.raw.shape:
+    if "blank" not in sample.left_out or model.crop(model.unit_scene).shape[1:] != sample.raw.shape:
         return np.array(False)
     blank = model.sampling.merged(sample.left_out["blank"])
     wide = ndimage.grey_opening(blank, (1,) + (_WIDE_BLANK,) * (blank.ndim - 1))
@@ -78,8 +78,8 @@ def _render(
     frame: FrameMeasurement, x: Tensor, canvas: Canvas, shrinkage: Tensor | None = None
 ) -> Tensor:
     scene = frame.span * x[0].cpu().double()
-    if frame.conditions.camera.correlation.colours:
-        scene = _limit_colour(scene, frame.reading.picture)
+    if frame.conditions.camera.correlation.between_colours:
+        scene = _limit_colour(scene, frame.corrected.flat_fielded)
     points = frame.sample.points
     if points is not None:
         points = points[0].detach().cpu().double() / without_gradient(frame.model.gain)
@@ -126,8 +126,10 @@ def _limit_colour(scene: Tensor, picture: np.ndarray) -> Tensor:
 def _measurement_as_scene(frame: FrameMeasurement) -> Tensor:
     """Return the flat-fielded measurement with its points, as a scene above the range's low end."""
     sample, model = frame.sample, frame.model
-    # The reading's picture is smooth under the points, so with them it would hold too much light.
+    # The flat-fielded image is smooth under the points, so with them it would be too bright.
     light = frame.light_and_picture[0] + torch.from_numpy(sample.point_light)
-    flat_fielded = inpaint(light / torch.from_numpy(sample.flat.clip(0.05)), ~sample.model.blind)
+    flat_fielded = inpaint(
+        light / torch.from_numpy(sample.flat.clip(0.05)), ~sample.model.unobserved
+    )
     picture = flat_fielded / model.gain - frame.low
-    return model.to_scene(model.tensor(picture))[0].cpu().double()
+    return model.to_scene(model.to_tensor(picture))[0].cpu().double()

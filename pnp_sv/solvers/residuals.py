@@ -25,7 +25,9 @@ class ResidualMap(NamedTuple):
 
 def residual_map(frame: "FrameMeasurement", residual: np.ndarray) -> ResidualMap:
     """Standardise a ``residual`` in the units of y. Its NaN pixels count as left out."""
-    return _standardise(frame.sample, residual, frame.reading.noise, frame.rounding_noise)
+    return _standardise(
+        frame.sample, residual, frame.corrected.noise_variance, frame.rounding_noise
+    )
 
 
 def unbinned_residual_map(frame: "FrameMeasurement", x: Tensor) -> ResidualMap:
@@ -37,11 +39,11 @@ def unbinned_residual_map(frame: "FrameMeasurement", x: Tensor) -> ResidualMap:
     if (points := frame.sample.points) is not None:
         scene = scene + points[0].cpu() / without_gradient(frame.model.gain)
     canvas = Canvas.over(frame.model, model.physics.margin.coordinates, frame.binning)
-    light = model.gain * model.array(model.A(model.tensor(canvas.interpolate(scene))))
+    light = model.gain * model.to_array(model.A(model.to_tensor(canvas.interpolate(scene))))
     residual = sample.y - frame.conditions.camera.offset - sample.background - light
 
     # A bin is the mean of its pixels, so each of them has that many times its variance.
-    variance = math.prod(frame.binning) * frame.reading.noise
+    variance = math.prod(frame.binning) * frame.corrected.noise_variance
     for axis, factor in enumerate(frame.binning, 1):
         variance = variance.take(np.arange(sample.y.shape[axis]) // factor, axis, mode="clip")
     return _standardise(sample, residual, variance, frame.rounding_noise)
@@ -58,7 +60,7 @@ def goodness_of_fit(frame: "FrameMeasurement", residual: np.ndarray) -> dict[str
     def rms_over(variance: np.ndarray) -> float:
         return float(np.mean((residual**2 / variance)[used]) ** 0.5)
 
-    variance = frame.reading.noise + frame.rounding_noise**2
+    variance = frame.corrected.noise_variance + frame.rounding_noise**2
     over_noise = rms_over(variance)
     if over_noise > 1 and (error := stated_error([sample])):
         detail_power = smooth(detail(sample.y, sample.model) ** 2, detail_width(sample.model))

@@ -110,7 +110,7 @@ def _restore_part(
         **goodness,
         "iterations": len(history),
         "converged": step.converged and step.accurate,
-        "applications": problem.model.tally["applications"],
+        "applications": problem.model.work_counts["applications"],
     }
     deviation = None
     if uncertainty:

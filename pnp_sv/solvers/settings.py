@@ -89,7 +89,7 @@ class Settings:
         """Whether a measurement through this model gets the published algorithm alone."""
         if self.textbook is None:
             return not model.is_camera
-        return self.textbook or not model.carries_light
+        return self.textbook or not model.preserves_positivity
 
     def _normalise(self, **settings: Any) -> None:
         """Store the checked form of some settings. This is only for an object being built."""

@@ -13,8 +13,8 @@ from pnp_sv.base.filters import inpaint
 from pnp_sv.base.gradients import gradient_carrier
 from pnp_sv.base.notes import note
 from pnp_sv.physics.model import ForwardModel
-from pnp_sv.sensor.conditions import Scale, scale_of
 from pnp_sv.sensor.operator_error import stated_error
+from pnp_sv.sensor.scale import SceneScale, estimate_scale
 from pnp_sv.solvers.measurement import FrameMeasurement
 from pnp_sv.solvers.record import has_estimated_offset
 
@@ -38,19 +38,21 @@ class TrackedMeasurement(FrameMeasurement):
         y_gradient = gradient_carrier(self.y.cpu().double()).expand_as(light)
         light = light + inpaint(y_gradient, sample.weights > 0)
         # The picture is computed again, without the smoothing under its points, for its gradient.
-        if model.carries_light:
-            flat_field = model.flat[0].cpu().double().clamp_min(0.05)
-            tracked_picture = inpaint(light / flat_field, ~sample.model.blind)
+        if model.preserves_positivity:
+            flat_field = model.flat_field[0].cpu().double().clamp_min(0.05)
+            tracked_picture = inpaint(light / flat_field, ~sample.model.unobserved)
         else:
-            tracked_picture = model.At(model.tensor(light))[0].cpu().double()
+            tracked_picture = model.A_adjoint(model.to_tensor(light))[0].cpu().double()
         return light, picture + gradient_carrier(tracked_picture / model.gain)
 
     @cached_property
-    def scale(self) -> Scale:
+    def scale(self) -> SceneScale:
         _, picture = self.light_and_picture
-        view = self.sample, self.reading, self.model, picture
+        view = self.sample, self.corrected, self.model, picture
         assumptions = self.assumptions
-        return assumptions.scale or scale_of([view], self.conditions.camera, assumptions.data_range)
+        return assumptions.scale or estimate_scale(
+            [view], self.conditions.camera, assumptions.data_range
+        )
 
     def _note_constant_terms(self) -> None:
         camera = self.conditions.camera

@@ -50,7 +50,7 @@ def standard_deviation(
     solve: Callable[[ImageProblem], Tensor],
 ) -> np.ndarray:
     """Return a map for the user's image of a solution x. It is NaN where that was not restored."""
-    if not problem.model.carries_light:
+    if not problem.model.preserves_positivity:
         raise ValueError("an uncertainty needs an operator that only moves light, as a blur does")
     features = ErrorFeatures(measurement, problem, x)
     network = UncertaintyNet.bundled(WEIGHTS)

@@ -22,7 +22,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pnp_sv.base.storage import load_tensors, opened, save_tensors
+from pnp_sv.base.storage import load_tensors, open_tensors, save_tensors
 from pnp_sv.denoisers.networks.unet import UNet
 from pnp_sv.digest import content_hash, content_of
 from pnp_sv.training.identity import HASH_PREFIX, defined_in_package, training_digest
@@ -136,7 +136,7 @@ def saved_recipe(path: Path | None) -> dict[str, Any]:
     """The recipe in the header of the checkpoint at ``path``. It is empty if there is none."""
     if path is None or not path.exists():
         return {}
-    with opened(path, "checkpoint") as (_, header):
+    with open_tensors(path, "checkpoint") as (_, header):
         return header["recipe"] or {}
 
 

@@ -40,6 +40,3 @@ def simulate_demosaicing(
         differences = differences + (differences.roll(1, axis) + differences.roll(-1, axis)) / 2
     red, _, blue = (colour_coupling * green + differences).split(1, 1)
     return torch.cat([red, green, blue], 1)
-
-
-demosaiced = simulate_demosaicing  # SHIM

@@ -21,7 +21,8 @@ from pnp_sv.calibration.blind.fast_psfs import PSF_SIZE, add_variance, draw_psfs
 from pnp_sv.calibration.blind.scorer import PATCH_SIDE, PSFScorer, sample_otf
 from pnp_sv.calibration.blind.transfer import transfer_functions
 from pnp_sv.training.images import Patches
-from pnp_sv.training.trainer import Report, Schedule, seeded, train_and_save
+from pnp_sv.training.schedule import Schedule
+from pnp_sv.training.trainer import TrainingProgress, build_seeded, train_and_save
 from pnp_sv.training.volumes import log_uniform
 
 # A scene holds a patch and the margin from which its PSF brings light.
@@ -43,7 +44,7 @@ def train_judge(
     blurs: int = 40_000,
     scenes: int = 60,
     checkpoint: Path | None = None,
-    callback: Callable[[Report], None] | None = None,
+    callback: Callable[[TrainingProgress], None] | None = None,
 ) -> PSFScorer:
     """Train on ``(1 or 3, H, W)`` ``images`` and on synthetic scenes, and save the weights.
 
@@ -51,7 +52,7 @@ def train_judge(
     telling that one from 767 others. The validation score is InfoNCE's lower bound on the mutual
     information between a patch and its blur, in decibels.
     """
-    scorer = seeded(PSFScorer, schedule.seed)
+    scorer = build_seeded(PSFScorer, schedule.seed)
     patches = Patches(images, channels=1, size=_SCENE_SIDE, scenes=scenes)
     chunks = range(math.ceil(blurs / _PSFS_AT_ONCE))
     psfs = torch.cat([_random_psfs(np.random.default_rng([2, chunk])) for chunk in chunks])

@@ -223,6 +223,3 @@ def _random_settings(rng: Generator, noise: PoissonGaussian) -> dict[str, Any]:
     if rng.random() < 0.08:
         settings["skip"] = "operator_error"
     return settings
-
-
-Case, Measurements = SimulatedCase, MeasurementSimulator  # SHIM

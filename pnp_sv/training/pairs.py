@@ -13,8 +13,8 @@ from pnp_sv.networks.restorer import check_frame
 from pnp_sv.optics.seidel import COEFFICIENTS, SeidelLens
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.checks import real_tensor
-from pnp_sv.sensor import noise_of
-from pnp_sv.sensor.noise import frames
+from pnp_sv.sensor import estimate_noise
+from pnp_sv.sensor.noise import noiseless_frames
 from pnp_sv.training.images import Patches
 
 #: By default a network is trained for σ in this range, as fractions of the intensity range.
@@ -81,7 +81,7 @@ class SimulatedPairs:
         height, width = physics.sharp_shape
         scenes = scenes[..., :height, :width].to(self.device)
         with torch.autocast(scenes.device.type, enabled=False):
-            sharp, blurred = frames(physics, scenes)
+            sharp, blurred = noiseless_frames(physics, scenes)
         ratio = self.least_noise / self.noise if self.noise else 1
         sigmas = self.noise * ratio ** rng.random((len(blurred), 1, 1, 1))
         return FramePairs(sharp, blurred + tensor_like(sigmas, blurred) * white_noise(rng, blurred))
@@ -127,7 +127,7 @@ class MeasuredPairs:
         self.validation = FramePairs(x[held_out][:limit], y[held_out][:limit])
 
         first_frame = y[0].double().numpy()
-        variance = noise_of(first_frame).variance(first_frame)
+        variance = estimate_noise(first_frame).variance(first_frame)
         self.least_noise = self.noise = float(np.mean(variance) ** 0.5)
 
     def __identity__(self) -> tuple[Tensor, ...]:
@@ -164,6 +164,3 @@ def random_lenses(
         psfs = [lens.psf(tuple(field), physics.psf_shape[0], centred=centred) for field in fields]
         operators.append(physics.rebuild(physics.arguments() | {"psfs": torch.stack(psfs)}))
     return operators
-
-
-NOISE = DEFAULT_NOISE_RANGE  # SHIM

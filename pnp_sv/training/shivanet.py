@@ -134,6 +134,3 @@ def train_network(
     )
     # The objective's weights are not among the network's parameters.
     return outcome | {"batch": batch, "parameters": sum(map(torch.numel, model.parameters()))}
-
-
-default_rate = default_learning_rate  # SHIM

@@ -152,11 +152,3 @@ def _validation_score(model: nn.Module, validate: Callable[[], float]) -> float:
     score = float(validate())
     model.train()
     return score
-
-
-class Team(Processes):  # SHIM
-    of_launcher = classmethod(lambda cls: cls.from_launcher())  # SHIM
-    leads = Processes.is_main  # SHIM
-
-
-Report, seeded = TrainingProgress, build_seeded  # SHIM

@@ -13,7 +13,7 @@ from numpy.random import Generator
 from scipy import ndimage
 from torch import Tensor
 
-from pnp_sv.base.filters import FWHM, smooth, spatial_axes
+from pnp_sv.base.filters import FWHM_PER_SIGMA, smooth, spatial_axes
 from pnp_sv.base.notes import collected_notes
 from pnp_sv.solvers.error_features import ErrorFeatures
 from pnp_sv.solvers.fusion.alignment import MismatchError
@@ -21,8 +21,9 @@ from pnp_sv.solvers.loop import run_algorithm
 from pnp_sv.solvers.rendering import result_image, unrestored_pixels
 from pnp_sv.solvers.stages.misfit import solve_with_misfit
 from pnp_sv.solvers.uncertainty import UncertaintyNet
-from pnp_sv.training.measurements import Case, Measurements
-from pnp_sv.training.trainer import Report, Schedule, seeded, train_and_save
+from pnp_sv.training.measurements import MeasurementSimulator, SimulatedCase
+from pnp_sv.training.schedule import Schedule
+from pnp_sv.training.trainer import TrainingProgress, build_seeded, train_and_save
 
 # Two standard deviations cover this share of a normal distribution.
 _COVERAGE = 0.955
@@ -45,18 +46,18 @@ def train_uncertainty(
     batch: int = 16,
     scenes: int = 60,
     checkpoint: Path | None = None,
-    callback: Callable[[Report], None] | None = None,
+    callback: Callable[[TrainingProgress], None] | None = None,
 ) -> UncertaintyNet:
     """Restore so many simulated ``cases``, learn their errors, and save the weights.
 
     The score is the negative of the held-out loss, in decibels.
     """
-    source = Measurements(images, scenes)
+    source = MeasurementSimulator(images, scenes)
     drawn = (example(source, number) for number in range(cases))
     examples = [pixels for pixels in drawn if pixels is not None]
     held_out = examples[::_HOLD_OUT_EVERY]
     training = [pixels for index, pixels in enumerate(examples) if index % _HOLD_OUT_EVERY]
-    network = seeded(UncertaintyNet, schedule.seed)
+    network = build_seeded(UncertaintyNet, schedule.seed)
 
     def loss(rng: Generator) -> Tensor:
         chosen = rng.integers(len(training), size=batch)
@@ -83,7 +84,7 @@ def train_uncertainty(
 
 
 @torch.no_grad()
-def example(source: Measurements, number: int) -> Tensor | None:
+def example(source: MeasurementSimulator, number: int) -> Tensor | None:
     """Restore one simulated case, and sample its pixels as ``(regions, pixels, features + 1)``.
 
     The last entry is the log of the error over the noise. The result is None if the case has frames
@@ -96,7 +97,7 @@ def example(source: Measurements, number: int) -> Tensor | None:
     return None
 
 
-def _sample_pixels(rng: Generator, case: Case) -> Tensor:
+def _sample_pixels(rng: Generator, case: SimulatedCase) -> Tensor:
     solve = partial(run_algorithm, case.solver)
     measurement = next(case.solver.inputs(case.y).measurements())
     problem, step, _, shrinkage = solve_with_misfit(case.solver, measurement, solve)
@@ -105,7 +106,7 @@ def _sample_pixels(rng: Generator, case: Case) -> Tensor:
 
     # A perfect result is the scene at the stated resolution. Each bin has its middle pixel's error.
     frame, noise = measurement.reference, features.image_noise
-    sigmas = np.divide(frame.resolution, FWHM)
+    sigmas = np.divide(frame.resolution, FWHM_PER_SIGMA)
     truth = ndimage.gaussian_filter(case.truth, sigmas, axes=spatial_axes(case.truth))
     bins = zip(frame.binning, noise.shape[1:], strict=True)
     middles = (..., *(slice(factor // 2, factor * count, factor) for factor, count in bins))

@@ -22,7 +22,7 @@ from pnp_sv.denoisers.networks.network import Trainable
 from pnp_sv.physics.linear import FunctionOperator
 from pnp_sv.solvers.algorithms.dpir import DPIR, Augmented
 from pnp_sv.solvers.tuning import for_image
-from pnp_sv.training.demosaicing import demosaiced
+from pnp_sv.training.demosaicing import simulate_demosaicing
 from pnp_sv.training.periodic import PeriodicProblem
 from pnp_sv.training.random_psfs import PSF_SIZE, random_psf
 
@@ -97,7 +97,7 @@ class Unrolled:
         if y.shape[1] == 3:  # Many colour images come from a mosaic.
             hardness = _sometimes(rng, 0.25, y, rng.exponential, 5)
             shared = _sometimes(rng, 0.65, y, rng.random).sign()
-            y = torch.where(hardness > 0, demosaiced(y, shared * hardness, shared), y)
+            y = torch.where(hardness > 0, simulate_demosaicing(y, shared * hardness, shared), y)
         return y, noise_map
 
     def _with_texture(self, rng: Generator, clean: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import pytest
 
 import pnp_sv as ps
 from pnp_sv.io import Metadata
-from pnp_sv.reports.fit import by_ring, judged, spectrum
+from pnp_sv.reports.residuals import check_residual, power_spectrum, radial_average
 from tests.helpers import blurred, gaussian, photo
 
 RNG = np.random.default_rng(0)
@@ -121,8 +121,10 @@ def test_a_mosaic_and_fused_frames_have_one_too(run):
 @pytest.mark.parametrize("side", [8, 40, 512])
 def test_white_noise_fits_at_any_size_and_has_a_flat_spectrum(side):
     noise = np.random.default_rng(side).standard_normal((20, 1, side, side))
-    assert not any(judged(sample).findings for sample in noise)
-    np.testing.assert_allclose(by_ring(spectrum(3 * noise[:, 0])[0])[1][1:], 9, rtol=2 / side**0.5)
+    assert not any(check_residual(sample).findings for sample in noise)
+    np.testing.assert_allclose(
+        radial_average(power_spectrum(3 * noise[:, 0])[0])[1][1:], 9, rtol=2 / side**0.5
+    )
 
 
 @pytest.mark.parametrize(("words", "change"), [
@@ -132,4 +134,4 @@ def test_white_noise_fits_at_any_size_and_has_a_flat_spectrum(side):
 ])  # fmt: skip
 def test_each_kind_of_misfit_is_named(words, change):
     residual = change(np.random.default_rng(0).standard_normal((128, 128)))
-    assert words in judged(residual[None]).findings[0]
+    assert words in check_residual(residual[None]).findings[0]

@@ -4,7 +4,7 @@ import pytest
 import scipy.io
 
 import pnp_sv as ps
-from pnp_sv.pipeline import OperatorSource
+from pnp_sv.pipeline import BlurSettings, OperatorSource
 from tests.helpers import gaussian
 
 PSFS = np.array(
@@ -28,7 +28,7 @@ def test_a_grid_of_psfs_keeps_its_rows_and_columns(tmp_path):
         )
         file.create_dataset("psfs", data=references, dtype=h5py.ref_dtype)
     for name in "cells.mat", "array.mat", "new.mat":
-        physics = OperatorSource(psf=tmp_path / name).standalone((30, 71))
+        physics = OperatorSource(BlurSettings(psf=tmp_path / name)).standalone((30, 71))
         np.testing.assert_allclose(physics.psf_grid((2, 8))[:, :, 0], PSFS, atol=1e-12)
     for name in "cells.mat", "new.mat":  # MATLAB counts down the columns first.
         np.testing.assert_array_equal(

@@ -123,10 +123,10 @@ def test_the_fused_blur_equals_that_of_torch(any_machine, threads, monkeypatch, 
 
     def results(path):
         with path:
-            inverse = physics.local_power(x).inverse(torch.tensor(0.01))
+            inverse = physics.squared_mtf(x).inverse(torch.tensor(0.01))
             return physics.A(x), physics.A_adjoint(x), inverse(x)
 
-    assert isinstance(physics._filter(x), fused.FusedFilter)
+    assert isinstance(physics.engine(x), fused.FusedStripEngine)
     assert_near(results(nullcontext()), results(torch_only()))
 
 
@@ -187,7 +187,7 @@ def test_a_cache_that_is_damaged_or_cannot_be_written_does_no_harm(tmp_path):
 FAULTY = """
 import sys, numpy as np, pnp_sv as ps
 from pnp_sv.kernels import compiler, convolution, winograd
-from pnp_sv.physics.engines.fused import FusedFilter
+from pnp_sv.physics.engines.fused import FusedStripEngine
 def broken(*arguments, **constants):
     raise OSError("no executable memory")
 {fault}
@@ -203,7 +203,8 @@ with compiler.torch_only():
     "fault",
     [
         "sys.modules['llvmlite.binding'] = None",
-        "good = FusedFilter.filtered; FusedFilter.filtered = lambda *a: 1.01 * good(*a)",
+        "good = FusedStripEngine.run_kernels\n"
+        "FusedStripEngine.run_kernels = lambda *a: 1.01 * good(*a)",
         "good = convolution._by_kernel\n"
         "convolution._by_kernel = lambda *a, **k: good(*a, **k).flip(-1)",
         # The checks pass, and a later kernel cannot be compiled.

@@ -112,7 +112,7 @@ def test_a_files_channels_optics_and_scale_are_kept(viewer, widget, press, run):
         np.testing.assert_allclose(layer.scale, (0.4, 0.1, 0.1))
         assert layer.colormap == viewer.layers[channel].colormap
         np.testing.assert_allclose(
-            layer.data, written.arranged("CZYX").data[channel], rtol=1e-3, atol=0.1
+            layer.data, written.with_axis_order("CZYX").data[channel], rtol=1e-3, atol=0.1
         )
 
     # A volume is previewed through its whole depth.

@@ -89,13 +89,12 @@ WAYS = {
     "mosaic": (lambda: ps.Mosaic(blur(), "RGGB"), ps.Mosaic),
     "mosaic cropped": (lambda: ps.Mosaic(blur(), "RGGB").cropped((1, 1), (8, 8)), ps.Mosaic),
     "subclass": (lambda: Complete(SHAPE, 0.5), Complete),
-    # NEEDS THE FINAL SCRIPT
-    # "calibrate": (lambda: ps.calibrate(beads()), ps.ShiftVaryingBlur),
-    # "fit_beads": (lambda: ps.calibration.fit_beads(beads()).physics, ps.ShiftVaryingBlur),
-    # "fit_chart": (lambda: ps.calibration.fit_chart(chart()).physics, ps.ShiftVaryingBlur),
-    # "estimate_blur": (lambda: ps.estimate_blur(beads()), ps.ShiftVaryingBlur),
-    # "learn_operator": (lambda: ps.learn_operator(*pairs(), 5), ps.ShiftVaryingNeuralOperator),
-    # "problem": (lambda: ps.evaluation.problem("quarter-f5").physics, ps.ShiftVaryingBlur),
+    "calibrate": (lambda: ps.calibrate(beads()), ps.ShiftVaryingBlur),
+    "fit_beads": (lambda: ps.calibration.fit_beads(beads()).physics, ps.ShiftVaryingBlur),
+    "fit_chart": (lambda: ps.calibration.fit_chart(chart()).physics, ps.ShiftVaryingBlur),
+    "estimate_blur": (lambda: ps.estimate_blur(beads()), ps.ShiftVaryingBlur),
+    "learn_operator": (lambda: ps.learn_operator(*pairs(), 5), ps.ShiftVaryingNeuralOperator),
+    "problem": (lambda: ps.evaluation.problem("quarter-f5").physics, ps.ShiftVaryingBlur),
 }
 
 
@@ -157,7 +156,6 @@ assert isinstance(public, sys.modules["deepinv"].physics.LinearPhysics)
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-@pytest.mark.skip(reason="needs the final script")
 @pytest.mark.parametrize(
     "command", ["info scope.safetensors", "deblur y.tif --psf scope.safetensors -o x.tif"]
 )

@@ -15,7 +15,7 @@ from skimage import data, transform
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
 from pnp_sv.io import Metadata
-from pnp_sv.pipeline import OperatorSource, deblur_image
+from pnp_sv.pipeline import BlurSettings, OperatorSource, deblur_image
 from pnp_sv.pipeline.datasets import read_frames
 from tests.helpers import blurred, gaussian, photo
 
@@ -27,7 +27,9 @@ WIENER = "--solver", "wiener"
 
 def psf_for(path, image=FRAME, at=(0, 0), **options):
     image = image if isinstance(image, ps.Image) else ps.Image(image, "YX")
-    return OperatorSource(psf=Path(path), **options).operator(image).psf_at(*at).numpy()
+    return (
+        OperatorSource(BlurSettings(psf=Path(path), **options)).operator(image).psf_at(*at).numpy()
+    )
 
 
 def save_fits(path, values, **cards):

@@ -184,7 +184,9 @@ def test_a_stack_from_the_top_down_has_its_psfs_the_other_way_round():
 def test_a_vertical_section_has_the_blur_of_a_specimen_that_is_even_along_y():
     stated = {"emissions": (0.52,), "excitations": None, "airy_units": (1,)}
     section = stack(axes="ZX", **stated)
-    physics = ps.pipeline.OperatorSource(psf_size=(5, 7, 7)).operator(section)
+    physics = ps.pipeline.OperatorSource(ps.pipeline.BlurSettings(psf_size=(5, 7, 7))).operator(
+        section
+    )
     scene = np.random.default_rng(0).random((12, 14))
     psf = microscope_of(section).psf((5, 7, 7)).numpy().reshape(5, 7, 7)
     expected = signal.convolve(np.repeat(scene[:, None], 7, 1), psf / psf.sum(), "valid")[:, 0]
@@ -196,7 +198,8 @@ def test_a_real_vertical_section_is_restored_from_its_own_optics(run, shared):
     path = shared / "formats/xz-example.lif::xz"
     run("deblur", path, "-o", "x.ome.tif")
     before, after = (
-        ps.read_image(name).including("Y").arranged("CZYX").data for name in (path, "x.ome.tif")
+        ps.read_image(name).with_axis("Y").with_axis_order("CZYX").data
+        for name in (path, "x.ome.tif")
     )
     np.testing.assert_allclose(after.sum((1, 2, 3)), before.sum((1, 2, 3)), rtol=0.02)
     # In the channel of small beads, the peaks are higher and the background is quieter.

@@ -11,7 +11,7 @@ import tifffile
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
 from pnp_sv.io import Metadata
-from pnp_sv.pipeline import OperatorSource, deblur_image
+from pnp_sv.pipeline import BlurSettings, OperatorSource, deblur_image
 from tests.helpers import apply, gaussian, lens_blur, photo
 
 PSFS = np.stack([gaussian(13, rows, cols) for rows in (0.8, 1.4) for cols in (0.7, 1, 1.3)]).astype(
@@ -29,22 +29,24 @@ def test_every_way_to_give_a_psf_field_gives_the_same_operator(tmp_path):
     np.save(tmp_path / "shuffled.npy", PSFS[order])
     np.savetxt(tmp_path / "xy.txt", expected.positions[order, ::-1])
     for source in (
-        OperatorSource(psf=tmp_path / "saved.safetensors"),
-        OperatorSource(psf=tmp_path / "grid.npy"),
-        OperatorSource(psf=tmp_path / "stack.tif", grid=(2, 3)),
-        OperatorSource(psf=tmp_path / "shuffled.npy", positions=tmp_path / "xy.txt"),
+        OperatorSource(BlurSettings(psf=tmp_path / "saved.safetensors")),
+        OperatorSource(BlurSettings(psf=tmp_path / "grid.npy")),
+        OperatorSource(BlurSettings(psf=tmp_path / "stack.tif", grid=(2, 3))),
+        OperatorSource(BlurSettings(psf=tmp_path / "shuffled.npy", positions=tmp_path / "xy.txt")),
     ):
         np.testing.assert_allclose(
             source.operator(FRAME).psf_grid((4, 4)), expected.psf_grid((4, 4)), atol=1e-7
         )
     with pytest.raises(ValueError, match=r"6 PSFs.*--grid"):
-        OperatorSource(psf=tmp_path / "stack.tif").operator(FRAME)
+        OperatorSource(BlurSettings(psf=tmp_path / "stack.tif")).operator(FRAME)
 
 
 def test_four_psfs_that_were_labelled_as_colour_are_a_grid(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", PSFS[:4], photometric="rgb", planarconfig="separate")
     np.testing.assert_allclose(
-        OperatorSource(psf=tmp_path / "a.tif").operator(FRAME).psf_at(20, 30), PSFS[3], atol=1e-7
+        OperatorSource(BlurSettings(psf=tmp_path / "a.tif")).operator(FRAME).psf_at(20, 30),
+        PSFS[3],
+        atol=1e-7,
     )
 
 
@@ -53,7 +55,7 @@ def test_a_psf_of_another_pixel_size_is_resampled_with_a_message(tmp_path, caplo
         tmp_path / "psf.tif", ps.Image(gaussian(41, 4), "YX", Metadata(pixel_size=(0.05, 0.05)))
     )
     image = ps.Image(FRAME.data, "YX", Metadata(pixel_size=(0.1, 0.1)))
-    psf = OperatorSource(psf=tmp_path / "psf.tif").operator(image).psf_at(0, 0)
+    psf = OperatorSource(BlurSettings(psf=tmp_path / "psf.tif")).operator(image).psf_at(0, 0)
     np.testing.assert_allclose(psf, gaussian(21, 2), atol=1e-3)
     assert "from pixels of 0.05 µm to the image's 0.1" in caplog.text
 
@@ -61,12 +63,12 @@ def test_a_psf_of_another_pixel_size_is_resampled_with_a_message(tmp_path, caplo
 def test_a_saved_operator_serves_crops_and_binned_frames_and_refuses_the_rest(tmp_path):
     whole, path = lens_blur(64), tmp_path / "a.safetensors"
     whole.save(path)
-    crop = OperatorSource(psf=path, offset=(10, 5)).operator(FRAME)
+    crop = OperatorSource(BlurSettings(psf=path, offset=(10, 5))).operator(FRAME)
     np.testing.assert_allclose(crop.psf_at(3, 4), whole.psf_at(13, 9))
-    both = OperatorSource(psf=path, offset=(10, 2), binning=2).operator(FRAME)
+    both = OperatorSource(BlurSettings(psf=path, offset=(10, 2), binning=2)).operator(FRAME)
     np.testing.assert_allclose(both.psf_at(3, 4), whole.binned(2).psf_at(8, 5))
     with pytest.raises(ValueError, match=r"21×31.*64×64"):
-        OperatorSource(psf=path).operator(FRAME)
+        OperatorSource(BlurSettings(psf=path)).operator(FRAME)
 
 
 @pytest.mark.parametrize(("axes", "seen"), [("SYX", {3}), ("CYX", {1}), ("ZYX", {1})])

@@ -12,7 +12,7 @@ from scipy.special import erf
 
 import pnp_sv as ps
 from pnp_sv.io import Metadata
-from pnp_sv.pipeline import OperatorSource
+from pnp_sv.pipeline import BlurSettings, OperatorSource
 from tests.helpers import gaussian
 
 pytestmark = pytest.mark.filterwarnings("ignore::pnp_sv.physics.PSFWarning")
@@ -27,7 +27,7 @@ def volume(axes="ZYX", **stated):
 
 
 def operator(path, image, **options):
-    return OperatorSource(psf=Path(path), **options).operator(image)
+    return OperatorSource(BlurSettings(psf=Path(path), **options)).operator(image)
 
 
 def write_stdpsf(path, rows, cols, packed):

@@ -15,11 +15,12 @@ from scipy import ndimage
 import pnp_sv as ps
 from pnp_sv.io import Metadata
 from pnp_sv.io.lazy import shape_of
-from pnp_sv.pipeline import OperatorSource, deblur_image
+from pnp_sv.pipeline import BlurSettings, OperatorSource, deblur_image
 from pnp_sv.pipeline.blocks.block import Block
 from pnp_sv.pipeline.blocks.cut import cut_frame
 from pnp_sv.pipeline.blocks.memory import in_bytes, needed_bytes
-from pnp_sv.reports.figures import field_figure, views_figure
+from pnp_sv.reports.previews import views_figure
+from pnp_sv.reports.psfs import field_figure
 from tests.helpers import gaussian
 
 pytestmark = pytest.mark.filterwarnings("ignore::pnp_sv.optics.SamplingWarning")
@@ -66,7 +67,7 @@ def record(image):
 def test_each_channel_meets_its_psf_in_any_order_of_axes(run, axes):
     sharp, psfs = scenes(2, 2, *SHAPE), np.stack([PSF, PSF[::-1]])
     meta = Metadata(z_step=0.3, pixel_size=(0.1, 0.1), channel_names=("a", "b"), history=("made",))
-    ps.write_image("x.npz", ps.Image(sharp, "TCZYX", meta).arranged(axes))
+    ps.write_image("x.npz", ps.Image(sharp, "TCZYX", meta).with_axis_order(axes))
     psf = saved(psfs, "CZYX")
     run("simulate", "x.npz", "--psf", psf, "-o", "y.npz")
     run("deblur", "y.npz", "--psf", psf, *FAST, "--preview", "-o", "z.npz")
@@ -74,7 +75,7 @@ def test_each_channel_meets_its_psf_in_any_order_of_axes(run, axes):
     assert (result.axes, result.voxel_size) == (axes, (0.3, 0.1, 0.1))
     assert (result.metadata.channel_names, len(result.metadata.history)) == (("a", "b"), 3)
     assert PIL.Image.open("z.npz.preview.png").width > 500
-    y, result = y.arranged("TCZYX").data, result.arranged("TCZYX").data
+    y, result = y.with_axis_order("TCZYX").data, result.with_axis_order("TCZYX").data
     for t, c in np.ndindex(2, 2):
         expected = ndimage.convolve(sharp[t, c], psfs[c], mode="mirror")
         np.testing.assert_allclose(y[t, c], expected, atol=1e-3)
@@ -120,12 +121,17 @@ def test_files_without_axes_are_understood_or_refused(run):
 
     nine = spot(1, 1, 1, shape=(9, 9, 9))
     run(*command, saved(nine), refused="--psf-axes ZYX for a 3-D PSF, or --grid 3x3")
-    assert OperatorSource(psf=saved(nine), psf_axes="zyx").operator(STACK).shape == SHAPE
-    assert OperatorSource(psf=saved(nine), grid=(3, 3)).operator(STACK).shape == SHAPE[1:]
+    assert (
+        OperatorSource(BlurSettings(psf=saved(nine), psf_axes="zyx")).operator(STACK).shape == SHAPE
+    )
+    assert (
+        OperatorSource(BlurSettings(psf=saved(nine), grid=(3, 3))).operator(STACK).shape
+        == SHAPE[1:]
+    )
     run(*command, saved(np.stack([gaussian(9, 1 + i / 9) for i in range(6)])), refused="--grid RxC")
     two = ps.Image(np.zeros((2, *SHAPE)), "CZYX")
     with pytest.raises(ValueError, match="--psf-axes CZYX"):
-        OperatorSource(psf=saved(np.stack([PSF, PSF]))).operator(two)
+        OperatorSource(BlurSettings(psf=saved(np.stack([PSF, PSF])))).operator(two)
     np.save("y.npy", scenes(2, *SHAPE))
     run(*command, saved(PSF), refused="--axes")
 
@@ -134,7 +140,7 @@ def test_files_without_axes_are_understood_or_refused(run):
 def test_a_grid_without_axes_stays_a_grid_however_sharp_its_middle(run, side, caplog):
     radii = np.hypot(*np.mgrid[:side, :side] - side // 2).ravel()
     psfs = np.array([gaussian(21, 0.7 + 0.8 * radius) for radius in radii])
-    physics = OperatorSource(psf=saved(psfs)).operator(ps.Image(STACK.data, "QYX"))
+    physics = OperatorSource(BlurSettings(psf=saved(psfs))).operator(ps.Image(STACK.data, "QYX"))
     assert "--psf-axes" in caplog.text
     np.testing.assert_allclose(physics.psf_at(11, 13), psfs[-1])
 
@@ -152,16 +158,18 @@ def test_every_way_to_give_a_field_of_volumes_gives_the_same_operator(run):
         (field[order], None, {"positions": Path("xyz.txt")}),
         (field, "TZYX", {"positions": Path("named.csv")}),
     ]:
-        physics = OperatorSource(psf=saved(values, axes), **options).operator(STACK)
+        physics = OperatorSource(BlurSettings(psf=saved(values, axes), **options)).operator(STACK)
         np.testing.assert_allclose(physics.psfs_at(corners)[:, 0], field, atol=1e-7)
         assert physics.voxel_size == (0.3, 0.1, 0.1)
-    across = OperatorSource(psf=saved(field, "TZYX"), grid=(3, 4)).operator(STACK)
+    across = OperatorSource(BlurSettings(psf=saved(field, "TZYX"), grid=(3, 4))).operator(STACK)
     np.testing.assert_allclose(across.psf_at(4, 0, 13), field[3], atol=1e-7)
     with pytest.raises(ValueError, match="--grid DxRxC"):
-        OperatorSource(psf=Path("psf.tif")).operator(STACK)
+        OperatorSource(BlurSettings(psf=Path("psf.tif"))).operator(STACK)
     # Positions for each plane of a Z stack make them 2-D PSFs, whatever else the table holds.
     Path("flat.csv").write_text("x,y,z (µm)\n0,0,a\n13,0,b\n", encoding="utf-8")
-    flat = OperatorSource(psf=saved(PSF[2:4], "ZYX"), positions=Path("flat.csv")).operator(STACK)
+    flat = OperatorSource(
+        BlurSettings(psf=saved(PSF[2:4], "ZYX"), positions=Path("flat.csv"))
+    ).operator(STACK)
     np.testing.assert_allclose(flat.psf_at(0, 13), PSF[3] / PSF[3].sum(), atol=1e-7)
 
 
@@ -181,16 +189,16 @@ def test_a_psf_of_other_voxels_is_resampled_to_those_that_are_given(run):
 @pytest.mark.filterwarnings("ignore::pnp_sv.physics.PSFWarning")
 def test_a_psf_off_its_centre_is_moved_only_when_asked(run, caplog):
     psf = saved(np.pad(spot(1, 1, 1), [(6, 0), (0, 4), (0, 0)]), "ZYX")
-    OperatorSource(psf=psf).operator(STACK)
+    OperatorSource(BlurSettings(psf=psf)).operator(STACK)
     assert "3 planes, -2 rows and 0 columns off" in caplog.text
-    moved = OperatorSource(psf=psf, centre_psf=True).operator(STACK).psf_at(0, 0, 0)
+    moved = OperatorSource(BlurSettings(psf=psf, centre_psf=True)).operator(STACK).psf_at(0, 0, 0)
     np.testing.assert_allclose(moved, np.pad(spot(1, 1, 1), [(6, 6), (4, 4), (0, 0)]), atol=1e-7)
 
 
 def test_a_saved_operator_serves_other_depths_steps_and_fields(run):
     def source(field, shape, **options):
         ps.ShiftVaryingBlur(field, shape, voxel_size=(0.15, 0.1, 0.1)).save("a.safetensors")
-        return OperatorSource(psf=Path("a.safetensors"), **options)
+        return OperatorSource(BlurSettings(psf=Path("a.safetensors"), **options))
 
     deep = np.array([spot(4, w, w, shape=(33, 15, 15)) for w in (1, 2)])[:, None, None]
     physics = source(deep, (9, 40, 50)).operator(STACK)

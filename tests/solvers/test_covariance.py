@@ -7,7 +7,7 @@ from scipy import linalg, ndimage
 
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
-from pnp_sv.sensor.correlation import Correlation
+from pnp_sv.sensor.correlation import NoiseCorrelation
 from pnp_sv.solvers.problems.covariance import CorrelatedNoise
 from tests.helpers import blurred, gaussian, matrix, photo
 
@@ -20,7 +20,10 @@ def solve(y, **settings):
 
 
 def test_the_covariance_is_the_kronecker_product_of_its_axes_and_colours():
-    correlation, shape = Correlation((2.0, 0.5, 0.7, 0.0), colours=0.6, channels=3), (3, 9, 8)
+    correlation, shape = (
+        NoiseCorrelation((2.0, 0.5, 0.7, 0.0), between_colours=0.6, channels=3),
+        (3, 9, 8),
+    )
     share = torch.tensor(np.random.default_rng(0).uniform(0.2, 0.9, shape))[None]
     covariance = CorrelatedNoise(correlation, share)
     dense = covariance(torch.eye(216).double().view(216, *shape)).flatten(1).numpy()

@@ -7,7 +7,7 @@ import torch
 from scipy import ndimage, signal
 
 import pnp_sv as ps
-from pnp_sv.physics.stacked import Moved, Stacked
+from pnp_sv.physics.composite import Moved, Stacked
 from pnp_sv.registry import SOLVERS
 from pnp_sv.solvers.fusion.alignment import Alignment, Match
 from pnp_sv.solvers.fusion.measurement import FusedMeasurement

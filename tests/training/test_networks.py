@@ -12,7 +12,8 @@ import torch.nn.functional as F
 import pnp_sv as ps
 from pnp_sv.denoisers.trainable import load_network
 from pnp_sv.evaluation import psnr
-from pnp_sv.evaluation.suite import Entry, parse_suite
+from pnp_sv.evaluation.suite import Entry
+from pnp_sv.evaluation.suite_file import parse_suite
 from pnp_sv.networks import Restorer, TrainedNetwork
 from pnp_sv.pipeline.bench import bench
 from pnp_sv.training import (

@@ -2,7 +2,7 @@ import pytest
 import skimage
 
 from pnp_sv.base.storage import load_tensors
-from pnp_sv.training.measurements import Measurements
+from pnp_sv.training.measurements import MeasurementSimulator
 from pnp_sv.training.uncertainty import example
 
 
@@ -27,7 +27,9 @@ def test_training_lessens_the_loss_on_cases_that_were_held_out(run):
 
 @pytest.mark.parametrize("number", [0, 7])
 def test_an_example_is_finite_and_errs_more_at_edges(number):
-    found = example(Measurements({"camera": skimage.data.camera()[None]}, 1), number).float()
+    found = example(
+        MeasurementSimulator({"camera": skimage.data.camera()[None]}, 1), number
+    ).float()
     assert found.isfinite().all()
     _, flat, _, edges, _ = found[..., -1].mean(1)
     assert edges > flat

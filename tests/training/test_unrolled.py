@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import ndimage
 
-from pnp_sv.training.demosaicing import demosaiced
+from pnp_sv.training.demosaicing import simulate_demosaicing
 from pnp_sv.training.periodic import PeriodicProblem
 
 
@@ -35,9 +35,9 @@ def test_the_data_step_is_least_squares_on_the_measured_rows(margin, rho):
 def test_demosaicing_keeps_the_measured_pixels_and_a_hard_one_follows_edges(hardness):
     hard, shared = torch.tensor([hardness, 1])
     image = torch.rand(1, 3, 8, 10, generator=torch.Generator().manual_seed(0))
-    filled = demosaiced(image, hard, shared)
+    filled = simulate_demosaicing(image, hard, shared)
     for colour, row, col in [(0, 0, 0), (1, 0, 1), (1, 1, 0), (2, 1, 1)]:
         sites = 0, colour, slice(row, None, 2), slice(col, None, 2)
         torch.testing.assert_close(filled[sites], image[sites])
     bars = image[:, :1, :1].expand_as(image)
-    assert ((demosaiced(bars, hard, shared) - bars).abs().max() < 1e-5) == (hardness > 0)
+    assert ((simulate_demosaicing(bars, hard, shared) - bars).abs().max() < 1e-5) == (hardness > 0)

@@ -30,6 +30,7 @@ _DEFAULT_VOXEL_ASPECT = 3.0
 
 @returns_linear_physics
 @torch.no_grad()
+@returns_linear_physics
 def estimate_blur(
     y: Any,
     start: BlurOperator | Mosaic | None = None,
@@ -55,7 +56,7 @@ def estimate_blur(
         progress: A function that is called with the fraction of the work that is done.
     """
     if isinstance(start, Mosaic):
-        start, mosaic = start.blur, start.pattern
+        mosaic, start = start.pattern, start.blur
     if not (start is None or isinstance(start, BlurOperator)):
         raise ValueError(
             f"got a {type(start).__name__} to start from; give an operator, such as "

@@ -8,7 +8,7 @@ from scipy import ndimage
 from pnp_sv.calibration.blind.crops import Crops
 from pnp_sv.calibration.coverage import CoverageWarning
 from pnp_sv.calibration.points.fit import fit_beads
-from pnp_sv.calibration.points.sources import Verdict
+from pnp_sv.calibration.points.sources import SourceVerdict
 from pnp_sv.calibration.result import ChannelReport, EstimateReport
 from pnp_sv.physics import ShiftVaryingBlur
 from pnp_sv.physics.export import without_deepinv
@@ -36,8 +36,8 @@ def estimate_from_points(
     except ValueError:
         return None
     channels: list[ChannelReport] = physics.report["channels"]
-    points = min(channel["sources"].get(Verdict.USED, 0) for channel in channels)
-    clumps = max(channel["sources"].get(Verdict.CLUMP, 0) for channel in channels)
+    points = min(channel["sources"].get(SourceVerdict.USED, 0) for channel in channels)
+    clumps = max(channel["sources"].get(SourceVerdict.CLUMP, 0) for channel in channels)
     misfit = max(channel["misfit"] for channel in channels)
     if points < max(_MIN_SOURCES, clumps) or misfit > _MAX_MISFIT:
         return None

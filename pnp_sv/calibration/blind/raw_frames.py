@@ -4,7 +4,7 @@ import numpy as np
 from scipy import fft
 
 from pnp_sv.base.filters import smooth
-from pnp_sv.physics.mosaic import tile_of, tiled
+from pnp_sv.physics.mosaic import pattern_masks, repeat_tile
 
 # A pedestal of this many standard deviations keeps noise from ruling the ratios in dark places.
 _PEDESTAL = 0.02
@@ -15,9 +15,9 @@ def mosaic_to_gray(frames: np.ndarray, mosaic: str) -> np.ndarray:
 
     Each pixel is scaled by the local mean of all colours over the local mean of its own colour.
     """
-    tile = tile_of(mosaic)
+    tile = pattern_masks(mosaic)
     period = len(tile[0])
-    sites = tiled(tile, frames.shape[2:])
+    sites = repeat_tile(tile, frames.shape[2:])
     positive = frames - np.nanmin(frames) + _PEDESTAL * np.nanstd(frames) + 1e-30
     gray = np.empty_like(frames)
     for index, frame in enumerate(positive):
@@ -30,7 +30,7 @@ def mosaic_to_gray(frames: np.ndarray, mosaic: str) -> np.ndarray:
 
 def chroma_carriers(mosaic: str) -> np.ndarray:
     """The ``(k, 2)`` frequencies, in cycles a pixel, at which the pattern modulates colour."""
-    tile = tile_of(mosaic)
+    tile = pattern_masks(mosaic)
     harmonics = np.argwhere(abs(fft.fft2(tile)).sum(0) > 1e-9)
     # The first harmonic is zero frequency, which carries the luminance.
     return harmonics[1:] / len(tile[0])

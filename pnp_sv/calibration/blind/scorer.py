@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from pnp_sv.base.devices import has_bfloat16
 from pnp_sv.denoisers.networks.network import Trainable
-from pnp_sv.denoisers.networks.unet import Block
+from pnp_sv.denoisers.networks.unet import LayerBlock
 
 _WEIGHTS = Path(__file__).with_name("scorer.safetensors")
 
@@ -71,9 +71,9 @@ class PSFScorer(Trainable):
             nn.Conv2d(32, 32, 3, padding=1),
             nn.LeakyReLU(0.15),
             nn.Conv2d(32, 64, 4, stride=2, padding=1),
-            Block(64, "conv"),
+            LayerBlock(64, "conv"),
             nn.Conv2d(64, 96, 2, stride=2),
-            Block(96, "conv"),
+            LayerBlock(96, "conv"),
             nn.Conv2d(96, 192, 1),
         )
         spectrum_length = (PATCH_SIDE // 2) * (PATCH_SIDE // 4)

@@ -11,7 +11,7 @@ from scipy import ndimage
 from skimage.measure import find_contours
 
 from pnp_sv.calibration.chart.outline import POINTS_PER_SIDE, Outline
-from pnp_sv.physics.nodes import hats
+from pnp_sv.physics.nodes import hat_functions
 
 # Contours are traced after a Gaussian filter with this σ, in pixels.
 _SMOOTHING = 1.2
@@ -108,8 +108,8 @@ def _normalise_levels(gray: np.ndarray, hidden: np.ndarray) -> np.ndarray:
     # A uniform distribution of width w has the variance w² / 12.
     contrast = np.sqrt(12 * variance.clip(1e-12))
 
-    down = hats(row_starts + side / 2, np.arange(gray.shape[0])).astype(np.float32)
-    across = hats(col_starts + side / 2, np.arange(gray.shape[1])).astype(np.float32)
+    down = hat_functions(row_starts + side / 2, np.arange(gray.shape[0])).astype(np.float32)
+    across = hat_functions(col_starts + side / 2, np.arange(gray.shape[1])).astype(np.float32)
     smoothed -= down.T @ np.float32(mean) @ across
     return smoothed / (down.T @ np.float32(contrast) @ across) + 0.5
 
@@ -233,6 +233,3 @@ def _in_figures(outline: Outline, rim: np.ndarray, rises: np.ndarray) -> np.ndar
     clean_ends = (cornered | rim[after]) & (cornered | rim)[before]
     certain = long & (has_corner_with(long) | clean_ends)
     return certain | has_corner_with(certain)
-
-
-Verdict = EdgeVerdict  # TEMPORARY ALIAS

@@ -9,8 +9,8 @@ from pnp_sv.calibration.chart.posterior import FieldPosterior
 from pnp_sv.calibration.smooth_field import SampledRegion
 from pnp_sv.calibration.stamps import centroids, fourier_shift, resize_box
 from pnp_sv.physics import ShiftVaryingBlur
+from pnp_sv.physics.eigen_psfs import natural_image_gram
 from pnp_sv.physics.nodes import grid_positions
-from pnp_sv.physics.product_convolution import natural_gram
 
 # The constants of this module are heuristics.
 # By default, the box leaves out at most this fraction of the light of nine PSFs in ten.
@@ -76,8 +76,8 @@ def psf_error(posterior: FieldPosterior, changes: np.ndarray) -> float:
     places = grid_positions(*[(np.arange(_ERROR_GRID) + 0.5) * n / _ERROR_GRID for n in shape])
     mean = posterior.field.gather_psfs(places)
     deviations = [posterior.sample(rng).gather_psfs(places) - mean for _ in range(_ERROR_SAMPLES)]
-    from_posterior = natural_gram(torch.from_numpy(np.concatenate(deviations))[None]).mean()
-    from_changes = natural_gram(torch.from_numpy(changes)[None]).median()
+    from_posterior = natural_image_gram(torch.from_numpy(np.concatenate(deviations))[None]).mean()
+    from_changes = natural_image_gram(torch.from_numpy(changes)[None]).median()
     return float((from_posterior + from_changes).sqrt())
 
 

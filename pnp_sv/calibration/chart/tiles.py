@@ -17,7 +17,7 @@ from pnp_sv.calibration.chart.edges import Edges, EdgeVerdict
 from pnp_sv.calibration.chart.field import ChartField
 from pnp_sv.calibration.chart.outline import Outline
 from pnp_sv.physics.boundary import Shape
-from pnp_sv.physics.nodes import hats
+from pnp_sv.physics.nodes import hat_functions
 
 # The constants of this module are heuristics.
 # A tile with a corner of the chart in it is worth this many times one with only an edge.
@@ -117,7 +117,7 @@ class ChartTiles:
 
     def blur(self, field: ChartField, scenes: np.ndarray) -> np.ndarray:
         """Blur k sets of tiles with their margin, to give ``(k, n, side, side)`` images."""
-        weights = hats(self._cell_borders, np.arange(self.side))
+        weights = hat_functions(self._cell_borders, np.arange(self.side))
         spectra = self.spectra(scenes)
         blurred = np.zeros((*scenes.shape[:2], self.side, self.side))
         for down, across in product(range(self.cells + 1), repeat=2):

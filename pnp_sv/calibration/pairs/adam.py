@@ -17,16 +17,16 @@ from pnp_sv.physics import ShiftVaryingNeuralOperator
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class AdamRecipe:
     """The settings that the paper leaves open. `docs/learning.md` has the search that chose them.
 
     Attributes:
         kernel_rate: The kernels' learning rate, as a fraction of their mean tap at the start.
         map_rate: The learning rate of the maps, which start near 1.
         start: ``"random"`` kernels add up to about a box blur, and ``"point"`` ones to no blur.
-        spread: The standard deviation of the first maps about 1, which makes the terms differ.
+        map_std: The standard deviation of the first maps about 1, which makes the terms differ.
         momentum: Adam's β₁.
-        border: The weight of the pixels that light from outside the frame can reach.
+        border_weight: The weight of the pixels that light from outside the frame can reach.
     """
 
     rank: int = 4
@@ -35,9 +35,9 @@ class Recipe:
     kernel_rate: float = 0.05
     map_rate: float = 0.1
     start: Literal["random", "point"] = "random"
-    spread: float = 0.01
+    map_std: float = 0.01
     momentum: float = 0.9
-    border: float = 0.1
+    border_weight: float = 0.1
 
     def fit(
         self,
@@ -68,14 +68,14 @@ class Recipe:
             physics.kernels.sub_(mean_tap)
             physics.kernels[..., side // 2, side // 2] += 1 / self.rank
         for maps in physics.before, physics.after:
-            maps.copy_(torch.from_numpy(rng.normal(1, self.spread, maps.shape)))
+            maps.copy_(torch.from_numpy(rng.normal(1, self.map_std, maps.shape)))
         physics.requires_grad_()
 
         groups = [{"params": [p]} for p in (physics.kernels, physics.before, physics.after)]
         rates = self.kernel_rate * mean_tap, self.map_rate, self.map_rate
         optimiser = torch.optim.Adam(groups, betas=(self.momentum, 0.999))
         interior = pairs.interior_mask()
-        weights = interior + self.border * (1 - interior)
+        weights = interior + self.border_weight * (1 - interior)
         pairs = replace(pairs, weights=pairs.weights * weights)
 
         start_time = time.perf_counter()

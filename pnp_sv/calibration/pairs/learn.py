@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.calibration.model_error import MAX_MODEL_ERROR
-from pnp_sv.calibration.pairs.adam import Recipe
+from pnp_sv.calibration.pairs.adam import AdamRecipe
 from pnp_sv.calibration.pairs.image_pairs import ImagePairs, store_on_disk
 from pnp_sv.calibration.pairs.least_squares import PSFRegression
 from pnp_sv.calibration.pairs.structured import StructuredFit, fit_structured
@@ -75,12 +75,12 @@ def learn_operator(
         raise ValueError(
             f"got rank={rank} and max_parameters={max_parameters}; allow at least one term"
         )
-    pairs, sharp_peak, blurred_peak = checked_pairs(sharp, blurred, psf_size)
+    pairs, sharp_peak, blurred_peak = prepare_pairs(sharp, blurred, psf_size)
     training, held_out = _hold_out(pairs, seed)
     channels = pairs.sharp.shape[1]
 
     if method == "adam":
-        recipe = Recipe(rank=rank or Recipe.rank, layers=layers, downsample=downsample)
+        recipe = AdamRecipe(rank=rank or AdamRecipe.rank, layers=layers, downsample=downsample)
         trained = recipe.fit(training, seconds=seconds, steps=steps, seed=seed, progress=progress)
         arguments = trained.arguments()
     else:
@@ -120,7 +120,7 @@ def learn_operator(
 
 def best_single_psf(sharp: Any, blurred: Any, psf_size: int = 25) -> ShiftVaryingBlur:
     """The shift-invariant blur that fits the pairs best, as a baseline for `learn_operator`."""
-    pairs, sharp_peak, blurred_peak = checked_pairs(sharp, blurred, psf_size)
+    pairs, sharp_peak, blurred_peak = prepare_pairs(sharp, blurred, psf_size)
 
     def as_gray_images(images: Tensor, peak: Tensor) -> Tensor:
         # All channels share the PSF, so they need a common unit.
@@ -134,7 +134,7 @@ def best_single_psf(sharp: Any, blurred: Any, psf_size: int = 25) -> ShiftVaryin
     return ShiftVaryingBlur.rebuild({"psfs": psf, "shape": x.shape[2:], "normalize": False})
 
 
-def checked_pairs(sharp: Any, blurred: Any, psf_size: int) -> tuple[ImagePairs, Tensor, Tensor]:
+def prepare_pairs(sharp: Any, blurred: Any, psf_size: int) -> tuple[ImagePairs, Tensor, Tensor]:
     """Check and store the user's images, and scale each channel to a peak of 1.
 
     That scale suits single precision and the fits' thresholds. The two tensors that are returned

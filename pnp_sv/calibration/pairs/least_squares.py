@@ -15,7 +15,7 @@ from pnp_sv.calibration.pairs.image_pairs import ImagePairs
 from pnp_sv.calibration.pairs.whitening import Whitening
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.data_step import conjugate_gradients
-from pnp_sv.physics.engines.tiles import batched
+from pnp_sv.physics.engines.tiles import tile_batches
 from pnp_sv.physics.nodes import GridNodes, corner_to_corner
 
 # Up to this many bytes of the scenes' spectra are cached. The rest are recomputed at each step.
@@ -33,7 +33,7 @@ class PSFRegression:
         nodes = GridNodes(corner_to_corner(grid, pairs.margin.frame))
         windows = nodes.windows(pairs.margin, pairs.boundary)
         pixels = _GROUP_PIXELS // len(next(pairs.batches()))
-        self._tile_groups = list(batched(windows, pairs.margin, pairs.weights, pixels))
+        self._tile_groups = list(tile_batches(windows, pairs.margin, pairs.weights, pixels))
         self._cached_spectra: list[list[Tensor]] = []
 
     def predict(self, psfs: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ class LowRankTerms:
         """The ``(N, 1, H, W)`` blurred images of the pairs' scenes, without an offset."""
         kernels, before, after = self.kernels[:, None], self.before[:, None], self.after[:, None]
         blur = layer_terms(kernels, before, after, pairs.margin.frame, pairs.boundary)
-        return torch.cat([blur(scenes) for scenes in pairs.scenes.split(_IMAGES_AT_ONCE)])
+        return torch.cat([blur.forward(scenes) for scenes in pairs.scenes.split(_IMAGES_AT_ONCE)])
 
     def strengths(self, whitening: Whitening) -> Tensor:
         """The rms that each term adds to the blurred images, if its maps have unit rms."""

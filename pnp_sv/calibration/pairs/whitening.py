@@ -22,7 +22,7 @@ from torch.fft import irfft2, rfft2
 from pnp_sv.calibration.pairs.image_pairs import ImagePairs
 from pnp_sv.physics.boundary import Margin, Shape
 from pnp_sv.physics.engines.tiles import fast_length
-from pnp_sv.physics.nodes import hats
+from pnp_sv.physics.nodes import hat_functions
 
 # Two heuristic ridges keep the preconditioner finite. The first is for taps whose light leaves the
 # frame, as a fraction of the weight of the best-measured tap.
@@ -87,7 +87,7 @@ def _diagonalise_axis(pairs: ImagePairs, axis: int, nodes: int, correlation: Ten
     n, k = pairs.margin.frame[axis], pairs.margin.psf_shape[axis]
     margin = Margin((n,), (k,))
     weight = pairs.weights.double().mean(1 - axis)
-    windows = torch.from_numpy(hats(np.linspace(0, n - 1, nodes), np.arange(n)))
+    windows = torch.from_numpy(hat_functions(np.linspace(0, n - 1, nodes), np.arange(n)))
     if pairs.boundary == "zero":
         windows = margin.extend(windows, "constant")
     else:

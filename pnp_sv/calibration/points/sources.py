@@ -94,13 +94,3 @@ class SourceImage(ABC):
     @abstractmethod
     def find_sources(self, light: np.ndarray) -> list[Source]:
         """The sources in ``light``, which is this image's light or a model's residual."""
-
-
-Verdict = SourceVerdict  # TEMPORARY ALIAS
-
-
-def read_plane(pixels, index, saturation):  # type: ignore  # TEMPORARY ALIAS
-    from pnp_sv.calibration import pictures as p  # TEMPORARY ALIAS
-    from pnp_sv.calibration.points.planes import search_plane  # TEMPORARY ALIAS
-
-    return search_plane(p.repair_hot_pixels(p.screen(pixels[None]))[0], index)  # TEMPORARY ALIAS

@@ -7,7 +7,7 @@ light, whether of a known bead or of something else. The constants are heuristic
 
 import numpy as np
 
-from pnp_sv.physics.nodes import hats
+from pnp_sv.physics.nodes import hat_functions
 
 # The fit works on the means of square cells with this side, in pixels.
 _CELL = 16
@@ -86,7 +86,7 @@ def _roughness(cells: np.ndarray, measured: np.ndarray) -> float:
 def _knot_weights(size: int) -> np.ndarray:
     """The ``(knots, size)`` weights of linear interpolation along one side of a plane."""
     intervals = max(round(size / _KNOT_SPACING), 1)
-    return hats(np.linspace(0, size - 1, intervals + 1), np.arange(size))
+    return hat_functions(np.linspace(0, size - 1, intervals + 1), np.arange(size))
 
 
 def _cell_means(rows: np.ndarray) -> np.ndarray:

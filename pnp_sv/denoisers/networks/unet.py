@@ -83,6 +83,3 @@ def _local_mean(x: Tensor) -> Tensor:
     x = F.pad(x, (_LOCAL_MEAN_SIDE // 2,) * 4, mode="replicate")
     x = F.avg_pool2d(x, (_LOCAL_MEAN_SIDE, 1), stride=1)
     return F.avg_pool2d(x, (1, _LOCAL_MEAN_SIDE), stride=1)
-
-
-Block = LayerBlock  # SHIM

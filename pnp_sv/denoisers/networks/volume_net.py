@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from pnp_sv.base.devices import has_bfloat16
 from pnp_sv.denoisers.images import MIN_SIGMA
 from pnp_sv.denoisers.networks.network import BRANCH_INIT_SCALE, OUTPUT_INIT_SCALE, Trainable
-from pnp_sv.kernels.compiler import serves
+from pnp_sv.kernels.compiler import can_use_kernels
 from pnp_sv.kernels.convolution import convolve
 
 #: A voxel's depth over its width, where that is not known.
@@ -90,7 +90,9 @@ class VolumeNet(Trainable):
         biases = self.biases(x.new_tensor([math.log(aspect / TYPICAL_ASPECT)]))
 
         # Where bfloat16 is fastest, the noise is predicted in it. x keeps its own precision.
-        use_bfloat16 = has_bfloat16(x.device) and not serves(x) and x.dtype != torch.float64
+        use_bfloat16 = (
+            has_bfloat16(x.device) and not can_use_kernels(x) and x.dtype != torch.float64
+        )
         cells = _to_cells(contrast.bfloat16() if use_bfloat16 else contrast)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=use_bfloat16):
             noise = self._predict_noise(cells, biases.to(cells))

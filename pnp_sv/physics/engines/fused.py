@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from pnp_sv.kernels import overlap_add
-from pnp_sv.kernels.compiler import first_use_check, machine, serves, trial_values
-from pnp_sv.kernels.fourier import places
-from pnp_sv.kernels.overlap_add import Window, axis_tables
+from pnp_sv.kernels.compiler import can_use_kernels, first_use_check, machine, random_input
+from pnp_sv.kernels.fourier import frequency_positions
+from pnp_sv.kernels.overlap_add import FFTWindow, axis_tables
 from pnp_sv.physics.boundary import Margin
 from pnp_sv.physics.engines.strips import (
     StripBand,
@@ -122,7 +122,7 @@ class FusedStripEngine:
             arrays = image, spectra, scratch, *cols.tables
             sizes = images, math.prod(image.shape[2:-1]), image.shape[-1]
             start, stop = cols.target_range if back else cols.source_range
-            overlap_add.along_rows(*arrays, *sizes, start, stop, blocks, pitch, back=back)
+            overlap_add.transform_rows(*arrays, *sizes, start, stop, blocks, pitch, back=back)
 
         depth_tables = depths.tables if depths else (None, None)
         complex_kind = "conjugate" if transpose else "complex"
@@ -132,7 +132,7 @@ class FusedStripEngine:
             arrays = spectra, gains, scratch, *rows.tables, *depth_tables
             sizes = images, channels, blocks, pitch, *source_lines, *target_lines
             along_rows(x, cols[transpose], blocks, back=False)
-            overlap_add.filter_down(*arrays, *sizes, volume=bool(depths), kind=kind)
+            overlap_add.filter_columns(*arrays, *sizes, volume=bool(depths), kind=kind)
             along_rows(result, cols[transpose], blocks, back=True)
         return result
 
@@ -157,26 +157,26 @@ class _FusedFunction(torch.autograd.Function):
 
 def can_fuse(like: Tensor, axes: int, *, real: bool = False) -> bool:
     """Whether the kernels can filter tensors ``like`` this, by complex or by ``real`` spectra."""
-    return serves(like) and _kernels_agree_with_torch(axes, real)
+    return can_use_kernels(like) and _kernels_agree_with_torch(axes, real)
 
 
 @first_use_check
 def _kernels_agree_with_torch(axes: int, real: bool) -> Iterator[tuple[Tensor, Tensor]]:
     """Run a small filter both ways. That compiles every kernel that such a filter will need."""
     margin = Margin(frame=(4, 20, 41)[-axes:], psf_shape=(3, 5, 7)[-axes:])
-    plan = convolution_plan(trial_values(1, *margin.psf_shape), margin)
+    plan = convolution_plan(random_input(1, *margin.psf_shape), margin)
     plan = plan.with_spectra(lambda spectra, *_: spectra.abs() if real else spectra)
     fused, reference = FusedStripEngine(plan), StripEngine(plan)
-    scene = trial_values(1, 1, *margin.scene)
+    scene = random_input(1, 1, *margin.scene)
     yield fused.forward(scene), reference.forward(scene)
-    frame = trial_values(1, 1, *margin.frame)
+    frame = random_input(1, 1, *margin.frame)
     yield fused.adjoint(frame), reference.adjoint(frame)
 
 
-def _kernel_window(span: WeightedSpan) -> Window:
+def _kernel_window(span: WeightedSpan) -> FFTWindow:
     start, stop = span.pixels.start, span.pixels.stop
     weights = np.ones(stop - start) if span.weights is None else span.window.numpy()
-    return Window(start, start - span.origin, weights)
+    return FFTWindow(start, start - span.origin, weights)
 
 
 def _covered_range(spans: Sequence[WeightedSpan]) -> tuple[int, int]:
@@ -224,10 +224,8 @@ def _frequency_order(segments: Sequence[StripSegment]) -> Tensor:
         return torch.zeros(1, dtype=torch.int64)
     sizes = [segment.size for segment in segments]
     firsts = np.cumsum([0, *sizes[:-1]])
-    orders = [first + places(size).argsort() for first, size in zip(firsts, sizes, strict=True)]
+    orders = [
+        first + frequency_positions(size).argsort()
+        for first, size in zip(firsts, sizes, strict=True)
+    ]
     return torch.from_numpy(np.concatenate(orders))
-
-
-# TRANSITIONAL
-FusedFilter = FusedStripEngine
-# END

@@ -76,10 +76,6 @@ class TermEngine:
         weighted = zip(filtered, last, strict=True)
         return _sum_in_place(to_pixels(term) * weight for term, weight in weighted)
 
-    # TRANSITIONAL
-    __call__ = forward
-    # END
-
 
 class FusedTermEngine:
     """The `Engine` that applies the terms by compiled kernels.

@@ -163,8 +163,3 @@ def convolution_span(start: int, length: int, taps: int, frame: int) -> Convolut
     # What lands outside the frame may wrap round onto itself, which shortens the FFT.
     shortest_fft = max(stop, full_length - first, length, taps)
     return ConvolutionSpan(shortest_fft, slice(origin + first, origin + stop), origin)
-
-
-# TRANSITIONAL
-batched = tile_batches
-# END

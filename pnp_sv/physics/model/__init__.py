@@ -18,9 +18,3 @@ def forward_model(physics: AnyOperator, like: Tensor) -> ForwardModel:
     if isinstance(physics, BlurOperator):
         return BlurModel(physics, like)
     return ForwardModel(physics, like)
-
-
-# TRANSITIONAL
-from pnp_sv.physics.info import ForeignOperator, operator_info  # noqa: E402, F401
-
-# END

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pnp_sv.base.filters import inpaint
-from pnp_sv.base.gradients import recomputed, scalar
+from pnp_sv.base.gradients import as_scalar, call_checkpointed
 from pnp_sv.physics.boundary import trailing_index
 from pnp_sv.physics.linear import AnyOperator, Linear
 from pnp_sv.physics.preconditioner import SquaredMTF, VolumeSquaredMTF
@@ -171,7 +171,7 @@ class ForwardModel:
         """The noise-equivalent area (Σk)² / Σk² of the median PSF k, in pixels and at least 1."""
         psfs = self._psf_tensor().flatten(-self._spatial_axes)
         areas = psfs.sum(-1) ** 2 / psfs.square().sum(-1).clamp_min(1e-30)
-        return max(scalar(areas.quantile(0.5)), 1.0)
+        return max(as_scalar(areas.quantile(0.5)), 1.0)
 
     @property
     def psf_radius(self) -> float:
@@ -205,13 +205,13 @@ class ForwardModel:
         if not isinstance(self.squared_mtf, VolumeSquaredMTF):
             return 0.0
         power = self.squared_mtf.diagonal
-        return scalar((power / (power + rho) ** 2).mean().sqrt())
+        return as_scalar((power / (power + rho) ** 2).mean().sqrt())
 
     def undershoot(self) -> float:
         """How far the image of scattered points dips below zero, as a share of its peak."""
         points = self._white_noise() > _POINT_THRESHOLD
         image = self.A(points.to(self.like))
-        return max(-scalar(image.min() / image.max().clamp_min(1e-30)) - _NEGLIGIBLE, 0)
+        return max(-as_scalar(image.min() / image.max().clamp_min(1e-30)) - _NEGLIGIBLE, 0)
 
     # Properties of the whole operator.
 
@@ -255,7 +255,7 @@ class ForwardModel:
         if not self.preserves_positivity:
             return self._largest_eigenvalue(1.0) ** 0.5
         lit = unit_response > _LIT_SHARE * unit_response.max()
-        return scalar(unit_response[lit].median())
+        return as_scalar(unit_response[lit].median())
 
     def _keeps_points_positive(self) -> bool:
         """Tell a blur from a Fourier or Hadamard transform, whose flat field is positive too."""
@@ -274,7 +274,7 @@ class ForwardModel:
 
     def _checkpointed(self, apply: Linear, image: Tensor) -> Tensor:
         """Apply a function without keeping the spectra of all its tiles for the backward pass."""
-        return recomputed(apply, image) if self.needs_gradient else apply(image)
+        return call_checkpointed(apply, image) if self.needs_gradient else apply(image)
 
     def _largest_eigenvalue(self, weights: Tensor | float) -> float:
         """Estimate the largest eigenvalue of Aᵀ ``weights`` A, with the gain still in A."""
@@ -283,7 +283,7 @@ class ForwardModel:
             image = self._checkpointed(self._forward, x / x.norm().clamp_min(1e-30))
             x = self._checkpointed(self._adjoint, weights * image)
             self.work_counts["applications"] += 2
-        return _EIGENVALUE_MARGIN * scalar(x.norm())
+        return _EIGENVALUE_MARGIN * as_scalar(x.norm())
 
     def _small_patch(self) -> Tensor:
         """A scene that is dark but for two pixels along each axis, a little off its centre."""
@@ -294,20 +294,6 @@ class ForwardModel:
     def _white_noise(self) -> Tensor:
         """A scene of standard normal noise, which is the same at every call."""
         return self.to_tensor(np.random.default_rng(0).standard_normal(self.unit_scene.shape[1:]))
-
-    # TRANSITIONAL
-    def __getattr__(self, name):  # type: ignore
-        new = {
-            "At": "A_adjoint", "flat": "flat_field", "ones": "unit_scene", "blind": "unobserved",
-            "tally": "work_counts", "learns": "needs_gradient", "simplified": "approximated",
-            "carries_light": "preserves_positivity", "box": "frame_box", "tensor": "to_tensor",
-            "array": "to_array", "spot_area": "psf_area", "spot_radius": "psf_radius",
-            "white_power": "psf_energy", "power": "squared_mtf", "own": "frame_unknown",
-            "count": "frame_count",
-        }  # fmt: skip
-        return object.__getattribute__(self, new.get(name, name))
-
-    # END
 
 
 def _is_mostly_positive(flat_field: Tensor) -> bool:

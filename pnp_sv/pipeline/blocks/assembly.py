@@ -54,7 +54,7 @@ def result_template(image: Image) -> Image:
     if is_mosaic and "S" not in image.axes:
         # The new axis of colours goes just before the rows.
         rows, appended = image.axes.index(image.rows), len(image.axes)
-        image = image.with_axis("S").transposed([*range(rows), appended, *range(rows, appended)])
+        image = image.with_axis("S").permute_axes([*range(rows), appended, *range(rows, appended)])
     shape = list(image.data.shape)
     if is_mosaic:
         shape[image.axes.index("S")] = 3
@@ -172,7 +172,3 @@ class Assembly:
         )
         shape = self.template.size("S"), *shape_of(area)
         return blend(shape, self.template.data.dtype, *contributions)
-
-
-# TEMPORARY
-outline = result_template

@@ -14,7 +14,7 @@ from pnp_sv.physics.info import operator_info
 from pnp_sv.physics.linear import AnyOperator
 from pnp_sv.pipeline.blocks.block import FADE_WIDTH, Block, has_light_from_outside
 from pnp_sv.pipeline.blocks.memory import DEFAULT_MEMORY, in_bytes, needed_bytes
-from pnp_sv.pipeline.focus import core
+from pnp_sv.pipeline.focus import core_offsets
 from pnp_sv.solvers import Solver
 
 #: Blocks begin at multiples of this many pixels, so that a network which downsamples meets each
@@ -132,7 +132,7 @@ def _halo_widths(physics: AnyOperator) -> np.ndarray:
         widths += NETWORK_STRIDE
     if len(psf_shape) == 3 and info.croppable:
         psfs = physics.psf_grid((2, 2, 2)).flatten(0, 2).detach().cpu().numpy()
-        core_widths = 2 * abs(core(psfs)).max(0) + 1
+        core_widths = 2 * abs(core_offsets(psfs)).max(0) + 1
         left_out = psf_shape // 2 if leaves_pixels_out else 0
         widths = np.minimum(widths, _HALO_IN_CORE_WIDTHS * core_widths + left_out)
     return NETWORK_STRIDE * np.ceil(widths / NETWORK_STRIDE).astype(int)
@@ -165,11 +165,3 @@ def _note_repeated_work(blocks: Sequence[Block], psf_shape: Sequence[int]) -> No
             f"{len(blocks)} blocks under a {format_shape(psf_shape)} PSF are {work_ratio:.0f} "
             "times the work of one; more memory is faster"
         )
-
-
-# TEMPORARY
-from pnp_sv.pipeline.blocks.block import relative_to as within  # noqa
-from pnp_sv.pipeline.blocks.memory import image_bytes  # noqa
-
-GRAIN = NETWORK_STRIDE
-needed_bytes = lambda f, *a, _n=needed_bytes: _n(getattr(f, "frames", f), *a)  # noqa

@@ -10,7 +10,7 @@ import torch
 
 from pnp_sv.io.image import Index
 from pnp_sv.io.lazy import Box
-from pnp_sv.kernels.compiler import switched_on, torch_only
+from pnp_sv.kernels.compiler import kernels_enabled, torch_only
 from pnp_sv.physics.info import operator_info
 from pnp_sv.pipeline.blocks.block import Block, relative_to
 from pnp_sv.sensor import Assumptions
@@ -45,7 +45,7 @@ class SharedSettings:
 
     assumptions: Assumptions
     iterations: int | None = None
-    use_kernels: bool = field(default_factory=switched_on)
+    use_kernels: bool = field(default_factory=kernels_enabled)
 
     @contextmanager
     def modes(self) -> Iterator[None]:

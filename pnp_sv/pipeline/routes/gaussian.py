@@ -12,7 +12,7 @@ from pnp_sv.io import Image
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.checks import format_shape
-from pnp_sv.pipeline.blocks.cut import DEFAULT_MEMORY, image_bytes, in_bytes
+from pnp_sv.pipeline.blocks.memory import DEFAULT_MEMORY, image_bytes, in_bytes
 from pnp_sv.pipeline.job import BlurSettings
 from pnp_sv.pipeline.routes.base import Route
 

@@ -11,7 +11,7 @@ from pnp_sv.optics.microscope import Microscope
 from pnp_sv.optics.seidel import COEFFICIENTS
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
-from pnp_sv.pipeline.blocks.cut import DEFAULT_MEMORY, in_bytes
+from pnp_sv.pipeline.blocks.memory import DEFAULT_MEMORY, in_bytes
 from pnp_sv.pipeline.channels import join_channels, per_channel
 from pnp_sv.pipeline.job import BlurSettings
 from pnp_sv.pipeline.microscope import microscope_of

@@ -10,11 +10,11 @@ import pnp_sv as ps
 from pnp_sv.base.notes import collected_notes
 from pnp_sv.io import Image
 from pnp_sv.io.formats import FORMATS, extension
-from pnp_sv.io.lazy import part
+from pnp_sv.io.lazy import lazy_index
 from pnp_sv.io.writing import check_writable
 from pnp_sv.physics import BlurOperator
 from pnp_sv.pipeline.batch import ResultFiles, Tally, check_suffix, images_among
-from pnp_sv.pipeline.blocks.assembly import outline
+from pnp_sv.pipeline.blocks.assembly import result_template
 from pnp_sv.pipeline.blocks.executors import Workers, workers_at
 from pnp_sv.pipeline.job import DeblurJob
 from pnp_sv.pipeline.operators import OperatorSource
@@ -68,7 +68,7 @@ def _fuse(
     guard = Guard([*paths, *job.input_files], overwrite=job.output.overwrite)
     with guard.writing(*files.outputs):
         images = [read_input(path, job.reading, large=True) for path in paths]
-        check_writable(target, outline(images[0]), job.dtype)
+        check_writable(target, result_template(images[0]), job.dtype)
         operators, records = [], []
         for source, path, image in zip(cycle(sources), paths, images):
             operators.append(observed_operator(source, [image], path.name, observer))
@@ -138,14 +138,17 @@ def _restore_and_draw(
 
 def _write_preview(path: Path, before: Image, after: Image, physics: BlurOperator) -> None:
     """Draw the middle plane of both images, or views of their middle volume (green, if RGB)."""
-    from pnp_sv.reports.figures import comparison_figure, save_figure, views_figure
+    from pnp_sv.reports.figures import save_figure
+    from pnp_sv.reports.previews import comparison_figure, views_figure
 
     if len(physics.shape) == 3:
         before, after = before.as_volumes(), after.as_volumes()
     middle = tuple(size // 2 for size in before.stack_shape)
     planes = {"Before": before.plane(middle), "After": after.plane(middle)}
     if before.depth:
-        volumes = {title: part(colours, [before.colours // 2]) for title, colours in planes.items()}
+        volumes = {
+            title: lazy_index(colours, [before.colours // 2]) for title, colours in planes.items()
+        }
         figure = views_figure(volumes, physics.voxel_size, same_scale=False)
     else:
         figure = comparison_figure(planes)

@@ -9,8 +9,8 @@ import numpy as np
 import pnp_sv as ps
 from pnp_sv.io import Image, read_image
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
-from pnp_sv.pipeline.blocks.cut import in_bytes
 from pnp_sv.pipeline.blocks.executors import Workers
+from pnp_sv.pipeline.blocks.memory import in_bytes
 from pnp_sv.pipeline.estimation import PixelSelection, estimate_summary
 from pnp_sv.pipeline.job import BlurSettings, DeblurJob
 from pnp_sv.pipeline.operators import OperatorSource

@@ -11,8 +11,8 @@ from pnp_sv.io import Image
 from pnp_sv.io.writing import check_writable
 from pnp_sv.physics import BlurOperator, load_operator
 from pnp_sv.pipeline.batch import ImageBatch, ResultFiles, Tally
-from pnp_sv.pipeline.blocks.assembly import outline
-from pnp_sv.pipeline.estimation import MAX_FRAMES, estimate_summary, spread
+from pnp_sv.pipeline.blocks.assembly import result_template
+from pnp_sv.pipeline.estimation import MAX_FRAMES, estimate_summary, evenly_spaced
 from pnp_sv.pipeline.job import ImageJob
 from pnp_sv.pipeline.operator_files import check_operator_name, save_operator
 from pnp_sv.pipeline.operators import OperatorSource
@@ -53,7 +53,7 @@ class ImageLoop:
 
     def _run_with_shared_operator(self, batch: ImageBatch, operator_file: Path) -> Tally:
         """Use one operator for all the images, and save it unless every image fails."""
-        samples = spread([files.source for files in batch.files], MAX_FRAMES)
+        samples = evenly_spaced([files.source for files in batch.files], MAX_FRAMES)
         identity = batch.identity_with(samples)
         with batch.guard.writing(operator_file, identity=identity) as already_saved:
 
@@ -91,7 +91,7 @@ class ImageLoop:
         def process(files: ResultFiles) -> None:
             with file_access:
                 image = read_input(files.source, job.reading, large=self.large)
-                check_writable(files.target, outline(image), job.dtype)
+                check_writable(files.target, result_template(image), job.dtype)
                 if shared:
                     physics = shared.for_image(image)
                 else:

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from PIL.ExifTags import Base as ExifTag
 
-from pnp_sv.base.atomic import beside, remove
+from pnp_sv.base.atomic import hidden_sibling, remove_path
 from pnp_sv.io import Image, read_image, write_image
-from pnp_sv.io.exif import exif_tags, orientation_alone
-from pnp_sv.io.lazy import mapped
+from pnp_sv.io.exif import exif_tags, orientation_exif
+from pnp_sv.io.lazy import lazy_map
 from pnp_sv.io.writing import value_scale
 from pnp_sv.pipeline.batch import ResultFiles
 from pnp_sv.pipeline.job import ReadSettings
@@ -33,7 +33,7 @@ def with_voxel_size(image: Image, voxel_size: tuple[float, ...] | None) -> Image
 
 def checkpoint_folder(target: Path) -> Path:
     """The hidden folder in which a result's finished blocks wait until it is written."""
-    return beside(target, "blocks")
+    return hidden_sibling(target, "blocks")
 
 
 def write_result(files: ResultFiles, result: Image, dtype: str | None) -> None:
@@ -46,7 +46,7 @@ def write_result(files: ResultFiles, result: Image, dtype: str | None) -> None:
         write_image(uncertainty_file, _uncertainty_image(result, scale), overwrite=True)
         result = replace(result, uncertainty=None)
     write_image(files.target, result, dtype=dtype, overwrite=True)
-    remove(checkpoint_folder(files.target))
+    remove_path(checkpoint_folder(files.target))
 
 
 def _uncertainty_image(result: Image, scale: float) -> Image:
@@ -54,7 +54,7 @@ def _uncertainty_image(result: Image, scale: float) -> Image:
 
     They are in the units of the result's file, whose values are multiplied by ``scale``.
     """
-    deviations = mapped(result.uncertainty, np.float32, lambda values: values * scale)
+    deviations = lazy_map(result.uncertainty, np.float32, lambda values: values * scale)
     source = result.metadata
     native = {
         key: entry for key, entry in source.native.items() if not key.startswith(("fits", "photo"))
@@ -68,6 +68,6 @@ def _uncertainty_image(result: Image, scale: float) -> Image:
         icc_profile=None,
         black=None,
         white=result.white * scale,
-        exif=orientation_alone(exif_tags(source.exif).get(ExifTag.Orientation)),
+        exif=orientation_exif(exif_tags(source.exif).get(ExifTag.Orientation)),
     )
     return Image(deviations, result.axes, metadata)

@@ -5,7 +5,7 @@ import zlib
 from typing import Any
 
 import pnp_sv as ps
-from pnp_sv.base.atomic import located
+from pnp_sv.base.atomic import resolve_parent
 from pnp_sv.io import Image
 from pnp_sv.physics import BlurOperator
 from pnp_sv.pipeline.batch import ResultFiles, Tally
@@ -31,7 +31,7 @@ def run_simulate(job: SimulateJob, observer: Observer) -> Tally:
             noise=job.noise,
             seed=seed,
             linearize=job.reading.linearize,
-            folder=located(files.target).parent,
+            folder=resolve_parent(files.target).parent,
             record=record,
         )
 

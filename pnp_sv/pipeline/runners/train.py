@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import pnp_sv as ps
-from pnp_sv.base.atomic import located
+from pnp_sv.base.atomic import resolve_parent
 from pnp_sv.base.devices import pick_device
 from pnp_sv.io import find_images
 from pnp_sv.io.reading import read_planes
@@ -16,7 +16,8 @@ from pnp_sv.physics.export import without_deepinv
 from pnp_sv.pipeline.datasets import read_pairs
 from pnp_sv.pipeline.job import BlurSettings, TrainJob
 from pnp_sv.pipeline.outputs import Guard
-from pnp_sv.training.trainer import Schedule, Team
+from pnp_sv.training.processes import Processes
+from pnp_sv.training.schedule import Schedule
 
 if TYPE_CHECKING:
     from pnp_sv.training.pairs import Pairs
@@ -41,10 +42,10 @@ def guarded_training(job: TrainJob) -> Iterator[TrainingSetup]:
     )
     checkpoint = job.checkpoint or Path(f"{job.output}.checkpoint")
     inputs = find_images(filter(None, [*job.other_inputs, *job.images]), recursive=True)
-    writes_files = Team.of_launcher().leads
+    writes_files = Processes.from_launcher().is_main
     with ExitStack() as guards:
         if writes_files:
-            if located(job.output) == located(checkpoint):
+            if resolve_parent(job.output) == resolve_parent(checkpoint):
                 raise ValueError(
                     f"got {job.output} as output and as checkpoint; give each its own name"
                 )
@@ -80,7 +81,12 @@ class PairSettings:
 
 def training_pairs(images: Sequence[Path], settings: PairSettings) -> "tuple[BlurOperator, Pairs]":
     """The operator to train for, and the measured or simulated pairs of the sharp ``images``."""
-    from pnp_sv.training.pairs import NOISE, MeasuredPairs, SimulatedPairs, random_lenses
+    from pnp_sv.training.pairs import (
+        DEFAULT_NOISE_RANGE,
+        MeasuredPairs,
+        SimulatedPairs,
+        random_lenses,
+    )
 
     if settings.blurred:
         sharp, blurred = read_pairs(images[0], settings.blurred)
@@ -91,7 +97,7 @@ def training_pairs(images: Sequence[Path], settings: PairSettings) -> "tuple[Blu
     return physics, SimulatedPairs(
         random_lenses(physics, perturbation) if perturbation else [physics],
         read_planes(images),
-        noise=settings.noise or NOISE,
+        noise=settings.noise or DEFAULT_NOISE_RANGE,
         channels=settings.channels or physics.channels,
         scenes=settings.scenes,
         device=pick_device(settings.device),

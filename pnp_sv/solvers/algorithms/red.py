@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from pnp_sv.base.gradients import scalar, without_gradient
+from pnp_sv.base.gradients import as_scalar, without_gradient
 from pnp_sv.solvers.algorithms.hqs import penalty
 from pnp_sv.solvers.averages import rms
 from pnp_sv.solvers.checks import number, optional_number
@@ -117,7 +117,7 @@ class RED(PlugAndPlay):
     ) -> Iterator[_Iterate]:
         """x ← x − τ (Aᵀ(A x − y) + ρ (x − D(x)))."""
         prior = self.prior_for(problem)
-        prior_curvature = scalar(_prior_gradient(problem, torch.ones_like(x), 0 * x).max())
+        prior_curvature = as_scalar(_prior_gradient(problem, torch.ones_like(x), 0 * x).max())
         step = _DESCENT_STEP / (problem.lipschitz + rho * prior_curvature)
         while True:
             noisy, denoised = x, problem.denoise(prior, x, sigma)

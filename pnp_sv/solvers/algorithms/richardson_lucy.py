@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pnp_sv.base.gradients import overwritable, scalar, without_gradient
+from pnp_sv.base.gradients import as_scalar, safe_to_overwrite, without_gradient
 from pnp_sv.denoisers.classical.proximal import TotalVariation
 from pnp_sv.physics.data_step import dot, safe_ratio
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
@@ -42,7 +42,7 @@ class RichardsonLucy(PlugAndPlay):
     accelerate: bool | None = None
 
     def iterate(self, problem: ImageProblem) -> Iterator[Step]:
-        if not problem.model.carries_light:
+        if not problem.model.preserves_positivity:
             raise ValueError("Richardson-Lucy needs an operator without negative entries")
         tuning = problem.tuning
         total_variation = TotalVariation(aspect=problem.voxel_sides[0])
@@ -67,7 +67,7 @@ class RichardsonLucy(PlugAndPlay):
         "Acceleration of Iterative Image Restoration Algorithms".
         """
         model, floor = problem.model, problem.lower_bound
-        light = problem.y - floor * model.flat
+        light = problem.y - floor * model.flat_field
         # The ratio already allows for photon noise, so w is only the rest of the weights.
         weights = problem.reliability.expand_as(light)
         pedestal = _pedestal(problem, light, weights)
@@ -84,9 +84,9 @@ class RichardsonLucy(PlugAndPlay):
         while True:
             expected = (model.A(extrapolated) + pedestal).clamp_min(least_expected)
             residual = problem.censored(counts - expected)
-            growth = model.At(weights * residual / expected).div_(sensitivity).clamp_min_(-1)
+            growth = model.A_adjoint(weights * residual / expected).div_(sensitivity).clamp_min_(-1)
             step = growth.mul_(extrapolated)
-            previous, x = x, overwritable(extrapolated).add_(step)
+            previous, x = x, safe_to_overwrite(extrapolated).add_(step)
             if self.denoiser:
                 denoised = self.relaxed_denoise(problem, x + floor, problem.tuning.tv_weight)
                 denoised = (denoised - floor).clamp_min(1e-6)
@@ -95,9 +95,9 @@ class RichardsonLucy(PlugAndPlay):
 
             momentum = 0.0
             if self.accelerate and last_step is not None:
-                agreement = scalar(safe_ratio(dot(step, last_step), dot(last_step, last_step)))
+                agreement = as_scalar(safe_ratio(dot(step, last_step), dot(last_step, last_step)))
                 momentum = min(max(agreement, 0), _MOST_MOMENTUM)
-            extrapolated = overwritable(previous).lerp_(x, 1 + momentum)
+            extrapolated = safe_to_overwrite(previous).lerp_(x, 1 + momentum)
             # Go at most halfway to zero, from where a multiplicative update could not return.
             extrapolated = extrapolated.mul_(2).clamp_min_(x).div_(2)
             last_step = step
@@ -128,5 +128,5 @@ def _pedestal(problem: ImageProblem, light: Tensor, weights: Tensor) -> Tensor:
 
 def _sensitivity(problem: ImageProblem, weights: Tensor) -> Tensor:
     """Return Aᵀw with a floor, which slows the pixels of the scene that the sensor barely sees."""
-    sensitivity = problem.model.At(weights)
+    sensitivity = problem.model.A_adjoint(weights)
     return sensitivity.clamp_min(max(1e-3 * sensitivity.max(), -30 * sensitivity.min()))

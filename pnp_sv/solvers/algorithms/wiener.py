@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fft import fftfreq, irfftn, rfftfreq, rfftn
 
 from pnp_sv.base.filters import fitted_plane
-from pnp_sv.base.gradients import self_adjoint
+from pnp_sv.base.gradients import apply_self_adjoint
 from pnp_sv.solvers.checks import number, optional_number
 from pnp_sv.solvers.problems.image import ImageProblem
 from pnp_sv.solvers.results import Step
@@ -57,7 +57,7 @@ class Wiener(Solver):
 
         mean = torch.ones_like(problem.start) * problem.start.mean(axes, keepdim=True)
         if sides != problem.y.shape[2:]:  # The scene goes on beyond the frame, and so may a slope.
-            mean = mean + self_adjoint(fitted_plane, problem.start[0])
+            mean = mean + apply_self_adjoint(fitted_plane, problem.start[0])
         assert self.accuracy is not None
         update = problem.linear_update(
             problem.residual(mean),

@@ -84,7 +84,7 @@ def align(first: FrameMeasurement, other: FrameMeasurement, number: int) -> Alig
             f"frame {number} does not show the scene of the first at any shift; give frames of one "
             "scene, each with its own PSFs, that are not turned or scaled against each other"
         )
-    gain = other.span / first.span * first.sample.model.array(comparison.gain)
+    gain = other.span / first.span * first.sample.model.to_array(comparison.gain)
     return Alignment(tuple(shift.tolist()), tuple(gain.ravel().tolist()))
 
 
@@ -96,8 +96,8 @@ def match(first: FrameMeasurement, other: FrameMeasurement, alignment: Alignment
         smoothed_first, smoothed_other, shift, gain * first.span / other.span
     )
     model = first.sample.model
-    background = other.span * model.array(comparison.background) + other.low - gain * first.low
-    excess = other.span**2 * model.array(comparison.excess_power) / smoothed_first.noise_gain
+    background = other.span * model.to_array(comparison.background) + other.low - gain * first.low
+    excess = other.span**2 * model.to_array(comparison.excess_power) / smoothed_first.noise_gain
     disagreeing = comparison.count_patches(comparison.excess_power > comparison.expected_power)
     patches = max(comparison.count_patches(), _CHANCE_PATCHES)
     return Match(alignment, background, excess, disagreeing / patches)
@@ -106,7 +106,7 @@ def match(first: FrameMeasurement, other: FrameMeasurement, alignment: Alignment
 def _smooth_alike(
     first: FrameMeasurement, other: FrameMeasurement
 ) -> tuple[SmoothedFrame, SmoothedFrame]:
-    radius = max(first.sample.model.spot_radius, other.sample.model.spot_radius)
+    radius = max(first.sample.model.psf_radius, other.sample.model.psf_radius)
     width = float(np.clip(radius / 2, *_SMOOTHING_LIMITS))
     return SmoothedFrame(first, width), SmoothedFrame(other, width)
 

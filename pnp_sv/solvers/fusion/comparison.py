@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from pnp_sv.base.filters import smooth, spatial_axes
+from pnp_sv.physics.composite import Moved
 from pnp_sv.physics.model import ForwardModel
-from pnp_sv.physics.stacked import Moved
 from pnp_sv.solvers.averages import local_mean
 from pnp_sv.solvers.measurement import FrameMeasurement
 
@@ -48,14 +48,14 @@ class SmoothedFrame:
     @cached_property
     def picture(self) -> np.ndarray:
         frame, sample = self.frame, self.frame.sample
-        light = (frame.reading.light + sample.point_light) / sample.model.gain
+        light = (frame.corrected.light + sample.point_light) / sample.model.gain
         return smooth((light / sample.flat.clip(0.05) - frame.low) / frame.span, self.width)
 
     @cached_property
     def variance(self) -> np.ndarray:
         """The variance of the picture's pixels before they were smoothed."""
         frame = self.frame
-        variance = frame.reading.noise / (frame.unit * frame.sample.flat.clip(0.05)) ** 2
+        variance = frame.corrected.noise_variance / (frame.unit * frame.sample.flat.clip(0.05)) ** 2
         return smooth(variance, 2 * self.width)
 
     @cached_property
@@ -115,17 +115,17 @@ class Comparison:
         shape = model.physics.shape
         first_blur = Moved(model.physics, 0 * shift, shape, model.gain)
         other_blur = Moved(other_model.physics, shift, shape, other_model.gain)
-        placed, inside = other_blur.placed, other_blur.inside
+        placed, inside = other_blur.to_common_frame, other_blur.overlap
 
         first_side, first_missing = _blur(other_blur, first.picture, first.missing, model)
         missing = np.where(inside, placed(other.missing), 1)
         other_side, other_missing = _blur(first_blur, placed(other.picture), missing, model)
-        validity = model.tensor(inside) / (
+        validity = model.to_tensor(inside) / (
             1 + ((first_missing + other_missing) / _MOST_MISSING) ** 4
         )
         variances = (
-            model.tensor(other.noise_gain * first.variance + LEAST_VARIANCE),
-            model.tensor(first.noise_gain * placed(other.variance) + LEAST_VARIANCE),
+            model.to_tensor(other.noise_gain * first.variance + LEAST_VARIANCE),
+            model.to_tensor(first.noise_gain * placed(other.variance) + LEAST_VARIANCE),
         )
 
         weights, reach = validity, max(first.reach, other.reach)
@@ -134,7 +134,9 @@ class Comparison:
             other_mean = _weighted_background(other_side, weights)
             sides = first_side - first_mean, other_side - other_mean
             slope = (
-                _deming_slope(*sides, *variances, weights) if gain is None else model.tensor(gain)
+                _deming_slope(*sides, *variances, weights)
+                if gain is None
+                else model.to_tensor(gain)
             )
             slope = slope.view(1, -1, *(1 for _ in shape))
             background = other_mean - slope * first_mean
@@ -218,8 +220,8 @@ def _blur(
     blur: Moved, picture: np.ndarray, missing: np.ndarray, model: ForwardModel
 ) -> tuple[Tensor, Tensor]:
     """Blur and flat-field a picture, and its ``missing`` share, which is 1 outside the frame."""
-    scene = blur.margin.extend(model.tensor(picture), "edge")
-    scene_missing = 1 + blur.margin.extend(model.tensor(missing - 1), "constant")
+    scene = blur.margin.extend(model.to_tensor(picture), "edge")
+    scene_missing = 1 + blur.margin.extend(model.to_tensor(missing - 1), "constant")
     batch = torch.cat([scene, scene_missing, torch.ones_like(scene)])
     blurred, blurred_missing, flat_field = blur.observe(batch).split(1)
     flat_field = flat_field.clamp_min(0.05)

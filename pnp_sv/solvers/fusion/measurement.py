@@ -16,7 +16,8 @@ from scipy import ndimage
 from torch import Tensor
 
 from pnp_sv.base.filters import smooth, spatial_axes
-from pnp_sv.physics.stacked import Moved, StackedModel, centred
+from pnp_sv.physics.composite import Moved, crop_or_pad_centred
+from pnp_sv.physics.model.stacked import StackedModel
 from pnp_sv.sensor import Conditions
 from pnp_sv.sensor.points import PointFit
 from pnp_sv.solvers.fusion.alignment import Alignment, Match
@@ -57,9 +58,9 @@ class FusedMeasurement:
         maps = ProblemMaps(*map(np.array, zip(*by_frame, strict=True)))
 
         def stacked(planes: np.ndarray) -> Tensor:
-            return model.tensor(np.concatenate(list(planes)))
+            return model.to_tensor(np.concatenate(list(planes)))
 
-        y = stacked(maps.light / first.span) - first.low / first.span * model.flat
+        y = stacked(maps.light / first.span) - first.low / first.span * model.flat_field
         if self._points is not None:
             y = y - model.A(self._points)
         start = ((self._local_shares * maps.start).sum(0) - first.low) / first.span
@@ -75,7 +76,7 @@ class FusedMeasurement:
             first.problem,
             model=model,
             y=y,
-            start=model.to_scene(model.tensor(start)).maximum(first.problem.lower_bound),
+            start=model.to_scene(model.to_tensor(start)).maximum(first.problem.lower_bound),
             sigma=first.strength * model.sigma,
             weights=stacked(precision * (model.sigma * first.span) ** 2),
             noise_map=noise_map,
@@ -101,7 +102,7 @@ class FusedMeasurement:
         return 0.0 if self._points is None else self._model.A(self._points)
 
     def on_reference(self, x: Tensor) -> Tensor:
-        return self._model.own(0, x)
+        return self._model.frame_unknown(0, x)
 
     def with_lost_light(self, problem: ImageProblem, x: Tensor) -> Tensor:
         first = self._frames[0]
@@ -213,16 +214,16 @@ class FusedMeasurement:
         fit = PointFit(model, light, np.concatenate(weights))
 
         def on_scene(planes: np.ndarray) -> Tensor:
-            return centred(model.tensor(planes), model.physics.sharp_shape)
+            return crop_or_pad_centred(model.to_tensor(planes), model.physics.sharp_shape)
 
         # A point may move into the next pixel, as it does by a fraction of the shift.
         support = guess + 0.2 * ndimage.uniform_filter(guess, 3, axes=spatial_axes(guess)).clip(0)
         start = on_scene(guess)
-        refined = fit.refined(start, on_scene(support), _POINT_STEPS)
+        refined = fit.refine(start, on_scene(support), _POINT_STEPS)
         # A doubtful point was given only a share of its light, and must not win the rest back.
-        allowed = _MOST_POINT_GROWTH * smooth(model.array(start), 1)
-        fitted = smooth(model.array(refined), 1).clip(1e-30)
-        return refined * model.tensor((allowed / fitted).clip(0, 1))
+        allowed = _MOST_POINT_GROWTH * smooth(model.to_array(start), 1)
+        fitted = smooth(model.to_array(refined), 1).clip(1e-30)
+        return refined * model.to_tensor((allowed / fitted).clip(0, 1))
 
     def _best_seen_points(self) -> np.ndarray:
         """Take the points at each pixel from the member that has the largest share there."""
@@ -231,8 +232,10 @@ class FusedMeasurement:
         for place, member in enumerate(self._members.values()):
             sample, moved = member.measurement.sample, member.moved
             if sample.points is not None:
-                placed = moved.placed(self._model.array(sample.model.crop(sample.points)))
-                points += (best == place) * moved.inside * placed / (member.unit * self._span)
+                placed = moved.to_common_frame(
+                    self._model.to_array(sample.model.crop(sample.points))
+                )
+                points += (best == place) * moved.overlap * placed / (member.unit * self._span)
         return points
 
     @cached_property
@@ -242,8 +245,8 @@ class FusedMeasurement:
         for place, member in enumerate(self._members.values()):
             frame, points = member.measurement, self._points
             if points is not None:
-                to_units_of_y = self._model.tensor(self._span * member.unit)
-                points = self._model.own(place, points) * to_units_of_y
+                to_units_of_y = self._model.to_tensor(self._span * member.unit)
+                points = self._model.frame_unknown(place, points) * to_units_of_y
             if points is not None or frame.sample.points is not None:
                 frame = replace(frame, sample=replace(frame.sample, points=points))
             frames.append(frame)
@@ -252,8 +255,8 @@ class FusedMeasurement:
 
     def _residuals(self, problem: ImageProblem, x: Tensor) -> list[np.ndarray]:
         """Return y − A x for each member, on its own pixels and in its own units."""
-        residuals = np.split(self._model.array(problem.residual(x)), len(self._members))
+        residuals = np.split(self._model.to_array(problem.residual(x)), len(self._members))
         return [
-            member.moved.returned(self._span * member.unit * residual)
+            member.moved.to_sensor(self._span * member.unit * residual)
             for member, residual in zip(self._members.values(), residuals, strict=True)
         ]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from pnp_sv.physics.stacked import Moved
+from pnp_sv.physics.composite import Moved
 from pnp_sv.solvers.fusion.alignment import Match
 from pnp_sv.solvers.measurement import FrameMeasurement
 
@@ -44,13 +44,13 @@ class Member:
     @cached_property
     def light(self) -> np.ndarray:
         """This frame's y, with its points and without its offset and its extra background."""
-        sample, placed = self.measurement.sample, self.moved.placed
-        light = placed(self.measurement.reading.light + sample.point_light) / sample.model.gain
+        sample, placed = self.measurement.sample, self.moved.to_common_frame
+        light = placed(self.measurement.corrected.light + sample.point_light) / sample.model.gain
         return (light - self.match.background * placed(sample.flat)) / self.gain
 
     @cached_property
     def measured(self) -> np.ndarray:
-        return self.moved.placed(self.measurement.sample.measured) & self.moved.inside
+        return self.moved.to_common_frame(self.measurement.sample.measured) & self.moved.overlap
 
     @cached_property
     def variance(self) -> float:
@@ -87,17 +87,17 @@ class Member:
         model = sample.model
 
         def placed(values: Tensor) -> np.ndarray:
-            return moved.placed(model.array(values.expand_as(problem.y)))
+            return moved.to_common_frame(model.to_array(values.expand_as(problem.y)))
 
-        weights = placed(problem.weights) * moved.inside
+        weights = placed(problem.weights) * moved.overlap
         variance = (frame.typical_noise / self.unit) ** 2
         noise_map = model.like if problem.noise_map is None else problem.noise_map.on_sensor
-        start = frame.low + frame.span * model.array(model.crop(problem.start))
+        start = frame.low + frame.span * model.to_array(model.crop(problem.start))
         return ProblemMaps(
-            light=self.light * moved.inside,
+            light=self.light * moved.overlap,
             precision=weights / (variance + weights * self.match.excess_variance / self.gain**2),
             noise_map=placed(noise_map),
-            clipped=moved.placed(sample.clipped) & moved.inside,
-            start=(moved.placed(start) - self.match.background) / self.gain,
-            background=moved.placed(sample.background) / self.unit,
+            clipped=moved.to_common_frame(sample.clipped) & moved.overlap,
+            start=(moved.to_common_frame(start) - self.match.background) / self.gain,
+            background=moved.to_common_frame(sample.background) / self.unit,
         )

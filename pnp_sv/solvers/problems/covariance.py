@@ -20,7 +20,7 @@ from pnp_sv.base.devices import tensor_like
 from pnp_sv.physics.data_step import safe_ratio
 from pnp_sv.physics.linear import Linear
 from pnp_sv.physics.model import ForwardModel
-from pnp_sv.sensor.correlation import Correlation
+from pnp_sv.sensor.correlation import NoiseCorrelation
 
 # At least this share of the variance counts as white, since a fitted spectrum is least certain
 # where it is lowest. The value is a heuristic.
@@ -50,20 +50,24 @@ class NoiseMap:
 class CorrelatedNoise:
     """The operator √a K √a + 1 − a, where K has a largest eigenvalue of 1 and ``share`` is a."""
 
-    correlation: Correlation
+    correlation: NoiseCorrelation
     share: Tensor
 
     @classmethod
-    def of(cls, correlation: Correlation, share: Tensor) -> Self | None:
+    def of(cls, correlation: NoiseCorrelation, share: Tensor) -> Self | None:
         """Return None if the noise is white."""
-        return cls(correlation, (1 - _LEAST_WHITE_SHARE) * share) if correlation.peak > 1 else None
+        return (
+            cls(correlation, (1 - _LEAST_WHITE_SHARE) * share)
+            if correlation.peak_factor > 1
+            else None
+        )
 
     def __call__(self, u: Tensor) -> Tensor:
         root = self.share.sqrt()
         correlated = root * u
         for axis, autocovariance in enumerate(self.correlation.autocovariances, 2):
             correlated = _filter_along(correlated, autocovariance, axis)
-        if between_colours := self.correlation.colours:
+        if between_colours := self.correlation.between_colours:
             common = correlated.sum(1, keepdim=True)
             correlated = (1 - between_colours) * correlated + between_colours * common
             correlated = correlated / (1 + (u.shape[1] - 1) * between_colours)

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pnp_sv.base.gradients import recomputed
+from pnp_sv.base.gradients import call_checkpointed
 from pnp_sv.physics.data_step import Solution, conjugate_gradients, safe_ratio
 from pnp_sv.physics.linear import Linear
 from pnp_sv.physics.model import ForwardModel
@@ -80,7 +80,7 @@ class ImageProblem(Problem):
         return float((self.weights * residual**2).detach().sum(dtype=precision)) / 2
 
     def gradient(self, residual: Tensor) -> Tensor:
-        return self.model.At(-self.weights * residual)
+        return self.model.A_adjoint(-self.weights * residual)
 
     def project(self, x: Tensor) -> Tensor:
         """Raise x to the lower bound, and take the light that this adds from its surroundings."""
@@ -132,12 +132,12 @@ class ImageProblem(Problem):
         model, weights = self.model, self.active_weights(residual)
         damping = over_weights(rho, weights)
         scale = 1.0 if sensor_scale is None else sensor_scale
-        steps = _MOST_UNPRECONDITIONED_STEPS if model.power is None else _MOST_STEPS
+        steps = _MOST_UNPRECONDITIONED_STEPS if model.squared_mtf is None else _MOST_STEPS
 
         def solve(residual: Tensor, start: Tensor | None) -> Solution:
             inverse = model.preconditioner(damping / scale**2, spectrum)
             return conjugate_gradients(
-                lambda u: model.A(covariance(model.At(u))),
+                lambda u: model.A(covariance(model.A_adjoint(u))),
                 residual,
                 lambda r: inverse(r / scale) / scale if inverse else r * weights / rho,
                 damping=noise_covariance(rho, weights, self.correlation),
@@ -147,9 +147,9 @@ class ImageProblem(Problem):
             )
 
         start = None if warm_start is None else warm_start * (weights > 0)
-        solution = recomputed(solve, residual, start)
-        model.tally["inner_steps"] += solution.steps
-        return DataStep(covariance(model.At(solution.u)), solution.u, solution.converged)
+        solution = call_checkpointed(solve, residual, start)
+        model.work_counts["inner_steps"] += solution.steps
+        return DataStep(covariance(model.A_adjoint(solution.u)), solution.u, solution.converged)
 
     def colour_covariance(self, x: Tensor) -> Tensor:
         """Apply the prior covariance between the channels, which an image takes as independent."""
@@ -173,7 +173,7 @@ class ImageProblem(Problem):
 
     @cached_property
     def tuning(self) -> Tuning:
-        return for_image(self.sigma, self.contrast, self.model.spot_area)
+        return for_image(self.sigma, self.contrast, self.model.psf_area)
 
     @property
     def aspect(self) -> float | None:

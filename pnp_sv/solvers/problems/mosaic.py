@@ -38,7 +38,7 @@ class MosaicProblem(ImageProblem):
 
     @cached_property
     def tuning(self) -> Tuning:
-        return for_mosaic(self.sigma, self.contrast, self.model.spot_area)
+        return for_mosaic(self.sigma, self.contrast, self.model.psf_area)
 
     def _prior_covariance(self) -> Linear:
         if not self.couples_colours:

@@ -15,8 +15,9 @@ from typing import Self
 
 from torch import Tensor
 
-from pnp_sv.base.gradients import overwritable, recomputed, scalar
-from pnp_sv.denoisers.prior import Denoiser, as_prior
+from pnp_sv.base.gradients import as_scalar, call_checkpointed, safe_to_overwrite
+from pnp_sv.denoisers.functions import as_prior
+from pnp_sv.denoisers.prior import Denoiser
 from pnp_sv.physics.boundary import trailing_index
 from pnp_sv.physics.data_step import Solution, conjugate_gradients
 from pnp_sv.solvers.problem import DataStep
@@ -73,7 +74,7 @@ class VolumeProblem(ImageProblem):
                 model.A,
                 residual,
                 lambda r: scale * (inverse(scale * r) if inverse else scale * r),
-                backward=lambda u: variance * model.At(u),
+                backward=lambda u: variance * model.A_adjoint(u),
                 damping=noise_covariance(rho, weights, self.correlation),
                 accuracy=accuracy * residual[0].numel() ** 0.5,
                 least_steps=1,
@@ -81,16 +82,16 @@ class VolumeProblem(ImageProblem):
             )
 
         residual = self.residual(z) if residual is None else residual
-        solution = recomputed(solve, residual, self._prior_variance)
-        model.tally["inner_steps"] += solution.steps
+        solution = call_checkpointed(solve, residual, self._prior_variance)
+        model.work_counts["inner_steps"] += solution.steps
         change = solution.u  # The `backward` operator has made it s² Aᵀ u.
-        return DataStep(overwritable(change).add_(z), accurate=solution.converged)
+        return DataStep(safe_to_overwrite(change).add_(z), accurate=solution.converged)
 
     def denoise(self, denoiser: Denoiser, x: Tensor, sigma: float) -> Tensor:
         """Denoise Anscombe's transform of the light, linearised about the ``estimate``."""
         if as_prior(denoiser).convex:
             sigma = sigma * _CONVEX_SIGMA_SHARE
-        box = trailing_index(self.model.box(_PRIOR_HALO))
+        box = trailing_index(self.model.frame_box(_PRIOR_HALO))
         z = self._estimate[box]
         scale = self._prior_variance[box].sqrt()
         transformed_z = 2 * self._typical_intensity * scale
@@ -111,7 +112,7 @@ class VolumeProblem(ImageProblem):
             max(sigma, _NOISE_CLEARANCE * noise)
             for sigma, noise in zip(sigmas[:-1], noises[:-1], strict=True)
         ]
-        last = min((self.model.spot_area / 150) ** -0.15, 1) * sigmas[-1]
+        last = min((self.model.psf_area / 150) ** -0.15, 1) * sigmas[-1]
         return [*early, max(last, _LAST_NOISE_CLEARANCE * noises[-1])]
 
     @property
@@ -120,7 +121,7 @@ class VolumeProblem(ImageProblem):
 
     @cached_property
     def tuning(self) -> Tuning:
-        return for_volume(self.sigma, self.contrast, self.model.spot_area)
+        return for_volume(self.sigma, self.contrast, self.model.psf_area)
 
     @property
     def _estimate(self) -> Tensor:
@@ -132,7 +133,7 @@ class VolumeProblem(ImageProblem):
 
     @property
     def _typical_intensity(self) -> float:
-        return _TYPICAL_INTENSITY + max(-scalar(self.lower_bound), 0)
+        return _TYPICAL_INTENSITY + max(-as_scalar(self.lower_bound), 0)
 
     def _variance_at(self, x: Tensor) -> Tensor:
         return (x - (self.lower_bound - _INTENSITY_FLOOR)).div_(self._typical_intensity)

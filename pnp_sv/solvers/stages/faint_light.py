@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pnp_sv.base.filters import FWHM, smooth
-from pnp_sv.base.gradients import self_adjoint, without_gradient
+from pnp_sv.base.filters import FWHM_PER_SIGMA, smooth
+from pnp_sv.base.gradients import apply_self_adjoint, without_gradient
 from pnp_sv.solvers.averages import local_mean
 from pnp_sv.solvers.problems.image import ImageProblem
 
@@ -60,7 +60,7 @@ def with_faint_light(
     if "faint_light" not in frame.assumptions.stages or x.ndim != 4:
         return x
     model = problem.model
-    psf_sigma = round(without_gradient(model.spot_radius), 1) / 2
+    psf_sigma = round(without_gradient(model.psf_radius), 1) / 2
     snr = _matched_filter_snr(problem, background_reach=max(round(8 * psf_sigma), 5))
     peaks, dips = _compactness(snr, distance=max(4 * psf_sigma, 3))
     core_sigma = min(model.core_width, psf_sigma)
@@ -74,7 +74,7 @@ def with_faint_light(
     drawn_sigma = _FAINT_POINT_WIDTHS * source_sigma
     # The result's resolution will smooth it too, and so provides up to half of the aperture's area.
     aperture = max(_APERTURE_WIDTHS * source_sigma, _LEAST_APERTURE)
-    resolution_sigma = frame.resolution[-1] / frame.binning[-1] / FWHM
+    resolution_sigma = frame.resolution[-1] / frame.binning[-1] / FWHM_PER_SIGMA
     aperture = max(aperture**2 - resolution_sigma**2, aperture**2 / 2) ** 0.5
 
     limit = _LARGEST_RESIDUAL * problem.sigma * problem.weights.clamp_min(1e-6).rsqrt()
@@ -94,11 +94,11 @@ def _matched_filter_snr(problem: ImageProblem, background_reach: int) -> Tensor:
     """Return the SNR of a point at each pixel of the scene, above the local mean of y."""
     model = problem.model
     detail = problem.y - local_mean(problem.y, background_reach)
-    response = model.At(detail * problem.weights).sum(1, keepdim=True)
+    response = model.A_adjoint(detail * problem.weights).sum(1, keepdim=True)
     precision = (problem.weights * _recorded_share(problem)).sum(1, keepdim=True)
     if precision.numel() > 1:
         precision = model.to_scene(precision.expand_as(detail))[:, :1].clamp_min(0.1)
-    energy = model.white_power.to(response)
+    energy = model.psf_energy.to(response)
     energy = F.interpolate(energy, response.shape[2:], mode="bilinear", align_corners=True)
     return response / (energy * precision).clamp_min(1e-12).sqrt() / problem.sigma
 
@@ -157,9 +157,13 @@ def _deblur(problem: ImageProblem, residual: Tensor, sigma: float, rho: float) -
     rows, columns = residual.shape[2:]
     residual = _smooth(residual * taper(rows)[:, None] * taper(columns), sigma)
     # A mosaic's own preconditioner is for a residual with holes, and this one has none left.
-    inverse_for = model.power.inverse if model.power else model.preconditioner
+    inverse_for = model.squared_mtf.inverse if model.squared_mtf else model.preconditioner
     inverse = inverse_for(residual.new_tensor(rho))
-    return model.to_scene(residual) if inverse is None else (1 + rho) * model.At(inverse(residual))
+    return (
+        model.to_scene(residual)
+        if inverse is None
+        else (1 + rho) * model.A_adjoint(inverse(residual))
+    )
 
 
 def _dilate(mask: Tensor, aperture: float) -> Tensor:
@@ -168,7 +172,7 @@ def _dilate(mask: Tensor, aperture: float) -> Tensor:
 
 
 def _smooth(image: Tensor, sigma: float) -> Tensor:
-    return self_adjoint(partial(smooth, width=sigma), image[0])[None]
+    return apply_self_adjoint(partial(smooth, width=sigma), image[0])[None]
 
 
 def _ramp(values: Tensor, start: float, end: float) -> Tensor:

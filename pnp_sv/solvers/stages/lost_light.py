@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pnp_sv.base.filters import ramp, smooth
 from pnp_sv.physics.data_step import safe_ratio
-from pnp_sv.sensor.points import ground_width
+from pnp_sv.sensor.points import local_background_width
 from pnp_sv.solvers.averages import local_mean
 from pnp_sv.solvers.problems.image import ImageProblem
 
@@ -33,20 +33,22 @@ def with_conserved_flux(frame: "FrameMeasurement", problem: ImageProblem, x: Ten
     """Scale the points and the extended light of x, so that the residual sums to zero locally."""
     if "lost_light" not in frame.assumptions.stages:
         return x
-    sample, reading, model = frame.sample, frame.reading, frame.model
+    sample, corrected, model = frame.sample, frame.corrected, frame.model
     # Both of these are at the scale of the user's y.
     residual = frame.unit * problem.residual(x)
     light = frame.unit * (x - problem.lower_bound).clamp_min(0)
 
     point_change = torch.zeros_like(light)
     if sample.points is not None:
-        relative_change = _missing_point_flux(frame, model.array(residual))
-        point_change = sample.points * model.to_scene(model.tensor(relative_change))
+        relative_change = _missing_point_flux(frame, model.to_array(residual))
+        point_change = sample.points * model.to_scene(model.to_tensor(relative_change))
         residual = residual - model.A(point_change)
 
     # Pixels that a point dominates say little of the extended light.
-    weights = sample.measured * (reading.extended_variance + 1e-300) / (reading.variance + 1e-300)
-    weights = model.tensor(weights)
+    weights = (
+        sample.measured * (corrected.extended_variance + 1e-300) / (corrected.variance + 1e-300)
+    )
+    weights = model.to_tensor(weights)
     reach = _REGION_REACH[x.ndim - 2]
     missing = local_mean(weights * residual, reach)
     present = local_mean(weights * model.A(light), reach)
@@ -57,10 +59,10 @@ def with_conserved_flux(frame: "FrameMeasurement", problem: ImageProblem, x: Ten
 def _missing_point_flux(frame: "FrameMeasurement", residual: np.ndarray) -> np.ndarray:
     """Return the residual over the points' light, both summed in Gaussian apertures."""
     sample = frame.sample
-    width = 3 * ground_width(sample.model)
+    width = 3 * local_background_width(sample.model)
     missing = smooth(sample.measured * residual, width)
     present = smooth(sample.measured * sample.point_light, width)
-    variance = smooth(sample.measured * frame.reading.noise, width)
+    variance = smooth(sample.measured * frame.corrected.noise_variance, width)
     aperture_pixels = (2 * np.pi**0.5 * width) ** (missing.ndim - 1)
     snr = abs(missing) / np.sqrt(variance / aperture_pixels).clip(1e-300)
     share = ramp(snr, *_APERTURE_SNR) * missing / present.clip(1e-300)

@@ -140,8 +140,8 @@ def _shrinkage(measurement: Measurement, x: Tensor) -> Tensor:
     weights = problem.active_weights(residual).expand_as(residual)
     by_chance = _CHANCE_POWER * without_gradient(problem.sigma) ** 2 / weights
     misfit_power = torch.where(weights > 0, residual**2 - by_chance, 0)
-    light = model.sampling.interpolated(model.array(problem.y + measurement.point_light))
-    detail_power = model.tensor(detail(light, model)).square() * (weights > 0)
+    light = model.sampling.interpolated(model.to_array(problem.y + measurement.point_light))
+    detail_power = model.to_tensor(detail(light, model)).square() * (weights > 0)
 
     reach = round(_REGION_WIDTHS * detail_width(model))
     misfit_power = local_mean(misfit_power.mean(1, keepdim=True), reach).clamp_min(0)

@@ -35,7 +35,7 @@ def with_outliers_reweighted(problem: ImageProblem) -> ImageProblem:
     # The preconditioner alone approximates the fit away from the border, and usually clears it.
     dual = inverse(start_residual * (problem.weights > 0))
     interior = slice(_QUICK_TEST_BORDER, -_QUICK_TEST_BORDER)
-    scores = _outlier_score(problem, _RHO * dual, model.At(dual))
+    scores = _outlier_score(problem, _RHO * dual, model.A_adjoint(dual))
     if not (scores[:, :, *[interior] * (scores.ndim - 2)] > _QUICK_TEST_LIMIT).any():
         return problem
 
