@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import h5py
 import numpy as np
 import pytest
@@ -55,3 +58,28 @@ def test_too_many_cells_are_named_as_the_cause(tmp_path):
     scipy.io.savemat(tmp_path / "a.mat", {"psfs": cells(4097, of=lambda at: np.ones((2, 2)))})
     with pytest.raises(ValueError, match="4097 cells, and the limit is 4096"):
         ps.read_image(tmp_path / "a.mat")
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize("in_a_cell", [False, True])
+@pytest.mark.parametrize("type_code", [0, 8, 14, 200])
+def test_values_of_an_unknown_type_are_refused(tmp_path, compressed, in_a_cell, type_code):
+    cell = np.empty((1, 1), object)
+    cell[0, 0] = values = np.ones((3, 5))
+    scipy.io.savemat(file := tmp_path / "a.mat", {"a": cell if in_a_cell else values})
+    header, variable = file.read_bytes()[:128], file.read_bytes()[128:]
+    tag = struct.pack("<II", 9, values.nbytes)
+    assert variable.count(tag) == 1
+    variable = variable.replace(tag, struct.pack("<II", type_code, values.nbytes))
+    if compressed:
+        packed = zlib.compress(variable)
+        variable = struct.pack("<II", 15, len(packed)) + packed
+    file.write_bytes(header + variable)
+    with pytest.raises(ValueError, match="damaged"):
+        ps.read_image(file)
+
+
+def test_version_4_is_read(tmp_path):
+    values = np.arange(15.0).reshape(3, 5)
+    scipy.io.savemat(tmp_path / "a.mat", {"a": values}, format="4")
+    np.testing.assert_array_equal(ps.read_image(tmp_path / "a.mat").data, values)

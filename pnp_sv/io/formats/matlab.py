@@ -1,9 +1,6 @@
-"""MATLAB's MAT files: version 5 through SciPy, and version 7.3, which is HDF5, through h5py."""
+"""MATLAB's MAT files: versions 4 and 5 through SciPy, and version 7.3, which is HDF5, through h5py."""
 
-import io
 import math
-import struct
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +9,7 @@ import h5py
 import numpy as np
 import scipy.io
 
+from pnp_sv.io.formats.matlab_v5 import read_variable
 from pnp_sv.io.formats.variables import (
     MAX_RECORD_BYTES,
     RECORD_VARIABLE,
@@ -30,9 +28,8 @@ _NUMERIC_CLASSES = {"double", "single", "logical"} | _INTEGER_CLASSES
 _MAX_CELLS = 4096
 # Version 5 does not declare what a cell array holds, and it can only be read whole.
 _MAX_CELL_BYTES = 2**28
-# A file of version 5 has a header of this length. Each variable follows with its type and size.
-_V5_HEADER_BYTES = 128
-_V5_COMPRESSED_TYPE = 15
+# An array's shape, its name and the type of its values lie within so many bytes of its start.
+_ARRAY_HEADER_BYTES = 4096
 
 
 def read(path: Path, array_name: str | None) -> Image:
@@ -50,16 +47,12 @@ def _read_v5(path: Path, array_name: str | None) -> Image:
     listing = scipy.io.whosmat(path)
     cell_arrays = {name: shape for name, shape, kind in listing if kind == "cell"}
     numeric = {name: shape for name, shape, kind in listing if kind in _NUMERIC_CLASSES}
-    positions = {name: i for i, (name, _, _) in enumerate(listing)}
     name, cell_index = _choose_variable(numeric, cell_arrays, array_name)
     if name in numeric:
         check_declared_in_memory(numeric[name], float, _guess_axes(numeric[name]))
-    elif not _unpacks_within(path, positions[name], _MAX_CELL_BYTES):
-        raise ValueError("its cell array exceeds the limit of 256 MiB; save it with -v7.3")
-
-    has_record = RECORD_VARIABLE in positions and _unpacks_within(
-        path, positions[RECORD_VARIABLE], MAX_RECORD_BYTES
-    )
+    # Version 4 has neither cells nor a record, and SciPy reads it in plain Python.
+    is_version_4 = scipy.io.matlab.matfile_version(path)[0] == 0
+    has_record = not is_version_4 and _check_variables(path, listing, name)
     wanted = [name, RECORD_VARIABLE] if has_record else [name]
     variables = scipy.io.loadmat(path, variable_names=wanted)
     if name in cell_arrays:
@@ -68,22 +61,24 @@ def _read_v5(path: Path, array_name: str | None) -> Image:
     return image_from_variable(name, variables[name], _guess_axes(numeric[name]), record)
 
 
-def _unpacks_within(path: Path, position: int, max_bytes: int) -> bool:
-    """Whether the variable at this ``position`` of a version 5 file has at most ``max_bytes``."""
-    with path.open("rb") as file:
-        byte_order = "<" if file.read(_V5_HEADER_BYTES).endswith(b"IM") else ">"
-        size = 0
-        for _ in range(position + 1):
-            file.seek(size, io.SEEK_CUR)
-            data_type, size = struct.unpack(byte_order + "II", file.read(8))
-        if data_type != _V5_COMPRESSED_TYPE:
-            return size <= max_bytes
-        # The unpacked size is not stored, so it is counted in small steps.
-        decompressor = zlib.decompressobj()
-        unpacked = 0
-        while unpacked <= max_bytes and not decompressor.eof and (packed := file.read(2**14)):
-            unpacked += len(decompressor.decompress(packed))
-        return unpacked <= max_bytes
+def _check_variables(path: Path, listing: list[tuple[str, Any, str]], name: str) -> bool:
+    """Check the variable of this ``name`` and the record, and say if there is a record to read."""
+    has_record = False
+    # A damaged file may repeat a name. SciPy reads the first, so that one has the last word here.
+    for position, (listed_name, _, kind) in reversed(list(enumerate(listing))):
+        if listed_name == name:
+            is_cell_array = kind == "cell"
+            limit = _MAX_CELL_BYTES if is_cell_array else _ARRAY_HEADER_BYTES
+            variable = read_variable(path, position, limit)
+            if is_cell_array and not variable.is_whole:
+                raise ValueError("its cell array exceeds the limit of 256 MiB; save it with -v7.3")
+            variable.check()
+        elif listed_name == RECORD_VARIABLE:
+            variable = read_variable(path, position, MAX_RECORD_BYTES)
+            has_record = variable.is_whole
+            if has_record:
+                variable.check()
+    return has_record
 
 
 def _read_v73(path: Path, array_name: str | None) -> Image:
