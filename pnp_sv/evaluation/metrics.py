@@ -10,8 +10,9 @@ from skimage.metrics import structural_similarity
 
 # A spot's moments are those of its light above this fraction of its peak.
 _SPOT_THRESHOLD = 0.1
-# A Gaussian's FWHM is this many standard deviations of that light, to within 1%.
-_FWHM_PER_SIGMA = 3.003
+# A Gaussian's FWHM is this many standard deviations of that light. For a threshold t = exp(−a),
+# the light has (1 − t − t a − t a² / 2) / (1 − t − t a) times the Gaussian's variance.
+_FWHM_PER_SIGMA = 3.030
 
 
 def mse(image: Any, reference: Any) -> float:

@@ -192,7 +192,7 @@ def test_lpips_is_used_only_where_its_weights_are(tmp_path, monkeypatch):
 
 def test_spot_shapes_are_right_for_a_gaussian():
     width, ellipticity = spot_shapes(gaussian(61, 3, 6)[None])
-    assert (width[0], ellipticity[0]) == pytest.approx((2.355 * 18**0.5, 0.5), rel=0.02)
+    assert (width[0], ellipticity[0]) == pytest.approx((2.355 * 18**0.5, 0.5), rel=0.003)
 
 
 @pytest.mark.parametrize(
