@@ -10,7 +10,6 @@ Saved files hold these hashes, so the text that is hashed for each kind of value
 import copyreg
 import dis
 import hashlib
-import logging
 import math
 import os
 import secrets
@@ -25,7 +24,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-logger = logging.getLogger("pnp_sv")
+from pnp_sv.base.notes import note
 
 # An array is hashed in chunks of at most this many values, so a lazy one is never loaded whole.
 _CHUNK_VALUES = 2**20
@@ -111,7 +110,7 @@ def content_hash(content: Any, simplify: Callable[[Any], Any] = content_of) -> s
     try:
         return hash_of(content, 0)[:20]
     except _UnreadableError as error:
-        logger.warning("work that uses a %s cannot be resumed: its state cannot be read", error)
+        note(f"work that uses a {error} cannot be resumed: its state cannot be read")
         return secrets.token_hex(10)
 
 

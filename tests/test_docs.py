@@ -68,9 +68,21 @@ def test_the_site_builds_with_every_public_name(tmp_path):
     reference = (tmp_path / "api.html").read_text(encoding="utf-8")
     names = [name for name in ps.__all__ if not isinstance(getattr(ps, name), ModuleType)]
     assert [name for name in names if f'id="pnp_sv.{name}"' not in reference] == []
-    assert "A standard deviation for each pixel" in reference
+    assert "Return a standard deviation for each pixel" in reference
 
 
 def test_the_citation_is_of_this_version():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     assert f"\nversion: {project['version']}\n" in (ROOT / "CITATION.cff").read_text("utf-8")
+
+
+def test_the_architecture_page_names_real_files_and_the_true_length_of_dpir():
+    package = Path(ps.__file__).parent
+    page = (package.parent / "docs" / "architecture.md").read_text(encoding="utf-8")
+    paths = set(re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", page)) - {"pnp_sv/"}
+    assert len(paths) > 50
+    assert not [p for p in paths if not ((package / p).exists() or (package.parent / p).exists())]
+    files = re.findall(r"^\| \d\. `(.*?)`", page, re.MULTILINE)
+    lines = sum((package / file).read_text(encoding="utf-8").count("\n") for file in files)
+    assert len(files) == 6
+    assert lines == pytest.approx(int(re.search(r"about (\d+) lines", page)[1]), rel=0.1)

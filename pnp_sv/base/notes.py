@@ -58,10 +58,10 @@ def collected_notes(*topics: Topic, log: bool = False) -> Iterator[list[Note]]:
     thread = threading.get_ident()
 
     def passes(record: logging.LogRecord) -> bool:
-        found = getattr(record, "note", None) or Note(record.getMessage(), level=record.levelno)
-        if record.thread != thread or (topics and found.topic not in topics):
+        message = getattr(record, "note", None) or Note(record.getMessage(), level=record.levelno)
+        if record.thread != thread or (topics and message.topic not in topics):
             return True
-        notes.append(found)
+        notes.append(message)
         return log
 
     _logger.filters.insert(0, passes)  # The innermost collector sees each record first.

@@ -9,7 +9,7 @@ from pnp_sv.physics.eigen_psfs import natural_image_gram
 
 #: No operator states a larger error. An image between 0 and 1 has at most this standard deviation.
 MAX_MODEL_ERROR = 0.5
-# The variance in each octave of a photograph between 0 and 1, as `natural_gram` assumes it.
+# The variance in each octave of a photograph between 0 and 1, as `natural_image_gram` assumes it.
 _VARIANCE_PER_OCTAVE = 0.005
 
 

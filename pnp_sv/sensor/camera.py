@@ -105,7 +105,7 @@ def _with_estimates(
         camera = replace(camera, noise=noise, dark_level=noise_fit.dark_level)
 
     if seek_offset:
-        flat = np.concatenate([sample.model.gain * sample.flat.ravel() for sample in samples])
+        flat = np.concatenate([sample.model.gain * sample.flat_field.ravel() for sample in samples])
         camera = replace(camera, offset=fit_offset(spectra, noise_fit.fit.expected, darkest, flat))
 
     seek_error = "operator_error" in stages and not SCREENING.isdisjoint(stages)

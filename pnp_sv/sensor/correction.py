@@ -71,7 +71,9 @@ def correct_image(sample: Sample, camera: Camera) -> CorrectedImage:
         extended_variance = extended_variance + operator_variance
 
     if model.preserves_positivity:
-        picture = inpaint(extended / np.maximum(sample.flat, MIN_FLAT_FIELD), ~model.unobserved)
+        picture = inpaint(
+            extended / np.maximum(sample.flat_field, MIN_FLAT_FIELD), ~model.unobserved
+        )
     else:
         picture = model.to_array(model.A_adjoint(model.to_tensor(extended)))
     return CorrectedImage(light, picture / model.gain, noise_variance, variance, extended_variance)

@@ -136,7 +136,7 @@ class Sample:
         return (self.weights > 0) & ~self.clipped
 
     @cached_property
-    def flat(self) -> np.ndarray:
+    def flat_field(self) -> np.ndarray:
         """The flat field A·1, at the model's unit gain."""
         return self.model.to_array(self.model.flat_field)
 

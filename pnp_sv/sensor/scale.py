@@ -146,7 +146,7 @@ def _floor_from_dark_level(sample: Sample, camera: Camera) -> float:
     level = sample.level - sample.background + np.sqrt(camera.noise.variance(sample.level))
     undershoot = min(float(level[sample.measured].min()) - camera.dark_level, 0)
     light = (camera.dark_level + _HIDDEN_DEPTH * undershoot - camera.offset) / sample.model.gain
-    return camera.offset + (light / float(sample.flat.max()) if light > 0 else light)
+    return camera.offset + (light / float(sample.flat_field.max()) if light > 0 else light)
 
 
 def _volume_floor(

@@ -159,7 +159,7 @@ def _sample_blocks(
         at_nodes = _expected_periodograms(channel_psfs, channel_window)[:, used]
         psf_power.append(matmul(psf_weights[channel == index], at_nodes))
 
-    pixels, flat = cut(sample.y), cut(sample.flat)
+    pixels, flat = cut(sample.y), cut(sample.flat_field)
     varies = np.ptp(pixels, axes) > 0  # A constant block says nothing about the noise.
     blocks = _SampleBlocks(
         coefficients=transform(pixels),

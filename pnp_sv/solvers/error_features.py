@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pnp_sv.base.devices import white_noise
 from pnp_sv.base.filters import maximum_filter, smooth, spatial_axes
+from pnp_sv.sensor.sample import MIN_FLAT_FIELD
 from pnp_sv.solvers.averages import local_mean
 from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.problems.image import ImageProblem
@@ -121,11 +122,8 @@ class ErrorFeatures:
                 power += model.A(model.to_tensor(probe)).square() / _PROBES
         for power in powers:
             yield np.log(100 * self._from_sensor(local_mean(power, _REGION_REACH)).clip(1e-6)) / 2
-        sensitivity = (
-            self._from_scene(model.A_adjoint(model.flat_field))
-            * self._noise.size
-            / problem.y.numel()
-        )
+        backprojected = self._from_scene(model.A_adjoint(model.flat_field))
+        sensitivity = backprojected * self._noise.size / problem.y.numel()
         yield 3 * (1 - sensitivity).clip(-1, 1)
 
     def _of_problem(self) -> Maps:
@@ -151,7 +149,7 @@ class ErrorFeatures:
     def _noise(self) -> np.ndarray:
         """The standard deviation of the flat-fielded measurement, in the units of x."""
         flat_field = self._from_sensor(self.problem.model.flat_field)
-        return self._sigma * self._noise_map / flat_field.clip(0.05)
+        return self._sigma * self._noise_map / flat_field.clip(MIN_FLAT_FIELD)
 
     def _change_to(self, other_x: Tensor) -> np.ndarray:
         """Return the change that another solution makes in the image, over the noise."""
@@ -181,7 +179,8 @@ def resampled(
     y_change = used * (model.A(x) + noise - problem.y)
 
     # The first estimate is smooth where the pixels have little weight, and stays so.
-    start_change = y_change * problem.reliability.clamp_max(1) / model.flat_field.clamp_min(0.05)
+    flat_field = model.flat_field.clamp_min(MIN_FLAT_FIELD)
+    start_change = y_change * problem.reliability.clamp_max(1) / flat_field
     picture = model.sampling.interpolated(model.to_array(start_change))
     if isinstance(problem, VolumeProblem):  # A volume starts smooth, and above its lower bound.
         start = problem.project(problem.start + model.to_scene(model.to_tensor(smooth(picture, 1))))

@@ -94,9 +94,8 @@ class FrameMeasurement:
         lower_bound = tensor_like(self._lower_bound(), start)
         kind = _problem_class(model)
         if kind is VolumeProblem:  # Its prior variance follows the start, so that must be smooth.
-            start = apply_self_adjoint(partial(smooth, width=1), start[0])[None].maximum(
-                lower_bound
-            )
+            smoothed = apply_self_adjoint(partial(smooth, width=1), start[0])
+            start = smoothed[None].maximum(lower_bound)
 
         stripes = np.array([self.conditions.camera.correlation.stripes])
         problem = kind(
@@ -225,9 +224,8 @@ class FrameMeasurement:
     def _correlated_noise(self) -> CorrelatedNoise | None:
         correlation, corrected = self.conditions.camera.correlation, self.corrected
         rounding = self.rounding_noise**2
-        sensor_share = (correlation.peak_factor * corrected.noise_variance + rounding) / (
-            corrected.variance + rounding
-        )
+        sensor_variance = correlation.peak_factor * corrected.noise_variance
+        sensor_share = (sensor_variance + rounding) / (corrected.variance + rounding)
         return CorrelatedNoise.of(correlation, self.model.to_tensor(sensor_share.clip(0, 1)))
 
 

@@ -19,9 +19,8 @@ def settings_record(frame: "FrameMeasurement") -> dict[str, Any]:
     correlation = camera.correlation
     pixels_per_bin = math.prod(frame.binning)
     noise = camera.noise if sample.unbinned is None else camera.noise.scaled(pixels_per_bin)
-    model_variance = (corrected.variance - correlation.peak_factor * corrected.noise_variance)[
-        sample.measured
-    ]
+    sensor_variance = correlation.peak_factor * corrected.noise_variance
+    model_variance = (corrected.variance - sensor_variance)[sample.measured]
     left_out = (sample.unbinned or sample).left_out
     zeros = (0.0,) * len(frame.binning)
     return {

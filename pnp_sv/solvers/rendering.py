@@ -10,6 +10,7 @@ from torch import Tensor
 from pnp_sv.base.filters import inpaint
 from pnp_sv.base.gradients import without_gradient
 from pnp_sv.sensor import Sample
+from pnp_sv.sensor.sample import MIN_FLAT_FIELD
 from pnp_sv.solvers.canvas import Canvas
 from pnp_sv.solvers.measurement import FrameMeasurement, Measurement
 
@@ -55,10 +56,8 @@ def deviation_on_sensor(frame: FrameMeasurement, deviation: np.ndarray) -> np.nd
     box = frame.model.frame_box([0] * len(frame.binning))
     positions = [axis - span.start for axis, span in zip(canvas.positions, box, strict=True)]
     widths = [0.0 if factor == 1 else 1.0 for factor in frame.binning]
-    deviation = (
-        replace(canvas, positions=positions).draw(torch.from_numpy(deviation), widths).numpy()
-    )
-    return np.where(unrestored_pixels(sample), np.nan, deviation)
+    interpolated = replace(canvas, positions=positions).draw(torch.from_numpy(deviation), widths)
+    return np.where(unrestored_pixels(sample), np.nan, interpolated.numpy())
 
 
 def unrestored_pixels(sample: Sample) -> np.ndarray:
@@ -128,8 +127,7 @@ def _measurement_as_scene(frame: FrameMeasurement) -> Tensor:
     sample, model = frame.sample, frame.model
     # The flat-fielded image is smooth under the points, so with them it would be too bright.
     light = frame.light_and_picture[0] + torch.from_numpy(sample.point_light)
-    flat_fielded = inpaint(
-        light / torch.from_numpy(sample.flat.clip(0.05)), ~sample.model.unobserved
-    )
+    flat_field = torch.from_numpy(sample.flat_field.clip(MIN_FLAT_FIELD))
+    flat_fielded = inpaint(light / flat_field, ~sample.model.unobserved)
     picture = flat_fielded / model.gain - frame.low
     return model.to_scene(model.to_tensor(picture))[0].cpu().double()

@@ -14,6 +14,7 @@ from pnp_sv.base.gradients import gradient_carrier
 from pnp_sv.base.notes import note
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.operator_error import stated_error
+from pnp_sv.sensor.sample import MIN_FLAT_FIELD
 from pnp_sv.sensor.scale import SceneScale, estimate_scale
 from pnp_sv.solvers.measurement import FrameMeasurement
 from pnp_sv.solvers.record import has_estimated_offset
@@ -39,7 +40,7 @@ class TrackedMeasurement(FrameMeasurement):
         light = light + inpaint(y_gradient, sample.weights > 0)
         # The picture is computed again, without the smoothing under its points, for its gradient.
         if model.preserves_positivity:
-            flat_field = model.flat_field[0].cpu().double().clamp_min(0.05)
+            flat_field = model.flat_field[0].cpu().double().clamp_min(MIN_FLAT_FIELD)
             tracked_picture = inpaint(light / flat_field, ~sample.model.unobserved)
         else:
             tracked_picture = model.A_adjoint(model.to_tensor(light))[0].cpu().double()

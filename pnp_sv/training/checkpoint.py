@@ -12,7 +12,6 @@ key of that hash tells which release wrote it:
 Steps that cannot be verified are counted as ``unverified_steps``, also in the trained weights.
 """
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +21,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pnp_sv.base.notes import note
 from pnp_sv.base.storage import load_tensors, open_tensors, save_tensors
 from pnp_sv.denoisers.networks.unet import UNet
 from pnp_sv.digest import content_hash, content_of
@@ -29,8 +29,6 @@ from pnp_sv.training.identity import HASH_PREFIX, defined_in_package, training_d
 from pnp_sv.training.images import Patches
 from pnp_sv.training.schedule import Schedule
 from pnp_sv.training.stacks import VolumePatches
-
-logger = logging.getLogger("pnp_sv")
 
 _ADVICE = "name another checkpoint, or delete it to start again"
 # The legacy ``digest`` knew these classes by these modules and names, which must never be edited.
@@ -123,7 +121,7 @@ class Checkpoint:
             # So little is known of such weights that they serve as a start, never as a result.
             if self.schedule.fraction(header["step"], header["seconds"]) >= 1:
                 raise ValueError(f"{cause}; give a larger budget to go on from it, {_ADVICE}")
-        logger.warning("%s; going on from it, with those steps marked as unverified", cause)
+        note(f"{cause}; going on from it, with those steps marked as unverified")
 
     def _other_run(self, header: dict[str, Any]) -> ValueError:
         return ValueError(

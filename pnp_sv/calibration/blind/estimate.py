@@ -1,6 +1,5 @@
 """`estimate_blur`: check the images, and choose the way to estimate their blur."""
 
-import logging
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pnp_sv.base.notes import note
 from pnp_sv.calibration.blind.from_points import estimate_from_points
 from pnp_sv.calibration.blind.from_texture import estimate_from_texture
 from pnp_sv.calibration.blind.raw_frames import chroma_carriers, mosaic_to_gray
@@ -19,8 +19,6 @@ from pnp_sv.physics import BlurOperator, Mosaic, PSFWarning, ShiftVaryingBlur
 from pnp_sv.physics.checks import format_shape
 from pnp_sv.physics.export import returns_linear_physics
 from pnp_sv.solvers.arrays import Layout
-
-logger = logging.getLogger("pnp_sv")
 
 # A frame needs this many pixels each way to be fitted at all, and about 200 to be fitted well.
 _MIN_SIDE = 12
@@ -78,7 +76,7 @@ def estimate_blur(
 
     with warnings.catch_warnings(action="ignore", category=PSFWarning):
         if samples is None:
-            logger.warning("no part of the image shows a blur: all is blank, clipped or missing")
+            note("no part of the image shows a blur: all is blank, clipped or missing")
             identity = ShiftVaryingBlur(np.ones((1, 1)), images.shape[2:])
             unchanged = as_shift_varying(start) if start else identity
             report = unchanged.report | {"estimate": EstimateReport(evidence="none")}

@@ -18,6 +18,7 @@ from torch import Tensor
 from pnp_sv.base.filters import smooth, spatial_axes
 from pnp_sv.physics.composite import Moved
 from pnp_sv.physics.model import ForwardModel
+from pnp_sv.sensor.sample import MIN_FLAT_FIELD
 from pnp_sv.solvers.averages import local_mean
 from pnp_sv.solvers.measurement import FrameMeasurement
 
@@ -49,13 +50,15 @@ class SmoothedFrame:
     def picture(self) -> np.ndarray:
         frame, sample = self.frame, self.frame.sample
         light = (frame.corrected.light + sample.point_light) / sample.model.gain
-        return smooth((light / sample.flat.clip(0.05) - frame.low) / frame.span, self.width)
+        flat_fielded = light / sample.flat_field.clip(MIN_FLAT_FIELD)
+        return smooth((flat_fielded - frame.low) / frame.span, self.width)
 
     @cached_property
     def variance(self) -> np.ndarray:
         """The variance of the picture's pixels before they were smoothed."""
         frame = self.frame
-        variance = frame.corrected.noise_variance / (frame.unit * frame.sample.flat.clip(0.05)) ** 2
+        unit = frame.unit * frame.sample.flat_field.clip(MIN_FLAT_FIELD)
+        variance = frame.corrected.noise_variance / unit**2
         return smooth(variance, 2 * self.width)
 
     @cached_property
@@ -79,7 +82,7 @@ class SmoothedFrame:
 
     @property
     def reach(self) -> int:
-        """The radius in pixels of the finest detail that they leave."""
+        """The radius in pixels of the finest detail that the smoothing and the PSF leave."""
         return round(self.noise_gain ** (-1 / (self.picture.ndim - 1)) / 2)
 
 
@@ -120,9 +123,8 @@ class Comparison:
         first_side, first_missing = _blur(other_blur, first.picture, first.missing, model)
         missing = np.where(inside, placed(other.missing), 1)
         other_side, other_missing = _blur(first_blur, placed(other.picture), missing, model)
-        validity = model.to_tensor(inside) / (
-            1 + ((first_missing + other_missing) / _MOST_MISSING) ** 4
-        )
+        both_missing = first_missing + other_missing
+        validity = model.to_tensor(inside) / (1 + (both_missing / _MOST_MISSING) ** 4)
         variances = (
             model.to_tensor(other.noise_gain * first.variance + LEAST_VARIANCE),
             model.to_tensor(first.noise_gain * placed(other.variance) + LEAST_VARIANCE),
@@ -133,11 +135,10 @@ class Comparison:
             first_mean = _weighted_background(first_side, weights)
             other_mean = _weighted_background(other_side, weights)
             sides = first_side - first_mean, other_side - other_mean
-            slope = (
-                _deming_slope(*sides, *variances, weights)
-                if gain is None
-                else model.to_tensor(gain)
-            )
+            if gain is None:
+                slope = _deming_slope(*sides, *variances, weights)
+            else:
+                slope = model.to_tensor(gain)
             slope = slope.view(1, -1, *(1 for _ in shape))
             background = other_mean - slope * first_mean
             comparison = cls(*sides, *variances, validity, slope, background, reach)
@@ -185,9 +186,8 @@ class Comparison:
         # The derivatives are those of the likeliest image that both sides have in common.
         first_share = self.gain * self.first_variance / self.residual_variance
         common = self.gain * (self.first + first_share * self.residual)
-        jacobian = torch.stack(
-            [_derivative(common, axis).flatten() for axis in range(2, common.ndim)]
-        )
+        axes = range(2, common.ndim)
+        jacobian = torch.stack([_derivative(common, axis).flatten() for axis in axes])
         weighted = jacobian * self.robust_weights.flatten()
         hessian = (weighted @ jacobian.T).cpu().double().numpy()
         gradient = (weighted @ self.residual.flatten()).cpu().double().numpy()
@@ -224,7 +224,7 @@ def _blur(
     scene_missing = 1 + blur.margin.extend(model.to_tensor(missing - 1), "constant")
     batch = torch.cat([scene, scene_missing, torch.ones_like(scene)])
     blurred, blurred_missing, flat_field = blur.observe(batch).split(1)
-    flat_field = flat_field.clamp_min(0.05)
+    flat_field = flat_field.clamp_min(MIN_FLAT_FIELD)
     return blurred / flat_field, blurred_missing / flat_field
 
 

@@ -46,7 +46,7 @@ class Member:
         """This frame's y, with its points and without its offset and its extra background."""
         sample, placed = self.measurement.sample, self.moved.to_common_frame
         light = placed(self.measurement.corrected.light + sample.point_light) / sample.model.gain
-        return (light - self.match.background * placed(sample.flat)) / self.gain
+        return (light - self.match.background * placed(sample.flat_field)) / self.gain
 
     @cached_property
     def measured(self) -> np.ndarray:

@@ -56,11 +56,9 @@ class CorrelatedNoise:
     @classmethod
     def of(cls, correlation: NoiseCorrelation, share: Tensor) -> Self | None:
         """Return None if the noise is white."""
-        return (
-            cls(correlation, (1 - _LEAST_WHITE_SHARE) * share)
-            if correlation.peak_factor > 1
-            else None
-        )
+        if correlation.peak_factor <= 1:
+            return None
+        return cls(correlation, (1 - _LEAST_WHITE_SHARE) * share)
 
     def __call__(self, u: Tensor) -> Tensor:
         root = self.share.sqrt()

@@ -159,11 +159,9 @@ def _deblur(problem: ImageProblem, residual: Tensor, sigma: float, rho: float) -
     # A mosaic's own preconditioner is for a residual with holes, and this one has none left.
     inverse_for = model.squared_mtf.inverse if model.squared_mtf else model.preconditioner
     inverse = inverse_for(residual.new_tensor(rho))
-    return (
-        model.to_scene(residual)
-        if inverse is None
-        else (1 + rho) * model.A_adjoint(inverse(residual))
-    )
+    if inverse is None:
+        return model.to_scene(residual)
+    return (1 + rho) * model.A_adjoint(inverse(residual))
 
 
 def _dilate(mask: Tensor, aperture: float) -> Tensor:

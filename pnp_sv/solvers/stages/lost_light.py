@@ -45,10 +45,8 @@ def with_conserved_flux(frame: "FrameMeasurement", problem: ImageProblem, x: Ten
         residual = residual - model.A(point_change)
 
     # Pixels that a point dominates say little of the extended light.
-    weights = (
-        sample.measured * (corrected.extended_variance + 1e-300) / (corrected.variance + 1e-300)
-    )
-    weights = model.to_tensor(weights)
+    extended_share = (corrected.extended_variance + 1e-300) / (corrected.variance + 1e-300)
+    weights = model.to_tensor(sample.measured * extended_share)
     reach = _REGION_REACH[x.ndim - 2]
     missing = local_mean(weights * residual, reach)
     present = local_mean(weights * model.A(light), reach)
