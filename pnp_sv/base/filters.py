@@ -5,6 +5,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
@@ -14,6 +15,10 @@ from pnp_sv.base.gradients import apply_self_adjoint
 FWHM_PER_SIGMA = 2.355
 # This count is a heuristic. It smooths narrow gaps, and does not converge in wide ones.
 _INPAINTING_STEPS = 12
+# A Gaussian filter ends at this many standard deviations.
+_TRUNCATION = 3
+# `PlaneSmoother` filters this many lines with each matrix product.
+_BLOCK = 32
 
 
 def spatial_axes(image: np.ndarray) -> tuple[int, ...]:
@@ -23,7 +28,34 @@ def spatial_axes(image: np.ndarray) -> tuple[int, ...]:
 
 def smooth(image: np.ndarray, width: float) -> np.ndarray:
     """Filter each channel with a Gaussian whose standard deviation is ``width`` pixels."""
-    return ndimage.gaussian_filter(image, width, axes=spatial_axes(image), truncate=3)
+    return ndimage.gaussian_filter(image, width, axes=spatial_axes(image), truncate=_TRUNCATION)
+
+
+class PlaneSmoother:
+    """`smooth` for many finite ``(C, H, W)`` images of one size, at about twice its speed.
+
+    Each block of rows is a product with one small banded matrix, and so is each block of columns.
+    """
+
+    def __init__(self, shape: tuple[int, ...], width: float) -> None:
+        radius = int(_TRUNCATION * width + 0.5)
+        taps = np.exp(-((np.arange(-radius, radius + 1) / width) ** 2) / 2)
+        rows = [np.pad(taps / taps.sum(), (row, _BLOCK - 1 - row)) for row in range(_BLOCK)]
+        self._matrix = torch.from_numpy(np.array(rows))
+        # Along each axis, these indices mirror the image at its ends and fill its last block.
+        self._mirrored_lines = []
+        for side in shape:
+            padding = radius, radius + -side % _BLOCK
+            self._mirrored_lines.append(torch.tensor(np.pad(np.arange(side), padding, "symmetric")))
+
+    def __call__(self, image: np.ndarray) -> np.ndarray:
+        planes = torch.from_numpy(image)
+        matrix = self._matrix.to(planes)
+        for lines in self._mirrored_lines:
+            blocks = planes.index_select(1, lines).unfold(1, matrix.shape[1], _BLOCK)
+            filtered = (matrix @ blocks.mT).flatten(1, 2)[:, : planes.shape[1]]
+            planes = filtered.mT.contiguous()
+        return planes.numpy()
 
 
 def neighbour_along(image: np.ndarray, steps: int, axis: int) -> np.ndarray:

@@ -36,6 +36,7 @@ class Assumptions:
 
     Attributes:
         noise, saturation, data_range: The user's settings, which `Solver` documents.
+        resolution: The FWHM that the user asks for along each axis, in the sample's pixels.
         black: The value of a pixel without light, as a file states it.
         stages: The names of the stages that may act.
         reference_weight: The weight of a pixel with exactly this noise, or else the median.
@@ -49,6 +50,7 @@ class Assumptions:
     black: float | None = None
     stages: frozenset[str] = frozenset(STAGES)
     data_range: tuple[float, float] | None = None
+    resolution: tuple[float, ...] | None = None
     reference_weight: float | None = None
     camera: Camera | None = None
     scale: SceneScale | None = None
@@ -69,7 +71,8 @@ def estimate_conditions(samples: Sequence[Sample], given: Assumptions) -> Condit
             corrected = correct_image(sample, camera)
             yield sample, corrected, sample.model, torch.from_numpy(corrected.flat_fielded)
 
-    return Conditions(camera, given.scale or estimate_scale(views(), camera, given.data_range))
+    scale = given.scale or estimate_scale(views(), camera, given.data_range, given.resolution)
+    return Conditions(camera, scale)
 
 
 def estimate_noise(y: np.ndarray, model: ForwardModel | None = None) -> PoissonGaussian:

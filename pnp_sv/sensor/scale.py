@@ -65,7 +65,6 @@ class _SampleScale(NamedTuple):
         floor: A lower bound on the scene.
         gain: The gain of the sample's model.
         magnitude: The largest absolute value, which limits the precision.
-        resolution: The supported FWHM along each axis.
     """
 
     darkest: float
@@ -75,25 +74,30 @@ class _SampleScale(NamedTuple):
     floor: float
     gain: float
     magnitude: float
-    resolution: np.ndarray
 
 
 def estimate_scale(
     views: Iterable[tuple[Sample, CorrectedImage, ForwardModel, Tensor]],
     camera: Camera,
     data_range: tuple[float, float] | None,
+    resolution: tuple[float, ...] | None = None,
 ) -> SceneScale:
-    """Estimate the scale of a scene from samples of it. A given ``data_range`` is used as it is.
+    """Estimate the scale of a scene from samples of it.
+
+    A ``data_range`` or a ``resolution`` that is given is used as it is.
 
     Each of the ``views`` is a sample, its corrected image, its model, and its flat-fielded image as
     a tensor. If the last two carry gradients, so does the result.
     """
-    parts = [_sample_scale(camera, *view) for view in views]
+    parts, widths = [], []
+    for sample, corrected, model, picture in views:
+        parts.append(_sample_scale(camera, sample, corrected, model, picture))
+        widths.append(resolution or supported_widths(sample, corrected))
     variances = np.concatenate([part.variances for part in parts])
     # The limit by the median keeps a few very bright pixels from setting what is typical.
     typical_noise = float(min(variances.mean(), 2 * np.median(variances)) ** 0.5)
     floor = min(part.floor for part in parts)
-    resolution = tuple(np.median([part.resolution for part in parts], 0).tolist())
+    resolution = tuple(np.median(widths, 0).tolist())
     if data_range is not None:
         return SceneScale(*data_range, floor, typical_noise, resolution=resolution)
 
@@ -133,7 +137,6 @@ def _sample_scale(
         floor=floor,
         gain=model.gain,
         magnitude=float(abs(sample.y - sample.point_light)[used].max()) / model.gain,
-        resolution=supported_widths(sample, corrected),
     )
 
 

@@ -207,6 +207,9 @@ def _frame_measurements(
         if textbook := settings.is_textbook_for(sample.model):
             assumptions = replace(assumptions, stages=frozenset())
             resolution = resolution or (0.0,) * axes
+        if resolution is not None:
+            in_bins = np.divide(resolution, sample.binning or 1)
+            assumptions = replace(assumptions, resolution=tuple(in_bins.tolist()))
         conditions = estimate_conditions([sample], assumptions)
         if textbook and assumptions.data_range is None:
             # The user did not ask for a range of 0 to 1, so it holds only if the data are near it.

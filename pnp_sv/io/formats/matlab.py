@@ -1,4 +1,4 @@
-"""MATLAB's MAT files: versions 4 and 5 through SciPy, and version 7.3, which is HDF5, through h5py."""
+"""MATLAB's MAT files: versions 4 and 5 through SciPy, and 7.3, which is HDF5, through h5py."""
 
 import math
 from collections.abc import Callable
