@@ -92,7 +92,7 @@ def estimate_scale(
     parts, widths = [], []
     for sample, corrected, model, picture in views:
         parts.append(_sample_scale(camera, sample, corrected, model, picture))
-        widths.append(resolution or supported_widths(sample, corrected))
+        widths.append(np.array(resolution) if resolution else supported_widths(sample, corrected))
     variances = np.concatenate([part.variances for part in parts])
     # The limit by the median keeps a few very bright pixels from setting what is typical.
     typical_noise = float(min(variances.mean(), 2 * np.median(variances)) ** 0.5)
