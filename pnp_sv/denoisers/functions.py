@@ -7,23 +7,29 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pnp_sv.denoisers.prior import Denoiser, Prior
+from pnp_sv.denoisers.prior import Denoiser, Guide, Prior
 
-_INSIDE_USER_FUNCTION: ContextVar[bool] = ContextVar("inside a user's function", default=False)
+# While a user's function runs, this holds the image that it was given and the solver's guide.
+_CURRENT_CALL: ContextVar[tuple[Tensor, Guide | None] | None] = ContextVar("call", default=None)
 
 
 @dataclass(frozen=True)
 class FunctionPrior(Prior):
-    """Calls any ``denoise(x, sigma)``, and checks what it returns."""
+    """Calls any ``denoise(x, sigma)``, and checks what it returns.
+
+    The function takes no `Guide`, but one of our networks that it calls gets it by `outer_guide`.
+    """
+
+    guidable = True
 
     denoise: Denoiser
 
-    def __call__(self, x: Tensor, sigma: float) -> Tensor:
-        token = _INSIDE_USER_FUNCTION.set(True)
+    def __call__(self, x: Tensor, sigma: float, guide: Guide | None = None) -> Tensor:
+        token = _CURRENT_CALL.set((x, guide))
         try:
             result = self.denoise(x.clone(), sigma)  # The function may overwrite its argument.
         finally:
-            _INSIDE_USER_FUNCTION.reset(token)
+            _CURRENT_CALL.reset(token)
         if not isinstance(result, Tensor) or result.shape != x.shape:
             raise ValueError(
                 f"the denoiser returned {type(result).__name__} of shape "
@@ -34,6 +40,8 @@ class FunctionPrior(Prior):
 
 class Volumetric(FunctionPrior):
     """Marks a ``denoise(x, sigma)`` as one that takes whole ``(1, C, D, H, W)`` volumes."""
+
+    guidable = False
 
     def for_volumes(self, aspect: float) -> Prior:
         return self
@@ -48,11 +56,20 @@ def as_prior(denoiser: Denoiser) -> Prior:
     return uncompiled if isinstance(uncompiled, Prior) else FunctionPrior(denoiser)
 
 
-def warn_if_wrapped() -> None:
-    """Warn if a prior that needs a `Guide` runs inside a user's function, which cannot pass one."""
-    if not torch.compiler.is_compiling() and _INSIDE_USER_FUNCTION.get():
+def outer_guide(x: Tensor) -> Guide | None:
+    """Return the solver's guide for x, if a user's function is passing x on to a network.
+
+    A guide describes one image pixel by pixel, so it does not hold once the function has changed x.
+    """
+    call = None if torch.compiler.is_compiling() else _CURRENT_CALL.get()
+    if call is None:
+        return None
+    image, guide = call
+    if guide is not None and not torch.equal(x.to(image), image):
         warnings.warn(
-            "the default prior is wrapped in a function, so the solver cannot guide it and the "
-            "result is poorer; give the prior itself as the denoiser",
+            "a function changes the image before the default prior sees it, so the solver cannot "
+            "guide that prior and the result is poorer; change the image afterwards, or use 'unet'",
             stacklevel=1,
         )
+        return None
+    return guide

@@ -47,12 +47,36 @@ def test_an_operator_works_under_torch_compile(method):
     torch.testing.assert_close(compiled(Y), getattr(blur(), method)(Y))
 
 
-def test_the_default_prior_is_the_same_compiled_and_says_so_if_it_is_wrapped():
+def test_the_default_prior_is_the_same_compiled():
     prior = ps.get_denoiser("unrolled", channels=1)
     compiled = ps.DPIR(blur(), torch.compile(prior, backend="eager")).reconstruct(Y)
     torch.testing.assert_close(compiled, ps.DPIR(blur()).reconstruct(Y))
-    with pytest.warns(UserWarning, match="wrapped in a function"):
-        ps.DPIR(blur(), lambda x, sigma: prior(x, sigma)).reconstruct(Y)
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, prior):
+        super().__init__()
+        self.prior = prior
+
+    def forward(self, x, sigma):
+        return self.prior(x.clone(), sigma)
+
+
+@pytest.mark.parametrize("wrap", [Wrapper, lambda prior: lambda x, sigma: prior(x, sigma)])
+def test_the_default_prior_gives_the_same_result_and_gradient_when_it_is_wrapped(wrap):
+    def solve(prior):
+        y = torch.tensor(np.asarray(Y), dtype=torch.float32, requires_grad=True)
+        x = ps.DPIR(blur(), prior, iterations=5, trade_off=0.2, screen=False).reconstruct(y)
+        return x, *torch.autograd.grad(x.square().sum(), y)
+
+    prior = ps.get_denoiser("unrolled", channels=1)
+    torch.testing.assert_close(solve(wrap(prior)), solve(prior))
+
+
+def test_a_function_that_changes_the_image_before_the_default_prior_is_told_so():
+    prior = ps.get_denoiser("unrolled", channels=1)
+    with pytest.warns(UserWarning, match="changes the image before the default prior"):
+        ps.DPIR(blur(), lambda x, sigma: prior(x.flip(-1), sigma).flip(-1)).reconstruct(Y)
 
 
 def test_gray_that_was_saved_as_rgb_is_the_same_in_blocks():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from pnp_sv.base.gradients import refuse_gradient
-from pnp_sv.denoisers.functions import as_prior, warn_if_wrapped
+from pnp_sv.denoisers.functions import outer_guide
 from pnp_sv.denoisers.images import MIN_SIGMA, in_tiles, noise_levels
 from pnp_sv.denoisers.prior import Guide, Prior
 
@@ -42,11 +42,11 @@ class NetworkDenoiser(nn.Module, Prior):
         self.network = network.eval().requires_grad_(False)
         self.channels, self.multiple, self.sigma = channels, multiple, sigma
         self.unrolled = unrolled
-        self.guidable = as_prior(network).guidable
+        self.guidable = isinstance(network, Prior) and network.guidable
 
     def forward(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:
-        if self.unrolled and guide is None:
-            warn_if_wrapped()
+        if self.guidable and guide is None:
+            guide = outer_guide(x)
         channels_differ = x.shape[1] != self.channels
         images = self._match_channels(x)
         levels = noise_levels(x, sigma).to(images).clamp_min(MIN_SIGMA)
