@@ -16,7 +16,7 @@ class Blur(NamedTuple):
     """A library's A and Aᵀ, and our own blur of a scene with that library's layout of the PSFs."""
 
     A: Callable
-    At: Callable
+    A_adjoint: Callable
     ours: Callable
 
 
