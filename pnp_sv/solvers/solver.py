@@ -32,7 +32,7 @@ class Solver(Settings, ABC):
 
     #: Whether stopping early is what regularises it. Planes and blocks must then stop together.
     stops_early: ClassVar[bool] = False
-    #: Whether it can restore a part of the frame on its own.
+    #: Whether it can restore one block of a frame without the rest.
     works_in_blocks: ClassVar[bool] = True
     #: Whether it can restore several frames together.
     fuses: ClassVar[bool] = True
@@ -112,7 +112,9 @@ class Solver(Settings, ABC):
     def through(self, physics: AnyOperator) -> Self:
         """Return a copy whose first frame has another operator."""
         first, *others = self.frames
-        return self.for_frames([replace(first, physics=physics), *others])
+        other = self.for_frames([replace(first, physics=physics), *others])
+        other._normalise(takes_lists=self.takes_lists)
+        return other
 
     def portable(self, channels: int) -> Self:
         """Return a copy to send to a worker, for images of so many channels.

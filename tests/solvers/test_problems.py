@@ -100,3 +100,10 @@ def test_the_attributes_of_a_solver_for_several_frames_are_those_of_the_first():
     solver = ps.DPIR(operators, noise=[0.1, 0.2], background=[1, 2])
     assert (solver.physics, solver.noise, solver.background) == (operators[0], 0.1, 1)
     assert [frame.assumptions.noise.read_noise for frame in solver.frames] == [0.1, 0.2]
+
+
+def test_a_solver_for_a_list_of_one_operator_takes_lists_through_another_operator_too():
+    y = np.random.default_rng(0).random((24, 24))
+    solver = ps.Wiener([OPERATORS["image"]()], noise=0.1)
+    through_another = solver.through(OPERATORS["image"]())
+    np.testing.assert_array_equal(through_another.reconstruct([y]), solver.reconstruct([y]))
