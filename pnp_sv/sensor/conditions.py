@@ -36,7 +36,7 @@ class Assumptions:
 
     Attributes:
         noise, saturation, data_range: The user's settings, which `Solver` documents.
-        resolution: The FWHM that the user asks for along each axis, in the sample's pixels.
+        resolution: The FWHM that the user asks for along each axis, in the sensor's pixels.
         black: The value of a pixel without light, as a file states it.
         stages: The names of the stages that may act.
         reference_weight: The weight of a pixel with exactly this noise, or else the median.
@@ -71,7 +71,10 @@ def estimate_conditions(samples: Sequence[Sample], given: Assumptions) -> Condit
             corrected = correct_image(sample, camera)
             yield sample, corrected, sample.model, torch.from_numpy(corrected.flat_fielded)
 
-    scale = given.scale or estimate_scale(views(), camera, given.data_range, given.resolution)
+    resolution = given.resolution
+    if resolution is not None:  # A scale is stated in the sample's pixels, which may be bins.
+        resolution = tuple(np.divide(resolution, samples[0].binning or 1).tolist())
+    scale = given.scale or estimate_scale(views(), camera, given.data_range, resolution)
     return Conditions(camera, scale)
 
 

@@ -207,9 +207,7 @@ def _frame_measurements(
         if textbook := settings.is_textbook_for(sample.model):
             assumptions = replace(assumptions, stages=frozenset())
             resolution = resolution or (0.0,) * axes
-        if resolution is not None:
-            in_bins = np.divide(resolution, sample.binning or 1)
-            assumptions = replace(assumptions, resolution=tuple(in_bins.tolist()))
+        assumptions = replace(assumptions, resolution=resolution)
         conditions = estimate_conditions([sample], assumptions)
         if textbook and assumptions.data_range is None:
             # The user did not ask for a range of 0 to 1, so it holds only if the data are near it.
@@ -224,6 +222,5 @@ def _frame_measurements(
             assumptions,
             strength=settings.strength,
             nonnegative=not textbook if settings.nonnegative is None else settings.nonnegative,
-            requested_resolution=resolution,
             textbook=textbook,
         )

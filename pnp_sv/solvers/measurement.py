@@ -77,7 +77,6 @@ class FrameMeasurement:
     assumptions: Assumptions
     strength: float = 1.0
     nonnegative: bool = True
-    requested_resolution: tuple[float, ...] | None = None
     textbook: bool = False
 
     @cached_property
@@ -195,8 +194,8 @@ class FrameMeasurement:
     @cached_property
     def resolution(self) -> tuple[float, ...]:
         """The FWHM of the result along each axis, in the sensor's pixels."""
-        if self.requested_resolution is not None:
-            return self.requested_resolution
+        if self.assumptions.resolution is not None:
+            return self.assumptions.resolution
         factors = np.array(self.binning)
         in_bins = np.maximum(self.conditions.scale.resolution, MIN_FWHM_IN_BINS * (factors > 1))
         return tuple((factors * in_bins).round(2).tolist())

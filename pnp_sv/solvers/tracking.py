@@ -50,10 +50,11 @@ class TrackedMeasurement(FrameMeasurement):
     def scale(self) -> SceneScale:
         _, picture = self.light_and_picture
         view = self.sample, self.corrected, self.model, picture
-        assumptions = self.assumptions
-        return assumptions.scale or estimate_scale(
-            [view], self.conditions.camera, assumptions.data_range
-        )
+        if self.assumptions.scale is not None:
+            return self.assumptions.scale
+        # The resolution carries no gradient, so it is not estimated again.
+        camera, resolution = self.conditions.camera, self.conditions.scale.resolution
+        return estimate_scale([view], camera, self.assumptions.data_range, resolution)
 
     def _note_constant_terms(self) -> None:
         camera = self.conditions.camera
