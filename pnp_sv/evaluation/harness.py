@@ -112,10 +112,9 @@ class _TrueOperatorRun:
         key = digest(self.key, entry.kind, entry.settings)
         if entry.kind == "true":
             return physics, key
-        if (
-            entry.kind in STANDALONE_KINDS
-        ):  # Its key omits the true operator, so networks are trained once.
+        if entry.kind in STANDALONE_KINDS:
             built = _build_operator(entry, self.suite)
+            # This digest omits the true operator, so one trained network serves all of them.
             return built, digest(_operator_identity(entry, built), self.suite.size)
         if entry.kind == "centre":
             middle = (np.array([physics.shape]) - 1) / 2

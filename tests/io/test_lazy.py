@@ -16,10 +16,8 @@ def watched(boxes):
 @settings(max_examples=200)
 @given(st.permutations(range(3)), st.data())
 def test_it_is_indexed_as_numpy_is(order, data):
-    expected, ours = (
-        VALUES.transpose(order)[:, ::-1],
-        lazy.lazy_flip(watched([]).transpose(order), 1),
-    )
+    expected = VALUES.transpose(order)[:, ::-1]
+    ours = lazy.lazy_flip(watched([]).transpose(order), 1)
     key = data.draw(basic_indices(expected.shape, allow_newaxis=True))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lazy, "_VALUES_PER_BOX", 12)
