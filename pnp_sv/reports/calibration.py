@@ -30,7 +30,7 @@ from pnp_sv.reports.wording import (
     length_unit,
 )
 
-# A source is marked in the colour of its verdict. They are in the order of that enumeration.
+# A source is marked in one of these colours, which follow the order of `SourceVerdict`.
 _VERDICT_COLOURS = (
     "lime",
     "red",

@@ -20,7 +20,7 @@ from pnp_sv.reports.figures import (
 from pnp_sv.reports.psfs import draw_field
 from pnp_sv.reports.wording import describe_model_error
 
-# An edge is drawn in the colour of its verdict. They are in the order of that enumeration.
+# These colours follow the order of `EdgeVerdict`. Its last member, the rim, is not drawn.
 _VERDICT_COLOURS = ("lime", "deepskyblue", "yellow", "orange", "magenta", "tan", "red")
 # The MTF is sampled up to the Nyquist frequency, in cycles per pixel.
 _FREQUENCIES = np.linspace(0, 0.5, 101)
