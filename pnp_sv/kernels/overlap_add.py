@@ -271,6 +271,10 @@ def _forward_segment(
     spectra: ComplexArray,
     pitch: Value,
 ) -> None:
+    """Transform one window of a row group's ``pixels`` into its blocks of the ``spectra``.
+
+    ``buffer`` is scratch for the FFT, and ``pairs`` for the spectra of each lane's two rows.
+    """
     segment.read_window(pixels, buffer)
     segment.plan.forward(buffer)
     # The transform Z of a + ib holds both: 2A(k) = Z(k) + Z̄(−k), and 2iB(k) = Z(k) − Z̄(−k).
@@ -291,7 +295,9 @@ def _inverse_segment(
     spectra: ComplexArray,
     pitch: Value,
 ) -> None:
+    """Take the steps of `_forward_segment` backwards, and add the target window to ``pixels``."""
     _transpose_spectra(pairs, spectra, segment.real_frequencies, pitch, to_blocks=False)
+    # The spectra of the rows a and b join as Z(k) = A(k) + iB(k), and Z(−k) = Ā(k) + iB̄(k).
     for k in loop(segment.real_frequencies):
         positive, negative = segment.opposite_frequencies(buffer, k)
         a, b = pairs[2 * k], pairs[2 * k + 1]
