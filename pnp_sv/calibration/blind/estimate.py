@@ -28,7 +28,6 @@ _DEFAULT_VOXEL_ASPECT = 3.0
 
 @returns_linear_physics
 @torch.no_grad()
-@returns_linear_physics
 def estimate_blur(
     y: Any,
     start: BlurOperator | Mosaic | None = None,
