@@ -70,9 +70,8 @@ def fit_nearest_lens(physics: ShiftVaryingBlur) -> NearestLens:
 
     guesses = seidel_guesses(_GUESSES).numpy()
     guesses[:, COMA] = 0.01  # The cost has only one minimum in coma, so that needs no search.
-    best = fit_lens(residuals, guesses, max_evaluations=15, tolerance=1e-2, best_starts=_DESCENTS)[
-        0
-    ]
+    fits = fit_lens(residuals, guesses, max_evaluations=15, tolerance=1e-2, best_starts=_DESCENTS)
+    best = fits[0]
     residual = float(np.linalg.norm(best.residuals))
     if residual > _MAX_RESIDUAL:
         return NearestLens(residual)
