@@ -80,7 +80,7 @@ class EstimateReport(TypedDict):
             standard error of the blur's effect on a photograph, over that effect.
         corrected: The fraction of the estimated blur that the operator has. The rest may be the
             softness of the scene itself.
-        changed: The norm of the change to a given operator's PSFs, over their own norm.
+        changed: The norm of the change to a given operator's PSFs, over the norm of those PSFs.
     """
 
     evidence: Literal["none", "points", "texture"]

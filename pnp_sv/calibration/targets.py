@@ -29,7 +29,7 @@ def calibrate(image: Any, *, target: str = "points", **settings: Any) -> ShiftVa
         raise ValueError(f"got target={target!r}; give {' or '.join(map(repr, _FITS))}")
     accepted = {kind: list(signature(fit).parameters)[1:] for kind, fit in _FITS.items()}
     for name in settings:
-        # A name that no target takes is left to raise Python's own TypeError.
+        # A name that no target takes is passed on, and the call below raises a TypeError.
         if name not in accepted[target] and any(name in names for names in accepted.values()):
             raise ValueError(
                 f"got {name}, which does not apply to target={target!r}; "

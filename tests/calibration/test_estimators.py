@@ -210,7 +210,7 @@ def test_the_levels_and_the_noise_of_a_chart_are_found_under_the_true_psf():
     for _ in range(2):
         samples = samples.realigned([samples.compare(0, field)], [field])
     fit = samples.compare(0, field)
-    # The samples have units of their own, so only ratios can be compared.
+    # Sampling rescales the pixels to about 0 to 1, so only ratios can be compared.
     inner = np.s_[12:-12, 12:-12]
     unit = np.mean(contrast[inner] / fit.contrast[0][inner])
     np.testing.assert_allclose(unit * fit.contrast[0][inner], contrast[inner], rtol=0.04)

@@ -92,7 +92,7 @@ def test_a_mask_gets_fine_maps_on_its_own_side(mode, side):
 
 
 def wide_blur():
-    """Streaks of up to 21 pixels, on nodes 8 apart, each in a direction of its own."""
+    """Streaks of up to 21 pixels, on nodes 8 apart, each in a random direction."""
     rng, psfs = np.random.default_rng(0), np.zeros((5, 5, 21, 21))
     for psf in psfs.reshape(-1, 21, 21):
         psf[tuple(np.linspace((10, 10), rng.integers(21, size=2), 30).round().astype(int).T)] = 1

@@ -21,8 +21,8 @@ from pnp_sv.calibration.lens_fit import FITTED_COEFFICIENTS
 from pnp_sv.optics import Microscope, SeidelLens
 from pnp_sv.physics import ShiftVaryingBlur
 
-# A lens's coefficients have a common relative error. Each also has a relative error of its own,
-# and an absolute one in waves.
+# One relative error scales all of a lens's coefficients together. Each coefficient also has an
+# independent error, with a part in proportion to its value and a fixed part in waves.
 _COMMON_RELATIVE_STD = 0.1
 _COEFFICIENT_RELATIVE_STD = 0.15
 _COEFFICIENT_STD = 0.03

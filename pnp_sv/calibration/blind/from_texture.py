@@ -55,7 +55,7 @@ def estimate_from_texture(
     parameters = fit.parameters.clone()
     parameters[COMA] *= 2 * probability - 1
 
-    # The PSFs are drawn on the image's own pixels, and mixed with a unit impulse.
+    # The PSFs are drawn on the unbinned image's pixels, and mixed with a unit impulse.
     fraction = _fraction_to_correct(fit.psfs)
     positions = lens_nodes(frame).positions
     size = (PSF_SIZE + 1) * binning - 1

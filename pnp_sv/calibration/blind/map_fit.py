@@ -38,7 +38,7 @@ class MAPFit:
 
     Attributes:
         psfs: The ``model``'s PSFs at the ``parameters``.
-        spectra: The spectral likelihood, which holds its own unknowns.
+        spectra: The spectral likelihood, which holds the unknowns of the scene and the noise.
         block_weights: How much each block's spectrum counts.
         patches: The patch likelihood, which a volume lacks.
         softness: The patch likelihood's unknowns, which describe the scene.
@@ -142,7 +142,7 @@ class MAPFit:
         offsets = _DIFFERENCE_STEP * torch.eye(0 if fix_psfs else count)
         perturbed_psfs = [self.model.psfs(self.parameters + offset) for offset in offsets]
 
-        # The prior comes first, and each likelihood adds to the entries of its own unknowns.
+        # The prior comes first. Each likelihood then adds to the entries of the unknowns it uses.
         precision = torch.eye(len(self.unknowns))
         score = -self.unknowns
 

@@ -13,7 +13,7 @@ _PEDESTAL = 0.02
 def mosaic_to_gray(frames: np.ndarray, mosaic: str) -> np.ndarray:
     """Turn ``(B, 1, H, W)`` raw frames into gray ones by a local white balance.
 
-    Each pixel is scaled by the local mean of all colours over the local mean of its own colour.
+    Each pixel is scaled by the local mean of all colours over that of the pixel's colour.
     """
     tile = pattern_masks(mosaic)
     period = len(tile[0])

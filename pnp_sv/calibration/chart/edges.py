@@ -56,8 +56,8 @@ def find_edges(gray: np.ndarray, hidden: np.ndarray) -> Edges:
     """Trace the contours half way between dark and light, and cut them into sides where they turn.
 
     ``hidden`` marks where the chart is not visible. Where two dark squares touch, a contour turns
-    round either a dark square or a light one. Both give the same sides, so a chequerboard needs no
-    case of its own.
+    round either a dark square or a light one. Both give the same sides, so a chequerboard is
+    traced in the same way as separate squares.
     """
     normalised = _normalise_levels(gray, hidden)
     runs, following = _trace(normalised, hidden)

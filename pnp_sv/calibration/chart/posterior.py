@@ -1,7 +1,8 @@
 """The coefficients of a field by least squares, under the prior that explains the chart best.
 
-A term's prior variance is a product of one factor for each of its traits, and each family has its
-own factors. They maximise the evidence, by the updates of MacKay, "Bayesian Interpolation".
+A term's prior variance is a product of one factor for each of its traits. The factors are learned
+separately for each family of terms. They maximise the evidence, by the updates of MacKay, "Bayesian
+Interpolation".
 """
 
 from dataclasses import dataclass, replace

@@ -156,7 +156,8 @@ def _denoise(fit: GridFit, training: ImagePairs, held_out: ImagePairs) -> GridFi
 def _choose_boundary(fit: GridFit, training: ImagePairs, held_out: ImagePairs) -> GridFit:
     """Decide whether the surroundings were dark, periodic or unknown, and weight the border.
 
-    Wide PSFs adapt to a wrong boundary condition, so each condition gets a short fit of its own.
+    Wide PSFs adapt to the boundary condition under which they were fitted, even a wrong one. They
+    are therefore refitted briefly under each condition before the held-out errors are compared.
     """
     border_weights = _border_weights(fit, held_out)
     if fit.boundary != "open" and border_weights.min() == 1:

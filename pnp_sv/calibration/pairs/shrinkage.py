@@ -17,7 +17,8 @@ from pnp_sv.physics.boundary import Margin, Shape
 
 # A window has at most this side, in taps (a heuristic).
 _WINDOW_SIDE = 32
-# The overlap of the nodes makes the variance roughly this many times that of a node on its own.
+# Neighbouring nodes are fitted to the same pixels. The error in a node's PSF therefore has roughly
+# this many times the variance that it would have if no other node's window overlapped it.
 _VARIANCE_INFLATION = 6
 
 

@@ -74,7 +74,7 @@ class _FieldModel:
     """The parts of a `ChannelFit` that depend on the kind of model.
 
     Attributes:
-        description: The model's own entries in the report.
+        description: The entries of the report that name the model and give its parameters.
         stamp_flux: The sum of a whole stamp. The stamps of a stack have a peak of about 1 instead.
     """
 

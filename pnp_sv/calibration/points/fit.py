@@ -91,7 +91,7 @@ def fit_beads(
 
     Args:
         sources: The only sources to use: ``(n, 2)`` positions as (row, col), or ``(n, 3)`` in a
-            stack, good to 2 pixels. A list of such arrays gives each picture its own.
+            stack, good to 2 pixels. One array serves every picture, or a list has one for each.
         exclude: A boolean mask that is True at the pixels to leave out, or a list with one for
             each picture. For a stack, ``(H, W)`` serves every plane.
         volume: The images are Z stacks, and the result is a 3-D operator.

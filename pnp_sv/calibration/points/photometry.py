@@ -7,7 +7,8 @@ Each round does the following.
 3. Take the steps that the schedule lists for this round, such as judging the sources.
 4. Fit every flux and place, and the background, under the new field.
 
-Planes and stacks each have their own field and schedule. The constants are heuristics.
+`PlanePhotometry` and `StackPhotometry` differ in the kind of field and in the schedule. The
+constants are heuristics.
 """
 
 from abc import ABC, abstractmethod
@@ -128,7 +129,10 @@ class Photometry(ABC, Generic[_Field]):
         """The typical value in the core of each unit-flux stamp, which sets its photon noise."""
 
     def _candidate_images(self, mask: np.ndarray, used_fluxes: np.ndarray) -> np.ndarray:
-        """The whole stamps of the sources in ``mask``. A source not in use has a flux of 0 here."""
+        """The whole stamps of the sources in ``mask``.
+
+        ``used_fluxes`` has the flux of each of those that is in use, and 0 for the others.
+        """
         return np.concatenate([model.stamps() for model in self.models])[mask]
 
     def _cut_stamps(self) -> None:

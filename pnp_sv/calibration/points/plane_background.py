@@ -41,7 +41,8 @@ def fit_plane_background(
     """Fit the background to the ``valid`` pixels. Return it and a new estimate of the clutter.
 
     Args:
-        models: The ``(groups, H, W)`` light of the sources. Each group gets a halo of its own.
+        models: The ``(groups, H, W)`` light of the sources. The strengths of the halos are fitted
+            separately for each group.
         clutter: For each pixel, the standard deviation of the white noise that would disturb a
             source as much as its surroundings do. It is never below the camera's ``noise_std``.
     """

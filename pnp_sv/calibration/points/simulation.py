@@ -21,7 +21,7 @@ def simulate_beads(
     """A 16-bit image of beads at random ``places``, with the usual flaws.
 
     The background is uneven. One bead in twenty saturates, one in twenty touches another, and one
-    pixel in ten thousand is hot. Each bead is imaged by the lens at its own sub-pixel place; the
+    pixel in ten thousand is hot. The lens's PSF is computed at each bead's sub-pixel place; the
     matching operator is ``ShiftVaryingBlur.from_lens(lens, shape, centred=True)``.
     """
     rng = np.random.default_rng(seed)

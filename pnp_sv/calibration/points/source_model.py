@@ -202,8 +202,8 @@ class PlaneModel(SourceModel):
         self._subtract(self._draw(psfs), core)
         self._step(psfs, core)
         model = self._draw(psfs)
-        # The sources that are not used get a halo of their own. Their misfit would otherwise pass
-        # for a halo of the PSF.
+        # Halos are fitted separately to the used sources and to the rejected ones, whose misfit
+        # would otherwise pass for a halo of the PSF.
         used_light = self._paste(self._used() * self.drawn)
         self.image.fit_background(np.stack([used_light, model - used_light]))
         self._subtract(model, core)
