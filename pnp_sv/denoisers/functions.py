@@ -51,7 +51,9 @@ def as_prior(denoiser: Denoiser) -> Prior:
     """The ``denoiser`` itself if it is a `Prior`, and otherwise a `FunctionPrior` around it."""
     if isinstance(denoiser, Prior):
         return denoiser
-    # A prior under `torch.compile` is unwrapped, since it has compiled kernels of its own.
+    # `torch.compile(prior)` returns a wrapper that holds the original in ``_orig_mod``. We run the
+    # original, since the wrapper is not a `Prior`, so solvers would take it for a plain function,
+    # and since compiling turns off the fast CPU convolutions of `pnp_sv.kernels`.
     uncompiled = getattr(denoiser, "_orig_mod", None)
     return uncompiled if isinstance(uncompiled, Prior) else FunctionPrior(denoiser)
 

@@ -91,7 +91,7 @@ class PeriodicProblem(Problem):
 
     @cached_property
     def tuning(self) -> Tuning:
-        # Splitting's entries for an image depend on neither of the last two arguments.
+        # Half-quadratic splitting reads no setting that depends on the contrast or the PSF's area.
         return for_image(self.sigma, contrast=1.0, psf_area=1.0)
 
     def _fit_margin(self, residual_spectrum: Tensor, inverse: Tensor) -> Tensor:
