@@ -20,10 +20,10 @@ from torch import Tensor
 from pnp_sv.calibration.blind.fast_psfs import PSF_SIZE, add_variance, draw_psfs
 from pnp_sv.calibration.blind.scorer import PATCH_SIDE, PSFScorer, sample_otf
 from pnp_sv.calibration.blind.transfer import transfer_functions
+from pnp_sv.training.draws import log_uniform
 from pnp_sv.training.images import Patches
 from pnp_sv.training.schedule import Schedule
 from pnp_sv.training.trainer import TrainingProgress, build_seeded, train_and_save
-from pnp_sv.training.volumes import log_uniform
 
 # A scene holds a patch and the margin from which its PSF brings light.
 _SCENE_SIDE = PATCH_SIDE + PSF_SIZE + 1

@@ -18,11 +18,12 @@ from pnp_sv.optics import Microscope
 from pnp_sv.physics import Mosaic, ShiftVaryingBlur
 from pnp_sv.sensor import PoissonGaussian, simulate
 from pnp_sv.solvers import DPIR, FISTA, RED, HQSplitting, RichardsonLucy, Solver, Wiener
+from pnp_sv.training.draws import choose, log_uniform
 from pnp_sv.training.images import Patches, to_unit_range
 from pnp_sv.training.random_psfs import random_psf
 from pnp_sv.training.scenes import DARK_SCENES
 from pnp_sv.training.stacks import VolumePatches
-from pnp_sv.training.volumes import SYNTHETIC_VOLUMES, log_uniform
+from pnp_sv.training.volumes import SYNTHETIC_VOLUMES
 
 _FRAME_SIDE, _PSF_SIDE = 104, 33
 _VOLUME_SHAPE, _VOLUME_PSF_SHAPE = (16, 48, 48), (15, 25, 25)
@@ -186,8 +187,7 @@ def _simulate_case(
         frames[0] = np.where(bayer, frames[0], 0).sum(1, keepdims=True)
 
     settings = _random_settings(rng, noise)
-    solvers = list(_SOLVER_PROBABILITIES)
-    solver = solvers[rng.choice(len(solvers), p=list(_SOLVER_PROBABILITIES.values()))]
+    solver = choose(rng, _SOLVER_PROBABILITIES)
     if len(frames) > 1:
         return SimulatedCase(solver(operators, **settings), frames, truth)
     return SimulatedCase(solver(operators[0], **settings), frames[0], truth)

@@ -9,9 +9,10 @@ from numpy.random import Generator
 from scipy.special import expit
 from torch import Tensor
 
+from pnp_sv.training.draws import log_uniform
 from pnp_sv.training.identity import training_digest
 from pnp_sv.training.images import to_unit_range
-from pnp_sv.training.volumes import SYNTHETIC_VOLUMES, Shape, log_uniform, warped_picture
+from pnp_sv.training.volumes import SYNTHETIC_VOLUMES, Shape, warped_picture
 
 # Patches are cut from volumes of this shape.
 _VOLUME_SHAPE = 56, 88, 88

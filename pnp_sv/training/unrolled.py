@@ -23,6 +23,7 @@ from pnp_sv.physics.linear import FunctionOperator
 from pnp_sv.solvers.algorithms.dpir import DPIR, Augmented
 from pnp_sv.solvers.tuning import for_image
 from pnp_sv.training.demosaicing import simulate_demosaicing
+from pnp_sv.training.draws import choose, log_uniform
 from pnp_sv.training.periodic import PeriodicProblem
 from pnp_sv.training.random_psfs import PSF_SIZE, random_psf
 
@@ -52,13 +53,12 @@ class Unrolled:
 
     def loss(self, network: Trainable, rng: Generator, clean: Tensor) -> Tensor:
         """Restore a batch of simulated measurements, and return the mean log of their errors."""
-        noise_range = _choose(rng, _NOISE_RANGES)
-        sigma = float(np.exp(rng.uniform(*np.log(noise_range))))
+        sigma = log_uniform(rng, *choose(rng, _NOISE_RANGES))
         transfer = self.transfers[rng.integers(len(self.transfers), size=len(clean))]
         clean = self._with_texture(rng, clean)
         y, noise_map = self._measure(rng, clean, transfer, sigma)
         usual_iterations = for_image(sigma, contrast=1.0, psf_area=1.0).unrolled_iterations
-        iterations = round(usual_iterations * _choose(rng, _ITERATION_FACTORS))
+        iterations = round(usual_iterations * choose(rng, _ITERATION_FACTORS))
         lower_bound = min(rng.choice([0, -np.inf]), float(clean.min()))
         margin = int(rng.integers(6, 13))
         if rng.random() >= 0.5:
@@ -126,10 +126,6 @@ class Unrolled:
 
     def _filter(self, x: Tensor, transfer: Tensor) -> Tensor:
         return irfft2(rfft2(x) * transfer, self.shape)
-
-
-def _choose(rng: Generator, probabilities: dict[Any, float]) -> Any:
-    return list(probabilities)[rng.choice(len(probabilities), p=list(probabilities.values()))]
 
 
 def _sometimes(

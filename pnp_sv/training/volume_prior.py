@@ -12,10 +12,10 @@ from torch import Tensor
 from pnp_sv.base.devices import pick_device, tensor_like, white_noise
 from pnp_sv.denoisers.networks.volume_net import TYPICAL_ASPECT, VolumeNet
 from pnp_sv.denoisers.trainable import load_network
+from pnp_sv.training.draws import log_uniform
 from pnp_sv.training.schedule import Schedule
 from pnp_sv.training.stacks import VolumePatches
 from pnp_sv.training.trainer import TrainingProgress, build_seeded, train_and_save
-from pnp_sv.training.volumes import log_uniform
 
 _PATCH_SHAPE = 24, 40, 40
 _VALIDATION_PATCHES = 32

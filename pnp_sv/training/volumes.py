@@ -13,6 +13,8 @@ from scipy import fft, ndimage
 from scipy.spatial.transform import Rotation
 from scipy.special import expit
 
+from pnp_sv.training.draws import log_uniform
+
 Shape = tuple[int, ...]
 VolumeGenerator = Callable[[Generator, Shape, float], np.ndarray]
 
@@ -97,11 +99,6 @@ def warped_picture(rng: Generator, shape: Shape, aspect: float, picture: np.ndar
 
 
 SYNTHETIC_VOLUMES: Sequence[VolumeGenerator] = (blobs, shells, filaments, puncta, clouds)
-
-
-def log_uniform(rng: Generator, low: float, high: float) -> float:
-    """A random number between ``low`` and ``high`` whose logarithm is uniformly distributed."""
-    return float(np.exp(rng.uniform(np.log(low), np.log(high))))
 
 
 def _smooth_noise(rng: Generator, shape: Shape, aspect: float, length: float) -> np.ndarray:
