@@ -95,9 +95,10 @@ class Unrolled:
             noise_map = _photon_noise_map(smoothed, y, dark)
         y = y + noise
         if y.shape[1] == 3:  # Many colour images come from a mosaic.
-            hardness = _sometimes(rng, 0.25, y, rng.exponential, 5)
-            shared = _sometimes(rng, 0.65, y, rng.random).sign()
-            y = torch.where(hardness > 0, simulate_demosaicing(y, shared * hardness, shared), y)
+            edge_sensitivity = _sometimes(rng, 0.25, y, rng.exponential, 5)
+            coupling = _sometimes(rng, 0.65, y, rng.random).sign()
+            demosaiced = simulate_demosaicing(y, coupling * edge_sensitivity, coupling)
+            y = torch.where(edge_sensitivity > 0, demosaiced, y)
         return y, noise_map
 
     def _with_texture(self, rng: Generator, clean: Tensor) -> Tensor:

@@ -31,13 +31,14 @@ def test_the_data_step_is_least_squares_on_the_measured_rows(margin, rho):
     assert not problem.margin_mask[0, 0, rows].any()
 
 
-@pytest.mark.parametrize("hardness", [0.0, 30.0])
-def test_demosaicing_keeps_the_measured_pixels_and_a_hard_one_follows_edges(hardness):
-    hard, shared = torch.tensor([hardness, 1])
+@pytest.mark.parametrize("edge_sensitivity", [0.0, 30.0])
+def test_demosaicing_keeps_the_measured_pixels_and_a_sensitive_one_follows_edges(edge_sensitivity):
+    sensitivity, coupling = torch.tensor([edge_sensitivity, 1])
     image = torch.rand(1, 3, 8, 10, generator=torch.Generator().manual_seed(0))
-    filled = simulate_demosaicing(image, hard, shared)
+    filled = simulate_demosaicing(image, sensitivity, coupling)
     for colour, row, col in [(0, 0, 0), (1, 0, 1), (1, 1, 0), (2, 1, 1)]:
         sites = 0, colour, slice(row, None, 2), slice(col, None, 2)
         torch.testing.assert_close(filled[sites], image[sites])
     bars = image[:, :1, :1].expand_as(image)
-    assert ((simulate_demosaicing(bars, hard, shared) - bars).abs().max() < 1e-5) == (hardness > 0)
+    error = (simulate_demosaicing(bars, sensitivity, coupling) - bars).abs().max()
+    assert (error < 1e-5) == (edge_sensitivity > 0)
