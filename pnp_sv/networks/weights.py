@@ -19,14 +19,20 @@ _FINGERPRINT_SIDE = 48
 
 
 @torch.no_grad()
+def noise_response(physics: BlurOperator) -> Tensor:
+    """The operator's ``(1, C, *space)`` response to a fixed white noise pattern."""
+    # Saved weights and checkpoints depend on this pattern. NumPy promises never to change
+    # RandomState.
+    pattern = np.random.RandomState(0).standard_normal((1, physics.channels, *physics.shape))
+    return physics.A(torch.from_numpy(pattern))
+
+
 def fingerprint(physics: BlurOperator) -> Tensor:
-    """Samples of the operator's response to a fixed white noise pattern, as ``(C, 48, 48)``.
+    """Samples of the operator's `noise_response`, as ``(C, 48, 48)``.
 
     They depend on what the operator does, and not on its class, its file or its precision.
     """
-    # Saved weights depend on this pattern, and NumPy promises never to change RandomState.
-    pattern = np.random.RandomState(0).standard_normal((1, physics.channels, *physics.shape))
-    response = physics.A(torch.from_numpy(pattern))[0].float()
+    response = noise_response(physics)[0].float()
     rows, cols = (
         np.linspace(0, n - 1, _FINGERPRINT_SIDE).round().astype(int) for n in physics.shape
     )

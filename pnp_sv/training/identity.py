@@ -11,11 +11,10 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 
 from pnp_sv.digest import content_hash, content_of, without_caches
+from pnp_sv.networks.weights import noise_response
 from pnp_sv.physics.loading import OPERATORS
 from pnp_sv.physics.operator import BlurOperator
 
@@ -77,9 +76,7 @@ def _operator_content(physics: BlurOperator) -> Any:
         return arguments
     # The arguments of an operator that cannot be saved may be incomplete, so its response to white
     # noise counts too. Four digits are kept, since the last ones depend on the machine.
-    pattern = np.random.RandomState(0).standard_normal((1, physics.channels, *physics.shape))
-    with torch.no_grad():
-        energy = physics.A(torch.from_numpy(pattern)).square().sum()
+    energy = noise_response(physics).square().sum()
     return arguments, f"{energy:.4g}"
 
 
