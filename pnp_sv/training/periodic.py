@@ -20,7 +20,8 @@ class PeriodicProblem(Problem):
 
     Attributes:
         transfer: The transfer function H of each patch, as ``rfft2`` gives it.
-        spectrum: The spectrum of the measurement, which is also the ``start``.
+        spectrum: The spectrum of ``start``, which is the measurement. It is a field, and not a
+            cached property, since each iteration works on a new copy of the problem.
         noise_map: The noise over σ at each pixel, if it varies. It scales the prior, but the data
             step leaves it out, as the last one of a real problem nearly does.
         margin: So many rows at the top and at the bottom are not measured, as at a frame's edge.
