@@ -64,17 +64,7 @@ def denoiser(
     """Train a denoiser like the bundled one or around a layer, for use with --denoiser FILE."""
     from pnp_sv.io.reading import read_planes
 
-    job = TrainJob(
-        images=tuple(images or ()),
-        output=output,
-        overwrite=overwrite,
-        checkpoint=checkpoint,
-        steps=steps,
-        minutes=minutes,
-        learning_rate=learning_rate,
-        seed=seed,
-        other_inputs=(start,),
-    )
+    job = _job(images, output, checkpoint, overwrite, steps, minutes, learning_rate, seed, start)
     with _training(job) as common:
         ps.training.train_denoiser(
             read_planes(job.images),
@@ -112,17 +102,7 @@ def volumes(
     """Train a prior for volumes like the bundled one. Any images are warped through depth."""
     from pnp_sv.io.reading import read_planes
 
-    job = TrainJob(
-        images=tuple(images or ()),
-        output=output,
-        overwrite=overwrite,
-        checkpoint=checkpoint,
-        steps=steps,
-        minutes=minutes,
-        learning_rate=learning_rate,
-        seed=seed,
-        other_inputs=(start,),
-    )
+    job = _job(images, output, checkpoint, overwrite, steps, minutes, learning_rate, seed, start)
     with _training(job) as common:
         planes = read_planes(job.images)
         ps.training.train_volume_prior(
@@ -145,16 +125,7 @@ def judge(
     """Train a network like the one by which --psf auto judges PSFs."""
     from pnp_sv.io.reading import read_planes
 
-    job = TrainJob(
-        images=tuple(images or ()),
-        output=output,
-        overwrite=overwrite,
-        checkpoint=checkpoint,
-        steps=steps,
-        minutes=minutes,
-        learning_rate=learning_rate,
-        seed=seed,
-    )
+    job = _job(images, output, checkpoint, overwrite, steps, minutes, learning_rate, seed)
     with _training(job) as common:
         ps.training.train_judge(read_planes(job.images), output, scenes=scenes, **common)
 
@@ -175,16 +146,7 @@ def uncertainty(
     """Train a network like the one behind --uncertainty."""
     from pnp_sv.io.reading import read_planes
 
-    job = TrainJob(
-        images=tuple(images or ()),
-        output=output,
-        overwrite=overwrite,
-        checkpoint=checkpoint,
-        steps=steps,
-        minutes=minutes,
-        learning_rate=learning_rate,
-        seed=seed,
-    )
+    job = _job(images, output, checkpoint, overwrite, steps, minutes, learning_rate, seed)
     with _training(job) as common:
         planes = read_planes(job.images)
         ps.training.train_uncertainty(planes, output, cases=cases, scenes=scenes, **common)
@@ -239,17 +201,9 @@ def shivanet(
     if blurred and (len(images or []) != 1 or noise or seidel_spread):
         raise ValueError("--blurred takes one folder of sharp images, and nothing to simulate")
     usual_rate = default_learning_rate(network, preset)
-    job = TrainJob(
-        images=tuple(images or ()),
-        output=output,
-        overwrite=overwrite,
-        checkpoint=checkpoint,
-        steps=steps,
-        minutes=minutes,
-        learning_rate=learning_rate or usual_rate,
-        seed=seed,
-        other_inputs=(psf, positions, blurred),
-    )
+    learning_rate = learning_rate or usual_rate
+    inputs = psf, positions, blurred
+    job = _job(images, output, checkpoint, overwrite, steps, minutes, learning_rate, seed, *inputs)
     blur = None
     if psf is not None:
         blur = BlurSettings(
@@ -278,6 +232,31 @@ def shivanet(
             device=device,
             **common,
         )
+
+
+def _job(
+    images: list[Path] | None,
+    output: Path,
+    checkpoint: Path | None,
+    overwrite: bool,
+    steps: int | None,
+    minutes: float | None,
+    learning_rate: float,
+    seed: int,
+    *other_inputs: Path | None,
+) -> TrainJob:
+    """Build a job from the options that every command has, and any further files that it reads."""
+    return TrainJob(
+        images=tuple(images or ()),
+        output=output,
+        checkpoint=checkpoint,
+        overwrite=overwrite,
+        steps=steps,
+        minutes=minutes,
+        learning_rate=learning_rate,
+        seed=seed,
+        other_inputs=other_inputs,
+    )
 
 
 @contextmanager

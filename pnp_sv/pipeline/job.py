@@ -400,4 +400,4 @@ class TrainJob:
     minutes: float | None
     learning_rate: float
     seed: int
-    other_inputs: tuple[Path | None, ...] = ()
+    other_inputs: tuple[Path | None, ...]
