@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pnp_sv.io import Image
+from pnp_sv.io.image import Index
 from pnp_sv.io.microscopy import TRANSMITTED
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 
@@ -13,6 +14,11 @@ from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 def channel_count(image: Image) -> int:
     """The number of channels of an operator that gives each of the image's channels a blur."""
     return 3 if image.metadata.mosaic else max(image.size("C"), image.colours)
+
+
+def channel_of(image: Image, plane: Index) -> int:
+    """Return a plane's position along the image's C axis, or 0 if it has none."""
+    return plane[image.stack_axes.index("C")] if "C" in image.stack_axes else 0
 
 
 def per_channel(image: Image, option: str, setting: Any) -> tuple[Any, ...] | None:

@@ -16,7 +16,8 @@ from pnp_sv.io.limits import MAX_SIDE
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.checks import format_shape
 from pnp_sv.physics.export import without_deepinv
-from pnp_sv.pipeline.channels import channel_operator, join_channels, unblurred_channels
+from pnp_sv.pipeline.blocks.block import whole_box
+from pnp_sv.pipeline.channels import channel_of, channel_operator, join_channels, unblurred_channels
 from pnp_sv.pipeline.levels import stated_saturation
 from pnp_sv.pipeline.masks import pixel_map
 
@@ -43,7 +44,7 @@ class PixelSelection:
         """A plane or volume in linear light, with NaN where it is masked, flagged or saturated."""
         light = image.light(index, linearize=self.linearize)
         weights_at = pixel_map(image, 1 if self.weights is None else self.weights, "weights")
-        frame = tuple(slice(0, size) for size in image.shape)
+        frame = whole_box(image.shape)
         saturation = self.saturation or stated_saturation(image, index) or np.inf
         usable = (weights_at(index, frame) > 0) & image.measured_mask(index) & (light < saturation)
         return np.where(usable, light, np.nan).astype(np.float32)
@@ -125,5 +126,5 @@ def _frames(images: Sequence[Image], channel: int | None) -> list[tuple[Image, I
         (image, index)
         for image in images
         for index in image.indices()
-        if channel is None or index[image.stack_axes.index("C")] == channel
+        if channel is None or channel_of(image, index) == channel
     ]

@@ -17,7 +17,7 @@ from pnp_sv.physics.info import operator_info
 from pnp_sv.physics.linear import AnyOperator
 from pnp_sv.pipeline.blocks.block import Block
 from pnp_sv.pipeline.blocks.inputs import BlockInput, BlockReader, Part, SharedSettings
-from pnp_sv.pipeline.channels import channels_left_unchanged
+from pnp_sv.pipeline.channels import channel_of, channels_left_unchanged
 from pnp_sv.pipeline.errors import with_stated_errors
 from pnp_sv.pipeline.levels import with_stated_levels
 from pnp_sv.pipeline.masks import PixelMap, pixel_map
@@ -116,11 +116,6 @@ class ImageSource:
         if channel_of(self.image, plane) in self.unchanged_channels:
             return 0.0  # A block without a usable pixel stays as it is.
         return self.weights(plane, box) * self.image.pixel_weights(plane, box)
-
-
-def channel_of(image: Image, plane: Index) -> int:
-    """Return a plane's position along the image's C axis, or 0 if it has none."""
-    return plane[image.stack_axes.index("C")] if "C" in image.stack_axes else 0
 
 
 def view_for_operator(image: Image, physics: AnyOperator) -> Image:

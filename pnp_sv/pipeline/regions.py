@@ -40,7 +40,7 @@ def restore_region(
             solved.append(clipped)
 
     box = tuple(solved[image.axes.index(axis)] for axis in space)
-    cropped_physics, valid_pixels = Block(physics.shape, box, box).operator(physics)
+    cropped_physics, valid_pixels = Block.without_halo(physics.shape, box).operator(physics)
     result = restore(_crop(image, tuple(solved)), cropped_physics, weights=valid_pixels)
 
     # The result's axes can differ from the image's, as when a mosaic becomes RGB.

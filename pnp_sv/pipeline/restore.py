@@ -15,9 +15,9 @@ from pnp_sv.pipeline.blocks.assembly import Assembly
 from pnp_sv.pipeline.blocks.checkpoint import BlockCheckpoint
 from pnp_sv.pipeline.blocks.executors import Workers
 from pnp_sv.pipeline.blocks.plan import RestorationPlan
-from pnp_sv.pipeline.channels import unblurred_channels
+from pnp_sv.pipeline.channels import channel_of, unblurred_channels
 from pnp_sv.pipeline.history import image_with_history, settings_by_channel
-from pnp_sv.pipeline.image_source import ImageSource, channel_of, check_fusable, view_for_operator
+from pnp_sv.pipeline.image_source import ImageSource, check_fusable, view_for_operator
 from pnp_sv.sensor import NoDataError
 from pnp_sv.solvers import Solver
 from pnp_sv.solvers.diagnosis import diagnoses

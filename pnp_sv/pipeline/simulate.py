@@ -17,8 +17,9 @@ from pnp_sv.physics.checks import format_shape
 from pnp_sv.pipeline.blocks.assembly import Assembly
 from pnp_sv.pipeline.blocks.block import Block, whole_box
 from pnp_sv.pipeline.blocks.inputs import Part
+from pnp_sv.pipeline.channels import channel_of
 from pnp_sv.pipeline.history import image_with_history
-from pnp_sv.pipeline.image_source import channel_of, view_for_operator
+from pnp_sv.pipeline.image_source import view_for_operator
 from pnp_sv.sensor import PoissonGaussian, simulate
 
 
