@@ -30,8 +30,8 @@ def lines(name):
 
 
 def places_of(table, verdict, picture="0"):
-    lines = [line for line in table if (line["verdict"], line["picture"]) == (verdict, picture)]
-    return sorted([round(float(line["row"])), round(float(line["col"]))] for line in lines)
+    chosen = [line for line in table if (line["verdict"], line["picture"]) == (verdict, picture)]
+    return sorted([round(float(line["row"])), round(float(line["col"]))] for line in chosen)
 
 
 def frames(*shape, **metadata):

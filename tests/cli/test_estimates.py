@@ -65,10 +65,8 @@ def test_a_picture_is_one_estimate_from_its_linear_light_that_is_used(run, calls
 
 def test_a_mosaic_is_named_and_a_z_stack_is_taken_plane_by_plane(run, calls):
     ps.write_image("y.tif", ps.Image(np.stack([SCENE] * 2), "ZYX"))
-    output = run(
-        "deblur", "y.tif", "--psf", "auto", "--mosaic", "GRBG", *FAST, "-o", "x.tif"
-    ).stderr
-    assert "plane by plane" in output
+    result = run("deblur", "y.tif", "--psf", "auto", "--mosaic", "GRBG", *FAST, "-o", "x.tif")
+    assert "plane by plane" in result.stderr
     assert [(call["y"].shape, call["mosaic"]) for call in calls] == [((2, 1, 24, 24), "GRBG")]
 
 

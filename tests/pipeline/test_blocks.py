@@ -63,9 +63,8 @@ def test_blocks_equal_one_piece_and_show_no_grid(boundary):
     assert psnr(whole + difference, SHARP) == pytest.approx(psnr(whole, SHARP), abs=0.05)
     # The data steps' own error lies along the scene's edges, and would hide a seam or feign one.
     solver = ps.DPIR(physics, accuracy=0.01)
-    difference = ps.reconstruct_blocks(
-        solver, y, memory=FOUR_BLOCKS
-    ).compute() - solver.reconstruct(y)
+    blocks = ps.reconstruct_blocks(solver, y, memory=FOUR_BLOCKS).compute()
+    difference = blocks - solver.reconstruct(y)
     for axis, (cut, _) in enumerate(lazy.chunks):
         steps = np.square(np.diff(difference, axis=axis)).mean(1 - axis) ** 0.5
         assert steps[cut - 2 : cut + 18].max() < 2 * np.median(steps) + 1e-4

@@ -27,9 +27,8 @@ WIENER = "--solver", "wiener"
 
 def psf_for(path, image=FRAME, at=(0, 0), **options):
     image = image if isinstance(image, ps.Image) else ps.Image(image, "YX")
-    return (
-        OperatorSource(BlurSettings(psf=Path(path), **options)).operator(image).psf_at(*at).numpy()
-    )
+    source = OperatorSource(BlurSettings(psf=Path(path), **options))
+    return source.operator(image).psf_at(*at).numpy()
 
 
 def save_fits(path, values, **cards):

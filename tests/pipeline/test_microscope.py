@@ -184,9 +184,8 @@ def test_a_stack_from_the_top_down_has_its_psfs_the_other_way_round():
 def test_a_vertical_section_has_the_blur_of_a_specimen_that_is_even_along_y():
     stated = {"emissions": (0.52,), "excitations": None, "airy_units": (1,)}
     section = stack(axes="ZX", **stated)
-    physics = ps.pipeline.OperatorSource(ps.pipeline.BlurSettings(psf_size=(5, 7, 7))).operator(
-        section
-    )
+    source = ps.pipeline.OperatorSource(ps.pipeline.BlurSettings(psf_size=(5, 7, 7)))
+    physics = source.operator(section)
     scene = np.random.default_rng(0).random((12, 14))
     psf = microscope_of(section).psf((5, 7, 7)).numpy().reshape(5, 7, 7)
     expected = signal.convolve(np.repeat(scene[:, None], 7, 1), psf / psf.sum(), "valid")[:, 0]

@@ -87,12 +87,8 @@ def test_a_series_shares_its_camera_and_each_frame_keeps_its_own_scale():
 
     class Watching(ps.DPIR):
         def iterate(self, problem):
-            seen.append(
-                (
-                    self.frames[0].assumptions.camera,
-                    float(problem.start.max() - problem.start.min()),
-                )
-            )
+            camera = self.frames[0].assumptions.camera
+            seen.append((camera, float(problem.start.max() - problem.start.min())))
             return super().iterate(problem)
 
     series = deblur_image(ps.Image(frames, "TYX"), Watching(physics)).data

@@ -121,13 +121,10 @@ def test_files_without_axes_are_understood_or_refused(run):
 
     nine = spot(1, 1, 1, shape=(9, 9, 9))
     run(*command, saved(nine), refused="--psf-axes ZYX for a 3-D PSF, or --grid 3x3")
-    assert (
-        OperatorSource(BlurSettings(psf=saved(nine), psf_axes="zyx")).operator(STACK).shape == SHAPE
-    )
-    assert (
-        OperatorSource(BlurSettings(psf=saved(nine), grid=(3, 3))).operator(STACK).shape
-        == SHAPE[1:]
-    )
+    as_volume = OperatorSource(BlurSettings(psf=saved(nine), psf_axes="zyx"))
+    assert as_volume.operator(STACK).shape == SHAPE
+    as_grid = OperatorSource(BlurSettings(psf=saved(nine), grid=(3, 3)))
+    assert as_grid.operator(STACK).shape == SHAPE[1:]
     run(*command, saved(np.stack([gaussian(9, 1 + i / 9) for i in range(6)])), refused="--grid RxC")
     two = ps.Image(np.zeros((2, *SHAPE)), "CZYX")
     with pytest.raises(ValueError, match="--psf-axes CZYX"):
@@ -167,9 +164,8 @@ def test_every_way_to_give_a_field_of_volumes_gives_the_same_operator(run):
         OperatorSource(BlurSettings(psf=Path("psf.tif"))).operator(STACK)
     # Positions for each plane of a Z stack make them 2-D PSFs, whatever else the table holds.
     Path("flat.csv").write_text("x,y,z (µm)\n0,0,a\n13,0,b\n", encoding="utf-8")
-    flat = OperatorSource(
-        BlurSettings(psf=saved(PSF[2:4], "ZYX"), positions=Path("flat.csv"))
-    ).operator(STACK)
+    settings = BlurSettings(psf=saved(PSF[2:4], "ZYX"), positions=Path("flat.csv"))
+    flat = OperatorSource(settings).operator(STACK)
     np.testing.assert_allclose(flat.psf_at(0, 13), PSF[3] / PSF[3].sum(), atol=1e-7)
 
 
@@ -325,10 +321,8 @@ def test_a_block_that_wraps_round_a_volume_sees_what_the_whole_sees():
 
 def test_blocks_along_z_are_kept_and_serve_a_second_run(tmp_path, monkeypatch):
     shape = 150, 8, 8
-    y, restorer = (
-        np.moveaxis(scenes(2, *shape), 0, -1),
-        solver(spot(1, 0.6, 0.6)[:, 3:6, 3:6], shape),
-    )
+    y = np.moveaxis(scenes(2, *shape), 0, -1)
+    restorer = solver(spot(1, 0.6, 0.6)[:, 3:6, 3:6], shape)
     settings = {
         "memory": int(0.8 * needed_bytes(restorer.frames, shape, 1)),
         "checkpoint": tmp_path,
