@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy import ndimage
 from torch import Tensor
 
 from pnp_sv.base.filters import inpaint, smooth
@@ -20,6 +21,8 @@ from pnp_sv.sensor.roughness import noise_lower_bound
 
 #: A division by the flat field takes it as at least this, so that dark corners do not blow up.
 MIN_FLAT_FIELD = 0.05
+# A blank region of this many pixels along each axis is too wide to be interpolated across.
+_WIDE_BLANK = 4
 # A Gaussian of this σ leaves 1 / (2 √π σ), or about a fifth, of the rms of white noise in 2-D.
 _LOCAL_MEAN_WIDTH = 1.5
 
@@ -134,6 +137,19 @@ class Sample:
     def measured(self) -> np.ndarray:
         """A mask of the pixels that are used and not clipped."""
         return (self.weights > 0) & ~self.clipped
+
+    @cached_property
+    def unrestored(self) -> np.ndarray:
+        """The mask of the blank regions that keep their values, so that nothing is invented.
+
+        A blank line is narrow enough to be bridged, and is not in the mask.
+        """
+        model = self.model
+        if "blank" not in self.left_out or model.crop(model.unit_scene).shape[1:] != self.raw.shape:
+            return np.array(False)
+        blank = model.sampling.merged(self.left_out["blank"])
+        wide = ndimage.grey_opening(blank, (1,) + (_WIDE_BLANK,) * (blank.ndim - 1))
+        return ndimage.binary_propagation(wide, mask=blank)
 
     @cached_property
     def flat_field(self) -> np.ndarray:

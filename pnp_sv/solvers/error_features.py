@@ -21,7 +21,7 @@ from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.problems.image import ImageProblem
 from pnp_sv.solvers.problems.mosaic import MosaicProblem
 from pnp_sv.solvers.problems.volume import VolumeProblem
-from pnp_sv.solvers.rendering import image_on_bins, unrestored_pixels
+from pnp_sv.solvers.rendering import image_on_bins
 
 FEATURE_COUNT = 51
 BOOTSTRAP_DRAWS = 5
@@ -92,7 +92,7 @@ class ErrorFeatures:
         yield from _log_rms(self._from_scene(x - problem.start) / noise, 1, 4)
         yield _log(self._from_scene(x - problem.lower_bound) / noise).clip(max=6)
         yield from _value_and_log_rms(self._change_to(measurement.with_lost_light(problem, x)), 2)
-        restored = ~unrestored_pixels(frame.sample)
+        restored = ~frame.sample.unrestored
         points = (points_alone - frame.conditions.scale.low) * restored / self.image_noise
         yield from _log_rms(points, 0, 0.7, 2, regional=True)
         yield _log(maximum_filter(points, 1, spatial_axes(points)))

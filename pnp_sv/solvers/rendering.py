@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy import ndimage
 from torch import Tensor
 
 from pnp_sv.base.filters import inpaint
@@ -16,8 +15,6 @@ from pnp_sv.solvers.measurement import FrameMeasurement, Measurement
 
 # Deblurring raises the rms difference between the colours by less than this factor, a heuristic.
 _LARGEST_COLOUR_GAIN = 10
-# A blank region of this many pixels along each axis is too wide to be interpolated across.
-_WIDE_BLANK = 4
 
 
 def result_image(
@@ -57,20 +54,7 @@ def deviation_on_sensor(frame: FrameMeasurement, deviation: np.ndarray) -> np.nd
     positions = [axis - span.start for axis, span in zip(canvas.positions, box, strict=True)]
     widths = [0.0 if factor == 1 else 1.0 for factor in frame.binning]
     interpolated = replace(canvas, positions=positions).draw(torch.from_numpy(deviation), widths)
-    return np.where(unrestored_pixels(sample), np.nan, interpolated.numpy())
-
-
-def unrestored_pixels(sample: Sample) -> np.ndarray:
-    """Return the mask of the blank regions that keep their values, so that nothing is invented.
-
-    A blank line is narrow enough to be bridged, and is not in the mask.
-    """
-    model = sample.model
-    if "blank" not in sample.left_out or model.crop(model.unit_scene).shape[1:] != sample.raw.shape:
-        return np.array(False)
-    blank = model.sampling.merged(sample.left_out["blank"])
-    wide = ndimage.grey_opening(blank, (1,) + (_WIDE_BLANK,) * (blank.ndim - 1))
-    return ndimage.binary_propagation(wide, mask=blank)
+    return np.where(sample.unrestored, np.nan, interpolated.numpy())
 
 
 def _render(
@@ -105,7 +89,7 @@ def _unbinned_canvas(frame: FrameMeasurement, unbinned: Sample) -> Canvas:
 
 
 def _with_blank_regions(image: Tensor, sample: Sample) -> np.ndarray:
-    values, unrestored = image.detach().numpy(), unrestored_pixels(sample)
+    values, unrestored = image.detach().numpy(), sample.unrestored
     return np.where(unrestored, sample.raw, values) if unrestored.any() else values
 
 

@@ -18,7 +18,7 @@ from pnp_sv.denoisers.networks.network import Trainable
 from pnp_sv.solvers.error_features import FEATURE_COUNT, ErrorFeatures
 from pnp_sv.solvers.measurement import Measurement
 from pnp_sv.solvers.problems.image import ImageProblem
-from pnp_sv.solvers.rendering import deviation_on_sensor, unrestored_pixels
+from pnp_sv.solvers.rendering import deviation_on_sensor
 
 WEIGHTS = Path(__file__).with_name("uncertainty.safetensors")
 _PIXELS_AT_ONCE = 2**16
@@ -61,4 +61,4 @@ def standard_deviation(
     # Far from what it was trained on, a network can say anything. No error is wider than the scene.
     frame = measurement.reference
     deviation = np.minimum(deviation, max(float(frame.span), np.ptp(features.image)))
-    return deviation_on_sensor(frame, np.where(unrestored_pixels(frame.sample), np.nan, deviation))
+    return deviation_on_sensor(frame, np.where(frame.sample.unrestored, np.nan, deviation))

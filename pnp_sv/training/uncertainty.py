@@ -18,7 +18,7 @@ from pnp_sv.base.notes import collected_notes
 from pnp_sv.solvers.error_features import ErrorFeatures
 from pnp_sv.solvers.fusion.alignment import MismatchError
 from pnp_sv.solvers.loop import run_algorithm
-from pnp_sv.solvers.rendering import result_image, unrestored_pixels
+from pnp_sv.solvers.rendering import result_image
 from pnp_sv.solvers.stages.misfit import solve_with_misfit
 from pnp_sv.solvers.uncertainty import UncertaintyNet
 from pnp_sv.training.measurements import MeasurementSimulator, SimulatedCase
@@ -114,7 +114,7 @@ def _sample_pixels(rng: Generator, case: SimulatedCase) -> Tensor:
     error = abs(image - truth)[middles] / noise
 
     rows = np.concatenate([maps, np.log(error + 1e-4)[None]]).reshape(len(maps) + 1, -1).T
-    restored = np.broadcast_to(~unrestored_pixels(frame.sample), error.shape)
+    restored = np.broadcast_to(~frame.sample.unrestored, error.shape)
     samples = []
     for region in _regions(truth[middles]):
         candidates = np.flatnonzero(region & restored if (region & restored).any() else restored)
