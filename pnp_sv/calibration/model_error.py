@@ -5,12 +5,10 @@ import torch
 from scipy import fft
 
 from pnp_sv.calibration.stamps import frequency_norms
-from pnp_sv.physics.eigen_psfs import natural_image_gram
+from pnp_sv.physics.eigen_psfs import VARIANCE_PER_OCTAVE, natural_image_gram
 
 #: No operator states a larger error. An image between 0 and 1 has at most this standard deviation.
 MAX_MODEL_ERROR = 0.5
-# The variance in each octave of a photograph between 0 and 1, as `natural_image_gram` assumes it.
-_VARIANCE_PER_OCTAVE = 0.005
 
 
 def natural_variance(kernels: np.ndarray, pixel_steps: np.ndarray) -> torch.Tensor:
@@ -24,6 +22,6 @@ def natural_variance(kernels: np.ndarray, pixel_steps: np.ndarray) -> torch.Tens
         return natural_image_gram(torch.from_numpy(kernels)[:, None])[0].diagonal()
     frequency = frequency_norms(kernels.shape[1:], pixel_steps)
     # The integral of c/f³ over one octave is 4π c ln 2.
-    scale = _VARIANCE_PER_OCTAVE / (4 * np.pi * np.log(2)) * pixel_steps.prod()
+    scale = VARIANCE_PER_OCTAVE / (4 * np.pi * np.log(2)) * pixel_steps.prod()
     power = scale / np.where(frequency, frequency, np.inf) ** 3
     return torch.tensor([np.mean(abs(fft.fftn(kernel)) ** 2 * power) for kernel in kernels])

@@ -8,12 +8,10 @@ from pnp_sv.calibration.chart.fit import fit_chart
 from pnp_sv.calibration.points.fit import fit_beads
 from pnp_sv.calibration.result import Calibration
 from pnp_sv.physics import ShiftVaryingBlur
-from pnp_sv.physics.export import returns_linear_physics
 
 _FITS: dict[str, Callable[..., Calibration]] = {"points": fit_beads, "edges": fit_chart}
 
 
-@returns_linear_physics
 def calibrate(image: Any, *, target: str = "points", **settings: Any) -> ShiftVaryingBlur:
     """The operator of the system that took ``image``: one picture of a target, or a list.
 

@@ -12,7 +12,7 @@ from skimage.metrics import structural_similarity
 _SPOT_THRESHOLD = 0.1
 # A Gaussian's FWHM is this many standard deviations of that light. For a threshold t = exp(−a),
 # the light has (1 − t − t a − t a² / 2) / (1 − t − t a) times the Gaussian's variance.
-_FWHM_PER_SIGMA = 3.030
+_FWHM_PER_CORE_SIGMA = 3.030
 
 
 def mse(image: Any, reference: Any) -> float:
@@ -64,4 +64,4 @@ def spot_shapes(spots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     coordinates = np.indices(spots.shape[1:]).reshape(2, -1)
     covariances = [np.cov(coordinates, aweights=weights, bias=True) for weights in light]
     minor, major = np.sqrt(np.linalg.eigvalsh(covariances).clip(1e-6)).T
-    return _FWHM_PER_SIGMA * np.sqrt(minor * major), 1 - minor / major
+    return _FWHM_PER_CORE_SIGMA * np.sqrt(minor * major), 1 - minor / major

@@ -13,8 +13,8 @@ from pnp_sv.base.linalg import eigh
 from pnp_sv.physics.engines.tiles import fast_length
 from pnp_sv.physics.shift_varying import ShiftVaryingBlur
 
-# A photograph in [0, 1] holds roughly this much variance in each octave of frequency.
-_VARIANCE_PER_OCTAVE = 0.005
+#: A photograph in [0, 1] holds roughly this much variance in each octave of frequency.
+VARIANCE_PER_OCTAVE = 0.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def natural_image_gram(psfs: Tensor) -> Tensor:
     size = fast_length(2 * height), fast_length(2 * width)
     squared_frequency = fftfreq(size[0])[:, None] ** 2 + fftfreq(size[1]) ** 2
     # The integral of c / f² over an octave is 2π c ln 2.
-    c = _VARIANCE_PER_OCTAVE / (2 * np.pi * np.log(2))
+    c = VARIANCE_PER_OCTAVE / (2 * np.pi * np.log(2))
     power = c / squared_frequency.clamp_min(1 / max(size) ** 2)
     power = power[:, : size[1] // 2 + 1]
     filtered = [irfft2(rfft2(psf, size) * power, size)[:, :height, :width].clone() for psf in psfs]

@@ -56,7 +56,7 @@ class StackedModel(BlurModel):
         channels = self.unit_scene.shape[1]
         return super().to_scene(image[0].unflatten(0, (-1, channels)).mean(0, keepdim=True))
 
-    def frame_unknown(self, index: int, x: Tensor) -> Tensor:
+    def frame_scene(self, index: int, x: Tensor) -> Tensor:
         """Resample the common scene ``x`` to the scene of one frame's model."""
         moved = self.physics.parts[index]
         x = x if self.has_margin else self.physics.margin.extend(x, "constant")

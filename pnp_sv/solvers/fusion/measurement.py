@@ -102,7 +102,7 @@ class FusedMeasurement:
         return 0.0 if self._points is None else self._model.A(self._points)
 
     def on_reference(self, x: Tensor) -> Tensor:
-        return self._model.frame_unknown(0, x)
+        return self._model.frame_scene(0, x)
 
     def with_lost_light(self, problem: ImageProblem, x: Tensor) -> Tensor:
         first = self._frames[0]
@@ -246,7 +246,7 @@ class FusedMeasurement:
             frame, points = member.measurement, self._points
             if points is not None:
                 to_units_of_y = self._model.to_tensor(self._span * member.unit)
-                points = self._model.frame_unknown(place, points) * to_units_of_y
+                points = self._model.frame_scene(place, points) * to_units_of_y
             if points is not None or frame.sample.points is not None:
                 frame = replace(frame, sample=replace(frame.sample, points=points))
             frames.append(frame)
