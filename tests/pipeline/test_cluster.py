@@ -62,6 +62,8 @@ def cluster(tmp_path):
     """A client, and a function that brings its cluster up to two workers and gives their ids."""
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     local += ["--scheduler-file", tmp_path / "scheduler.json"]
+    # A worker that is still importing when its peer is killed gets the solver sent again.
+    preloads = ["--preload", "pnp_sv.pipeline.blocks.tasks", "--preload", "pnp_sv.physics.public"]
 
     def address():
         with suppress(OSError, ValueError):
@@ -76,14 +78,7 @@ def cluster(tmp_path):
 
         def two_workers():
             for _ in range(2 - len(client.nthreads())):
-                start(
-                    "worker",
-                    "--no-nanny",
-                    "--nthreads",
-                    "1",
-                    "--preload",
-                    "pnp_sv.pipeline.blocks.tasks",
-                )
+                start("worker", "--no-nanny", "--nthreads", "1", *preloads)
             client.wait_for_workers(2, timeout=300)
             return client.run(os.getpid)
 
@@ -144,7 +139,7 @@ def test_a_result_that_is_lost_with_its_worker_is_made_again_in_silence(cluster,
     assert "gather" not in caplog.text
 
 
-def test_a_lazy_array_outlives_a_worker_and_tells_its_notes(cluster, tmp_path):
+def test_a_lazy_array_outlives_a_worker_and_tells_its_notes(cluster, tmp_path, caplog):
     holed = np.where(np.arange(400) == 7, np.nan, Y)
 
     def lazy(fatal):
@@ -158,6 +153,7 @@ def test_a_lazy_array_outlives_a_worker_and_tells_its_notes(cluster, tmp_path):
     assert (tmp_path / "killed").exists()
     arrivals = [path.read_text() for pid in workers for path in tmp_path.glob(f"arrived-{pid}")]
     assert set(arrivals) == {"x"}
+    assert "Failed to serialize" not in caplog.text
 
 
 def test_a_lost_scheduler_is_named(cluster):

@@ -132,8 +132,9 @@ class StripEngine:
     """The `Engine` that carries out a `StripPlan` with torch's own operations."""
 
     def __init__(self, plan: StripPlan) -> None:
-        self.plan = plan
         self.bands = list(plan.bands)
+        # A spent iterator is not kept, since Dask may try to pickle an operator's cached engines.
+        self.plan = replace(plan, bands=self.bands)
 
     @property
     def cost(self) -> float:
