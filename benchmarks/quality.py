@@ -1,6 +1,6 @@
 """The quality figures in the docs. Usage: python benchmarks/quality.py DATA [SECTION ...]
 
-DATA is a folder with test/set12, test/set3c, weights/ffdnet_*.pth and real/.
+DATA is a folder with test/set12, test/set3c, test/Levin09.mat, weights/ffdnet_*.pth and real/.
 """
 
 import io
@@ -11,6 +11,7 @@ from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
+import h5py
 import numpy as np
 import PIL.Image
 import skimage
@@ -79,6 +80,32 @@ def solvers(data):
         print(f"{name}: {result:.2f}, {(time.perf_counter() - started) / len(pairs):.1f} s")
     published = ps.DPIR(physics, noise=0.01, textbook=True)
     print(f"dpir, textbook: {score(published.reconstruct, pairs):.2f}")
+
+
+def passes(data):
+    """DPIR's PSNR against its number of iterations, on quarter-f5 and on the published case.
+
+    That case is Leaves under Levin's 27×27 kernel, with a circular boundary and noise of 7.65/255.
+    """
+    physics, pairs = quarter(data)
+    with h5py.File(data / "test/Levin09.mat") as file:
+        kernels = [np.array(file[reference]).T for reference in np.ravel(file["kernels"])]
+    kernel, leaves = (
+        max(kernels, key=len),
+        ps.read_image(data / "test/set3c/leaves.png").planes / 255,
+    )
+    noise = 7.65 / 255
+    shaken = ndimage.convolve(leaves, kernel[None], mode="wrap")
+    shaken += np.random.default_rng(0).normal(0, noise, leaves.shape)
+    shake = ps.ShiftVaryingBlur(kernel, leaves.shape[1:], boundary="circular", pedestal=0)
+    for count in 1, 2, 3, 4, 5, 8, 12, 20:
+        default = ps.DPIR(physics, iterations=count).reconstruct
+        textbook = ps.DPIR(physics, iterations=count, noise=0.01, textbook=True).reconstruct
+        published = ps.DPIR(shake, iterations=count, noise=noise, textbook=True).reconstruct(shaken)
+        print(
+            f"{count}: {score(default, pairs):.2f}, textbook {score(textbook, pairs):.2f}, "
+            f"Leaves {psnr(published.clip(0, 1), leaves):.2f}"
+        )
 
 
 def shivanet(data):
@@ -314,7 +341,7 @@ def stars(data):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ps.physics.PSFWarning)
-    simulated = denoiser, priors, solvers, shivanet, strength, photons, hard, mosaic, beads
+    simulated = denoiser, priors, solvers, passes, shivanet, strength, photons, hard, mosaic, beads
     sections = {f.__name__: f for f in (*simulated, shake, fibre, stars)}
     for name in sys.argv[2:] or sections:
         print(f"== {name}")

@@ -18,6 +18,7 @@ import logging
 import sys
 import warnings
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ from pnp_sv.sensor.stages import STAGES
 
 ITERATIONS = 2, 5, 10, 20, 50, 100
 BALANCES = np.logspace(-5, 3, 33)
+BAND_EDGES = 0.5 * 2 ** (np.arange(-15, 1) / 3)  # In cycles a pixel.
 
 
 @dataclass
@@ -56,11 +58,15 @@ class Pair:
 
     def psnr(self, image, restored=True):
         """Two instruments differ in gain and offset, so those are fitted by least squares."""
-        image = np.asarray(image, float)
-        if restored and self.view is not None:
-            image = ndimage.convolve(image, self.view.astype(float), mode="mirror")
-        correlation = np.corrcoef(image[self.window].ravel(), self.truth.ravel())[0, 1]
+        seen = self.as_truth_is_seen(image) if restored else image[self.window]
+        correlation = np.corrcoef(seen.ravel(), self.truth.ravel())[0, 1]
         return 10 * np.log10(np.ptp(self.truth) ** 2 / (self.truth.var() * (1 - correlation**2)))
+
+    def as_truth_is_seen(self, image):
+        image = np.asarray(image, float)
+        if self.view is not None:
+            image = ndimage.convolve(image, self.view.astype(float), mode="mirror")
+        return image[self.window]
 
 
 def pairs(data):
@@ -119,12 +125,57 @@ def stages(data):
         print(f"{name}: {summary(found) if found else 'it acted in no case'}")
 
 
+def bands(data):
+    """Whether the detail in each third of an octave is true, on the pairs with a STED truth."""
+    for pair in pairs(data):
+        if not pair.name.startswith("sted"):
+            continue
+        x = pair.as_truth_is_seen(ps.DPIR(pair.physics).reconstruct(pair.y))
+        x = np.polyval(np.polyfit(x.ravel(), pair.truth.ravel(), 1), x)
+        taper = np.outer(*map(np.hanning, x.shape))
+        ours, true = (np.fft.fft2(taper * (image - image.mean())) for image in (x, pair.truth))
+        frequency = np.hypot(*np.meshgrid(*map(np.fft.fftfreq, x.shape), indexing="ij"))
+        found = []
+        for low, high in pairwise(BAND_EDGES):
+            first, second = (
+                spectrum[(low <= frequency) & (frequency < high)] for spectrum in (ours, true)
+            )
+            norms = np.linalg.norm(first), np.linalg.norm(second)
+            if norms[0] > norms[1] / 3:
+                found.append((np.vdot(first, second).real / np.prod(norms), 2 / (low + high)))
+        correlation, period = min(found)
+        print(
+            f"{pair.name}: {len(found)} bands have over a third of the truth's amplitude; the "
+            f"least correlation is {correlation:+.2f}, at a period of {period:.1f} pixels"
+        )
+
+
+def coverage(data):
+    """The share of the errors that lie within two stated standard deviations.
+
+    The truth is blurred to the result's resolution, and brought to its units by least squares. Its
+    own noise and faults count as the result's errors.
+    """
+    shares = []
+    for pair in pairs(data):
+        result = ps.DPIR(pair.physics).solve(pair.y, uncertainty=True)
+        x = pair.as_truth_is_seen(result.image)
+        truth = ndimage.gaussian_filter(pair.truth, np.divide(result.settings["resolution"], 2.355))
+        gain, offset = np.polyfit(x.ravel(), truth.ravel(), 1)
+        covered = abs(x - (truth - offset) / gain) < 2 * result.uncertainty[pair.window]
+        slope = ndimage.gaussian_gradient_magnitude(truth, 1)
+        regions = ..., slope <= np.median(slope), slope > np.quantile(slope, 0.9)
+        shares.append([100 * covered[region].mean() for region in regions])
+        print("{}: all {:.0f}%, flat {:.0f}%, edges {:.0f}%".format(pair.name, *shares[-1]))
+    print("median: all {:.0f}%, flat {:.0f}%, edges {:.0f}%".format(*np.median(shares, 0)))
+
+
 def summary(gains):
     ends = f"from {min(gains):+.2f} to {max(gains):+.2f} dB in {len(gains)} cases"
     return f"mean {np.mean(gains):+.2f}, median {np.median(gains):+.2f}, {ends}"
 
 
-SECTIONS = {section.__name__: section for section in (leads, stages)}
+SECTIONS = {section.__name__: section for section in (leads, stages, bands, coverage)}
 
 if __name__ == "__main__":
     logging.getLogger("pnp_sv").setLevel(logging.ERROR)

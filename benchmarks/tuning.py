@@ -33,7 +33,6 @@ SOLVERS = {
     "hqs_sigmas": ps.HQSplitting,
     "dpir_sigmas": ps.DPIR,
     "trade_off": partial(ps.HQSplitting, denoiser="tv"),
-    "unrolled_trade_off": ps.DPIR,
     "momentum": ps.DPIR,
     "red_sigma": ps.RED,
     "red_trade_off": ps.RED,

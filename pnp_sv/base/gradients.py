@@ -44,11 +44,18 @@ def safe_to_overwrite(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.requires_grad else tensor
 
 
+def larger(first: Scalar, second: Scalar) -> Scalar:
+    """Return the maximum of two numbers, or that of each entry if either is a tensor."""
+    if isinstance(first, Tensor):
+        return first.clamp_min(second)
+    return second.clamp_min(first) if isinstance(second, Tensor) else max(first, second)
+
+
 def piecewise_linear(x: Scalar, knots: Sequence[float], values: Sequence[float]) -> Scalar:
     """Interpolate ``values`` at ``x`` as ``numpy.interp`` does, but keep the gradient of ``x``."""
 
     def fraction_passed(start: float, end: float) -> Scalar:
-        return min(max((x - start) / (end - start), 0), 1)
+        return 1 - larger(1 - larger((x - start) / (end - start), 0), 0)
 
     segments = zip(pairwise(knots), np.diff(values).tolist(), strict=True)
     return values[0] + sum(rise * fraction_passed(*ends) for ends, rise in segments)

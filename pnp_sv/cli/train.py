@@ -25,6 +25,13 @@ Sources = Annotated[
 Steps = Annotated[int | None, option("The budget in steps.")]
 Minutes = Annotated[float | None, option("The budget in minutes. Without either budget, 10.")]
 Scenes = Annotated[int, option("Synthetic scenes of each kind.", min=0)]
+Unrolled = Annotated[
+    bool, option("Train inside DPIR, on random blurs. Best with --start.", "--unrolled")
+]
+Specimens = Annotated[
+    list[Path] | None,
+    option("Images or stacks from microscopes and telescopes, or a folder. They may be noisy."),
+]
 Checkpoint = Annotated[Path | None, option("Where progress is kept. By default beside the output.")]
 
 
@@ -41,9 +48,8 @@ def denoiser(
     search: Annotated[
         int, option("For --layer density: trial runs to find the density.", min=0)
     ] = 7,
-    unrolled: Annotated[
-        bool, option("Train inside DPIR, on random blurs. Best with --start.", "--unrolled")
-    ] = False,
+    unrolled: Unrolled = False,
+    specimens: Specimens = None,
     untie: Annotated[
         bool, option("Free the weights from their symmetry, for a long run.", "--untie")
     ] = False,
@@ -62,9 +68,10 @@ def denoiser(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train a denoiser like the bundled one or around a layer, for use with --denoiser FILE."""
-    from pnp_sv.io.reading import read_planes
+    from pnp_sv.io.reading import read_planes, read_stacks
 
-    job = _job(images, output, checkpoint, overwrite, steps, minutes, learning_rate, seed, start)
+    inputs = start, *(specimens or ())
+    job = _job(images, output, checkpoint, overwrite, steps, minutes, learning_rate, seed, *inputs)
     with _training(job) as common:
         ps.training.train_denoiser(
             read_planes(job.images),
@@ -74,6 +81,7 @@ def denoiser(
             widths=widths,
             search=search,
             unrolled=unrolled,
+            specimens=read_stacks(specimens) if specimens else None,
             untie=untie,
             start=start,
             batch=batch,
@@ -90,6 +98,8 @@ def volumes(
     images: Sources = None,
     steps: Steps = None,
     minutes: Minutes = None,
+    unrolled: Unrolled = False,
+    specimens: Specimens = None,
     start: Annotated[Path | None, option("Weights to begin from.")] = None,
     learning_rate: float = 2.5e-3,
     batch: Annotated[int, option("Patches a step.", min=1)] = 1,
@@ -100,13 +110,22 @@ def volumes(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train a prior for volumes like the bundled one. Any images are warped through depth."""
-    from pnp_sv.io.reading import read_planes
+    from pnp_sv.io.reading import read_planes, read_stacks
 
-    job = _job(images, output, checkpoint, overwrite, steps, minutes, learning_rate, seed, start)
+    inputs = start, *(specimens or ())
+    job = _job(images, output, checkpoint, overwrite, steps, minutes, learning_rate, seed, *inputs)
     with _training(job) as common:
         planes = read_planes(job.images)
         ps.training.train_volume_prior(
-            planes, output, start=start, batch=batch, scenes=scenes, device=device, **common
+            planes,
+            output,
+            unrolled=unrolled,
+            specimens=read_stacks(specimens) if specimens else None,
+            start=start,
+            batch=batch,
+            scenes=scenes,
+            device=device,
+            **common,
         )
 
 
@@ -136,6 +155,7 @@ def uncertainty(
     images: Sources = None,
     steps: Steps = None,
     minutes: Minutes = None,
+    specimens: Specimens = None,
     cases: Annotated[int, option("Measurements to simulate and restore first.", min=8)] = 3200,
     learning_rate: float = 2e-3,
     scenes: Annotated[int, option("Synthetic scenes of each kind.", min=1)] = 60,
@@ -144,12 +164,20 @@ def uncertainty(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train a network like the one behind --uncertainty."""
-    from pnp_sv.io.reading import read_planes
+    from pnp_sv.io.reading import read_planes, read_stacks
 
-    job = _job(images, output, checkpoint, overwrite, steps, minutes, learning_rate, seed)
+    inputs = specimens or ()
+    job = _job(images, output, checkpoint, overwrite, steps, minutes, learning_rate, seed, *inputs)
     with _training(job) as common:
         planes = read_planes(job.images)
-        ps.training.train_uncertainty(planes, output, cases=cases, scenes=scenes, **common)
+        ps.training.train_uncertainty(
+            planes,
+            output,
+            specimens=read_stacks(specimens) if specimens else None,
+            cases=cases,
+            scenes=scenes,
+            **common,
+        )
 
 
 @app.command()

@@ -41,8 +41,6 @@ class FunctionPrior(Prior):
 class Volumetric(FunctionPrior):
     """Marks a ``denoise(x, sigma)`` as one that takes whole ``(1, C, D, H, W)`` volumes."""
 
-    guidable = False
-
     def for_volumes(self, aspect: float) -> Prior:
         return self
 

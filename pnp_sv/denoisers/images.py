@@ -47,19 +47,24 @@ def mix_colours(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 def in_tiles(
-    denoise: Callable[[Tensor], Tensor], x: Tensor, side: int = _MAX_TILE_SIDE, halo: int = _HALO
+    denoise: Callable[..., Tensor], *images: Tensor, side: int = _MAX_TILE_SIDE, halo: int = _HALO
 ) -> Tensor:
     """Apply ``denoise`` to overlapping tiles of the last two axes, and join the results.
 
-    The longer axis is halved until no tile's side exceeds ``side``.
+    It gets the same tile of each of the ``images``. The longer axis is halved until no tile's side
+    exceeds ``side``.
     """
-    axis = -2 if x.shape[-2] > x.shape[-1] else -1
-    length = x.shape[axis]
+    height, width = images[0].shape[-2:]
+    axis, length = (-2, height) if height > width else (-1, width)
     if length <= side:
-        return denoise(x)
+        return denoise(*images)
+
+    def denoised(start: int, stop: int) -> Tensor:
+        tiles = (image.narrow(axis, start, stop - start) for image in images)
+        return in_tiles(denoise, *tiles, side=side, halo=halo)
+
     # Cutting at a multiple of the halo keeps each tile on the same grid of a network's strides.
     middle = length // 2 // halo * halo
-    first = in_tiles(denoise, x.narrow(axis, 0, middle + halo), side, halo)
-    second = in_tiles(denoise, x.narrow(axis, middle - halo, length - middle + halo), side, halo)
+    first, second = denoised(0, middle + halo), denoised(middle - halo, length)
     halves = first.narrow(axis, 0, middle), second.narrow(axis, halo, length - middle)
     return torch.cat(halves, axis)

@@ -4,27 +4,70 @@
 ``(B, C, H, W)`` tensor in about [0, 1]. A solver calls it in place of a penalty's proximal map.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pnp_sv.base.gradients import Scalar
+
 Denoiser = Callable[[Tensor, float], Tensor]
+
+
+class Stage(NamedTuple):
+    """Where half-quadratic splitting stands, and how good its measurement is.
+
+    In training, each of the last four numbers is a tensor with one entry for each image.
+    """
+
+    iteration: int
+    iterations: int
+    #: The standard deviation of the measurement's noise.
+    noise: Scalar
+    #: The number of pixels over which the PSF spreads its light.
+    psf_area: Scalar
+    #: The PSF's rms error as a share of the image's detail. It is 0 if the PSF is taken as exact.
+    psf_error: Scalar = 0.0
+    #: The number of measured values for each unknown one, up to 1.
+    coverage: Scalar = 1.0
+
+    @property
+    def is_last(self) -> bool:
+        return self.iteration == self.iterations - 1
+
+
+class GuideMaps(NamedTuple):
+    """Maps with the shape of a prior's x. Like x, the first two are divided by the ``scale``."""
+
+    #: What the data step has just added to x. Its pattern reveals the local blur.
+    change: Tensor
+    #: What the iterations before this one have added to the first estimate.
+    progress: Tensor
+    #: The local noise level that the image was divided by, relative to a typical one.
+    scale: Tensor
+    #: This is 1 outside the sensor's frame, and 0 inside.
+    margin_mask: Tensor
+    #: This is 1 wherever nothing was measured, and 0 at a pixel of full weight.
+    unmeasured: Tensor
 
 
 class Guide(NamedTuple):
     """What half-quadratic splitting can tell a prior, besides x and σ."""
 
-    #: What the data step has just added to x. Its pattern reveals the local blur.
-    change: Tensor
-    #: A tensor with the shape of x, which is 1 outside the sensor's frame and 0 inside.
-    margin_mask: Tensor
-    #: The standard deviation of the measurement's noise.
-    noise: float
-    iteration: int
-    #: Whether this is the last iteration.
-    last: bool
+    maps: GuideMaps
+    stage: Stage
+    #: The penalty ρ of the data step that made x.
+    rho: Scalar
+    #: The least value that the scene can have.
+    lower_bound: Scalar = 0.0
+
+    def transformed(self, transform: Callable[[Tensor], Tensor]) -> "Guide":
+        """The guide for ``transform(x)``, which may turn, crop or regroup x."""
+        return self.with_maps(map(transform, self.maps))
+
+    def with_maps(self, maps: Iterable[Tensor]) -> "Guide":
+        return self._replace(maps=GuideMaps(*maps))
 
 
 class Prior:
@@ -32,6 +75,8 @@ class Prior:
 
     #: Whether it was trained inside DPIR's loop, and so needs fewer iterations.
     unrolled = False
+    #: Whether it has also learned to adapt to each `Stage` of that loop, and needs fewer still.
+    conditioned = False
     #: Whether it takes a `Guide` as ``guide=``.
     guidable = False
     #: The λ of half-quadratic splitting that suits it, or None for the solver's usual one.
@@ -43,6 +88,10 @@ class Prior:
 
     def __call__(self, x: Tensor, sigma: float) -> Tensor:
         raise NotImplementedError
+
+    def penalty_factor(self, stage: Stage) -> Scalar:
+        """The factor on the usual ρ of a data step, which a prior may have learned."""
+        return 1.0
 
     def penalty(self, x: Tensor) -> Tensor:
         """The convex penalty g(x), as a scalar."""

@@ -38,10 +38,8 @@ def _load_trained(channels: int, weights: StrPath | None = None) -> Denoiser:
 
 
 def _bundled_weights(name: StrPath, channels: int, volume: bool = False) -> Path:
-    if volume:
-        return _WEIGHTS_FOLDER / "volume.safetensors"
-    colour = "colour" if channels == 3 else "gray"
-    return _WEIGHTS_FOLDER / f"{_BUNDLED_PREFIXES[str(name)]}{colour}.safetensors"
+    kind = "volume" if volume else "colour" if channels == 3 else "gray"
+    return _WEIGHTS_FOLDER / f"{_BUNDLED_PREFIXES[str(name)]}{kind}.safetensors"
 
 
 #: The denoisers that have weights. Each is built by ``factory(channels, weights)``.

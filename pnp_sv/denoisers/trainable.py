@@ -12,9 +12,13 @@ from pnp_sv.denoisers.layers import LAYERS
 from pnp_sv.denoisers.networks.band_net import BandNet
 from pnp_sv.denoisers.networks.network import Trainable
 from pnp_sv.denoisers.networks.unet import UNet
+from pnp_sv.denoisers.networks.unrolled_net import UnrolledNet
+from pnp_sv.denoisers.networks.unrolled_volume_net import UnrolledVolumeNet
 from pnp_sv.denoisers.networks.volume_net import VolumeNet
 from pnp_sv.kernels.convolution import in_kernel_layout
 
+# A file names one of these designs, or else a layer.
+_DESIGNS = {"bands": BandNet, "unrolled": UnrolledNet, "unrolled volume": UnrolledVolumeNet}
 # These layers denoise an image by themselves, and so need no U-Net around them.
 _STANDALONE_LAYERS = {"svt": LearnedThresholds}
 # Every other layer is placed in a U-Net of this size.
@@ -43,7 +47,8 @@ def new_network(
     """An untrained network of the bundled design or, given a ``layer``, a small one around that.
 
     With a ``start``, it begins with those weights, and by default has that design. Only the
-    bundled design takes ``widths``, can be ``guided``, and has tied weights to ``untie``.
+    bundled design takes ``widths``, and has tied weights to ``untie``. If it is to be ``guided``,
+    it is extended to an `UnrolledNet`, whose weights are never tied.
     """
     settings: dict[str, Any] = {}
     if layer is not None:
@@ -57,7 +62,8 @@ def new_network(
 
     if "design" in settings:
         if guided:
-            settings["guided"] = True
+            settings["design"] = "unrolled"
+            settings.pop("guided", None)
         if untie:
             settings["tied"] = False
         if widths is not None:
@@ -91,7 +97,7 @@ def load_network(path: StrPath) -> Trainable:
 def _network_class(settings: Mapping[str, Any]) -> Callable[..., Trainable]:
     """The class that takes these ``settings``. An unknown design raises a `KeyError`."""
     if "design" in settings:
-        return {"bands": BandNet}[settings["design"]]
+        return _DESIGNS[settings["design"]]
     if settings.get("axes") == 3:
         return VolumeNet
     return _STANDALONE_LAYERS.get(settings.get("layer", ""), UNet)

@@ -59,6 +59,18 @@ def read_planes(sources: Iterable[StrPath]) -> dict[str, np.ndarray]:
     return planes
 
 
+def read_stacks(sources: Iterable[StrPath]) -> dict[str, np.ndarray]:
+    """Read each channel and time point of these files and folders as ``(Z, H, W)``, by name."""
+    stacks = {}
+    for path in find_images(sources, recursive=True):
+        image = read_image(path)
+        if image.size("Z") > 1:
+            image = image.as_volumes()
+        for number, stack in enumerate(np.asarray(image.planes)):
+            stacks[f"{path}[{number}]"] = stack.reshape(-1, *stack.shape[-2:])
+    return stacks
+
+
 def _check_exists(file: Path) -> None:
     if file.is_file() or is_zarr_store(file):
         return

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from pnp_sv.base.gradients import safe_to_overwrite
+from pnp_sv.base.gradients import gradient_carrier, safe_to_overwrite
 from pnp_sv.physics.linear import Linear
 from pnp_sv.physics.preconditioner import SquaredMTF
 
@@ -50,13 +50,16 @@ def conjugate_gradients(
     backward: Linear = lambda u: u,
     damping: Linear | None = None,
     start: Tensor | None = None,
+    stop_early: bool = True,
 ) -> Solution:
     """Solve ``forward(backward(u)) + damping(u) = b`` for each item of a batch.
 
     The system is symmetric, and ``precondition`` applies an approximate inverse M⁻¹ of it. The
     iteration stops when √(rᵀ M⁻¹ r) is below ``accuracy``. It sums ``backward(u)`` in place of u,
     which saves a last application, as in Craig, "The N-Step Iteration Procedures". ``start`` is
-    only a direction: it is scaled to its best length, so a poor one does no harm.
+    only a direction: it is scaled to its best length, so a poor one does no harm. Without
+    ``stop_early``, finished items stand still through all the ``steps``, so that the host never
+    waits for a GPU, and the solution does not claim to have converged.
 
     Rounding makes the residuals lose their orthogonality, and u is then a rough function of the
     problem. In double precision they are reorthogonalised, so that finite differences work.
@@ -82,7 +85,7 @@ def conjugate_gradients(
         preconditioned = precondition(residual)
         energy = dot(residual, preconditioned)
         unfinished = (energy > accuracy**2) | (step < least_steps)
-        if not unfinished.any() or step == steps:
+        if step == steps or (stop_early and not unfinished.any()):
             break
         if step < capacity:
             earlier.append((safe_ratio(residual, energy), preconditioned.clone()))
@@ -93,7 +96,17 @@ def conjugate_gradients(
         previous_energy = energy
     if total is None:
         total = backward(torch.zeros_like(b))
-    return Solution(total, step, not unfinished.any())
+    return Solution(total, step, stop_early and not unfinished.any())
+
+
+def with_implicit_gradient(u: Tensor, residual: Tensor, solve: Linear) -> Tensor:
+    """Give the solution u of a symmetric system its gradient, with no unrolled iteration.
+
+    du = system⁻¹ d(``residual``), where the residual is b − system(u) at a fixed u, and ``solve``
+    applies that inverse.
+    """
+    residual.register_hook(lambda gradient: None if gradient is None else solve(gradient))
+    return u + gradient_carrier(residual)
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
@@ -156,8 +169,5 @@ def proximal(
     b = y - physics.A(z)
     u = solve(b)
     if torch.is_grad_enabled() and (b.requires_grad or rho_is_learned):
-        # This is implicit differentiation: du = system⁻¹ d(residual), with no unrolled iteration.
-        residual = b - system(u)
-        residual.register_hook(lambda gradient: None if gradient is None else solve(gradient))
-        u = u + (residual - residual.detach())
+        u = with_implicit_gradient(u, b - system(u), solve)
     return z + covariance * physics.A_adjoint(u)

@@ -146,7 +146,7 @@ class ImageSquaredMTF(SquaredMTF):
         inverse = _as_filter(tiles.with_spectra(invert_at_medians))
         mean_covariance = covariance_spectrum(tiles.rows[0], next(iter(tiles.bands))).mean()
         detail = _DETAIL_SHARE / _TRUSTED_SHARE * floor * mean_covariance
-        scale = _diagonal_scale(typical + detail, damping + detail)
+        scale = diagonal_scale(typical + detail, damping + detail)
         return lambda residual: scale * inverse(scale * residual)
 
     def aliased(self, tile: np.ndarray, spectrum: Linear | None = None) -> "ImageSquaredMTF":
@@ -209,7 +209,7 @@ class VolumeSquaredMTF(SquaredMTF):
         bases = []
         # Each round takes the first remaining axis of lags to a last axis of basis functions.
         for n, taps, side in zip(blur.shape, blur.psf_shape, voxel_sides, strict=True):
-            basis, frequency = _cosine_basis(n, circular)
+            basis, frequency = cosine_basis(n, circular)
             # qᵀ A Aᵀ q is the sum, over all lags, of the autocorrelations of the PSF and of q.
             lags = np.arange(1 - taps, taps)
             period = n if circular else n + taps
@@ -231,7 +231,7 @@ class VolumeSquaredMTF(SquaredMTF):
         typical = torch.where(sample.isfinite(), sample, torch.nan).nanmedian().nan_to_num(1)
         gains = (diagonal + typical).reciprocal_()
         detail = diagonal.mean()
-        scale = _diagonal_scale(typical + detail, damping + detail)
+        scale = diagonal_scale(typical + detail, damping + detail)
         along_z, along_y, along_x = self.bases
 
         def apply(residual: Tensor) -> Tensor:
@@ -263,7 +263,7 @@ def _squared_modulus(spectrum: Tensor) -> Tensor:
     return spectrum.real**2 + spectrum.imag**2
 
 
-def _diagonal_scale(typical: Tensor, actual: Tensor) -> Tensor:
+def diagonal_scale(typical: Tensor, actual: Tensor) -> Tensor:
     """√(typical / actual), up to 1, in a form whose gradient is finite where ``actual`` is not."""
     return (typical.sqrt() * actual.rsqrt()).clamp_max(1)
 
@@ -281,7 +281,7 @@ def _mean_autocorrelation(blur: "BlurOperator", like: Tensor) -> Tensor:
     return irfftn(total / len(points), size)
 
 
-def _cosine_basis(n: int, circular: bool) -> tuple[np.ndarray, np.ndarray]:
+def cosine_basis(n: int, circular: bool) -> tuple[np.ndarray, np.ndarray]:
     """The rows of the DCT, or of Hartley's transform on a circular axis, and their frequencies."""
     if not circular:
         return fft.dct(np.eye(n), axis=0, norm="ortho"), np.arange(n) / (2 * n)

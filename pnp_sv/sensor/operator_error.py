@@ -18,8 +18,8 @@ from pnp_sv.sensor.spectra import LocalSpectra
 
 # These numbers are heuristics.
 # The rms `detail` of a typical photograph, as a fraction of its range.
-_PHOTOGRAPHIC_DETAIL = 0.05
-_MIN_DETAIL_WIDTH = 3.0
+PHOTOGRAPHIC_DETAIL = 0.05
+MIN_DETAIL_WIDTH = 3.0
 # The fit starts from this rms error of the transfer function.
 _INITIAL_ERROR = 0.03
 # No scene is quite a power law. With exact PSFs, that alone gives the fitted error a Wald statistic
@@ -40,7 +40,7 @@ def detail(y: np.ndarray, model: ForwardModel) -> np.ndarray:
 
 def detail_width(model: ForwardModel) -> float:
     """The scale of `detail` in pixels. It grows with the PSF, which leaves no finer detail."""
-    return max(model.psf_radius, _MIN_DETAIL_WIDTH)
+    return max(model.psf_radius, MIN_DETAIL_WIDTH)
 
 
 def detail_power_response(squared_frequency: np.ndarray, model: ForwardModel) -> np.ndarray:
@@ -59,7 +59,7 @@ def stated_error(samples: Sequence[Sample]) -> float:
         return model.least_error
     power = np.mean([np.square(detail(sample.y, sample.model)).mean() for sample in samples])
     image_range = np.ptp([(sample.level.min(), sample.level.max()) for sample in samples]) or 1.0
-    relative_detail = max(float(power**0.5 / image_range), _PHOTOGRAPHIC_DETAIL)
+    relative_detail = max(float(power**0.5 / image_range), PHOTOGRAPHIC_DETAIL)
     return max(model.error / relative_detail, model.least_error)
 
 

@@ -24,7 +24,7 @@ MIN_FLAT_FIELD = 0.05
 # A blank region of this many pixels along each axis is too wide to be interpolated across.
 _WIDE_BLANK = 4
 # A Gaussian of this σ leaves 1 / (2 √π σ), or about a fifth, of the rms of white noise in 2-D.
-_LOCAL_MEAN_WIDTH = 1.5
+LOCAL_MEAN_WIDTH = 1.5
 
 
 class NoDataError(ValueError):
@@ -166,7 +166,7 @@ class Sample:
 
     def local_mean(self, image: np.ndarray) -> np.ndarray:
         """Smooth a map to a fifth of its noise. The filter is wider where a plane has holes."""
-        return smooth(image, _LOCAL_MEAN_WIDTH / self.model.sampling.density**0.5)
+        return smooth(image, LOCAL_MEAN_WIDTH / self.model.sampling.density**0.5)
 
     @cached_property
     def point_light(self) -> np.ndarray:
@@ -222,5 +222,5 @@ def _local_mean_weight(
     """A smooth map of the unmasked weights if they vary and ``screen`` is on, or their peak."""
     lowest, highest = float(weights[unmasked].min()), float(weights[unmasked].max())
     if screen and lowest < highest:
-        return smooth(inpaint(weights, unmasked).clip(lowest, highest), _LOCAL_MEAN_WIDTH)
+        return smooth(inpaint(weights, unmasked).clip(lowest, highest), LOCAL_MEAN_WIDTH)
     return highest

@@ -108,6 +108,7 @@ class FrameMeasurement:
             clipped=model.to_tensor(sample.clipped) > 0 if sample.clipped.any() else None,
             background=model.to_tensor(torch.tensor(sample.background) / self.unit),
             contrast=self.scale.contrast,
+            psf_error=self.conditions.camera.operator_error,
             correlation=self._correlated_noise(),
             stripes=Stripes.of(y, stripes / without_gradient(self.unit), kind is MosaicProblem),
         )

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
 from pnp_sv.base.gradients import as_scalar, call_checkpointed, refuse_gradient
-from pnp_sv.denoisers.prior import Denoiser
+from pnp_sv.denoisers.prior import Denoiser, Guide, Stage
 from pnp_sv.solvers.tuning import Tuning
 
 
@@ -64,22 +65,35 @@ class Problem(ABC):
     def project(self, x: Tensor) -> Tensor:
         """Return x with no value below the darkest that the scene can be."""
 
-    def denoise(self, denoiser: Denoiser, x: Tensor, sigma: float) -> Tensor:
+    def denoise(
+        self, denoiser: Denoiser, x: Tensor, sigma: float, guide: Guide | None = None
+    ) -> Tensor:
         """Remove noise of σ times the `prior_scale`, with a denoiser that takes a single σ.
 
         The denoiser sees x / s, in which the noise is uniform. For photon noise this is Anscombe's
         transform, linearised about the measured brightness.
         """
         if (scale := self.prior_scale) is None:
-            return self.apply_prior(denoiser, x, sigma)
-        return scale * self.apply_prior(denoiser, x / scale, sigma)
+            return self.apply_prior(denoiser, x, sigma, guide)
+        return scale * self.apply_prior(denoiser, x / scale, sigma, guide)
 
-    def apply_prior(self, denoiser: Denoiser, x: Tensor, sigma: float) -> Tensor:
+    def apply_prior(
+        self, denoiser: Any, x: Tensor, sigma: float, guide: Guide | None = None
+    ) -> Tensor:
         """Call a denoiser on x as it is. A backward pass calls it again, which saves memory."""
-        denoised = call_checkpointed(denoiser, x, as_scalar(sigma))
+        guided = denoiser if guide is None else partial(denoiser, guide=guide)
+        denoised = call_checkpointed(guided, x, as_scalar(sigma))
         if not denoised.requires_grad:
             refuse_gradient(x)
         return denoised
+
+    @abstractmethod
+    def stage(self, iteration: int, iterations: int) -> Stage:
+        """Describe one iteration of splitting on this problem."""
+
+    @abstractmethod
+    def guide(self, x: Tensor, z: Tensor, rho: float, stage: Stage) -> Guide:
+        """Return what `denoise` can tell a prior of the x that a data step has made of z."""
 
     def linearised_at(self, z: Tensor, noise_exponent: float) -> Self:
         """Return the problem with the `prior_scale` that holds near the estimate z."""
@@ -96,8 +110,8 @@ class Problem(ABC):
 
     @property
     @abstractmethod
-    def margin_mask(self) -> Tensor:
-        """A map that is 1 where the scene lies outside the sensor's frame, and 0 within it."""
+    def is_deblurring(self) -> bool:
+        """Whether y is a picture of the scene, as in all that an unrolled prior has learned."""
 
     @property
     @abstractmethod

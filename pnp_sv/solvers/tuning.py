@@ -17,15 +17,15 @@ class Tuning:
     #: The rms error that deblurring leaves, which is the σ for methods that keep one throughout.
     deblurring_error: float
     #: The first and the last σ of splitting, and its number of iterations. An "unrolled" prior is
-    #: one that was trained inside DPIR.
+    #: one that was trained inside DPIR, and a "conditioned" one adapts to each iteration too.
     hqs_sigmas: tuple[float, float]
     hqs_iterations: int
     dpir_sigmas: tuple[float, float]
     dpir_iterations: int
     unrolled_iterations: int
+    conditioned_iterations: int
     #: The λ in the penalty ρ = λ σₙ² / σ², and the least ρ of the first iteration.
     trade_off: float
-    unrolled_trade_off: float
     least_rho: float
     #: How far splitting extrapolates each estimate, as a share of its last step.
     momentum: float
@@ -58,9 +58,8 @@ def for_image(noise: float, contrast: float, psf_area: float) -> Tuning:
         dpir_sigmas=dpir_sigmas,
         dpir_iterations=max(8, math.ceil(2.5 * _log_ratio(*dpir_sigmas))),
         unrolled_iterations=max(5, math.ceil(1 + 0.36 * _log_ratio(*dpir_sigmas) ** 2)),
+        conditioned_iterations=max(3, math.ceil(0.18 * _log_ratio(*dpir_sigmas) ** 2)),
         trade_off=trade_off,
-        # Training with wrong PSFs leaves a prior more cautious than clean data need.
-        unrolled_trade_off=trade_off * piecewise_linear(noise, [0.002, 0.02], [0.75, 1]),
         least_rho=3e-4,
         momentum=0.0,
         red_sigma=0.75 * error,
@@ -84,6 +83,7 @@ def for_mosaic(noise: float, contrast: float, psf_area: float) -> Tuning:
         hqs_iterations=image.hqs_iterations + demosaicing,
         dpir_iterations=image.dpir_iterations + demosaicing,
         unrolled_iterations=image.unrolled_iterations + demosaicing,
+        conditioned_iterations=image.conditioned_iterations + demosaicing,
         # Under a narrow PSF, no update reaches a colour between the pixels that record it.
         rl_starts_from_measurement=True,
     )
@@ -100,8 +100,8 @@ def for_volume(noise: float, contrast: float, psf_area: float) -> Tuning:
         dpir_sigmas=(1.5 * error, error),
         dpir_iterations=6,
         unrolled_iterations=6,
+        conditioned_iterations=4,
         trade_off=0.35,
-        unrolled_trade_off=0.35,
         least_rho=0.0,
         momentum=0.4,  # Extrapolation speeds up the filling of the missing cone.
         red_sigma=0.75 * error,

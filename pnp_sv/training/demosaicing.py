@@ -8,6 +8,15 @@ import torch
 from torch import Tensor
 
 
+def bayer_pattern(image: Tensor) -> Tensor:
+    """A ``(1, 3, H, W)`` map that is 1 where an RGGB sensor measures each colour, and else 0."""
+    bayer = torch.zeros_like(image[:1])
+    bayer[:, 0, ::2, ::2] = 1
+    bayer[:, 2, 1::2, 1::2] = 1
+    bayer[:, 1] = 1 - bayer.sum(1)
+    return bayer
+
+
 def simulate_demosaicing(
     image: Tensor, edge_sensitivity: Tensor, colour_coupling: Tensor
 ) -> Tensor:
@@ -18,10 +27,7 @@ def simulate_demosaicing(
     weighs both directions alike. With a ``colour_coupling`` of 1 the colours share their detail,
     and with 0 they do not. Both are ``(B, 1, 1, 1)``, and both at 0 give bilinear interpolation.
     """
-    bayer = torch.zeros_like(image[:1])
-    bayer[:, 0, ::2, ::2] = 1
-    bayer[:, 2, 1::2, 1::2] = 1
-    bayer[:, 1] = 1 - bayer.sum(1)
+    bayer = bayer_pattern(image)
     raw = (image * bayer).sum(1, keepdim=True)
 
     estimates, log_roughness = [], []

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -17,21 +16,22 @@ from torch import Tensor, nn
 
 from pnp_sv.base.devices import pick_device, tensor_like, white_noise
 from pnp_sv.denoisers.layers.adaptive_weights import DensityConv
+from pnp_sv.denoisers.networks.band_net import BandNet
 from pnp_sv.denoisers.networks.network import Trainable
 from pnp_sv.denoisers.networks.unet import UNet
 from pnp_sv.denoisers.trainable import load_network, new_network
 from pnp_sv.training.checkpoint import saved_recipe
 from pnp_sv.training.images import Patches
 from pnp_sv.training.schedule import Schedule
+from pnp_sv.training.simulator import ImageSimulator
+from pnp_sv.training.specimens import Specimens
 from pnp_sv.training.trainer import TrainingProgress, build_seeded, train, train_and_save
 from pnp_sv.training.unrolled import Unrolled
 
 # These numbers are heuristics, with which the bundled weights were trained.
 # Unrolled training spends this fraction of its steps on white noise, since solvers other than DPIR
 # may call the prior too.
-_WHITE_NOISE_FRACTION = 0.08
-# Unrolled training draws from at most this many random PSFs.
-_MAX_PSFS = 1000
+_WHITE_NOISE_FRACTION = 0.05
 # Each patch is chosen from this many crops, in favour of the detailed ones.
 _CANDIDATE_CROPS = 4
 # This is added to a patch's MSE over σ², so that blank patches do not dominate the logarithm.
@@ -55,6 +55,7 @@ def train_denoiser(
     widths: Sequence[int] | None = None,
     search: int = 7,
     unrolled: bool = False,
+    specimens: Mapping[str, np.ndarray] | Specimens | None = None,
     untie: bool = False,
     start: Path | None = None,
     batch: int = 4,
@@ -74,6 +75,8 @@ def train_denoiser(
         search: For the layer ``"density"``, about how many trial runs search for the density
             first. Each takes a fifth of the budget.
         unrolled: Train inside DPIR, as its prior. The score is then DPIR's PSNR.
+        specimens: For unrolled training, ``(Z, H, W)`` stacks or single planes of what microscopes
+            and telescopes see. They may be small and noisy.
         untie: Free the bundled design, for good, from being equivariant to flips and rotations.
             Equivariance speeds a short run, but a long one gains eight times the free weights.
         start: A file of weights to begin from.
@@ -87,8 +90,11 @@ def train_denoiser(
         guided=unrolled,
         untie=untie,
     )
+    saved = saved_recipe(checkpoint)
     if not (layer or start or widths or untie):
-        build = _first_release_design(saved_recipe(checkpoint), channels) or build
+        build = _first_release_design(saved, channels) or build
+    if unrolled and saved.get("guided"):
+        build = partial(_guided_band_net, build, saved.get("tied", True) and not untie)
     torch_device = pick_device(device)
     network = build_seeded(build, schedule.seed).to(torch_device)
 
@@ -97,8 +103,17 @@ def train_denoiser(
     else:
         patches = Patches(images, channels=channels, size=patch, scenes=scenes)
     patches.move_to(torch_device)
-    psf_count = min(_MAX_PSFS, batch * (schedule.steps or _MAX_PSFS))
-    dpir = Unrolled(patches.size, psf_count, torch_device) if unrolled else None
+    inputs: list[Any] = [patches, Path(start) if start else None]
+    inputs.append(search if layer == "density" else None)
+    inputs += [specimens] if specimens else []
+    dpir = None
+    if unrolled:
+        if not isinstance(specimens, Specimens):
+            specimens = Specimens(specimens or {}, scenes)
+        specimens.move_to(torch_device)
+        dpir = Unrolled(ImageSimulator(patches, specimens), batch)
+    elif specimens:
+        raise ValueError("got specimens, which only unrolled training uses")
     task = _DenoisingTask(patches, batch, dpir)
 
     # A checkpoint already holds a density, and so do weights to start from.
@@ -119,7 +134,7 @@ def train_denoiser(
         validate=partial(task.score, network),
         checkpoint=checkpoint,
         recipe=recipe,
-        inputs=(patches, Path(start) if start else None, search if layer == "density" else None),
+        inputs=tuple(inputs),
         callback=callback,
     )
     return network
@@ -132,6 +147,13 @@ def _first_release_design(recipe: dict[str, Any], channels: int) -> Callable[[],
     return partial(UNet, channels=channels, widths=recipe["widths"], blocks=recipe["blocks"])
 
 
+def _guided_band_net(build: Callable[[], Trainable], tied: bool) -> BandNet:
+    """The design that 0.2.0 trained inside DPIR, at this run's size, for its checkpoint to fill."""
+    settings = build().settings
+    sizes = {name: settings[name] for name in ("channels", "widths", "blocks")}
+    return BandNet(**sizes, guided=True, tied=tied)
+
+
 @dataclass(frozen=True)
 class _DenoisingTask:
     """The loss and the validation score of a denoiser, on white noise or inside ``dpir``."""
@@ -142,8 +164,7 @@ class _DenoisingTask:
 
     def loss(self, network: Trainable, rng: Generator) -> Tensor:
         if self.dpir is not None and rng.random() > _WHITE_NOISE_FRACTION:
-            clean = self.patches.draw(rng, self.batch, _CANDIDATE_CROPS)
-            return self.dpir.loss(network, rng, clean)
+            return self.dpir.loss(network, rng)
         # The batch is a stratified sample, uniform in √σ, of σ from 0.004 to 0.26.
         quantiles = (np.arange(self.batch) + rng.random(self.batch)) / self.batch
         clean = self.patches.draw(rng, self.batch, _CANDIDATE_CROPS)
@@ -156,13 +177,10 @@ class _DenoisingTask:
 
     def score(self, network: Trainable) -> float:
         """The mean PSNR in dB on the held-out images, always with the same noise."""
-        rng = np.random.default_rng(0)
-        device, size = self.patches.device, self.patches.size
-        held_out = [image.to(device) for image in self.patches.validation]
         if self.dpir is not None:
-            crops = [image[..., :size, :size] for image in held_out]
-            log_errors = [float(self.dpir.loss(network, rng, crop)) for crop in crops]
-            return -10 / np.log(10) * fmean(log_errors)
+            return self.dpir.score(network)
+        rng, device = np.random.default_rng(0), self.patches.device
+        held_out = [image.to(device) for image in self.patches.validation]
         sigma = torch.tensor(_VALIDATION_SIGMA, device=device)
         errors = torch.cat([_denoising_mse(network, rng, image, sigma) for image in held_out])
         return float(-10 * errors.log10().mean())

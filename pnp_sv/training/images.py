@@ -126,6 +126,14 @@ class Patches:
         matrices = np.stack([self._random_colour_matrix(rng) for _ in range(count)])
         return _recolour(patches, tensor_like(matrices, crops))
 
+    def draw_held_out(self, rng: Generator, count: int) -> Tensor:
+        """A batch of plain crops of the `validation` images."""
+        images = [
+            self.validation[index][0] for index in rng.integers(len(self.validation), size=count)
+        ]
+        crops = [self._crop(image, *rng.random(2))[: self.channels] for image in images]
+        return torch.stack(crops).to(self.device)
+
     def _crop(self, image: Tensor, down: float, across: float) -> Tensor:
         """A ``(3, size, size)`` crop, at these fractions of the room that the image leaves."""
         size = self.size

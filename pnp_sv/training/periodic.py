@@ -1,121 +1,69 @@
-"""The `Problem` that a prior is trained on: patches with one PSF each and a circular boundary."""
+"""Filters on a batch of periodic patches, with settings of their own for each patch."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Self
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fft import fft, ifft, irfft2, rfft2
+from torch.fft import fft, fftfreq, irfftn, rfftn
 
-from pnp_sv.base.devices import has_double
-from pnp_sv.denoisers.prior import Denoiser
-from pnp_sv.solvers.problem import DataStep, Problem
-from pnp_sv.solvers.tuning import Tuning, for_image
+from pnp_sv.training.draws import Draws
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class PeriodicProblem(Problem):
-    """A batch whose data step is a division of spectra. `PeriodicProblem.of` builds it.
+class PeriodicGrid:
+    """The pixels of ``(B, C, *shape)`` patches. Transfer functions are laid out as by ``rfftn``.
 
     Attributes:
-        transfer: The transfer function H of each patch, as ``rfft2`` gives it.
-        spectrum: The spectrum of ``start``, which is the measurement. It is a field, and not a
-            cached property, since each iteration works on a new copy of the problem.
-        noise_map: The noise over σ at each pixel, if it varies. It scales the prior, but the data
-            step leaves it out, as the last one of a real problem nearly does.
-        margin: So many rows at the top and at the bottom are not measured, as at a frame's edge.
+        offsets: Along each axis, the signed distance of each pixel from the first one.
+        frequencies: Along each axis, the frequencies of a transfer function, in cycles a pixel.
+        axes: The indices of the spatial axes.
     """
 
-    transfer: Tensor
-    spectrum: Tensor
-    lower_bound: float = 0.0
-    noise_map: Tensor | None = None
-    margin: int = 0
+    def __init__(self, shape: Sequence[int], device: torch.device) -> None:
+        self.shape, self.axes = tuple(shape), tuple(range(-len(shape), 0))
+        full = [
+            fftfreq(side, device=device).view(-1, *(1,) * (-1 - axis))
+            for side, axis in zip(shape, self.axes, strict=True)
+        ]
+        self.offsets = [(along * len(along)).round() for along in full]
+        self.frequencies = [*full[:-1], full[-1][: shape[-1] // 2 + 1].abs()]
 
-    @classmethod
-    def of(
-        cls,
-        y: Tensor,
-        transfer: Tensor,
-        sigma: float,
-        lower_bound: float = 0.0,
-        noise_map: Tensor | None = None,
-        margin: int = 0,
-    ) -> Self:
-        return cls(
-            start=y,
-            sigma=sigma,
-            transfer=transfer,
-            spectrum=rfft2(y),
-            lower_bound=lower_bound,
-            noise_map=noise_map,
-            margin=margin,
-        )
+    def spectrum(self, image: Tensor) -> Tensor:
+        return rfftn(image, dim=self.axes)
 
-    def residual(self, x: Tensor) -> Tensor:
-        return (self.start - self._filter(x, self.transfer)) * (1 - self.margin_mask)
+    def image(self, spectrum: Tensor) -> Tensor:
+        return irfftn(spectrum, self.shape, self.axes)
 
-    def gradient(self, residual: Tensor) -> Tensor:
-        return -self._filter(residual, self.transfer.conj())
+    def filter(self, image: Tensor, transfer: Tensor) -> Tensor:
+        return self.image(self.spectrum(image) * transfer)
 
-    def data_step(
-        self,
-        z: Tensor,
-        rho: float,
-        *,
-        accuracy: float = 0.0,
-        residual: Tensor | None = None,
-        warm_start: Tensor | None = None,
-    ) -> DataStep:
-        """Return the exact solution z + H̄ Q (y − H z), with Q = 1 / (|H|² + ρ)."""
-        residual_spectrum = self.spectrum - self.transfer * rfft2(z)
-        inverse = 1 / (self.transfer.abs().square() + rho)
-        if self.margin:
-            residual_spectrum = residual_spectrum - self._fit_margin(residual_spectrum, inverse)
-        return DataStep(z + irfft2(self.transfer.conj() * inverse * residual_spectrum, z.shape[2:]))
+    def gaussian(self, sigma: Any, aspect: float = 1.0) -> Tensor:
+        """The transfer function of a sampled Gaussian. In a volume it is round in space."""
+        factors = []
+        for axis, offsets, frequencies in zip(
+            self.axes, self.offsets, self.frequencies, strict=True
+        ):
+            width = (sigma + 1e-3) / (aspect if axis == -3 else 1)
+            taps = torch.exp(-((offsets / width) ** 2) / 2)
+            transfer = fft(taps / taps.sum(axis, keepdim=True), dim=axis).real
+            factors.append(transfer.narrow(axis, 0, len(frequencies)))
+        return reduce(torch.mul, factors)
 
-    def project(self, x: Tensor) -> Tensor:
-        return x.clamp_min(self.lower_bound)
+    def smooth(self, image: Tensor, sigma: Any, aspect: float = 1.0) -> Tensor:
+        return self.filter(image, self.gaussian(sigma, aspect))
 
-    def apply_prior(self, denoiser: Denoiser, x: Tensor, sigma: float) -> Tensor:
-        """Training has the memory to keep a prior's activations, which is faster."""
-        return denoiser(x, sigma)
+    def random_field(self, draws: Draws, sigma: Any, aspect: float = 1.0) -> Tensor:
+        """White noise that is smoothed by a Gaussian, with zero mean and unit variance."""
+        field = self.smooth(draws.normal(sides=self.shape), sigma, aspect)
+        deviation, mean = torch.std_mean(field, self.axes, keepdim=True)
+        return (field - mean) / (deviation + 1e-12)
 
-    @property
-    def prior_scale(self) -> Tensor | None:
-        return None if self.noise_map is None else self.noise_map**self.noise_exponent
+    def psf_area(self, transfer: Tensor) -> Tensor:
+        """The noise-equivalent area 1 / Σk² of PSFs of unit sum."""
+        return (1 / self.image(transfer).square().sum(self.axes, keepdim=True)).clamp_min(1)
 
-    @cached_property
-    def margin_mask(self) -> Tensor:
-        return torch.zeros_like(self.start).index_fill(2, self._margin_rows, 1)
-
-    @cached_property
-    def tuning(self) -> Tuning:
-        # Half-quadratic splitting reads no setting that depends on the contrast or the PSF's area.
-        return for_image(self.sigma, contrast=1.0, psf_area=1.0)
-
-    def _fit_margin(self, residual_spectrum: Tensor, inverse: Tensor) -> Tensor:
-        """Return the spectrum of the u in the margin that minimises (r − u)ᴴ Q (r − u).
-
-        Taking u off the residual r makes the unmeasured rows count for nothing. There is one small
-        Toeplitz system for each horizontal frequency, and a tiny ρ needs double precision.
-        """
-        device = inverse.device if has_double(inverse.device) else "cpu"
-        rows = self._margin_rows.to(device)
-        inverse = inverse.to(device).double()
-        spectrum = residual_spectrum.to(device).to(torch.complex128)
-        lags = (rows[:, None] - rows) % self.start.shape[2]
-        toeplitz = ifft(inverse.mT)[..., lags]
-        right_side = ifft((inverse * spectrum).mT)[..., rows, None]
-        u = torch.linalg.solve_ex(toeplitz, right_side).result[..., 0]
-        return fft(torch.zeros_like(spectrum.mT).index_copy(3, rows, u)).mT.to(residual_spectrum)
-
-    @property
-    def _margin_rows(self) -> Tensor:
-        rows = torch.arange(-self.margin, self.margin, device=self.start.device)
-        return rows % self.start.shape[2]
-
-    @staticmethod
-    def _filter(x: Tensor, transfer: Tensor) -> Tensor:
-        return irfft2(rfft2(x) * transfer, x.shape[2:])
+    def psf_radius(self, transfer: Tensor) -> Tensor:
+        """The radius that `ForwardModel.psf_radius` defines."""
+        return self.psf_area(transfer) ** (1 / len(self.shape)) / math.sqrt(math.pi)

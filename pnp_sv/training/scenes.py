@@ -61,7 +61,7 @@ def stripes(rng: Generator, picture: np.ndarray, size: int) -> np.ndarray:
 
     def grating(angle: float, period: float) -> np.ndarray:
         """Bent stripes in [−1, 1], with a profile between a sine and a square wave."""
-        folds = rng.uniform(0, 12) * _fractal_noise(rng, canvas, rng.uniform(2.3, 3.2))
+        folds = rng.uniform(0, 12) * fractal_noise(rng, canvas, rng.uniform(2.3, 3.2))
         phase = 2 * np.pi * ((complex_position * np.exp(1j * angle)).real + folds) / period
         steepness = np.exp(rng.uniform(-1, 1.2))
         return np.tanh(steepness * (np.sin(phase) + rng.normal(0, 0.3))) / np.tanh(steepness)
@@ -73,9 +73,9 @@ def stripes(rng: Generator, picture: np.ndarray, size: int) -> np.ndarray:
         if rng.random() < 0.3:
             across = grating(angle + rng.normal(np.pi / 2, 0.2), period * rng.uniform(1, 2))
             pattern = np.minimum(pattern, across) if rng.random() < 0.5 else (pattern + across) / 2
-        contrast = 0.06 * 8 ** rng.random() * np.exp(0.25 * _fractal_noise(rng, size, 2))
+        contrast = 0.06 * 8 ** rng.random() * np.exp(0.25 * fractal_noise(rng, size, 2))
         pattern = contrast * (pattern - pattern.mean()).reshape(size, 2, size, 2).mean((1, 3))
-        region = (8 * _fractal_noise(rng, size, 2.6) - 6).clip(0, 1)
+        region = (8 * fractal_noise(rng, size, 2.6) - 6).clip(0, 1)
         image = image + region * (background + (background + 0.1) * pattern - image)
     return image.clip(0, 1).astype(np.float32)
 
@@ -102,7 +102,7 @@ def text(rng: Generator, size: int) -> np.ndarray:
     dark = rng.uniform(0, 0.4, (3, 1, 1))
     bright = 0.9 - rng.random() * rng.uniform(0, 0.5, (3, 1, 1))
     paper_colour, ink_colour = (bright, dark) if rng.random() < 0.7 else (dark, bright)
-    shading = 1 + rng.uniform(0, 0.05) * _fractal_noise(rng, size, rng.uniform(0.7, 2))
+    shading = 1 + rng.uniform(0, 0.05) * fractal_noise(rng, size, rng.uniform(0.7, 2))
     image = shading * (paper_colour + ink * (ink_colour - paper_colour))
     return image.clip(0, 1).astype(np.float32)
 
@@ -112,7 +112,7 @@ def stars(rng: Generator, size: int) -> np.ndarray:
     count = int(size**2 * 10 ** rng.uniform(-3, -1.8)) + 1
     flux = np.minimum(0.1 * (1 + rng.pareto(1.0, count)), 8)
     positions = rng.uniform(0, size, (count, 2))
-    image = _render_points(positions, flux * _random_tints(rng, count), size)
+    image = render_points(positions, flux * _random_tints(rng, count), size)
     return _on_dark_background(rng, image, blur=rng.uniform(0, 1.5))
 
 
@@ -123,7 +123,7 @@ def beads(rng: Generator, size: int) -> np.ndarray:
     flux = rng.uniform(0.3, 1, count) * _random_tints(rng, count)
     rows, cols = np.ogrid[-8:9, -8:9]
     sphere = np.sqrt(np.maximum(1 - (rows**2 + cols**2) / radius**2, 0))
-    centres = _render_points(rng.uniform(0, size, (count, 2)), flux, size)
+    centres = render_points(rng.uniform(0, size, (count, 2)), flux, size)
     image = ndimage.convolve(centres, sphere[None])
     return _on_dark_background(rng, image, blur=rng.uniform(0, 1.2))
 
@@ -137,7 +137,7 @@ def filaments(rng: Generator, size: int) -> np.ndarray:
     steps = 0.4 * np.stack([np.sin(heading), np.cos(heading)], -1)
     points = (rng.uniform(0, size, (count, 1, 2)) + steps.cumsum(1)).reshape(-1, 2)
     flux = rng.uniform(0.05, 0.4, count) * _random_tints(rng, count)
-    image = _render_points(points, np.repeat(flux, length, axis=1), size)
+    image = render_points(points, np.repeat(flux, length, axis=1), size)
     return _on_dark_background(rng, image, blur=rng.uniform(0.5, 1.6))
 
 
@@ -145,7 +145,7 @@ def cells(rng: Generator, size: int) -> np.ndarray:
     """A tissue of warped Voronoi cells, with a stain each for membranes, cytoplasm and nuclei."""
     radius = rng.uniform(7, 30)
     centres = rng.uniform(0, size, (int((size / radius) ** 2 / 3) + 2, 2))
-    warp = np.stack([_fractal_noise(rng, size, 2.2) for _ in range(2)], -1) * radius / 3
+    warp = np.stack([fractal_noise(rng, size, 2.2) for _ in range(2)], -1) * radius / 3
     distances, nearest = KDTree(centres).query(np.indices((size, size)).T + warp, 2)
     to_centre, to_next_centre = distances.transpose(2, 0, 1)
     inside = to_next_centre - to_centre  # This is zero on a cell's border, and grows inward.
@@ -155,7 +155,7 @@ def cells(rng: Generator, size: int) -> np.ndarray:
 
     image = np.zeros((3, size, size))
     for structure in (membranes, cytoplasm, nuclei):
-        texture = np.exp(rng.uniform(0.05, 0.4) * _fractal_noise(rng, size, rng.uniform(0.8, 1.5)))
+        texture = np.exp(rng.uniform(0.05, 0.4) * fractal_noise(rng, size, rng.uniform(0.8, 1.5)))
         cell_brightness = rng.uniform(0.2, 1, len(centres))[nearest[..., 0]]
         stain = rng.dirichlet([0.4] * 3)[:, None, None] * rng.random()
         image += stain * structure * texture * cell_brightness
@@ -164,15 +164,15 @@ def cells(rng: Generator, size: int) -> np.ndarray:
 
 def nebulae(rng: Generator, size: int) -> np.ndarray:
     """Glowing clouds with dark lanes, behind stars."""
-    glow = np.exp(rng.uniform(0.4, 1) * _fractal_noise(rng, size, rng.uniform(1.3, 1.9)))
-    glow *= expit(rng.uniform(1, 8) * (_fractal_noise(rng, size, 1.7) + 0.7))
-    tint = np.exp(0.3 * rng.normal(size=(3, 1, 1)) * (1 + _fractal_noise(rng, size, 2)))
+    glow = np.exp(rng.uniform(0.4, 1) * fractal_noise(rng, size, rng.uniform(1.3, 1.9)))
+    glow *= expit(rng.uniform(1, 8) * (fractal_noise(rng, size, 1.7) + 0.7))
+    tint = np.exp(0.3 * rng.normal(size=(3, 1, 1)) * (1 + fractal_noise(rng, size, 2)))
     clouds = tint * glow
     image = clouds / clouds.max() * rng.uniform(0.1, 0.8) + stars(rng, size)
     return (image / image.max()).astype(np.float32)
 
 
-def _fractal_noise(rng: Generator, size: int, slope: float) -> np.ndarray:
+def fractal_noise(rng: Generator, size: int, slope: float) -> np.ndarray:
     """A ``(size, size)`` field of unit variance, whose amplitude spectrum is 1 / f^``slope``."""
     frequency = np.hypot(fft.fftfreq(size)[:, None], fft.rfftfreq(size)).clip(1 / size)
     spectrum = fft.rfft2(rng.normal(size=(size, size))) / frequency**slope
@@ -185,14 +185,14 @@ def _random_tints(rng: Generator, count: int) -> np.ndarray:
     return 1 - rng.random() * rng.random((3, count))
 
 
-def _render_points(points: np.ndarray, flux: np.ndarray, size: int) -> np.ndarray:
-    """An image of ``(n, 2)`` points of ``(3, n)`` flux, each shared bilinearly by four pixels."""
-    image = np.zeros((3, size, size), dtype=np.float32)
+def render_points(points: np.ndarray, flux: np.ndarray, size: int) -> np.ndarray:
+    """An image of ``(n, 2)`` points of ``(C, n)`` flux, each shared bilinearly by four pixels."""
+    image = np.zeros((len(flux), size, size), dtype=np.float32)
     corner = np.floor(points).astype(int)
     for offset in np.ndindex(2, 2):
         rows, cols = (corner + offset).T % size
         weight = (1 - abs(corner + offset - points)).prod(1)
-        np.add.at(image, (np.arange(3)[:, None], rows, cols), flux * weight)
+        np.add.at(image, (np.arange(len(flux))[:, None], rows, cols), flux * weight)
     return image
 
 

@@ -42,6 +42,7 @@ def train_uncertainty(
     output: Path,
     schedule: Schedule,
     *,
+    specimens: Mapping[str, np.ndarray] | None = None,
     cases: int = 3200,
     batch: int = 16,
     scenes: int = 60,
@@ -50,9 +51,9 @@ def train_uncertainty(
 ) -> UncertaintyNet:
     """Restore so many simulated ``cases``, learn their errors, and save the weights.
 
-    The score is the negative of the held-out loss, in decibels.
+    ``specimens`` are as in `train_denoiser`. The score is the negative of the held-out loss, in dB.
     """
-    source = MeasurementSimulator(images, scenes)
+    source = MeasurementSimulator(images, specimens or {}, scenes)
     drawn = (example(source, number) for number in range(cases))
     examples = [pixels for pixels in drawn if pixels is not None]
     held_out = examples[::_HOLD_OUT_EVERY]

@@ -1,5 +1,7 @@
 """What the bundled priors promise, in their loop and outside it."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import skimage
@@ -7,11 +9,9 @@ import torch
 from scipy import ndimage
 
 import pnp_sv as ps
-from pnp_sv.denoisers.networks.adapter import NetworkDenoiser
-from pnp_sv.denoisers.prior import Guide
-from pnp_sv.denoisers.trainable import new_network
-from pnp_sv.evaluation import psnr
-from pnp_sv.training.trainer import build_seeded
+from pnp_sv.denoisers.prior import Guide, GuideMaps, Stage
+from pnp_sv.denoisers.trainable import load_network, new_network
+from pnp_sv.evaluation import phantom, psnr
 from tests.helpers import blurred, gaussian
 
 PSF = gaussian(15, 1.6)
@@ -50,14 +50,46 @@ def test_the_errors_of_a_cameras_demosaicing_are_not_amplified(scene):
 
 
 def test_a_guide_is_cut_into_the_same_tiles_as_the_image():
-    network = build_seeded(
-        lambda: new_network(start=ps.get_denoiser("unet").network, guided=True), 0
-    )
-    denoise = NetworkDenoiser(network, channels=1)
+    denoise = ps.get_denoiser("unrolled", channels=1)
     x = torch.tensor(PHOTO + 0.05 * WHITE_NOISE).float()
     x = x[None, :2, :24].repeat(1, 1, 1, 9)
-    guide = Guide(0.03 * x.flip(3), (x > 0.6).float(), 0.02, 1, False)
-    planes = Guide(guide.change.transpose(0, 1), guide.margin_mask.transpose(0, 1), *guide[2:])
+    mask = (x > 0.6).float()
+    maps = GuideMaps(0.03 * x.flip(3), 0.02 * x.flip(2), 0.7 + x / 2, mask, mask)
+    guide = Guide(maps, Stage(1, 3, noise=0.02, psf_area=20), rho=0.03)
+    planes = guide.transformed(lambda image: image.transpose(0, 1))
     untiled = denoise.network(x.transpose(0, 1), 0.05, planes)
     assert (denoise(x, 0.05, guide) - untiled.transpose(0, 1)).abs().max() < 0.004
     assert (denoise(x, 0.05, guide) - denoise(x, 0.05)).abs().max() > 0.02
+
+
+def test_a_guided_network_hands_what_it_has_learned_to_a_conditioned_one():
+    released = Path(__file__).parents[1] / "data/format-1/denoiser-guided.safetensors"
+    old = load_network(released)
+    new = new_network(start=old, guided=True)
+    # The contrast is low, so that the old design's limit on its correction does not act.
+    x, change = 0.02 * torch.tensor(WHITE_NOISE[:2, None, None]).float()
+    mask = (x > 0.02).float()
+    maps = GuideMaps(change, x, torch.ones_like(x), mask, mask)
+    guide = Guide(maps, Stage(2, 3, noise=0.03, psf_area=20), rho=0.03)
+    expected = old(x, 0.05, guide)
+    assert (new(x, 0.05, guide) - expected).std() < 0.01 * (old(x, 0.05) - expected).std()
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [2, pytest.param(3, marks=pytest.mark.xfail(reason="it loses 0.36 dB without its own ρ"))],
+)
+def test_the_default_prior_keeps_its_quality_inside_a_function(axes):
+    psf, x, aspect = PSF, PHOTO[0], None
+    if axes == 3:
+        psf, aspect = np.multiply.outer(gaussian(7, 1.3)[3], gaussian(9, 1.2)), 3.0
+        x = np.asarray(phantom((16, 40, 40), (3, 1, 1), 0)).reshape(16, 40, 40)
+    y = np.random.default_rng(0).poisson(500 * ndimage.convolve(x, psf / psf.sum()).clip(0)) / 500
+    physics, prior = ps.ShiftVaryingBlur(psf, y.shape), ps.get_denoiser("unrolled", aspect=aspect)
+
+    def wrapped(x, sigma):
+        return prior(x, sigma)
+
+    own = ps.denoisers.Volumetric(wrapped) if axes == 3 else wrapped
+    found, usual = (psnr(ps.DPIR(physics, d).reconstruct(y), x) for d in (own, None))
+    assert found > usual - 0.15

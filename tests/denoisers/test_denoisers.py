@@ -65,7 +65,7 @@ def test_the_bundled_weights_are_small():
     sizes = [
         path.stat().st_size for path in Path(registry.__file__).parent.glob("weights/*.safetensors")
     ]
-    assert len(sizes) == 5
+    assert len(sizes) == 6
     assert max(sizes) < 5e6
 
 

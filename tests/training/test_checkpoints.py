@@ -175,6 +175,23 @@ def test_the_first_releases_unet_resumes_with_each_moment_on_its_weight(tmp_path
         torch.testing.assert_close(after[f"{new}/exp_avg_sq"], expected, atol=1e-14, rtol=1e-3)
 
 
+def test_a_released_run_inside_dpir_goes_on_with_its_own_design(tmp_path):
+    checkpoint, steps = released("guided", tmp_path), []
+    before = load_tensors(checkpoint, "checkpoint")[0]
+    settings = {"unrolled": True, "widths": (8, 8, 8), "patch": 44, "scenes": 0, "batch": 1}
+    network = train_denoiser(
+        {"a": image(48)},
+        tmp_path / "w",
+        schedule(),
+        checkpoint=checkpoint,
+        callback=lambda report: steps.append(report.step),
+        **settings,
+    )
+    assert steps == [3, 4]
+    for name, weight in network.state_dict().items():
+        assert 0 < (weight - before[f"model/{name}"]).abs().max() < 0.03
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

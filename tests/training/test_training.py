@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pnp_sv as ps
-from pnp_sv.denoisers.prior import Guide
+from pnp_sv.denoisers.prior import Guide, GuideMaps, Stage
 from pnp_sv.denoisers.trainable import load_network, new_network
 from pnp_sv.evaluation import psnr
 from pnp_sv.training import Schedule, train_denoiser
@@ -126,19 +126,27 @@ def test_weights_of_every_format_version_give_their_recorded_result(folder):
 
 def test_training_keeps_a_network_symmetric_and_moves_every_weight(tmp_path):
     images, schedule = {"photo": photo(48)[None]}, Schedule(steps=4, warmup=1)
-    small = {"batch": 1, "patch": 44, "scenes": 0, "widths": (16, 16, 16), "unrolled": True}
+    small = {"batch": 1, "patch": 44, "scenes": 0, "widths": (16, 16, 16)}
     network = train_denoiser(images, tmp_path / "w", schedule, **small)
-    first = build_seeded(lambda: new_network(widths=(16, 16, 16), guided=True), 0)
+    first = build_seeded(lambda: new_network(widths=(16, 16, 16)), 0)
     with tied_weights(first):
         assert not any(map(torch.equal, first.parameters(), network.parameters()))
     x = torch.tensor(photo(24)).float()[None, None]
 
-    def guided(x):
-        return network(x, 0.05, Guide(x / 9, x.round(), 0.01, 0, True)).detach()
+    def denoised(x):
+        return network(x, 0.05).detach()
 
-    assert (guided(x) - x).abs().max() > 0.005
-    torch.testing.assert_close(guided(x.rot90(1, (2, 3))), guided(x).rot90(1, (2, 3)))
-    torch.testing.assert_close(guided(x.mT), guided(x).mT)
+    assert (denoised(x) - x).abs().max() > 0.005
+    torch.testing.assert_close(denoised(x.rot90(1, (2, 3))), denoised(x).rot90(1, (2, 3)))
+    torch.testing.assert_close(denoised(x.mT), denoised(x).mT)
+
+
+def test_released_weights_that_read_a_guide_give_their_recorded_result():
+    folder, x = Path(__file__).parents[1] / "data/format-1", torch.arange(30.0).view(1, 1, 6, 5) % 7
+    maps = GuideMaps(x.flip(3) / 3, x, x, margin_mask=(x > 4).float(), unmeasured=x)
+    guide = Guide(maps, Stage(1, 2, noise=0.5, psf_area=9), rho=1)
+    result = load_network(folder / "denoiser-guided.safetensors")(x, 2.0, guide)
+    np.testing.assert_allclose(result[0, 0], np.loadtxt(folder / "denoiser-guided.txt"), atol=1e-4)
 
 
 def test_untied_weights_leave_their_symmetry_and_are_not_tied_again(tmp_path):

@@ -28,7 +28,7 @@ def test_training_lessens_the_loss_on_cases_that_were_held_out(run):
 @pytest.mark.parametrize("number", [0, 7])
 def test_an_example_is_finite_and_errs_more_at_edges(number):
     found = example(
-        MeasurementSimulator({"camera": skimage.data.camera()[None]}, 1), number
+        MeasurementSimulator({"camera": skimage.data.camera()[None]}, {}, 1), number
     ).float()
     assert found.isfinite().all()
     _, flat, _, edges, _ = found[..., -1].mean(1)

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from pnp_sv.base.gradients import refuse_gradient
+from pnp_sv.base.gradients import Scalar, refuse_gradient
 from pnp_sv.denoisers.functions import outer_guide
 from pnp_sv.denoisers.images import MIN_SIGMA, in_tiles, noise_levels
-from pnp_sv.denoisers.prior import Guide, Prior
+from pnp_sv.denoisers.prior import Guide, Prior, Stage
 
 
 class NetworkDenoiser(nn.Module, Prior):
@@ -43,6 +43,7 @@ class NetworkDenoiser(nn.Module, Prior):
         self.channels, self.multiple, self.sigma = channels, multiple, sigma
         self.unrolled = unrolled
         self.guidable = isinstance(network, Prior) and network.guidable
+        self.conditioned = isinstance(network, Prior) and network.conditioned
 
     def forward(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:
         if self.guidable and guide is None:
@@ -71,6 +72,9 @@ class NetworkDenoiser(nn.Module, Prior):
             result = result.mean(1).view(x.shape)
         return result.to(x.dtype)
 
+    def penalty_factor(self, stage: Stage) -> Scalar:
+        return self.network.penalty_factor(stage) if isinstance(self.network, Prior) else 1.0
+
     def _match_channels(self, x: Tensor) -> Tensor:
         """x with the network's number of channels. If need be, each channel becomes an image."""
         x = at_least_float32(x)
@@ -79,18 +83,16 @@ class NetworkDenoiser(nn.Module, Prior):
         return x.flatten(0, 1)[:, None].expand(-1, self.channels, -1, -1)
 
     def _denoise_in_tiles(self, x: Tensor, levels: Tensor, guide: Guide | None = None) -> Tensor:
-        def denoise(tile: Tensor) -> Tensor:
+        def denoise(tile: Tensor, *maps: Tensor) -> Tensor:
             height, width = tile.shape[2:]
             padding = 0, -width % self.multiple, 0, -height % self.multiple
-            image, *maps = F.pad(tile, padding, mode="replicate").split(self.channels, 1)
             arguments: list[Any] = [levels.flatten()]
-            if guide:
-                arguments.append(guide._replace(change=maps[0], margin_mask=maps[1]))
-            return call_network(self.network, image, *arguments)[..., :height, :width]
+            if guide:  # A network that takes a guide takes any size, so the maps need no padding.
+                arguments.append(guide.with_maps(maps))
+            padded = F.pad(tile, padding, mode="replicate") if any(padding) else tile
+            return call_network(self.network, padded, *arguments)[..., :height, :width]
 
-        # The guide's maps travel as further channels, so that they are cut into the same tiles.
-        maps = [guide.change, guide.margin_mask] if guide else []
-        return in_tiles(denoise, torch.cat([x, *map(self._match_channels, maps)], 1))
+        return in_tiles(denoise, x, *map(self._match_channels, guide.maps if guide else ()))
 
 
 def at_least_float32(x: Tensor) -> Tensor:

@@ -57,13 +57,20 @@ class Backbone(Trainable):
         #: An image's sides must be multiples of this, since the first level has cells of 2×2.
         self.multiple = 2 ** len(widths)
 
-    def encode_and_decode(self, features: Tensor) -> Tensor:
-        """Pass ``(B, widths[0], h, w)`` features down the levels and up again, to that shape."""
+    def encode_and_decode(self, features: Tensor, biases: Sequence[Tensor] = ()) -> Tensor:
+        """Pass ``(B, widths[0], h, w)`` features down the levels and up again, to that shape.
+
+        Any ``biases``, one for each level, are added to the features as they go down into it.
+        """
+
+        def entering(level: int, features: Tensor) -> Tensor:
+            return features.add_(biases[level]) if biases else features
+
         skips = []
-        for encoder, down in zip(self.encoders, self.downs, strict=True):
-            skips.append(encoder(features))
+        for level, (encoder, down) in enumerate(zip(self.encoders, self.downs, strict=True)):
+            skips.append(encoder(entering(level, features)))
             features = down(skips[-1])
-        features = self.middle(features)
+        features = self.middle(entering(len(skips), features))
         for up, decoder in zip(reversed(self.ups), reversed(self.decoders), strict=True):
             features = decoder(up(features).add_(skips.pop()))
         return features

@@ -56,7 +56,8 @@ class Trainable(nn.Module, Prior):
         Where two weights differ in size, their leading entries are copied. Luminance comes first
         among the colours, so gray and colour networks can start each other.
         """
-        same_design = type(other) is type(self) and all(
+        same_design = issubclass(type(self), type(other)) or issubclass(type(other), type(self))
+        same_design = same_design and all(
             other.settings.get(name) == self.settings.get(name) for name in ("layer", "blocks")
         )
         if not same_design:

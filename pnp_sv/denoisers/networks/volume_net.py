@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pnp_sv.base.devices import has_bfloat16
+from pnp_sv.base.devices import has_bfloat16, tensor_like
 from pnp_sv.denoisers.images import MIN_SIGMA
 from pnp_sv.denoisers.networks.network import BRANCH_INIT_SCALE, OUTPUT_INIT_SCALE, Trainable
 from pnp_sv.kernels.compiler import can_use_kernels
@@ -51,11 +51,18 @@ class VolumeNet(Trainable):
     """
 
     axes = 3
+    #: The number of maps that it reads.
+    maps = 1
 
     def __init__(
-        self, *, channels: int = 1, axes: int = 3, widths: Sequence[int] = (32, 48, 64)
+        self,
+        *,
+        channels: int = 1,
+        axes: int = 3,
+        widths: Sequence[int] = (32, 48, 64),
+        **settings: Any,
     ) -> None:
-        super().__init__(channels, axes=axes, widths=list(widths))
+        super().__init__(channels, axes=axes, widths=list(widths), **settings)
         if channels != 1 or max(widths) > 1024:
             raise ValueError(
                 f"got {channels} channels and widths {widths}; a network for volumes takes one "
@@ -63,7 +70,7 @@ class VolumeNet(Trainable):
             )
         self.widths = list(widths)
         fine, middle, coarse = widths
-        self.head = nn.Conv3d(_CELL_VOXELS, fine, 2)
+        self.head = nn.Conv3d(self.maps * _CELL_VOXELS, fine, 2)
         # This layer turns the logarithm of the aspect into a bias for each level.
         self.biases = nn.Linear(1, sum(widths))
         self.encoders = nn.ModuleList(
@@ -77,7 +84,7 @@ class VolumeNet(Trainable):
         self.decoders = nn.ModuleList(
             [nn.Conv3d(fine, fine, 3, padding=1), _ResidualBlock3d(middle)]
         )
-        self.filters = nn.Conv3d(_CELL_VOXELS, fine, 2, bias=False)
+        self.filters = nn.Conv3d(self.maps * _CELL_VOXELS, fine, 2, bias=False)
         self.gate = nn.Conv3d(fine, fine, 1)
         self.tail = nn.Conv3d(fine, _CELL_VOXELS, 2, padding=1, bias=False)
         self.tail.weight.data *= OUTPUT_INIT_SCALE
@@ -86,21 +93,30 @@ class VolumeNet(Trainable):
     def forward(self, x: Tensor, sigma: Tensor | float, aspect: float = TYPICAL_ASPECT) -> Tensor:
         sigma = torch.as_tensor(sigma, dtype=x.dtype).to(x)
         sigma = sigma.reshape(-1, 1, 1, 1, 1).clamp_min(MIN_SIGMA)
-        contrast = (x - _local_mean(x)) / sigma
-        biases = self.biases(x.new_tensor([math.log(aspect / TYPICAL_ASPECT)]))
+        contrast = (x - local_mean(x)) / sigma
+        return x.addcmul(sigma, self._noise([contrast], aspect), value=-1)
 
+    def _noise(
+        self, maps: Sequence[Tensor], aspect: float, biases: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """The noise in a volume of which these are ``maps``. All are in units of σ."""
+        x = maps[0]
+        log_aspect = tensor_like([math.log(aspect / TYPICAL_ASPECT)], x)
         # Where bfloat16 is fastest, the noise is predicted in it. x keeps its own precision.
         use_bfloat16 = (
             has_bfloat16(x.device) and not can_use_kernels(x) and x.dtype != torch.float64
         )
-        cells = _to_cells(contrast.bfloat16() if use_bfloat16 else contrast)
+        cells = _to_cells(torch.cat([m.bfloat16() if use_bfloat16 else m for m in maps], 1))
+        by_level = self.biases(log_aspect).view(-1, 1, 1, 1).split(self.widths)
+        if biases:
+            by_level = [first + second for first, second in zip(by_level, biases, strict=True)]
         with torch.autocast(x.device.type, torch.bfloat16, enabled=use_bfloat16):
-            noise = self._predict_noise(cells, biases.to(cells))
-        return x.addcmul(sigma, _to_voxels(noise, x.shape[2:]).to(x), value=-1)
+            noise = self._predict_noise(cells, *(bias.to(cells) for bias in by_level))
+        return _to_voxels(noise, x.shape[2:]).to(x)
 
-    def _predict_noise(self, cells: Tensor, biases: Tensor) -> Tensor:
-        """The noise in ``cells`` of contrast. Both are in units of σ."""
-        fine_bias, middle_bias, coarse_bias = biases.view(-1, 1, 1, 1).split(self.widths)
+    def _predict_noise(
+        self, cells: Tensor, fine_bias: Tensor, middle_bias: Tensor, coarse_bias: Tensor
+    ) -> Tensor:
         log_contrast = cells.abs().add(1).log().copysign(cells)
         fine = _residual_layer(self.encoders[0], self.head(log_contrast).add_(fine_bias))
         middle = self.encoders[1](self.downs[0](fine).add_(middle_bias))
@@ -115,7 +131,7 @@ def _residual_layer(layer: Any, x: Tensor) -> Tensor:
     return x + F.leaky_relu_(convolve(x, layer.weight, layer.bias), _LEAKY_SLOPE)
 
 
-def _local_mean(x: Tensor) -> Tensor:
+def local_mean(x: Tensor) -> Tensor:
     """The mean over each 3×5×5 neighbourhood, of the voxels that lie inside the volume."""
     for axis, radius in enumerate(_LOCAL_MEAN_RADII, 2):
         length = x.shape[axis]
@@ -131,7 +147,7 @@ def _local_mean(x: Tensor) -> Tensor:
 
 
 def _to_cells(x: Tensor) -> Tensor:
-    """Pad ``(B, 1, D, H, W)``, and make each 2×2×2 voxels the 8 channels of a cell.
+    """Pad ``(B, C, D, H, W)``, and make each 2×2×2 voxels the 8 C channels of a cell.
 
     The cells begin a voxel early, so that a kernel of two cells is centred on a cell of the volume.
     """

@@ -19,16 +19,17 @@ class DPIR(HQSplitting):
     ``trade_off=0.23`` gives the paper's λ at every noise level.
 
     The default prior is ``"unrolled"``, which was trained in this very loop and needs fewer
-    iterations than a plain denoiser. A volume has a plain 3-D one, and the σ of `HQSplitting`.
+    iterations than a plain denoiser. A volume has a 3-D one, and the σ of `HQSplitting`.
     """
 
     def sigma_range(self, problem: Problem) -> tuple[float, float]:
         return problem.tuning.dpir_sigmas
 
     def budget(self, problem: Problem) -> int:
-        tuning = problem.tuning
-        unrolled = self.prior_for(problem).unrolled
-        return tuning.unrolled_iterations if unrolled else tuning.dpir_iterations
+        prior, tuning = self.prior_for(problem), problem.tuning
+        if not (prior.unrolled and problem.is_deblurring):
+            return tuning.dpir_iterations
+        return tuning.conditioned_iterations if prior.conditioned else tuning.unrolled_iterations
 
     def prior_at(self, problem: Problem, iteration: int) -> Prior:
         return Augmented(self.prior_for(problem), iteration)
@@ -62,7 +63,5 @@ class Augmented(Prior):
         if guide is None:
             denoised = self.prior(transform(x), sigma)
         else:
-            change, mask = transform(guide.change), transform(guide.margin_mask)
-            guide = guide._replace(change=change, margin_mask=mask)
-            denoised = self.prior(transform(x), sigma, guide=guide)
+            denoised = self.prior(transform(x), sigma, guide=guide.transformed(transform))
         return denoised.flip(flips).rot90(-self.view, plane)

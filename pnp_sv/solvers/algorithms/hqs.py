@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
-from torch import Tensor
-
-from pnp_sv.denoisers.prior import Guide, Prior
+from pnp_sv.base.gradients import larger
+from pnp_sv.denoisers.prior import Prior
 from pnp_sv.solvers.checks import number, optional_number, optional_numbers
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problem import Problem
@@ -26,7 +23,8 @@ class HQSplitting(PlugAndPlay):
             geometrically from 0.25 to 1.5 times the noise. A volume has its own range.
         rhos: The penalties ρₖ. By default λ σₙ² / σₖ², where σₙ is the noise.
         trade_off: λ. By default it follows the noise, and is the 0.23 of Zhang et al. at a noise
-            of 0.05. In a volume it is 0.35, or 0.15 with the bundled network.
+            of 0.05. In a volume it is 0.35, or 0.15 with a bundled network. Unless it is given, a
+            prior that was trained in this loop multiplies each ρₖ by a factor of its own.
         accuracy: The rms error allowed in each data step, as a share of σₖ.
 
     See `Solver` and `PlugAndPlay` for the other settings.
@@ -54,13 +52,11 @@ class HQSplitting(PlugAndPlay):
             x, dual, accurate = local.data_step(
                 z, rho, accuracy=self.accuracy * sigma, residual=residual, warm_start=dual
             )
-            denoiser: Any = self.prior_at(problem, k)
-            if denoiser.guidable:
-                change = _over_prior_scale(x - z, local)
-                guide = Guide(change, problem.margin_mask, problem.sigma, k, k == count - 1)
-                denoiser = partial(denoiser, guide=guide)
-            z = problem.project(local.denoise(denoiser, x, sigma))
-            del x  # A volume's x would hold much memory through the next data step.
+            prior, guide = self.prior_at(problem, k), None
+            if prior.guidable and problem.is_deblurring:
+                guide = local.guide(x, z, rho, problem.stage(k, count))
+            z = problem.project(local.denoise(prior, x, sigma, guide))
+            del x, guide  # A volume's would hold much memory through the next data step.
             residual = problem.residual(z)
             yield Step(z, k == count - 1, residual, accurate=accurate, settings=settings)
 
@@ -69,13 +65,18 @@ class HQSplitting(PlugAndPlay):
         count = self.iterations or self.budget(problem)
         first, last = self.sigma_range(problem)
         falling = [first * (last / first) ** (k / max(count - 1, 1)) for k in range(count)]
-        prior, tuning = self.prior_for(problem), problem.tuning
-        usual_trade_off = tuning.unrolled_trade_off if prior.unrolled else tuning.trade_off
-        trade_off = self.trade_off or prior.trade_off or usual_trade_off
-        rhos = self.rhos or [
-            penalty(problem, sigma, k, trade_off) for k, sigma in enumerate(self.sigmas or falling)
-        ]
+        rhos = self.rhos or self._penalties(problem, self.sigmas or falling)
         return self.sigmas or problem.denoiser_sigmas(falling, list(rhos)), rhos
+
+    def _penalties(self, problem: Problem, sigmas: Sequence[float]) -> list[float]:
+        prior = self.prior_for(problem)
+        trade_off = self.trade_off or prior.trade_off or problem.tuning.trade_off
+        rhos = [penalty(problem, sigma, k, trade_off) for k, sigma in enumerate(sigmas)]
+        if self.trade_off or not problem.is_deblurring:
+            return rhos
+        return [
+            rho * prior.penalty_factor(problem.stage(k, len(rhos))) for k, rho in enumerate(rhos)
+        ]
 
     def sigma_range(self, problem: Problem) -> tuple[float, float]:
         return problem.tuning.hqs_sigmas
@@ -111,9 +112,4 @@ def penalty(problem: Problem, sigma: float, iteration: int, trade_off: float) ->
     From a poor start, a data step with a tiny ρ is slow and gains nothing.
     """
     floor = problem.tuning.least_rho * 0.5**iteration
-    return max(trade_off * (problem.sigma / sigma) ** 2, floor)
-
-
-def _over_prior_scale(x: Tensor, problem: Problem) -> Tensor:
-    scale = problem.prior_scale
-    return x if scale is None else x / scale
+    return larger(trade_off * (problem.sigma / sigma) ** 2, floor)

@@ -120,7 +120,7 @@ class Stripes:
         return residual
 
 
-def noise_covariance(rho: float, weights: Tensor, correlation: CorrelatedNoise | None) -> Linear:
+def noise_covariance(rho: float, weights: Tensor, correlation: Linear | None) -> Linear:
     """Return ρ V without its stripes, as an operator. It is 0 at the pixels that are left out."""
     variance = safe_ratio(tensor_like(rho, weights), weights)
     if correlation is None:

@@ -2,23 +2,20 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from pnp_sv.base.gradients import call_checkpointed
+from pnp_sv.denoisers.prior import Guide, GuideMaps, Stage
+from pnp_sv.physics.boundary import trailing_index
 from pnp_sv.physics.data_step import Solution, conjugate_gradients, safe_ratio
 from pnp_sv.physics.linear import Linear
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.solvers.averages import local_mean
 from pnp_sv.solvers.problem import DataStep, Problem
-from pnp_sv.solvers.problems.covariance import (
-    CorrelatedNoise,
-    NoiseMap,
-    Stripes,
-    noise_covariance,
-    over_weights,
-)
+from pnp_sv.solvers.problems.covariance import NoiseMap, Stripes, noise_covariance, over_weights
 from pnp_sv.solvers.tuning import Tuning, for_image
 
 # The most conjugate-gradient steps for each frame, with a preconditioner and without one.
@@ -41,6 +38,7 @@ class ImageProblem(Problem):
         correlation: The correlation of the noise between pixels, if there is any.
         stripes: The offsets of whole lines of pixels, if there are any.
         reweighted: Whether outliers were found, and given less weight.
+        psf_error: The rms error of A x that the weights allow for, as a share of the detail.
     """
 
     model: ForwardModel
@@ -52,9 +50,14 @@ class ImageProblem(Problem):
     background: Tensor | float = 0.0
     contrast: float = 1.0
     frame_count: int = 1
-    correlation: CorrelatedNoise | None = None
+    correlation: Linear | None = None
     stripes: Stripes | None = None
     reweighted: bool = False
+    psf_error: float = 0.0
+
+    # Training replaces these two, since it has memory to spare and many images at once.
+    _checkpointed: ClassVar[Any] = staticmethod(call_checkpointed)
+    _solve_dual: ClassVar[Any] = staticmethod(conjugate_gradients)
 
     def residual(self, x: Tensor) -> Tensor:
         return self.censored(self.y - self.model.A(x))
@@ -85,7 +88,7 @@ class ImageProblem(Problem):
     def project(self, x: Tensor) -> Tensor:
         """Raise x to the lower bound, and take the light that this adds from its surroundings."""
         light = x - self.lower_bound
-        if not light.min() < 0:
+        if light.is_cpu and not light.min() < 0:  # To ask a GPU would cost more than it saves.
             return x
         positive = light.clamp_min(0)
         added = local_mean(positive - light, self.model.reach)
@@ -136,7 +139,7 @@ class ImageProblem(Problem):
 
         def solve(residual: Tensor, start: Tensor | None) -> Solution:
             inverse = model.preconditioner(damping / scale**2, spectrum)
-            return conjugate_gradients(
+            return self._solve_dual(
                 lambda u: model.A(covariance(model.A_adjoint(u))),
                 residual,
                 lambda r: inverse(r / scale) / scale if inverse else r * weights / rho,
@@ -147,9 +150,27 @@ class ImageProblem(Problem):
             )
 
         start = None if warm_start is None else warm_start * (weights > 0)
-        solution = call_checkpointed(solve, residual, start)
+        solution = self._checkpointed(solve, residual, start)
         model.work_counts["inner_steps"] += solution.steps
         return DataStep(covariance(model.A_adjoint(solution.u)), solution.u, solution.converged)
+
+    def stage(self, iteration: int, iterations: int) -> Stage:
+        psf_area = self.model.psf_area
+        return Stage(iteration, iterations, self.sigma, psf_area, self.psf_error, self.coverage)
+
+    def guide(self, x: Tensor, z: Tensor, rho: float, stage: Stage) -> Guide:
+        box, prior_scale = self._prior_box, self.prior_scale
+        x, z = x[box], z[box]
+        scale = x.new_ones(()).expand_as(x) if prior_scale is None else prior_scale[box]
+        margin_mask = torch.ones_like(x[:, :1])
+        margin_mask[self._frame_in_prior_box] = 0
+        unmeasured = margin_mask = margin_mask.expand_as(x)
+        if self.weights.ndim and x[self._frame_in_prior_box].shape == self.y.shape:
+            unmeasured = margin_mask.clone()
+            unmeasured[self._frame_in_prior_box] = (1 - self.reliability).clamp_min(0)
+        change, progress = (x - z) / scale, (z - self.start[box]) / scale
+        maps = GuideMaps(change, progress, scale.expand_as(x), margin_mask, unmeasured)
+        return Guide(maps, stage, rho, self.lower_bound)
 
     def colour_covariance(self, x: Tensor) -> Tensor:
         """Apply the prior covariance between the channels, which an image takes as independent."""
@@ -165,11 +186,15 @@ class ImageProblem(Problem):
             return None
         return self.noise_map.on_scene**self.noise_exponent
 
+    @property
+    def is_deblurring(self) -> bool:
+        return self.model.is_camera
+
     @cached_property
-    def margin_mask(self) -> Tensor:
-        mask = torch.ones_like(self.start[:, :1])
-        self.model.crop(mask).zero_()
-        return mask.expand_as(self.start)
+    def coverage(self) -> float:
+        """The number of measured values for each unknown one within the frame, up to 1."""
+        measured = int((self.weights > 0).expand_as(self.y).count_nonzero())
+        return min(measured / self.model.crop(self.start).numel(), 1)
 
     @cached_property
     def tuning(self) -> Tuning:
@@ -195,6 +220,15 @@ class ImageProblem(Problem):
         if self.noise_map is None:
             return self.weights
         return self.weights * self.noise_map.on_sensor**2
+
+    @property
+    def _prior_box(self) -> tuple[Any, ...]:
+        """The index of the part of the scene that a prior sees."""
+        return (...,)
+
+    @property
+    def _frame_in_prior_box(self) -> tuple[Any, ...]:
+        return trailing_index(self.model.frame_box([0] * (self.start.ndim - 2)))
 
     def _prior_covariance(self) -> Linear:
         if self.noise_map is None:

@@ -56,7 +56,8 @@ def _photographic_covariance(x: Tensor) -> Tensor:
     Luminance varies at every scale, and chrominance mainly at large ones.
     """
     sides = x.shape[2:]
-    squared_frequency = (fftfreq(sides[0])[:, None] ** 2 + rfftfreq(sides[1]) ** 2).to(x)
+    rows, columns = fftfreq(sides[0], device=x.device), rfftfreq(sides[1], device=x.device)
+    squared_frequency = (rows[:, None] ** 2 + columns**2).to(x)
     roll_off = 1 + squared_frequency / _CHROMINANCE_CORNER**2
     chrominance_power = _FINE_CHROMINANCE + (1 - _FINE_CHROMINANCE) / roll_off
     luminance = x.mean(1, keepdim=True)

@@ -11,15 +11,15 @@ The constants of this module were fitted on simulated stacks.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
-from pnp_sv.base.gradients import as_scalar, call_checkpointed, safe_to_overwrite
+from pnp_sv.base.gradients import larger, safe_to_overwrite
 from pnp_sv.denoisers.functions import as_prior
-from pnp_sv.denoisers.prior import Denoiser
+from pnp_sv.denoisers.prior import Denoiser, Guide
 from pnp_sv.physics.boundary import trailing_index
-from pnp_sv.physics.data_step import Solution, conjugate_gradients
+from pnp_sv.physics.data_step import Solution
 from pnp_sv.solvers.problem import DataStep
 from pnp_sv.solvers.problems.covariance import noise_covariance, over_weights
 from pnp_sv.solvers.problems.image import ImageProblem
@@ -70,7 +70,7 @@ class VolumeProblem(ImageProblem):
             mean_variance = self._variance_at((self.y - residual).maximum(self.lower_bound))
             scale = mean_variance.rsqrt()
             inverse = model.preconditioner(over_weights(rho / mean_variance, weights))
-            return conjugate_gradients(
+            return self._solve_dual(
                 model.A,
                 residual,
                 lambda r: scale * (inverse(scale * r) if inverse else scale * r),
@@ -82,21 +82,23 @@ class VolumeProblem(ImageProblem):
             )
 
         residual = self.residual(z) if residual is None else residual
-        solution = call_checkpointed(solve, residual, self._prior_variance)
+        solution = self._checkpointed(solve, residual, self._prior_variance)
         model.work_counts["inner_steps"] += solution.steps
         change = solution.u  # The `backward` operator has made it s² Aᵀ u.
         return DataStep(safe_to_overwrite(change).add_(z), accurate=solution.converged)
 
-    def denoise(self, denoiser: Denoiser, x: Tensor, sigma: float) -> Tensor:
+    def denoise(
+        self, denoiser: Denoiser, x: Tensor, sigma: float, guide: Guide | None = None
+    ) -> Tensor:
         """Denoise Anscombe's transform of the light, linearised about the ``estimate``."""
         if as_prior(denoiser).convex:
             sigma = sigma * _CONVEX_SIGMA_SHARE
-        box = trailing_index(self.model.frame_box(_PRIOR_HALO))
+        box = self._prior_box
         z = self._estimate[box]
         scale = self._prior_variance[box].sqrt()
         transformed_z = 2 * self._typical_intensity * scale
         transformed_x = transformed_z.addcdiv(x[box] - z, scale)
-        denoised = self.apply_prior(denoiser, transformed_x, sigma)
+        denoised = self.apply_prior(denoiser, transformed_x, sigma, guide)
         x = x.clone()
         x[box] = z.addcmul(scale, denoised - transformed_z)
         return x
@@ -109,11 +111,11 @@ class VolumeProblem(ImageProblem):
         """
         noises = [self.sigma * self.model.noise_gain(rho) for rho in rhos]
         early = [
-            max(sigma, _NOISE_CLEARANCE * noise)
+            larger(sigma, _NOISE_CLEARANCE * noise)
             for sigma, noise in zip(sigmas[:-1], noises[:-1], strict=True)
         ]
-        last = min((self.model.psf_area / 150) ** -0.15, 1) * sigmas[-1]
-        return [*early, max(last, _LAST_NOISE_CLEARANCE * noises[-1])]
+        last = larger(self.model.psf_area / 150, 1) ** -0.15 * sigmas[-1]
+        return [*early, larger(last, _LAST_NOISE_CLEARANCE * noises[-1])]
 
     @property
     def prior_scale(self) -> Tensor:
@@ -122,6 +124,17 @@ class VolumeProblem(ImageProblem):
     @cached_property
     def tuning(self) -> Tuning:
         return for_volume(self.sigma, self.contrast, self.model.psf_area)
+
+    @property
+    def _prior_box(self) -> tuple[Any, ...]:
+        return trailing_index(self.model.frame_box(_PRIOR_HALO))
+
+    @property
+    def _frame_in_prior_box(self) -> tuple[Any, ...]:
+        spans = zip(self.model.frame_box([0, 0, 0]), self.model.frame_box(_PRIOR_HALO), strict=True)
+        return trailing_index(
+            slice(frame.start - box.start, frame.stop - box.start) for frame, box in spans
+        )
 
     @property
     def _estimate(self) -> Tensor:
@@ -133,7 +146,7 @@ class VolumeProblem(ImageProblem):
 
     @property
     def _typical_intensity(self) -> float:
-        return _TYPICAL_INTENSITY + max(-as_scalar(self.lower_bound), 0)
+        return _TYPICAL_INTENSITY + larger(-self.lower_bound, 0)
 
     def _variance_at(self, x: Tensor) -> Tensor:
         return (x - (self.lower_bound - _INTENSITY_FLOOR)).div_(self._typical_intensity)

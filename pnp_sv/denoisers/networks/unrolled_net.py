@@ -1,0 +1,119 @@
+"""The network behind DPIR's default prior for images.
+
+The constants that scale its inputs are heuristics, and saved weights depend on them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pnp_sv.base.gradients import Scalar
+from pnp_sv.denoisers.images import MIN_SIGMA, OPPONENT, mix_colours
+from pnp_sv.denoisers.networks.band_net import ITERATE_ERROR_RATIO, BandNet
+from pnp_sv.denoisers.networks.bands import (
+    CELL_PIXELS,
+    OCTAVES,
+    grid_padding,
+    octave_bands,
+    signed_log,
+    to_cells,
+    to_pixels,
+)
+from pnp_sv.denoisers.networks.conditioning import Conditioning
+from pnp_sv.denoisers.networks.network import Trainable
+from pnp_sv.denoisers.prior import Guide, Stage
+from pnp_sv.kernels.convolution import convolve
+
+_GUIDE_MAPS = 4
+# The network cannot tell heights above the lower bound apart beyond this many σ.
+_HIGHEST_LEVEL = 200
+
+
+class UnrolledNet(BandNet):
+    """A `BandNet` that reads the whole `Guide`, and that can sharpen as well as smooth.
+
+    Beside the bands, it sees what the last data step changed, what the earlier iterations did, how
+    far each pixel is above the lower bound, and which pixels were not measured. Beside removing a
+    share of each fine band, it gives those bands and the data step's change a gain at each pixel.
+    Without a guide it is a Gaussian denoiser.
+    """
+
+    conditioned = True
+
+    def __init__(
+        self, *, channels: int = 1, widths: Sequence[int] = (48, 64, 96), **settings: Any
+    ) -> None:
+        settings |= {"design": "unrolled", "tied": False}
+        super().__init__(channels=channels, widths=widths, **settings)
+        self.guide_head = nn.Conv2d(CELL_PIXELS * _GUIDE_MAPS * channels, widths[0], 3, bias=False)
+        self.gains = nn.Conv2d(widths[0], CELL_PIXELS * OCTAVES * channels, 3)
+        for weight in (self.guide_head.weight, *self.gains.parameters()):
+            nn.init.zeros_(weight)
+        self.conditioning = Conditioning(widths, axes=2)
+        self.channels_last()
+
+    @torch.no_grad()
+    def start_from(self, other: Trainable) -> None:
+        """A guided `BandNet` also hands over what it has learned of the guide."""
+        super().start_from(other)
+        if not (isinstance(other, BandNet) and other.guided):
+            return
+        width = min(len(self.head.bias), len(other.stage))  # type: ignore[arg-type]
+        colours = min(self.channels, other.channels)
+        change, _, _, unmeasured = self.guide_head.weight[:width].chunk(_GUIDE_MAPS, 1)
+        change[:, : CELL_PIXELS * colours] = other.change.weight[:width, : CELL_PIXELS * colours]
+        # The margin reads 1 there and 2 here, before `signed_log`.
+        ratio = signed_log(torch.tensor(1.0)) / signed_log(torch.tensor(2.0))
+        margin = other.beyond.weight[:width] * ratio / self.channels
+        unmeasured.copy_(margin.repeat(1, self.channels, 1, 1))
+        self.conditioning.start_linear(other.stage[:width], ITERATE_ERROR_RATIO)
+
+    def penalty_factor(self, stage: Stage) -> Scalar:
+        return self.conditioning.penalty_factor(stage)
+
+    def forward(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:
+        """Denoise ``(B, C, H, W)`` of any size, given one σ or one for each image."""
+        sigma = torch.as_tensor(sigma, dtype=x.dtype, device=x.device)
+        sigma, biases = self.conditioning(sigma.reshape(-1, 1, 1, 1).clamp_min(MIN_SIGMA), guide)
+        padding, inside = grid_padding(x.shape[2:], self.multiple, guide)
+
+        # The solver has divided the image by its noise map, which imprints that map on it. The
+        # bands are therefore taken of the image itself, and divided afterwards.
+        scale = guide.maps.scale if guide else x.new_ones(1, 1, 1, 1)
+        light, unit = x * scale, sigma * scale.mean(1, keepdim=True)
+        bands = octave_bands(mix_colours(light, OPPONENT)) / unit
+        if guide:
+            change, progress = (
+                mix_colours(difference * scale, OPPONENT) / unit
+                for difference in (guide.maps.change, guide.maps.progress)
+            )
+            level = ((light - guide.lower_bound) / unit).clamp_max(_HIGHEST_LEVEL) / 4
+            maps = [2 * change, progress, level, 2 * guide.maps.unmeasured]
+        else:
+            change, *_ = maps = [torch.zeros_like(x)] * _GUIDE_MAPS
+
+        # A coarser band has less noise, and is amplified to match.
+        bands = bands.unflatten(1, (-1, OCTAVES))
+        band_gains = torch.arange(1, OCTAVES + 1, device=x.device).view(-1, 1, 1)
+        inputs = torch.cat([(bands * band_gains).flatten(1, 2), *maps], 1)
+        outputs = self._predict(to_cells(F.pad(signed_log(inputs), padding)), biases)[inside]
+
+        # Each colour has three logits and a correction, and then four gains.
+        shares, gains = outputs.unflatten(1, (2, -1, OCTAVES)).to(x.dtype).unbind(1)
+        logits, correction = shares.split([OCTAVES - 1, 1], 2)
+        band_gains, change_gain = gains.tanh().split([OCTAVES - 1, 1], 2)
+        noise = ((logits.sigmoid() - band_gains) * bands[:, :, :-1]).sum(2)
+        noise = noise + correction[:, :, 0] - change_gain[:, :, 0] * change
+        return x - unit / scale * mix_colours(noise, OPPONENT.T)
+
+    def _predict(self, cells: Tensor, biases: Sequence[Tensor]) -> Tensor:
+        """Run the U-Net. Its two first layers are one convolution, and so are its two last."""
+        first: Any = [self.head, self.guide_head]
+        last: Any = [self.tail, self.gains]
+        features = convolve(cells, torch.cat([layer.weight for layer in first], 1), self.head.bias)
+        features = self.encode_and_decode(features, biases)
+        weight = torch.cat([layer.weight for layer in last])
+        return to_pixels(convolve(features, weight, torch.cat([layer.bias for layer in last])))
