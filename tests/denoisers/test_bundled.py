@@ -90,6 +90,7 @@ def test_the_default_prior_keeps_its_quality_inside_a_function(axes):
     def wrapped(x, sigma):
         return prior(x, sigma)
 
-    own = ps.denoisers.Volumetric(wrapped) if axes == 3 else wrapped
-    found, usual = (psnr(ps.DPIR(physics, d).reconstruct(y), x) for d in (own, None))
-    assert found > usual - 0.15
+    function = ps.denoisers.Volumetric(wrapped) if axes == 3 else wrapped
+    wrapped_psnr = psnr(ps.DPIR(physics, function).reconstruct(y), x)
+    default_psnr = psnr(ps.DPIR(physics).reconstruct(y), x)
+    assert wrapped_psnr > default_psnr - 0.15

@@ -1,4 +1,4 @@
-"""The network behind DPIR's default prior for images.
+"""The conditioned network for images, which unrolled training builds.
 
 The constants that scale its inputs are heuristics, and saved weights depend on them.
 """

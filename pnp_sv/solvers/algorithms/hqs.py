@@ -24,7 +24,7 @@ class HQSplitting(PlugAndPlay):
         rhos: The penalties ρₖ. By default λ σₙ² / σₖ², where σₙ is the noise.
         trade_off: λ. By default it follows the noise, and is the 0.23 of Zhang et al. at a noise
             of 0.05. In a volume it is 0.35, or 0.15 with a bundled network. Unless it is given, a
-            prior that was trained in this loop multiplies each ρₖ by a factor of its own.
+            prior that was trained in this loop scales each ρₖ by its `Prior.penalty_factor`.
         accuracy: The rms error allowed in each data step, as a share of σₖ.
 
     See `Solver` and `PlugAndPlay` for the other settings.
