@@ -56,20 +56,25 @@ def as_prior(denoiser: Denoiser) -> Prior:
     return uncompiled if isinstance(uncompiled, Prior) else FunctionPrior(denoiser)
 
 
-def outer_guide(x: Tensor) -> Guide | None:
-    """Return the solver's guide for x, if a user's function is passing x on to a network.
+def outer_guide(x: Tensor, prior: Prior) -> Guide | None:
+    """Return the solver's guide for x, if a user's function is passing x on to this ``prior``.
 
-    A guide describes one image pixel by pixel, so it does not hold once the function has changed x.
+    The solver learns of the prior in return. A guide describes one image pixel by pixel, so it does
+    not hold once the function has changed x.
     """
     call = None if torch.compiler.is_compiling() else _CURRENT_CALL.get()
     if call is None:
         return None
     image, guide = call
-    if guide is not None and not torch.equal(x.to(image), image):
+    if guide is None:
+        return None
+    if prior.guidable and not torch.equal(x.to(image), image):
         warnings.warn(
             "a function changes the image before the default prior sees it, so the solver cannot "
             "guide that prior and the result is poorer; change the image afterwards, or use 'unet'",
             stacklevel=1,
         )
         return None
-    return guide
+    if guide.wrapped_priors is not None:
+        guide.wrapped_priors.append(prior)
+    return guide if prior.guidable else None

@@ -61,6 +61,8 @@ class Guide(NamedTuple):
     rho: Scalar
     #: The least value that the scene can have.
     lower_bound: Scalar = 0.0
+    #: The solver's list of the networks that a user's function has called, if it keeps one.
+    wrapped_priors: list["Prior"] | None = None
 
     def transformed(self, transform: Callable[[Tensor], Tensor]) -> "Guide":
         """The guide for ``transform(x)``, which may turn, crop or regroup x."""

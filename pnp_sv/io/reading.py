@@ -49,10 +49,7 @@ def read_image(
 def read_planes(sources: Iterable[StrPath]) -> dict[str, np.ndarray]:
     """Read every gray or RGB plane of these files and folders, as ``(1 or 3, H, W)``, by name."""
     planes = {}
-    for path in find_images(sources, recursive=True):
-        image = read_image(path)
-        if image.metadata.mosaic:
-            raise ValueError(f"{path} is a colour mosaic, so it cannot serve as a sharp image")
+    for path, image in _read_scenes(sources):
         for index in image.indices():
             name = f"{path}{list(index)}" if index else str(path)
             planes[name] = image.plane(index)[: image.colours]
@@ -62,13 +59,21 @@ def read_planes(sources: Iterable[StrPath]) -> dict[str, np.ndarray]:
 def read_stacks(sources: Iterable[StrPath]) -> dict[str, np.ndarray]:
     """Read each channel and time point of these files and folders as ``(Z, H, W)``, by name."""
     stacks = {}
-    for path in find_images(sources, recursive=True):
-        image = read_image(path)
+    for path, image in _read_scenes(sources):
         if image.size("Z") > 1:
             image = image.as_volumes()
         for number, stack in enumerate(np.asarray(image.planes)):
             stacks[f"{path}[{number}]"] = stack.reshape(-1, *stack.shape[-2:])
     return stacks
+
+
+def _read_scenes(sources: Iterable[StrPath]) -> Iterator[tuple[Path, Image]]:
+    """Read the images of these files and folders, which are to serve as true scenes."""
+    for path in find_images(sources, recursive=True):
+        image = read_image(path)
+        if image.metadata.mosaic:
+            raise ValueError(f"{path} is a colour mosaic, so it cannot serve as a sharp image")
+        yield path, image
 
 
 def _check_exists(file: Path) -> None:

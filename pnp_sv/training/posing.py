@@ -43,6 +43,9 @@ def pose(rng: Generator, recording: Recording) -> PosedProblem:
     draws, item_axes = Draws(rng, len(y), axes, y.device), tuple(range(1, y.ndim))
     model = PatchModel(grid, recording.transfer, recording.margin, measured, recording.aspect)
 
+    added_variance = _uneven_variance(draws, grid)
+    y = y + draws.for_each(y.shape[1]).normal(added_variance.sqrt(), grid.shape)
+
     brightest = model.crop(recording.blurred).amax(item_axes, keepdim=True)
     darkest = model.crop(recording.blurred).amin(item_axes, keepdim=True)
     saturation = torch.where(
@@ -59,7 +62,7 @@ def pose(rng: Generator, recording: Recording) -> PosedProblem:
     )
     level_error = (2 * log_error).exp() * torch.where(modelled, 1, mean_power.sqrt())
     level = grid.smooth(picture, LOCAL_MEAN_WIDTH).clamp_min(0)
-    noise_variance = level_error * camera.variance(level)
+    noise_variance = level_error * camera.variance(level) + added_variance
     width = grid.psf_radius(recording.transfer).clamp_min(MIN_DETAIL_WIDTH)
     detail_power = (picture - grid.smooth(picture, width)) ** 2 - mean_power * noise_variance
     variance = noise_variance + recording.psf_error**2 * grid.smooth(detail_power, width).clamp_min(
@@ -104,6 +107,16 @@ def pose(rng: Generator, recording: Recording) -> PosedProblem:
         prior_sees_holes=~recording.decimated | draws.chance(0.3),
     )
     return PosedProblem(problem, recording.truth - low)
+
+
+def _uneven_variance(draws: Draws, grid: PeriodicGrid) -> Tensor:
+    """Further noise in a part of some images, which their files' errors state.
+
+    A mosaic of exposures has such noise where fewer of them overlap.
+    """
+    region = grid.random_field(draws, draws.uniform(0.1, 0.3) * grid.shape[-1])
+    deviation = draws.chance(0.06) * draws.log_uniform(0.01, 0.08)
+    return (deviation * torch.sigmoid(draws.log_uniform(2, 200) * region)) ** 2
 
 
 def _inpainted(grid: PeriodicGrid, y: Tensor, measured: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,17 @@ class Processes:
         if self.count > 1 and not distributed.is_initialized():
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
             atexit.register(distributed.destroy_process_group)
+
+    def average_gradients(self, model: nn.Module) -> None:
+        """Average the gradients. A weight that one process's batch did not use has zeros there."""
+        if self.count == 1:
+            return
+        gradients = []
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                gradients.append(weight.grad)
+        self.average(gradients)
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite each tensor with its mean over the processes, in a single all-reduce."""

@@ -24,7 +24,8 @@ from pnp_sv.training.random_psfs import (
     pixel_transfer,
     sensor_transfer,
 )
-from pnp_sv.training.specimens import ASPECTS, Specimens
+from pnp_sv.training.specimens import Specimens
+from pnp_sv.training.volumes import ASPECTS
 
 # For gray and for colour, the share of the scenes that are specimens, and not pictures.
 _SPECIMEN_SHARES = {1: 0.48, 3: 0.18}

@@ -19,12 +19,11 @@ from pnp_sv.training import scenes, structures, volumes
 from pnp_sv.training.draws import Draws, choose, log_uniform
 from pnp_sv.training.identity import training_digest
 from pnp_sv.training.periodic import PeriodicGrid
+from pnp_sv.training.volumes import ASPECTS
 
 Layer = Callable[[Generator], np.ndarray]
 
 _IMAGE_SIDE, _VOLUME_SHAPE = 320, (48, 88, 88)
-#: The bank's volumes have these aspects in turn. Each is a voxel's depth over its width.
-ASPECTS = 1.0, 1.7, 2.5, 3.5, 5.0
 _LAYERS = 3
 # The bank has so many layers for each synthetic scene that is asked for.
 _LAYERS_PER_SCENE = 10

@@ -12,12 +12,10 @@ from torch import Tensor
 from pnp_sv.training.draws import log_uniform
 from pnp_sv.training.identity import training_digest
 from pnp_sv.training.images import to_unit_range
-from pnp_sv.training.volumes import SYNTHETIC_VOLUMES, Shape, warped_picture
+from pnp_sv.training.volumes import ASPECTS, SYNTHETIC_VOLUMES, Shape, warped_picture
 
 # Patches are cut from volumes of this shape.
 _VOLUME_SHAPE = 56, 88, 88
-# Each aspect is a voxel's depth over its width.
-_ASPECTS = 1.0, 1.7, 2.5, 3.5, 5.0
 # These are the relative frequencies of the `SYNTHETIC_VOLUMES`, and of a warped picture.
 _SYNTHETIC_WEIGHTS, _PICTURE_WEIGHT = (0.26, 0.22, 0.22, 0.16, 0.05), 0.09
 _MIN_PICTURE_SIDE = 16
@@ -39,7 +37,7 @@ class VolumePatches:
         ]
         rng = np.random.default_rng(0)
         self._volumes = {
-            aspect: [self._random_volume(rng, aspect) for _ in range(scenes)] for aspect in _ASPECTS
+            aspect: [self._random_volume(rng, aspect) for _ in range(scenes)] for aspect in ASPECTS
         }
 
     def __identity__(self) -> str:
@@ -48,7 +46,7 @@ class VolumePatches:
 
     def draw(self, rng: Generator, shape: Shape, count: int) -> tuple[Tensor, float]:
         """``(count, 1, *shape)`` patches whose brightest parts are near 1, and their aspect."""
-        aspect = _ASPECTS[rng.integers(len(_ASPECTS))]
+        aspect = ASPECTS[rng.integers(len(ASPECTS))]
         patches = [_random_patch(rng, self._volumes[aspect], shape) for _ in range(count)]
         return torch.from_numpy(np.stack(patches))[:, None], aspect
 

@@ -80,7 +80,7 @@ def train(
         with torch.autocast(device.type, torch.bfloat16) if mixed_precision else nullcontext():
             batch_loss = loss(rng)
         batch_loss.backward()
-        processes.average([p.grad for p in model.parameters() if p.grad is not None])
+        processes.average_gradients(model)
         if not nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM).isfinite():
             raise ValueError(
                 f"the loss is not finite at step {state.step}; lower the learning rate"

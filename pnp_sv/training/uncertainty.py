@@ -22,6 +22,7 @@ from pnp_sv.solvers.rendering import result_image
 from pnp_sv.solvers.stages.misfit import solve_with_misfit
 from pnp_sv.solvers.uncertainty import UncertaintyNet
 from pnp_sv.training.measurements import MeasurementSimulator, SimulatedCase
+from pnp_sv.training.processes import Processes
 from pnp_sv.training.schedule import Schedule
 from pnp_sv.training.trainer import TrainingProgress, build_seeded, train_and_save
 
@@ -52,9 +53,12 @@ def train_uncertainty(
     """Restore so many simulated ``cases``, learn their errors, and save the weights.
 
     ``specimens`` are as in `train_denoiser`. The score is the negative of the held-out loss, in dB.
+    Under ``torchrun``, each process restores a share of the cases and learns from those.
     """
     source = MeasurementSimulator(images, specimens or {}, scenes)
-    drawn = (example(source, number) for number in range(cases))
+    processes = Processes.from_launcher()
+    numbers = np.array_split(range(cases), processes.count)[processes.rank]
+    drawn = (example(source, number) for number in numbers.tolist())
     examples = [pixels for pixels in drawn if pixels is not None]
     held_out = examples[::_HOLD_OUT_EVERY]
     training = [pixels for index, pixels in enumerate(examples) if index % _HOLD_OUT_EVERY]

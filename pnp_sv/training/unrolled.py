@@ -34,9 +34,9 @@ _USUAL_ITERATIONS = 3
 _ITERATIONS = {1: 0.01, 2: 0.02, 3: 0.45, 4: 0.12, 5: 0.1, 6: 0.07, 8: 0.16, 12: 0.05, 20: 0.02}
 # Gradients flow through only so many of the last iterations, which bounds the memory.
 _DIFFERENTIATED_ITERATIONS = 8
-# A solver does not know a prior that is wrapped in a function, and gives it the usual penalties.
-# That is so in this share of the batches that have at least so many iterations.
-_WRAPPED_SHARE, _WRAPPED_ITERATIONS = 0.3, 6
+# A user's trade-off replaces the penalties that a prior has learned. This share of the batches that
+# have at least so many iterations therefore takes the usual ones.
+_USUAL_PENALTY_SHARE, _USUAL_PENALTY_ITERATIONS = 0.3, 6
 _BORDER = 3  # Without a margin, the loss leaves out so many pixels at each side of a patch.
 # A result is shown through a Gaussian whose σ is about this share of the PSF's radius.
 _RESOLUTION = 0.17
@@ -74,10 +74,10 @@ class Unrolled:
             with torch.no_grad():
                 recording = self.simulator.record(rng, count, held_out)
                 posed = pose(rng, recording)
-            wrapped = iterations >= _WRAPPED_ITERATIONS and rng.random() < _WRAPPED_SHARE
+            usual = iterations >= _USUAL_PENALTY_ITERATIONS and rng.random() < _USUAL_PENALTY_SHARE
             # Half the volumes are not told their true aspect, which a user may not know either.
             aspect = [recording.aspect] if network.axes == 3 and rng.random() < 0.5 else []
-            prior = _PriorInTraining(network, aspect, mixed_precision, wrapped and not held_out)
+            prior = _PriorInTraining(network, aspect, mixed_precision, held_out or not usual)
             draws = None if held_out else Draws(rng, count, network.axes, device)
             solver = _JitteredDPIR(_UNUSED_OPERATOR, prior, iterations=iterations, draws=draws)
 
@@ -116,16 +116,20 @@ def log_error(restored: Tensor, posed: PosedProblem) -> Tensor:
 
 
 class _PriorInTraining(Prior):
-    """Calls a network on a batch. One that is ``wrapped`` has none of its own penalties."""
+    """Calls a network on a batch. Without ``own_penalties``, the solver sets the usual ones."""
 
     guidable = True
 
     def __init__(
-        self, network: Trainable, arguments: Sequence[Any], mixed_precision: bool, wrapped: bool
+        self,
+        network: Trainable,
+        arguments: Sequence[Any],
+        mixed_precision: bool,
+        own_penalties: bool,
     ) -> None:
         self.network, self.arguments = network, arguments
-        self.mixed_precision, self.wrapped = mixed_precision, wrapped
-        if network.axes == 3 and not wrapped:
+        self.mixed_precision, self.own_penalties = mixed_precision, own_penalties
+        if network.axes == 3 and own_penalties:
             self.trade_off = VolumeDenoiser.trade_off
 
     def __call__(self, x: Tensor, sigma: Any, guide: Guide | None = None) -> Tensor:
@@ -137,7 +141,7 @@ class _PriorInTraining(Prior):
             return self.network(x, sigma, *self.arguments, **guidance)
 
     def penalty_factor(self, stage: Stage) -> Scalar:
-        return 1.0 if self.wrapped else self.network.penalty_factor(stage)
+        return self.network.penalty_factor(stage) if self.own_penalties else 1.0
 
     def for_volumes(self, aspect: float) -> Prior:
         return self

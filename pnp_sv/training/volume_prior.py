@@ -16,10 +16,11 @@ from pnp_sv.denoisers.trainable import load_network
 from pnp_sv.training.draws import log_uniform
 from pnp_sv.training.schedule import Schedule
 from pnp_sv.training.simulator import VolumeSimulator
-from pnp_sv.training.specimens import ASPECTS, Specimens
+from pnp_sv.training.specimens import Specimens
 from pnp_sv.training.stacks import VolumePatches
 from pnp_sv.training.trainer import TrainingProgress, build_seeded, train_and_save
 from pnp_sv.training.unrolled import Unrolled
+from pnp_sv.training.volumes import ASPECTS
 
 _PATCH_SHAPE = 24, 40, 40
 _VALIDATION_PATCHES = 32

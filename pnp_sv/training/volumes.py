@@ -18,6 +18,8 @@ from pnp_sv.training.draws import log_uniform
 Shape = tuple[int, ...]
 VolumeGenerator = Callable[[Generator, Shape, float], np.ndarray]
 
+#: Training draws volumes of these aspects.
+ASPECTS = 1.0, 1.7, 2.5, 3.5, 5.0
 _MAX_ELLIPSOIDS = 400
 
 

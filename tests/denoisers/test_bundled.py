@@ -75,22 +75,19 @@ def test_a_guided_network_hands_what_it_has_learned_to_a_conditioned_one():
     assert (new(x, 0.05, guide) - expected).std() < 0.01 * (old(x, 0.05) - expected).std()
 
 
-@pytest.mark.parametrize(
-    "axes",
-    [2, pytest.param(3, marks=pytest.mark.xfail(reason="it loses 0.36 dB without its own ρ"))],
-)
-def test_the_default_prior_keeps_its_quality_inside_a_function(axes):
+@pytest.mark.parametrize(("name", "axes"), [("unrolled", 2), ("unrolled", 3), ("unet", 3)])
+def test_a_bundled_prior_keeps_its_quality_inside_a_function(name, axes):
     psf, x, aspect = PSF, PHOTO[0], None
     if axes == 3:
         psf, aspect = np.multiply.outer(gaussian(7, 1.3)[3], gaussian(9, 1.2)), 3.0
         x = np.asarray(phantom((16, 40, 40), (3, 1, 1), 0)).reshape(16, 40, 40)
     y = np.random.default_rng(0).poisson(500 * ndimage.convolve(x, psf / psf.sum()).clip(0)) / 500
-    physics, prior = ps.ShiftVaryingBlur(psf, y.shape), ps.get_denoiser("unrolled", aspect=aspect)
+    physics, prior = ps.ShiftVaryingBlur(psf, y.shape), ps.get_denoiser(name, aspect=aspect)
 
     def wrapped(x, sigma):
         return prior(x, sigma)
 
     function = ps.denoisers.Volumetric(wrapped) if axes == 3 else wrapped
     wrapped_psnr = psnr(ps.DPIR(physics, function).reconstruct(y), x)
-    default_psnr = psnr(ps.DPIR(physics).reconstruct(y), x)
-    assert wrapped_psnr > default_psnr - 0.15
+    bare_psnr = psnr(ps.DPIR(physics, name).reconstruct(y), x)
+    assert wrapped_psnr > bare_psnr - 0.15

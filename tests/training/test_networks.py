@@ -162,6 +162,12 @@ loss = lambda rng: (model(torch.tensor(rng.random(3)).float()) - 0.1).square().s
 train(model, loss, Schedule(steps=5, warmup=1), validate=float)
 open(f"rank{os.environ['RANK']}.txt", "w").write(" ".join(map(str, model.weight[0].tolist())))
 
+# Only the second process's loss depends on the bias.
+used = [model.weight, model.bias][: 1 + int(os.environ["RANK"])]
+model.bias.data.zero_()
+train(model, lambda _: sum(weight.sum() for weight in used), Schedule(steps=2), validate=float)
+open(f"bias{os.environ['RANK']}.txt", "w").write(str(model.bias.item()))
+
 # The search for a density trains many times in each process.
 tiny = {"search": 4, "patch": 16, "scenes": 1, "checkpoint": Path("checkpoint")}
 network = train_denoiser({}, Path("w"), Schedule(steps=2), layer="density", **tiny)
@@ -186,6 +192,7 @@ def test_two_processes_equal_one_that_takes_both_batches(tmp_path):
     for rank in (0, 1):
         result = np.loadtxt(tmp_path / f"rank{rank}.txt")
         np.testing.assert_allclose(result, model.weight[0].detach(), rtol=1e-5)
+    assert np.loadtxt(tmp_path / "bias0.txt") == np.loadtxt(tmp_path / "bias1.txt") < 0
     first, second = (load_network(tmp_path / f"density{rank}").state_dict() for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 

@@ -5,10 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from astropy.io import fits
 from scipy import ndimage
 
 import pnp_sv as ps
 from pnp_sv.denoisers.trainable import load_network
+from pnp_sv.io.reading import read_planes, read_stacks
 from pnp_sv.training import Schedule, patch_problems, train_denoiser, train_volume_prior
 from pnp_sv.training.demosaicing import simulate_demosaicing
 from pnp_sv.training.patch_problems import PatchModel, PatchProblem
@@ -80,6 +82,13 @@ def test_specimens_are_refused_where_they_would_be_ignored(tmp_path):
             train(
                 {}, tmp_path / "w", Schedule(steps=1), specimens={"a": np.ones((1, 9, 9))}, scenes=1
             )
+
+
+@pytest.mark.parametrize("read", [read_planes, read_stacks])
+def test_a_mosaic_is_refused_as_a_scene_to_learn_from(read, tmp_path):
+    fits.writeto(tmp_path / "raw.fits", np.ones((8, 8)), fits.Header({"BAYERPAT": "RGGB"}))
+    with pytest.raises(ValueError, match="is a colour mosaic"):
+        read([tmp_path])
 
 
 @pytest.mark.parametrize("edge_sensitivity", [0.0, 30.0])

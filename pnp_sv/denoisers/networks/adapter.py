@@ -47,7 +47,7 @@ class NetworkDenoiser(nn.Module, Prior):
 
     def forward(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:
         if self.guidable and guide is None:
-            guide = outer_guide(x)
+            guide = outer_guide(x, self)
         channels_differ = x.shape[1] != self.channels
         images = self._match_channels(x)
         levels = noise_levels(x, sigma).to(images).clamp_min(MIN_SIGMA)

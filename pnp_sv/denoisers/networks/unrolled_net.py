@@ -97,8 +97,8 @@ class UnrolledNet(BandNet):
 
         # A coarser band has less noise, and is amplified to match.
         bands = bands.unflatten(1, (-1, OCTAVES))
-        band_gains = torch.arange(1, OCTAVES + 1, device=x.device).view(-1, 1, 1)
-        inputs = torch.cat([(bands * band_gains).flatten(1, 2), *maps], 1)
+        amplification = torch.arange(1, OCTAVES + 1, device=x.device).view(-1, 1, 1)
+        inputs = torch.cat([(bands * amplification).flatten(1, 2), *maps], 1)
         outputs = self._predict(to_cells(F.pad(signed_log(inputs), padding)), biases)[inside]
 
         # Each colour has three logits and a correction, and then four gains.

@@ -47,8 +47,7 @@ class VolumeDenoiser(Prior):
         return self.network.penalty_factor(stage)
 
     def __call__(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:
-        if self.guidable and guide is None:
-            guide = outer_guide(x)
+        guide = guide or outer_guide(x, self)
         levels = noise_levels(x, sigma, axes=[3]).repeat_interleave(x.shape[1], 0)
         network = self.network.to(x.device)
 

@@ -1,7 +1,9 @@
 """Half-quadratic splitting."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from pnp_sv.base.gradients import larger
 from pnp_sv.denoisers.prior import Prior
@@ -37,11 +39,11 @@ class HQSplitting(PlugAndPlay):
 
     def iterate(self, problem: Problem) -> Iterator[Step]:
         sigmas, rhos = self.schedule(problem)
-        settings = {"sigmas": sigmas, "rhos": rhos}
         count, momentum = len(sigmas), problem.tuning.momentum
         z = previous = problem.start
         residual = dual = None
-        for k, (sigma, rho) in enumerate(zip(sigmas, rhos, strict=True)):
+        for k in range(count):
+            sigma, rho = sigmas[k], rhos[k]
             if momentum and k > 1:
                 z, previous = problem.project(z.lerp(previous, -momentum)), z
                 residual = None
@@ -56,8 +58,13 @@ class HQSplitting(PlugAndPlay):
             if prior.guidable and problem.is_deblurring:
                 guide = local.guide(x, z, rho, problem.stage(k, count))
             z = problem.project(local.denoise(prior, x, sigma, guide))
+            if k == 0 and guide and guide.wrapped_priors:
+                # A user's function has called a network, whose own schedule serves from here on.
+                sigmas, rhos = self._with_prior(guide.wrapped_priors[0], count).schedule(problem)
+                sigmas, rhos = [sigma, *sigmas[1:]], [rho, *rhos[1:]]
             del x, guide  # A volume's would hold much memory through the next data step.
             residual = problem.residual(z)
+            settings = {"sigmas": sigmas, "rhos": rhos}
             yield Step(z, k == count - 1, residual, accurate=accurate, settings=settings)
 
     def schedule(self, problem: Problem) -> tuple[Sequence[float], Sequence[float]]:
@@ -77,6 +84,11 @@ class HQSplitting(PlugAndPlay):
         return [
             rho * prior.penalty_factor(problem.stage(k, len(rhos))) for k, rho in enumerate(rhos)
         ]
+
+    def _with_prior(self, prior: Prior, iterations: int) -> Self:
+        other = copy.copy(self)
+        other._normalise(denoiser=prior, iterations=iterations)
+        return other
 
     def sigma_range(self, problem: Problem) -> tuple[float, float]:
         return problem.tuning.hqs_sigmas

@@ -170,7 +170,7 @@ class ImageProblem(Problem):
             unmeasured[self._frame_in_prior_box] = (1 - self.reliability).clamp_min(0)
         change, progress = (x - z) / scale, (z - self.start[box]) / scale
         maps = GuideMaps(change, progress, scale.expand_as(x), margin_mask, unmeasured)
-        return Guide(maps, stage, rho, self.lower_bound)
+        return Guide(maps, stage, rho, self.lower_bound, wrapped_priors=[])
 
     def colour_covariance(self, x: Tensor) -> Tensor:
         """Apply the prior covariance between the channels, which an image takes as independent."""
