@@ -1,11 +1,17 @@
 """Choosing the device to compute on, and creating tensors there."""
 
+import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+# NumPy asks Linux for huge pages for an array of this many bytes or more.
+_HUGE_PAGE_BYTES = 2**22
+_CACHE_LINE_BYTES = 64
 
 
 def pick_device(name: torch.device | str) -> torch.device:
@@ -41,6 +47,21 @@ def has_bfloat16(device: torch.device) -> bool:
 def tensor_like(values: Any, like: Tensor) -> Tensor:
     """Convert ``values`` to the dtype and the device of ``like``, without waiting for a GPU."""
     return torch.as_tensor(values, dtype=like.dtype).to(like.device, non_blocking=like.is_cuda)
+
+
+def uninitialised(shape: Sequence[int], like: Tensor) -> Tensor:
+    """An uninitialised tensor with the dtype and the device of ``like``.
+
+    On a CPU, NumPy allocates a large one, because it asks for huge pages. The C library returns
+    such blocks to the system, and faulting in small pages can take longer than filling them.
+    """
+    size = math.prod(shape) * like.dtype.itemsize
+    if not like.is_cpu or size < _HUGE_PAGE_BYTES:
+        return like.new_empty(shape)
+    memory = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE_BYTES
+    values = torch.frombuffer(memory[start : start + size].data, dtype=like.dtype)
+    return values.view(*shape).detach()  # Autograd restricts what may be done to a view.
 
 
 def white_noise(rng: np.random.Generator, like: Tensor) -> Tensor:

@@ -1,24 +1,27 @@
 """Small filters over ``(C, *space)`` arrays, with any number of spatial axes."""
 
+import math
 from collections.abc import Iterable
-from functools import reduce
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy import ndimage
+from torch import Tensor
 
-from pnp_sv.base.gradients import apply_self_adjoint
+from pnp_sv.base.devices import uninitialised
 
 #: A Gaussian's full width at half maximum is √(8 ln 2) times its standard deviation.
 FWHM_PER_SIGMA = 2.355
-# This count is a heuristic. It smooths narrow gaps, and does not converge in wide ones.
-_INPAINTING_STEPS = 12
 # A Gaussian filter ends at this many standard deviations.
 _TRUNCATION = 3
-# `PlaneSmoother` filters this many lines with each matrix product.
-_BLOCK = 32
+# It filters this many lines with each matrix product.
+_CPU_BLOCK, _GPU_BLOCK = 32, 512
+
+#: The coordinates of some pixels, as `numpy.nonzero` gives them.
+Coordinates = tuple[np.ndarray, ...]
+Image = TypeVar("Image", np.ndarray, Tensor)
 
 
 def spatial_axes(image: np.ndarray) -> tuple[int, ...]:
@@ -26,41 +29,73 @@ def spatial_axes(image: np.ndarray) -> tuple[int, ...]:
     return tuple(range(1, image.ndim))
 
 
-def smooth(image: np.ndarray, width: float) -> np.ndarray:
-    """Filter each channel with a Gaussian whose standard deviation is ``width`` pixels."""
-    return ndimage.gaussian_filter(image, width, axes=spatial_axes(image), truncate=_TRUNCATION)
+def smooth(image: Image, width: float) -> Image:
+    """Filter each channel with a Gaussian whose standard deviation is ``width`` pixels.
 
-
-class PlaneSmoother:
-    """`smooth` for many finite ``(C, H, W)`` images of one size, at about twice its speed.
-
-    Each block of rows is a product with one small banded matrix, and so is each block of columns.
+    The image is mirrored at its ends, and must be finite. A tensor keeps its device and gradient.
     """
+    if isinstance(image, Tensor):
+        return _Smooth.apply(image, float(width))
+    floats = np.require(image, np.result_type(image, np.float32), ["C_CONTIGUOUS", "WRITEABLE"])
+    return _smooth(torch.from_numpy(floats), float(width)).numpy()
 
-    def __init__(self, shape: tuple[int, ...], width: float) -> None:
-        radius = int(_TRUNCATION * width + 0.5)
-        taps = np.exp(-((np.arange(-radius, radius + 1) / width) ** 2) / 2)
-        rows = [np.pad(taps / taps.sum(), (row, _BLOCK - 1 - row)) for row in range(_BLOCK)]
-        self._matrix = torch.from_numpy(np.array(rows))
-        # Along each axis, these indices mirror the image at its ends and fill its last block.
-        self._mirrored_lines = []
-        for side in shape:
-            padding = radius, radius + -side % _BLOCK
-            self._mirrored_lines.append(torch.tensor(np.pad(np.arange(side), padding, "symmetric")))
 
-    def __call__(self, image: np.ndarray) -> np.ndarray:
-        planes = torch.from_numpy(image)
-        matrix = self._matrix.to(planes)
-        for lines in self._mirrored_lines:
-            blocks = planes.index_select(1, lines).unfold(1, matrix.shape[1], _BLOCK)
-            filtered = (matrix @ blocks.mT).flatten(1, 2)[:, : planes.shape[1]]
-            planes = filtered.mT.contiguous()
-        return planes.numpy()
+class _Smooth(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, image: Tensor, width: float) -> Tensor:
+        ctx.width = width
+        return _smooth(image.contiguous(), width)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return smooth(gradient, ctx.width), None  # The filter equals its transpose.
+
+
+def _smooth(image: Tensor, width: float) -> Tensor:
+    """Multiply each block of lines by a small banded matrix, which is faster than a convolution."""
+    radius = int(_TRUNCATION * width + 0.5)
+    if not radius:
+        return image.clone()
+    block = _CPU_BLOCK if image.is_cpu else _GPU_BLOCK
+    for axis in range(1, image.ndim):
+        side, filtered = image.shape[axis], uninitialised(image.shape, image)
+        lines = math.prod(image.shape[:axis]), side, math.prod(image.shape[axis + 1 :])
+        source, target = image.view(lines), filtered.view(lines)
+        for start in range(0, side, block):
+            stop = min(start + block, side)
+            low, high = max(start - radius, 0), min(stop + radius, side)
+            rows = _gaussian_rows(width, high - low, start - low, stop - low).to(image)
+            if axis == image.ndim - 1:
+                torch.mm(source[:, low:high, 0], rows.T, out=target[:, start:stop, 0])
+            elif len(source) == 1:
+                torch.mm(rows, source[0, low:high], out=target[0, start:stop])
+            else:
+                target[:, start:stop] = rows.expand(len(source), -1, -1).bmm(source[:, low:high])
+        image = filtered
+    return image
+
+
+@lru_cache(maxsize=256)
+def _gaussian_rows(width: float, side: int, start: int, stop: int) -> Tensor:
+    """Some rows of the matrix that filters a line of ``side`` pixels, mirrored at its ends."""
+    radius = int(_TRUNCATION * width + 0.5)
+    taps = np.exp(-((np.arange(-radius, radius + 1) / width) ** 2) / 2)
+    windows = sliding_window_view(np.pad(np.arange(side), radius, "symmetric"), len(taps))
+    rows = np.zeros((stop - start, side))
+    np.add.at(rows, (np.arange(stop - start)[:, None], windows[start:stop]), taps / taps.sum())
+    with torch.inference_mode(False):
+        return torch.from_numpy(rows)
 
 
 def neighbour_along(image: np.ndarray, steps: int, axis: int) -> np.ndarray:
     """Return each pixel's neighbour ``steps`` further along ``axis``, repeating the border."""
-    return image.take(np.arange(image.shape[axis]) + steps, axis, mode="clip")
+    neighbours, side = np.empty_like(image), image.shape[axis]
+    source, target = image.swapaxes(0, axis), neighbours.swapaxes(0, axis)
+    if steps < 0:
+        source, target = source[::-1], target[::-1]
+    inside = max(side - abs(steps), 0)
+    target[:inside], target[inside:] = source[side - inside :], source[-1]
+    return neighbours
 
 
 def maximum_filter(image: np.ndarray, radius: int, axes: Iterable[int] | None = None) -> np.ndarray:
@@ -82,16 +117,6 @@ def maximum_filter(image: np.ndarray, radius: int, axes: Iterable[int] | None = 
     return image
 
 
-def largest_neighbour(image: np.ndarray) -> np.ndarray:
-    """Return the maximum of each pixel's 8 neighbours, or 26 in a volume, without the pixel."""
-    padded = np.pad(image, [(0, 0)] + [(1, 1)] * (image.ndim - 1), "reflect")
-    # These are copies of the image at each offset, as (C, *offset, *space).
-    copies = sliding_window_view(padded, image.shape[1:], spatial_axes(image))
-    offsets = list(np.ndindex(copies.shape[1 : image.ndim]))
-    del offsets[len(offsets) // 2]  # The middle offset is the pixel itself.
-    return reduce(np.maximum, (copies[:, *offset] for offset in offsets))
-
-
 def ramp(values: np.ndarray | float, start: float, end: float) -> np.ndarray:
     """Map ``values`` to 0 up to ``start``, to 1 from ``end`` on, and linearly in between."""
     return np.clip((values - start) / (end - start), 0, 1)
@@ -109,36 +134,3 @@ def fitted_plane(image: np.ndarray) -> np.ndarray:
         position = position.reshape(-1, *(1,) * (image.ndim - 1 - axis))
         plane += position * np.mean(image * position) / (np.mean(position**2) or 1)
     return plane
-
-
-def inpaint(image: Any, known: np.ndarray) -> Any:
-    """Replace the pixels that are not ``known`` by a smooth continuation of those that are.
-
-    This is biharmonic inpainting, stopped early. Each unknown pixel starts at the nearest known
-    value, and gradient descent then reduces the squared Laplacian, which carries slopes and
-    curvature across a narrow gap. ``image`` is an array, or a tensor that may need gradients.
-    """
-    if known.all():
-        return image
-    filled = apply_self_adjoint(lambda values: np.where(known, values, 0), image)
-    for channel, channel_known in enumerate(known):
-        if channel_known.any():
-            nearest = ndimage.distance_transform_edt(
-                ~channel_known, return_distances=False, return_indices=True
-            )
-            filled[channel] = filled[channel][tuple(nearest)]
-
-    # The step is 1 / ‖L‖², and each spatial axis adds 4 to the norm of the Laplacian L. Known
-    # pixels take no step.
-    step_size = ~known / (4 * (image.ndim - 1)) ** 2
-    previous = filled
-    for k in range(_INPAINTING_STEPS):
-        extrapolated = filled + k / (k + 3) * (filled - previous)  # This is Nesterov's momentum.
-        gradient = apply_self_adjoint(_laplacian, apply_self_adjoint(_laplacian, extrapolated))
-        previous = filled
-        filled = extrapolated - apply_self_adjoint(lambda values: step_size * values, gradient)
-    return filled
-
-
-def _laplacian(image: np.ndarray) -> np.ndarray:
-    return np.sum([ndimage.correlate1d(image, [1, -2, 1], axis) for axis in spatial_axes(image)], 0)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 #: A float, or a 0-dimensional tensor if the number depends on something that needs gradients.
 Scalar: TypeAlias = Any
+ArrayMap: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 
 def wants_gradient(value: Any) -> bool:
@@ -80,22 +81,25 @@ def refuse_gradient(x: Tensor) -> None:
         )
 
 
-def apply_self_adjoint(numpy_filter: Callable[[np.ndarray], np.ndarray], image: Any) -> Any:
-    """Apply a linear NumPy filter to an array, or to a tensor with its gradient.
-
-    The filter must equal its transpose, because the backward pass applies it to the gradient.
-    """
-    if isinstance(image, Tensor):
-        return _SelfAdjointFilter.apply(image, numpy_filter)
-    return numpy_filter(image)
+def apply_linear(forward: ArrayMap, adjoint: ArrayMap, values: Any) -> Any:
+    """Apply a linear NumPy function to an array, or to a tensor with its gradient."""
+    if isinstance(values, Tensor):
+        return _NumPyLinear.apply(values, forward, adjoint)
+    return forward(values)
 
 
-class _SelfAdjointFilter(torch.autograd.Function):
+def apply_self_adjoint(numpy_filter: ArrayMap, image: Any) -> Any:
+    """`apply_linear` for a filter that equals its transpose."""
+    return apply_linear(numpy_filter, numpy_filter, image)
+
+
+class _NumPyLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, numpy_filter: Callable[[np.ndarray], np.ndarray]) -> Tensor:
-        ctx.numpy_filter = numpy_filter
-        return torch.from_numpy(numpy_filter(x.detach().cpu().double().numpy())).to(x)
+    def forward(ctx: Any, x: Tensor, forward: ArrayMap, adjoint: ArrayMap) -> Tensor:
+        ctx.transposed = adjoint, forward
+        return torch.from_numpy(forward(x.detach().cpu().double().numpy())).to(x)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return apply_self_adjoint(ctx.numpy_filter, gradient), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        adjoint, forward = ctx.transposed
+        return apply_linear(adjoint, forward, gradient), None, None

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from pnp_sv.base.filters import inpaint
+from pnp_sv.base.inpainting import inpaint
 from pnp_sv.physics import Mosaic, ShiftVaryingBlur
 from pnp_sv.physics.model import forward_model
 from pnp_sv.physics.mosaic import pattern_masks, repeat_tile

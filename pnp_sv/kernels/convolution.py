@@ -3,25 +3,21 @@
 Winograd's kernels compute it and its gradients where they can, and torch does elsewhere.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pnp_sv.base.devices import uninitialised
 from pnp_sv.kernels import winograd
 from pnp_sv.kernels.compiler import KernelError, can_use_kernels, first_use_check, random_input
 from pnp_sv.kernels.winograd import CHANNEL_MULTIPLE, COMPONENTS, LayerSpec
 
 # Each thread takes about this many tasks: long runs of tiles, yet enough to share out evenly.
 _TASKS_PER_THREAD = 4
-# NumPy asks Linux for huge pages for an array of this many bytes or more.
-_HUGE_PAGE_BYTES = 2**22
-_CACHE_LINE_BYTES = 64
 
 
 def convolve(
@@ -148,7 +144,7 @@ def _by_kernel(
     _transform_weights(taps_first, transformed, layer, adjoint=False)
 
     operand = None if operand is None else _channels_last(operand)
-    out = operand if in_place and operand is not None else _empty_channels_last(shape)
+    out = operand if in_place and operand is not None else _empty_channels_last(shape, x)
     zeros, threads = _zero_pixel(x, layer), torch.get_num_threads()
     winograd.convolve(
         _channels_last(x),
@@ -236,17 +232,6 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def _empty_channels_last(shape: tuple[int, ...]) -> Tensor:
-    """An uninitialised float32 ``(B, C, *space)`` tensor on the CPU, with channels last in memory.
-
-    NumPy allocates a large one, because it asks for huge pages. The C library returns such blocks
-    to the system after each iteration, and faulting in small pages would slow a solve by a tenth.
-    """
-    size = math.prod(shape) * torch.float32.itemsize
-    if size < _HUGE_PAGE_BYTES:
-        layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
-        return torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=layout)
-    memory = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE_BYTES
-    pixels = memory[start : start + size].view(np.float32).reshape(shape[0], *shape[2:], shape[1])
-    return torch.from_numpy(np.moveaxis(pixels, -1, 1))
+def _empty_channels_last(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """An uninitialised ``(B, C, *space)`` tensor, with its channels last in memory."""
+    return uninitialised((shape[0], *shape[2:], shape[1]), like).movedim(-1, 1).detach()

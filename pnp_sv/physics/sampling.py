@@ -10,7 +10,8 @@ from functools import cached_property
 import numpy as np
 from scipy import fft, ndimage
 
-from pnp_sv.base.filters import inpaint, smooth, spatial_axes
+from pnp_sv.base.filters import smooth, spatial_axes
+from pnp_sv.base.inpainting import inpaint
 from pnp_sv.physics.mosaic import repeat_tile
 
 # The length of the median filters that give a mosaic's local colour. It is over twice the width

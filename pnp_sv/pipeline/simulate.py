@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pnp_sv.base.filters import inpaint
+from pnp_sv.base.inpainting import inpaint
 from pnp_sv.io import Image
 from pnp_sv.io.limits import MAX_SIDE
 from pnp_sv.physics import BlurOperator

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pnp_sv.base.filters import inpaint, smooth
+from pnp_sv.base.filters import smooth
+from pnp_sv.base.inpainting import inpaint
 from pnp_sv.sensor.camera import Camera
 from pnp_sv.sensor.operator_error import detail, detail_width
 from pnp_sv.sensor.points import local_background_width

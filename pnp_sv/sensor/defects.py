@@ -9,16 +9,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
-from pnp_sv.base.filters import (
-    inpaint,
-    largest_neighbour,
-    maximum_filter,
-    neighbour_along,
-    ramp,
-    spatial_axes,
-)
+from pnp_sv.base.filters import Coordinates, maximum_filter, neighbour_along, ramp, spatial_axes
+from pnp_sv.base.inpainting import inpaint
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.physics.sampling import local_colour
 from pnp_sv.sensor.roughness import local_roughness, quantisation_step
@@ -71,14 +66,15 @@ def fault_scores(
     image_range = float(np.ptp(y)) or 1.0
     y = ((y - y.mean()) / image_range).astype(np.float32)
     sigma = np.maximum(local_roughness(y, known), min_noise / image_range + 1e-30)
-    worst = np.zeros_like(y)
-    for run, sharpness in zip(_runs(y), _psf_sharpness(psfs), strict=True):
-        allowed = _NOISE_SIGMAS * sigma + _SHARPNESS_MARGIN * sharpness * (run.shoulder + sigma)
-        excess = np.maximum(run.rise, run.fall) / allowed
-        if excess.max() > 1:
-            for position in range(run.width):  # Every pixel of a run gets the run's excess.
-                np.maximum(worst, neighbour_along(excess, -position, run.axis), out=worst)
-    return ramp(worst, 1, 2)
+    scores = np.zeros_like(y)
+    runs = _runs(y, least_height=_NOISE_SIGMAS * sigma)
+    for run, sharpness in zip(runs, _psf_sharpness(psfs), strict=True):
+        noise = sigma[run.starts]
+        allowed = _NOISE_SIGMAS * noise + _SHARPNESS_MARGIN * sharpness * (run.shoulder + noise)
+        run_scores = ramp(np.maximum(run.rise, run.fall) / allowed, 1, 2)
+        for position in range(run.width):  # Every pixel of a run gets the run's score.
+            np.maximum.at(scores, _moved(run.starts, position, run.axis, y.shape), run_scores)
+    return scores
 
 
 def _with_faulty_lines(
@@ -125,10 +121,11 @@ def _unexplained_by_same_colour(y: np.ndarray, model: ForwardModel) -> np.ndarra
     return 1 - ramp(predicted * excess / (excess**2 + 1e-300), *_PREDICTED_RAMP)
 
 
-class _Run(NamedTuple):
-    """Maps that describe the run of ``width`` pixels along ``axis`` which begins at each pixel.
+class _Runs(NamedTuple):
+    """Runs of ``width`` pixels along ``axis``. Each array has an entry for each run.
 
     Attributes:
+        starts: The coordinates of the run's first pixel.
         rise: How far the run stands above all its neighbours.
         fall: How far it lies below all of them.
         shoulder: The step from those neighbours to the pixels beyond them.
@@ -136,30 +133,61 @@ class _Run(NamedTuple):
 
     axis: int
     width: int
+    starts: Coordinates
     rise: np.ndarray
     fall: np.ndarray
     shoulder: np.ndarray
 
 
-def _runs(y: np.ndarray) -> Iterator[_Run]:
-    """Yield single pixels among all their neighbours, then runs of each width along each axis."""
-    axes = spatial_axes(y)
-    highest, lowest = largest_neighbour(y), -largest_neighbour(-y)
-    outer_max, outer_min = maximum_filter(y, 2, axes), -maximum_filter(-y, 2, axes)
-    shoulder = np.where(y > highest, highest - outer_min, outer_max - lowest)
-    yield _Run(axis=1, width=1, rise=y - highest, fall=lowest - y, shoulder=shoulder)
+def _runs(y: np.ndarray, least_height: np.ndarray | float) -> Iterator[_Runs]:
+    """Yield single pixels among all their neighbours, then runs of each width along each axis.
 
-    for axis in axes:
-        at = {step: neighbour_along(y, step, axis) for step in range(-2, _MAX_FAULT_WIDTH + 2)}
+    Most of those that neither rise nor fall by over ``least_height`` are left out.
+    """
+    starts = {axis: _possible_starts(y, axis, least_height) for axis in spatial_axes(y)}
+    yield _single_pixels(y, starts[1])
+
+    for axis, pixels in starts.items():
+        steps = range(-2, _MAX_FAULT_WIDTH + 2)
+        at = {step: y[_moved(pixels, step, axis, y.shape)] for step in steps}
         step_before = abs(at[-1] - at[-2])
-        run_min = run_max = y
+        run_min = run_max = at[0]
         for width in range(1, _MAX_FAULT_WIDTH + 1):
             run_min = np.minimum(run_min, at[width - 1])
             run_max = np.maximum(run_max, at[width - 1])
             rise = run_min - np.maximum(at[-1], at[width])
             fall = np.minimum(at[-1], at[width]) - run_max
             step_after = abs(at[width] - at[width + 1])
-            yield _Run(axis, width, rise, fall, (step_before + step_after) / 2)
+            yield _Runs(axis, width, pixels, rise, fall, (step_before + step_after) / 2)
+
+
+def _possible_starts(y: np.ndarray, axis: int, least_height: np.ndarray | float) -> Coordinates:
+    """The pixels with a step of over ``least_height`` before them, and one back soon after."""
+    padding = [(1, _MAX_FAULT_WIDTH) if other == axis else (0, 0) for other in range(y.ndim)]
+    steps = np.diff(np.pad(y, padding, "reflect"), axis=axis)
+    windows = sliding_window_view(steps, 1 + _MAX_FAULT_WIDTH, axis)
+    steep = np.unravel_index(np.flatnonzero(abs(windows[..., 0]) > least_height), y.shape)
+    near = windows[steep]
+    step_back = (-np.sign(near[:, :1]) * near[:, 1:]).max(1)
+    returns = step_back > np.broadcast_to(least_height, y.shape)[steep]
+    return tuple(coordinates[returns] for coordinates in steep)
+
+
+def _single_pixels(y: np.ndarray, pixels: Coordinates) -> _Runs:
+    """Compare these ``pixels`` with their 8 neighbours, or 26 in a volume, and those beyond."""
+    axes = spatial_axes(y)
+    padded = np.pad(y, [(0, 0)] + [(2, 2)] * len(axes), "reflect")
+    boxes = sliding_window_view(padded, (5,) * len(axes), axes)[pixels]
+    distance = abs(np.indices(boxes.shape[1:]) - 2).max(0)
+    value, neighbours = y[pixels], boxes[:, distance == 1]
+    highest, lowest = neighbours.max(1), neighbours.min(1)
+    shoulder = np.where(value > highest, highest - boxes.min(axes), boxes.max(axes) - lowest)
+    return _Runs(1, 1, pixels, value - highest, lowest - value, shoulder)
+
+
+def _moved(pixels: Coordinates, steps: int, axis: int, shape: tuple[int, ...]) -> Coordinates:
+    """The pixels that lie so many ``steps`` further along ``axis``, or else at the border."""
+    return *pixels[:axis], (pixels[axis] + steps).clip(0, shape[axis] - 1), *pixels[axis + 1 :]
 
 
 def _psf_sharpness(psfs: np.ndarray) -> list[float]:
@@ -173,9 +201,9 @@ def _psf_sharpness(psfs: np.ndarray) -> list[float]:
     # A point between two pixels makes the sharpest run of even width.
     between_pixels = [(psfs + neighbour_along(psfs, 1, axis)) / 2 for axis in spatial_axes(psfs)]
     ratios = []
-    for run in _runs(np.concatenate([psfs, *between_pixels])):
+    for run in _runs(np.concatenate([psfs, *between_pixels]), least_height=0):
         # The small addend keeps ripples in the wings from counting as sharp detail.
-        largest = float((run.rise / (run.shoulder + 3e-3)).max())
+        largest = float((run.rise / (run.shoulder + 3e-3)).max(initial=0))
         # The top of any smooth peak is a parabola, which has this ratio.
         ratios.append(max(largest, run.width / (run.width + 2)))
     return ratios

@@ -13,7 +13,7 @@ import torch
 from scipy import fft
 from torch import Tensor
 
-from pnp_sv.base.filters import inpaint
+from pnp_sv.base.inpainting import inpaint
 from pnp_sv.physics.linear import AnyOperator
 from pnp_sv.physics.model import ForwardModel, forward_model
 from pnp_sv.physics.shift_varying import ShiftVaryingBlur

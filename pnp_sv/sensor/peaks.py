@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from pnp_sv.base.filters import maximum_filter, ramp, smooth
+from pnp_sv.base.filters import Coordinates, maximum_filter, ramp, smooth
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.roughness import MEDIAN_ABS_NORMAL
 
@@ -40,9 +40,6 @@ _PSF_VARIANCE_ERROR = 0.17
 _SIZE_RAMP = 1.5, 1
 # The variance is taken this many standard errors high.
 _SIZE_STANDARD_ERRORS = 2
-
-#: The coordinates of some pixels, as `numpy.nonzero` gives them.
-Coordinates = tuple[np.ndarray, ...]
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from pnp_sv.base.filters import PlaneSmoother, maximum_filter, smooth
+from pnp_sv.base.filters import maximum_filter, smooth
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.peaks import PeakTests, reject_resolved
 
@@ -74,9 +74,8 @@ class PointFit:
     def _mean_weight(self) -> np.ndarray:
         return self._window_mean(self.weights).clip(1e-3)
 
-    @cached_property
-    def _window_mean(self) -> PlaneSmoother:
-        return PlaneSmoother(self.y.shape[1:], local_background_width(self.model))
+    def _window_mean(self, image: np.ndarray) -> np.ndarray:
+        return smooth(image, local_background_width(self.model))
 
 
 def find_points(

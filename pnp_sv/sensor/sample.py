@@ -11,7 +11,8 @@ import numpy as np
 from scipy import ndimage
 from torch import Tensor
 
-from pnp_sv.base.filters import inpaint, smooth
+from pnp_sv.base.filters import smooth
+from pnp_sv.base.inpainting import inpaint
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.clipping import clipping_level
 from pnp_sv.sensor.defects import blank_pixels, find_faults

@@ -8,7 +8,6 @@ light, moved where the data show that level to be wrong.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -119,7 +118,7 @@ def _sample_scale(
     camera: Camera, sample: Sample, corrected: CorrectedImage, model: ForwardModel, picture: Tensor
 ) -> _SampleScale:
     used = sample.measured
-    smoothed = apply_self_adjoint(partial(smooth, width=1), picture)
+    smoothed = smooth(picture, 1)
     darkest, smoothed_max = as_scalar(smoothed.min()), as_scalar(smoothed.max())
     # Smoothing lowers a small bright object, whose peak counts as far as noise cannot explain it.
     noise = float(np.median(corrected.extended_variance)) ** 0.5 / model.gain

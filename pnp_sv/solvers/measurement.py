@@ -1,7 +1,7 @@
 """A part of y with all that is known of it, and the `Problem` in standard units that it poses."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pnp_sv.base.devices import tensor_like
 from pnp_sv.base.filters import smooth
-from pnp_sv.base.gradients import apply_self_adjoint, without_gradient
+from pnp_sv.base.gradients import without_gradient
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor import Assumptions, Conditions, Sample
 from pnp_sv.sensor.correction import CorrectedImage, correct_image
@@ -93,8 +93,7 @@ class FrameMeasurement:
         lower_bound = tensor_like(self._lower_bound(), start)
         kind = _problem_class(model)
         if kind is VolumeProblem:  # Its prior variance follows the start, so that must be smooth.
-            smoothed = apply_self_adjoint(partial(smooth, width=1), start[0])
-            start = smoothed[None].maximum(lower_bound)
+            start = smooth(start[0], 1)[None].maximum(lower_bound)
 
         stripes = np.array([self.conditions.camera.correlation.stripes])
         problem = kind(

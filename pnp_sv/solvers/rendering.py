@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.base.filters import inpaint
 from pnp_sv.base.gradients import without_gradient
+from pnp_sv.base.inpainting import inpaint
 from pnp_sv.sensor import Sample
 from pnp_sv.sensor.sample import MIN_FLAT_FIELD
 from pnp_sv.solvers.canvas import Canvas

@@ -9,8 +9,8 @@ from functools import cached_property
 
 from torch import Tensor
 
-from pnp_sv.base.filters import inpaint
 from pnp_sv.base.gradients import gradient_carrier
+from pnp_sv.base.inpainting import inpaint
 from pnp_sv.base.notes import note
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.operator_error import stated_error

@@ -6,22 +6,11 @@ from pnp_sv.training.measurements import MeasurementSimulator
 from pnp_sv.training.uncertainty import example
 
 
-@pytest.mark.xfail(reason="after seven cases, the one that is held out scores 5.9 dB, from 7.1")
 def test_training_lessens_the_loss_on_cases_that_were_held_out(run):
     scores = []
-    for steps in 1, 150:
-        run(
-            "train",
-            "uncertainty",
-            "-o",
-            f"{steps}.safetensors",
-            "--steps",
-            steps,
-            "--cases",
-            8,
-            "--scenes",
-            1,
-        )
+    for steps in 1, 150:  # Two of the cases are held out. An untrained network may suit one alone.
+        command = f"train uncertainty -o {steps}.safetensors --steps {steps} --cases 12 --scenes 1"
+        run(*command.split())
         scores.append(load_tensors(f"{steps}.safetensors", "denoiser")[1]["training"]["score"])
     assert scores[1] > scores[0] + 1
 

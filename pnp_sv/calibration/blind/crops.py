@@ -9,7 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from skimage.measure import block_reduce
 from torch import Tensor
 
-from pnp_sv.base.filters import inpaint, spatial_axes
+from pnp_sv.base.filters import spatial_axes
+from pnp_sv.base.inpainting import inpaint
 from pnp_sv.physics.boundary import Shape, trailing_index
 from pnp_sv.physics.nodes import Nodes
 

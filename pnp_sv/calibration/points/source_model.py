@@ -8,7 +8,8 @@ from scipy import ndimage, sparse
 from scipy.sparse.linalg import LinearOperator, cg, spsolve
 from scipy.spatial import KDTree
 
-from pnp_sv.base.filters import inpaint, spatial_axes
+from pnp_sv.base.filters import spatial_axes
+from pnp_sv.base.inpainting import inpaint
 from pnp_sv.calibration.points.planes import SourcePlane
 from pnp_sv.calibration.points.sources import Source, SourceImage, SourceVerdict, places_of
 from pnp_sv.calibration.points.stacks import SourceStack

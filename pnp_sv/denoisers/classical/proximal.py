@@ -121,4 +121,8 @@ def divergence(field: Tensor, aspect: float = 1.0) -> Tensor:
 
 def _squared_norm(field: Tensor) -> Tensor:
     """The sum of squares of a `gradient` over its axes and its channels, as ``(B, 1, *space)``."""
-    return field.square().sum(0).sum(1, keepdim=True)
+    first, *others = (part for component in field for part in component.split(1, 1))
+    total = first.square()
+    for part in others:
+        total.addcmul_(part, part)
+    return total

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pnp_sv.base.devices import uninitialised
 from pnp_sv.kernels import overlap_add
 from pnp_sv.kernels.compiler import can_use_kernels, first_use_check, machine, random_input
 from pnp_sv.kernels.fourier import frequency_positions
@@ -95,7 +96,7 @@ class FusedStripEngine:
         if x.shape[2:] != source or (channels > 1 and x.shape[1] not in (1, channels)):
             raise ValueError(f"got a tensor of {tuple(x.shape)}; give (B, {channels}, *{source})")
         x = x.expand(-1, max(x.shape[1], channels), *source).contiguous()
-        result = x.new_zeros(*x.shape[:2], *target)
+        result = uninitialised((*x.shape[:2], *target), x).zero_()
         images = len(x) * x.shape[1]
         rows = self.rows[transpose]
         depths = self.depths[transpose] if self.depths else None
@@ -107,7 +108,7 @@ class FusedStripEngine:
         most_lines = max(math.prod(source_lines), math.prod(target_lines))
         pitch = -(-most_lines // floats_per_entry) * floats_per_entry + 1
         most_blocks = max(gains.shape[1] for _, gains in self.bands)
-        spectra = x.new_empty(images * most_blocks, pitch, floats_per_entry)
+        spectra = uninitialised((images * most_blocks, pitch, floats_per_entry), x)
 
         most_planes = max(source_lines[0], target_lines[0])
         longest_depth = depths.longest_fft if depths else 0

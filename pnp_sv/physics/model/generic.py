@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.base.filters import inpaint
 from pnp_sv.base.gradients import as_scalar, call_checkpointed
+from pnp_sv.base.inpainting import inpaint
 from pnp_sv.physics.boundary import trailing_index
 from pnp_sv.physics.linear import AnyOperator, Linear
 from pnp_sv.physics.preconditioner import SquaredMTF, VolumeSquaredMTF
@@ -24,7 +24,8 @@ from pnp_sv.physics.sampling import Sampling
 _MAX_FLAT_FIELD_DIP = 0.1
 _MAX_NEGATIVE_LIGHT = 0.4
 # The gain is the median over the pixels that get more than this share of the flat field's peak.
-_LIT_SHARE = 0.1
+# It takes about so many of them, at an odd stride.
+_LIT_SHARE, _GAIN_SAMPLES = 0.1, 2**16
 # A pixel of the scene is seen if it sends the sensor this share of what the best-seen one does.
 _SEEN_SHARE = 1e-3
 # At unit gain, a response below this is a rounding error.
@@ -254,8 +255,8 @@ class ForwardModel:
     def _gain(self, unit_response: Tensor) -> float:
         if not self.preserves_positivity:
             return self._largest_eigenvalue(1.0) ** 0.5
-        lit = unit_response > _LIT_SHARE * unit_response.max()
-        return as_scalar(unit_response[lit].median())
+        lit = unit_response.masked_select(unit_response > _LIT_SHARE * unit_response.max())
+        return as_scalar(lit[:: len(lit) // _GAIN_SAMPLES | 1].median())
 
     def _keeps_points_positive(self) -> bool:
         """Tell a blur from a Fourier or Hadamard transform, whose flat field is positive too."""

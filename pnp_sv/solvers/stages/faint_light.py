@@ -7,7 +7,7 @@ than chance allows. The constants of this module are heuristics.
 """
 
 import math
-from functools import partial, reduce
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.base.filters import FWHM_PER_SIGMA, smooth
-from pnp_sv.base.gradients import apply_self_adjoint, without_gradient
+from pnp_sv.base.gradients import without_gradient
 from pnp_sv.solvers.averages import local_mean
 from pnp_sv.solvers.problems.image import ImageProblem
 
@@ -170,7 +170,7 @@ def _dilate(mask: Tensor, aperture: float) -> Tensor:
 
 
 def _smooth(image: Tensor, sigma: float) -> Tensor:
-    return apply_self_adjoint(partial(smooth, width=sigma), image[0])[None]
+    return smooth(image[0], sigma)[None]
 
 
 def _ramp(values: Tensor, start: float, end: float) -> Tensor:
