@@ -100,6 +100,7 @@ def find_points(
     def as_scene(light: np.ndarray) -> Tensor:
         return model.to_tensor(sampling.with_common_shape(light, width))
 
+    pixel_weights = sampling.interpolated(known.astype(float))
     residual, response = y, matched_filter(y)
     points = np.zeros_like(response)
     # These maps are 0 but at the peaks. They hold each one's response when it was detected, its
@@ -129,7 +130,6 @@ def find_points(
         residual = sampling.interpolated(np.where(known, residual, fit.local_background(residual)))
         response = matched_filter(residual)
 
-        pixel_weights = sampling.interpolated(known.astype(float))
         scores = scores + reject_resolved(model, new_scores, points, residual, pixel_weights)
         confirmed = tests.confirm(scores, heights, response.mean(0))
         if not confirmed.any():
