@@ -18,8 +18,14 @@ trained/colour.safetensors: trained/colour-2.safetensors
 	$(PLAIN) --steps 8933 --learning-rate 1e-3 --seed 2 --channels 3
 
 # Release 0.2.0 trained these two, with the recipes.mk of its commit.
-trained/unrolled-gray.safetensors trained/unrolled-colour.safetensors:
-	git show 5a0bb6a:pnp_sv/denoisers/weights/$(@F) > $@
+RELEASED = git show 5a0bb6a:pnp_sv/denoisers/weights
+trained/unrolled-colour.safetensors:
+	$(RELEASED)/unrolled-colour.safetensors > $@
+trained/unrolled-gray-1.safetensors:
+	$(RELEASED)/unrolled-gray.safetensors > $@
+
+trained/unrolled-gray.safetensors: trained/unrolled-gray-1.safetensors
+	torchrun --standalone --nproc-per-node 2 -m -- pnp_sv train denoiser $(PICTURES) -o $@ --start $< --unrolled --specimens $(SPECIMENS) --batch 6 --patch 91 --steps 5328 --learning-rate 2.2e-4 --seed 4
 
 trained/volume.safetensors:
 	pnp-sv train volumes $(PICTURES) -o $@ --batch 32 --steps 6348 --learning-rate 2e-3

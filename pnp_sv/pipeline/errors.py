@@ -18,8 +18,8 @@ from pnp_sv.solvers.frames import Frame
 # The noise is fitted to about so many pixels from each of at most so many planes.
 _PIXELS_PER_PLANE = 2**16
 _FITTED_PLANES = 8
-# The gain comes from comparing the pixels above this quantile with those below the median.
-_BRIGHT_QUANTILE = 0.99
+# The gain comes from the neighbours whose step in brightness is above this quantile.
+_STEEP_QUANTILE = 0.99
 # The variance of the read noise is at least half of this quantile of the stated variances.
 _QUIET_QUANTILE = 0.01
 
@@ -37,12 +37,12 @@ def with_stated_errors(image: Image, frame: Frame, weights: PixelMap) -> tuple[F
     colours = slice(image.colours)
     planes = evenly_spaced(list(image.indices()), _FITTED_PLANES)
     grid = _sparse_grid(image.shape)
-    values = np.ravel([image.stack[*plane, colours, *grid] for plane in planes]).astype(float)
-    sigmas = np.ravel([errors[*plane, colours, *grid] for plane in planes]).astype(float)
+    values = np.array([image.stack[*plane, colours, *grid] for plane in planes], float)
+    sigmas = np.array([errors[*plane, colours, *grid] for plane in planes], float)
     usable = np.isfinite(values) & np.isfinite(sigmas) & (sigmas > 0)
     if not usable.any():  # Some programs write an extension that they never fill.
         return frame, weights
-    noise = _fit_noise(values[usable], sigmas[usable] ** 2)
+    noise = _fit_noise(values[usable], sigmas[usable] ** 2, _fit_gain(values, sigmas**2, usable))
 
     def weights_with_errors(plane: Index, box: Box) -> np.ndarray:
         stated = np.square(errors[*plane, colours, *box], dtype=float)
@@ -66,17 +66,25 @@ def _sparse_grid(shape: tuple[int, ...]) -> Box:
     return tuple(slice(0, length, step) for length in shape)
 
 
-def _fit_noise(values: np.ndarray, variances: np.ndarray) -> PoissonGaussian:
-    """Fit variance to brightness, as the line through the medians of dark and of bright pixels."""
+def _fit_gain(values: np.ndarray, variances: np.ndarray, usable: np.ndarray) -> float:
+    """Return the slope of the variance against the brightness, between neighbours in a row.
 
-    def medians(group: np.ndarray) -> tuple[float, float]:
-        return float(np.median(values[group])), float(np.median(variances[group]))
+    A region that is both brighter and less exposed would mislead a comparison of distant pixels.
+    """
+    steps, variance_steps = (np.diff(np.where(usable, v, np.nan)) for v in (values, variances))
+    sizes = np.nan_to_num(abs(steps))
+    if not sizes.any():
+        return 0.0
+    steep = sizes >= np.quantile(sizes[sizes > 0], _STEEP_QUANTILE)
+    return float(np.median(variance_steps[steep] / steps[steep]))
 
-    dark, dark_variance = medians(values <= np.median(values))
-    bright, bright_variance = medians(values >= np.quantile(values, _BRIGHT_QUANTILE))
-    if bright_variance <= dark_variance or bright <= dark:
+
+def _fit_noise(values: np.ndarray, variances: np.ndarray, gain: float) -> PoissonGaussian:
+    """Fit variance to brightness, as a line of this slope through the median of the dark pixels."""
+    is_dark = values <= np.median(values)
+    dark, dark_variance = float(np.median(values[is_dark])), float(np.median(variances[is_dark]))
+    if gain <= 0:
         return PoissonGaussian(0, dark_variance**0.5)
-    gain = (bright_variance - dark_variance) / (bright - dark)
     # The read noise is the line's value at zero. An offset in the data can make that too low, or
     # negative, so it has a floor, and the model's offset is where the line reaches it.
     floor = float(np.quantile(variances, _QUIET_QUANTILE)) / 2

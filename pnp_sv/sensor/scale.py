@@ -92,9 +92,7 @@ def estimate_scale(
     for sample, corrected, model, picture in views:
         parts.append(_sample_scale(camera, sample, corrected, model, picture))
         widths.append(np.array(resolution) if resolution else supported_widths(sample, corrected))
-    variances = np.concatenate([part.variances for part in parts])
-    # The limit by the median keeps a few very bright pixels from setting what is typical.
-    typical_noise = float(min(variances.mean(), 2 * np.median(variances)) ** 0.5)
+    typical_noise = typical_variance(np.concatenate([part.variances for part in parts])) ** 0.5
     floor = min(part.floor for part in parts)
     resolution = tuple(np.median(widths, 0).tolist())
     if data_range is not None:
@@ -112,6 +110,11 @@ def estimate_scale(
     detrended_span = span - extent + max(part.detrended_range for part in parts)
     contrast = min(max(detrended_span, noise_range) / span, 1.0)
     return SceneScale(low, low + span, floor, typical_noise, contrast, resolution)
+
+
+def typical_variance(variances: np.ndarray) -> float:
+    """The mean, with a limit by the median that keeps a few very bright pixels from setting it."""
+    return float(min(np.mean(variances), 2 * np.median(variances)))
 
 
 def _sample_scale(

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy import spatial
+from scipy import spatial, special
 from torch import Tensor
 
 from pnp_sv.base.filters import FWHM_PER_SIGMA, maximum_filter, ramp, smooth
@@ -66,7 +66,8 @@ class Canvas:
             scene, points = scene - leftover, points + leftover
         for axis, sigma in enumerate(sigmas.tolist()):
             reach = min(round(_GAUSSIAN_REACH * sigma), 2 * scene.shape[axis + 1])
-            scene = self._resample(scene, axis, partial(_gaussian, sigma=sigma), reach)
+            kernel = _gaussian if self.binning[axis] == 1 else _blurred_triangle
+            scene = self._resample(scene, axis, partial(kernel, sigma=sigma), reach)
         if points is None:
             return scene
         return scene + torch.from_numpy(self._draw_points(points.numpy(), sigmas))
@@ -161,6 +162,19 @@ def _unit_profiles(distances: np.ndarray, sigma: np.ndarray) -> np.ndarray:
 
 def _gaussian(distance: np.ndarray, sigma: np.ndarray | float) -> np.ndarray:
     return np.exp(-np.square(distance / sigma) / 2)
+
+
+def _blurred_triangle(distance: np.ndarray, sigma: float) -> np.ndarray:
+    """Linear interpolation's kernel, blurred by a Gaussian to the standard deviation ``sigma``.
+
+    It is nearly a Gaussian, but its spectrum has double zeros at the multiples of the sampling
+    rate. A plain Gaussian would leave a ripple with the bins' period on every slope.
+    """
+    blur = max(sigma**2 - 1 / 6, 1e-6) ** 0.5
+    # The triangle is two unit boxes, so this is the second difference of a double integral.
+    z = (np.array([1, 0, -1]) - abs(distance)[..., None]) / blur
+    integral = z * special.ndtr(z) + _gaussian(z, 1) / np.sqrt(2 * np.pi)
+    return blur * integral @ np.array([1, -2, 1])
 
 
 def _lanczos(distance: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor import Assumptions, Conditions, Sample
 from pnp_sv.sensor.correction import CorrectedImage, correct_image
 from pnp_sv.sensor.downsampling import MIN_FWHM_IN_BINS
-from pnp_sv.sensor.scale import SceneScale
+from pnp_sv.sensor.scale import SceneScale, typical_variance
 from pnp_sv.solvers import residuals
 from pnp_sv.solvers.problems.covariance import CorrelatedNoise, NoiseMap, Stripes
 from pnp_sv.solvers.problems.image import ImageProblem
@@ -108,6 +108,7 @@ class FrameMeasurement:
             background=model.to_tensor(torch.tensor(sample.background) / self.unit),
             contrast=self.scale.contrast,
             psf_error=self.conditions.camera.operator_error,
+            quiet_ratio=_quiet_ratio(sample),
             correlation=self._correlated_noise(),
             stripes=Stripes.of(y, stripes / without_gradient(self.unit), kind is MosaicProblem),
         )
@@ -226,6 +227,15 @@ class FrameMeasurement:
         sensor_variance = correlation.peak_factor * corrected.noise_variance
         sensor_share = (sensor_variance + rounding) / (corrected.variance + rounding)
         return CorrelatedNoise.of(correlation, self.model.to_tensor(sensor_share.clip(0, 1)))
+
+
+def _quiet_ratio(sample: Sample) -> float:
+    """Return the rms noise with each pixel counted by its weight, over the typical noise."""
+    if not np.ndim(sample.local_weight):
+        return 1.0
+    weights = sample.weights[sample.measured]
+    ratio = 1 / weights.mean() / typical_variance(1 / weights)
+    return float(np.clip(ratio, 1 / _LARGEST_WEIGHT, 1)) ** 0.5
 
 
 def _problem_class(model: ForwardModel) -> type[ImageProblem]:

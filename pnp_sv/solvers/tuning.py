@@ -58,7 +58,7 @@ def for_image(noise: float, contrast: float, psf_area: float) -> Tuning:
         dpir_sigmas=dpir_sigmas,
         dpir_iterations=max(8, math.ceil(2.5 * _log_ratio(*dpir_sigmas))),
         unrolled_iterations=max(5, math.ceil(1 + 0.36 * _log_ratio(*dpir_sigmas) ** 2)),
-        conditioned_iterations=max(3, math.ceil(0.18 * _log_ratio(*dpir_sigmas) ** 2)),
+        conditioned_iterations=max(3, math.ceil(0.3 * _log_ratio(*dpir_sigmas) ** 2)),
         trade_off=trade_off,
         least_rho=3e-4,
         momentum=0.0,

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pnp_sv.base.filters import FWHM_PER_SIGMA, smooth, spatial_axes
 from pnp_sv.base.notes import collected_notes
+from pnp_sv.sensor.sample import NoDataError
 from pnp_sv.solvers.error_features import ErrorFeatures
 from pnp_sv.solvers.fusion.alignment import MismatchError
 from pnp_sv.solvers.loop import run_algorithm
@@ -92,12 +93,13 @@ def train_uncertainty(
 def example(source: MeasurementSimulator, number: int) -> Tensor | None:
     """Restore one simulated case, and sample its pixels as ``(regions, pixels, features + 1)``.
 
-    The last entry is the log of the error over the noise. The result is None if the case has frames
-    that show too little to be aligned.
+    The last entry is the log of the error over the noise. The result is None if the solver refuses
+    the case: it has no usable pixel, or frames that show too little to be aligned.
     """
     rng = np.random.default_rng([3, number])
     simulate = source.image if (number + 1) % _VOLUME_EVERY else source.volume
-    with collected_notes(), warnings.catch_warnings(action="ignore"), suppress(MismatchError):
+    refusals = suppress(MismatchError, NoDataError)
+    with collected_notes(), warnings.catch_warnings(action="ignore"), refusals:
         return _sample_pixels(rng, simulate(rng))
     return None
 

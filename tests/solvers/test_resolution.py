@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from scipy import ndimage, signal
 
 import pnp_sv as ps
 from pnp_sv.evaluation import psnr
+from pnp_sv.solvers.canvas import Canvas
 from tests.helpers import at_resolution, blurred, gaussian, photo
 
 SHARP = photo(128)
@@ -18,6 +20,15 @@ def solve(y, psf, kind=ps.DPIR, **settings):
 
 def chosen(psf, noise):
     return solve(blurred(SHARP, psf) + noise * GRAIN, psf, ps.Wiener).settings["resolution"]
+
+
+def test_a_slope_that_is_drawn_from_bins_has_no_ripple_and_a_bin_has_the_stated_width():
+    canvas = Canvas([(np.arange(80) + 0.5) / 4 - 0.5], binning=[4])
+    slope = canvas.draw(torch.arange(20.0).double()[None], [1.2])[0, 16:-16]
+    np.testing.assert_allclose(slope.diff(), 1 / 4, atol=1e-4)  # A Gaussian's is off by 0.03.
+    spot = canvas.draw(torch.eye(20).double()[[9]], [1.2])[0].numpy()
+    variance = np.average((canvas.positions[0] - 9) ** 2, weights=spot)
+    assert (spot.min() >= 0, variance**0.5) == (True, pytest.approx(1.2 / 2.355, rel=0.01))
 
 
 def test_it_follows_the_noise_and_the_psf_along_each_axis():

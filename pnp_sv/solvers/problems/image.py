@@ -1,10 +1,11 @@
 """The inverse problem of a measured image. Mosaics and volumes extend it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.base.gradients import call_checkpointed
@@ -20,6 +21,7 @@ from pnp_sv.solvers.tuning import Tuning, for_image
 
 # The most conjugate-gradient steps for each frame, with a preconditioner and without one.
 _MOST_STEPS, _MOST_UNPRECONDITIONED_STEPS = 60, 200
+_COVERAGE_CELL = 12  # The side of a region, which holds many periods of any mosaic.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -39,6 +41,7 @@ class ImageProblem(Problem):
         stripes: The offsets of whole lines of pixels, if there are any.
         reweighted: Whether outliers were found, and given less weight.
         psf_error: The rms error of A x that the weights allow for, as a share of the detail.
+        quiet_ratio: Under a user's uneven weights, the noise of the best pixels over the typical.
     """
 
     model: ForwardModel
@@ -54,6 +57,7 @@ class ImageProblem(Problem):
     stripes: Stripes | None = None
     reweighted: bool = False
     psf_error: float = 0.0
+    quiet_ratio: float = 1.0
 
     # Training replaces these two, since it has memory to spare and many images at once.
     _checkpointed: ClassVar[Any] = staticmethod(call_checkpointed)
@@ -192,13 +196,24 @@ class ImageProblem(Problem):
 
     @cached_property
     def coverage(self) -> float:
-        """The number of measured values for each unknown one within the frame, up to 1."""
-        measured = int((self.weights > 0).expand_as(self.y).count_nonzero())
-        return min(measured / self.model.crop(self.start).numel(), 1)
+        """The number of measured values for each unknown one in a typical region, up to 1.
+
+        A hole, or the strip that a block leaves out at a cut, does not change what is typical.
+        """
+        sides = [-(-side // _COVERAGE_CELL) for side in self.y.shape[2:]]
+        measured = (self.weights > 0).expand_as(self.y).mean(1, True, dtype=self.y.dtype)
+        shares = F.interpolate(measured, sides, mode="area")
+        typical = float(shares[shares > 0].median().nan_to_num())
+        return min(typical * self.y.numel() / self.model.crop(self.start).numel(), 1)
 
     @cached_property
     def tuning(self) -> Tuning:
-        return for_image(self.sigma, self.contrast, self.model.psf_area)
+        typical, quiet = (
+            for_image(ratio * self.sigma, self.contrast, self.model.psf_area)
+            for ratio in (1, self.quiet_ratio)
+        )
+        # σ ends at the local noise, so it has furthest to fall at the quietest pixels.
+        return replace(typical, conditioned_iterations=quiet.conditioned_iterations)
 
     @property
     def aspect(self) -> float | None:
