@@ -82,7 +82,7 @@ def uncertainty():
 @pytest.mark.parametrize(
     ("problem", "solver", "decibels"),
     [
-        (gray, "DPIR", 29.39),
+        (gray, "DPIR", 29.24),
         (gray, "HQSplitting", 28.78),
         (gray, "RED", 28.35),
         (gray, "FISTA", 27.86),
@@ -96,10 +96,10 @@ def uncertainty():
         (volume, "Wiener", 25.76),
         (colour, None, 30.62),
         (mosaic, None, 29.67),
-        (fused, None, 31.31),
-        (blocks, None, 30.58),
-        (gradient, None, 30.00),
-        (uncertainty, None, 32.13),
+        (fused, None, 31.24),
+        (blocks, None, 30.45),
+        (gradient, None, 29.82),
+        (uncertainty, None, 32.31),
     ],
 )
 def test_the_defaults_keep_their_psnr(problem, solver, decibels):

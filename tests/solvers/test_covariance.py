@@ -57,7 +57,8 @@ def test_the_data_step_under_correlated_noise_equals_a_dense_solve():
 def test_noise_that_is_smooth_along_one_axis_is_not_taken_for_the_scene(axis):
     noise = ndimage.gaussian_filter1d(GRAIN, 0.9, axis)
     y = blurred(SHARP, PSF) + 0.02 * noise / noise.std()
-    result, white = solve(y), solve(y, noise=0.02, screen=False)
+    # By default each model of the noise would give its result another resolution.
+    result, white = solve(y, resolution=0), solve(y, noise=0.02, screen=False, resolution=0)
     found = result.settings["noise_correlation"]
     assert (found[axis], found[1 - axis]) == pytest.approx((0.73, 0), abs=0.15)
     assert psnr(result.image, SHARP) > psnr(white.image, SHARP)
