@@ -120,10 +120,9 @@ def test_a_second_frame_lessens_them_and_a_mosaic_has_them_for_each_colour():
     truth = SCENES["photograph"][20:100, 20:100]
     physics = [ps.ShiftVaryingBlur(psf, truth.shape) for psf in (PSF, gaussian(15, 0.7))]
     ys = [counted(blurred(truth, psf), k) for k, psf in enumerate((PSF, gaussian(15, 0.7)))]
-    assert (
-        ps.DPIR(physics).uncertainty(ys).mean()
-        < 0.9 * ps.DPIR(physics[0]).uncertainty(ys[0]).mean()
-    )
+    # By default the sharper frame would also make the result finer, and so less certain.
+    fused, single = (ps.DPIR(operators, resolution=0) for operators in (physics, physics[0]))
+    assert fused.uncertainty(ys).mean() < 0.9 * single.uncertainty(ys[0]).mean()
     result = ps.DPIR(ps.Mosaic(physics[0], "RGGB")).solve(ys[0], uncertainty=True)
     assert result.uncertainty.shape == (3, *truth.shape)
     assert (abs(result.image - truth) < 2 * result.uncertainty).mean() > 0.9
