@@ -25,6 +25,8 @@ Network = TypeVar("Network", bound=nn.Module)
 
 # Gradients are clipped to this norm, which is the customary one.
 _MAX_GRADIENT_NORM = 1.0
+# Of a million simulated cases, one may overflow. So many batches in a row may be passed over.
+_MAX_SKIPPED_BATCHES = 3
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def train(
     mixed_precision = device.type == "cuda" and has_bfloat16(device)
     processes = Processes.from_launcher()
     processes.connect(device)
-    score = None
+    score, skipped = None, 0
     step_began = time.perf_counter()
     while schedule.fraction(state.step, state.seconds) < 1:
         rng = np.random.default_rng([schedule.seed, state.step, processes.rank])
@@ -81,11 +83,13 @@ def train(
             batch_loss = loss(rng)
         batch_loss.backward()
         processes.average_gradients(model)
-        if not nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM).isfinite():
+        if nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM).isfinite():
+            skipped = 0
+            _descend(optimisers, schedule.rate(state.step, state.seconds))
+        elif (skipped := skipped + 1) > min(_MAX_SKIPPED_BATCHES, state.step):
             raise ValueError(
                 f"the loss is not finite at step {state.step}; lower the learning rate"
             )
-        _descend(optimisers, schedule.rate(state.step, state.seconds))
 
         # The time is averaged too, so that all processes keep one learning rate and stop together.
         local_loss = batch_loss.item()  # This waits for a GPU, so it comes before the clock.
