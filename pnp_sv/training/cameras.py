@@ -103,7 +103,7 @@ def random_mask(draws: Draws, grid: PeriodicGrid) -> tuple[Tensor, Tensor]:
 
     Some images lack scattered pixels, some have holes, and some are decimated by 2, 3 or 4.
     """
-    scattered, holed, decimated, _ = draws.one_of([0.05, 0.05, 0.04, None])
+    scattered, holed, decimated, _ = draws.one_of([0.05, 0.05, 0.06, None])
     missing = scattered & (draws.uniform(sides=grid.shape) < draws.log_uniform(0.005, 0.85))
     blobs = grid.random_field(draws, draws.log_uniform(0.7, 6))
     missing = missing | (holed & (blobs > draws.uniform(1, 2.8)))

@@ -181,7 +181,7 @@ class PatchProblem(ImageProblem):
 
     @cached_property
     def coverage(self) -> Any:
-        return (self.weights > 0).mean(tuple(range(1, self.y.ndim)), True, dtype=self.y.dtype)
+        return self._typical_measured_share().view_as(self.model.psf_area)
 
     @cached_property
     def tuning(self) -> Tuning:

@@ -31,7 +31,7 @@ from pnp_sv.training.volumes import ASPECTS
 _SPECIMEN_SHARES = {1: 0.48, 3: 0.18}
 # Each picture is chosen from this many crops, in favour of the detailed ones.
 _CANDIDATE_CROPS = 3
-_MOSAIC_SHARE = 0.2
+_MOSAIC_SHARE = 0.25
 # The margin at each side, as a share of an image's side, with its probability.
 _MARGINS = {0: 0.3, 0.05: 0.4, 0.1: 0.3}
 # A volume's frame, its margin, the share of wide-field microscopes, and the probability of these.

@@ -17,7 +17,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from pnp_sv.base.gradients import Scalar
+from pnp_sv.base.gradients import Scalar, gradient_carrier
 from pnp_sv.denoisers.networks.network import Trainable
 from pnp_sv.denoisers.networks.volumes import VolumeDenoiser
 from pnp_sv.denoisers.prior import Guide, Prior, Stage
@@ -37,6 +37,8 @@ _DIFFERENTIATED_ITERATIONS = 8
 # A user's trade-off replaces the penalties that a prior has learned. This share of the batches that
 # have at least so many iterations therefore takes the usual ones.
 _USUAL_PENALTY_SHARE, _USUAL_PENALTY_ITERATIONS = 0.3, 6
+# A data step takes longer the smaller its ρ is, so the loss has this price for a factor of e.
+_PRICE_OF_SMALL_RHO = 0.004
 _BORDER = 3  # Without a margin, the loss leaves out so many pixels at each side of a patch.
 # A result is shown through a Gaussian whose σ is about this share of the PSF's radius.
 _RESOLUTION = 0.17
@@ -85,8 +87,12 @@ class Unrolled:
             for remaining in range(iterations, 0, -1):
                 differentiated = torch.is_grad_enabled() and remaining <= _DIFFERENTIATED_ITERATIONS
                 with torch.set_grad_enabled(differentiated):
-                    restored = next(steps).x
-            return log_error(restored, posed).mean()
+                    step = next(steps)
+            error = log_error(step.x, posed).mean()
+            if held_out:
+                return error
+            log_rhos = torch.stack(step.settings["rhos"]).log()
+            return error - _PRICE_OF_SMALL_RHO * gradient_carrier(log_rhos.mean())
 
 
 def log_error(restored: Tensor, posed: PosedProblem) -> Tensor:
@@ -154,8 +160,9 @@ class _JitteredDPIR(DPIR):
     draws: Draws | None
 
     def schedule(self, problem: Problem) -> tuple[Sequence[Any], Sequence[Any]]:
-        sigmas, rhos = super().schedule(problem)
         if (draws := self.draws) is None:
-            return sigmas, rhos
+            return super().schedule(problem)
         sigma_factor, rho_factor = (draws.normal(0.35 * draws.chance(0.2)).exp() for _ in range(2))
-        return [sigma_factor * sigma for sigma in sigmas], [rho_factor * rho for rho in rhos]
+        with torch.enable_grad():  # The first iteration asks for these, and may have no gradient.
+            sigmas, rhos = super().schedule(problem)
+            return [sigma_factor * sigma for sigma in sigmas], [rho_factor * rho for rho in rhos]

@@ -107,7 +107,8 @@ def test_an_exact_recording_fits_its_truth_to_within_the_noise(simulator, axes):
     recording = source.record(rng, 48 if axes == 2 else 12)
     problem, truth = pose(rng, replace(recording, psf_error=0 * recording.psf_error))
     whitened = problem.residual(truth) * problem.weights.sqrt() / problem.sigma
-    misfit = (whitened.square().flatten(1).mean(1) / problem.coverage.flatten()).sqrt()
+    measured = (problem.weights > 0).flatten(1).sum(1)
+    misfit = (whitened.square().flatten(1).sum(1) / measured).sqrt()
     tidy = ~recording.camera.untidy.flatten()
     assert float(misfit[tidy].median()) == pytest.approx(1, abs=0.1)
     assert misfit[~tidy].max() > 1.2

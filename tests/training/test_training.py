@@ -9,7 +9,7 @@ import pnp_sv as ps
 from pnp_sv.denoisers.prior import Guide, GuideMaps, Stage
 from pnp_sv.denoisers.trainable import load_network, new_network
 from pnp_sv.evaluation import psnr
-from pnp_sv.training import Schedule, train_denoiser
+from pnp_sv.training import Schedule, train, train_denoiser
 from pnp_sv.training.images import Patches
 from pnp_sv.training.muon import Muon
 from pnp_sv.training.symmetry import tied_weights
@@ -104,6 +104,24 @@ def test_a_time_budget_ends_the_schedule():
     )
     with pytest.raises(ValueError, match="budget"):
         replace(schedule, minutes=None)
+
+
+@pytest.mark.parametrize("faulty", [{2, 3, 7}, {0}, {4, 5, 6, 7}])
+def test_a_rare_batch_that_overflows_is_passed_over_and_a_run_of_them_is_an_error(faulty):
+    model, steps = torch.nn.Linear(1, 1), iter(range(10))
+    model.bias.data.zero_()
+
+    def loss(_):
+        return model.bias.sum() * (np.nan if next(steps) in faulty else 1)
+
+    schedule = Schedule(steps=10, warmup=1, decay=1e-9, learning_rate=0.1)
+    if len(faulty) == 3:
+        train(model, loss, schedule, validate=float)
+        # Under a constant gradient, each of Adam's steps is as long as the learning rate.
+        assert model.bias.item() == pytest.approx(-0.7, abs=1e-4)
+    else:
+        with pytest.raises(ValueError, match=f"not finite at step {max(faulty)}"):
+            train(model, loss, schedule, validate=float)
 
 
 def test_muon_steps_along_the_polar_factor_of_the_gradient():

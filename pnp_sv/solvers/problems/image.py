@@ -200,11 +200,15 @@ class ImageProblem(Problem):
 
         A hole, or the strip that a block leaves out at a cut, does not change what is typical.
         """
+        typical = float(self._typical_measured_share().mean())
+        return min(typical * self.y.numel() / self.model.crop(self.start).numel(), 1)
+
+    def _typical_measured_share(self) -> Tensor:
+        """For each image, the median over its regions of the share of values that have a weight."""
         sides = [-(-side // _COVERAGE_CELL) for side in self.y.shape[2:]]
         measured = (self.weights > 0).expand_as(self.y).mean(1, True, dtype=self.y.dtype)
-        shares = F.interpolate(measured, sides, mode="area")
-        typical = float(shares[shares > 0].median().nan_to_num())
-        return min(typical * self.y.numel() / self.model.crop(self.start).numel(), 1)
+        shares = F.interpolate(measured, sides, mode="area").flatten(1)
+        return shares.where(shares > 0, torch.nan).nanmedian(1).values.nan_to_num()
 
     @cached_property
     def tuning(self) -> Tuning:
