@@ -20,6 +20,7 @@ import ducc0
 import numpy as np
 import peers
 import torch
+import volumes
 from measuring import WITH_PEAK, timed
 
 import pnp_sv as ps
@@ -295,11 +296,15 @@ def cuda(data):
     if not torch.cuda.is_available():
         print("no CUDA device")
         return
-    for side in 512, 2048:
-        physics, x, y = mosaic(data, side)
+    print(torch.cuda.get_device_name())
+    cases = [partial(mosaic, data, side) for side in (512, 1024, 2048, 4096)]
+    cases.insert(1, partial(volumes.measured, volumes.WIDE_FIELD, (64, 256, 256)))
+    for case in cases:
+        physics, x, y = case()
         restore = ps.DPIR(physics, device="cuda").reconstruct
-        quality, seconds = psnr(restore(y), x), best_time(restore, y)
-        print(f"{torch.cuda.get_device_name()}, {side}²: {quality:.2f} dB, {seconds:.2f} s")
+        result, first = timed(restore, y)
+        quality, later = psnr(result / np.ptp(x), x / np.ptp(x)), timed(restore, y)[1]
+        print(f"{y.shape}: {quality:.2f} dB in {later:.2f} s, and {first:.2f} s at first")
 
 
 if __name__ == "__main__":

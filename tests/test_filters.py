@@ -3,8 +3,9 @@ import pytest
 import torch
 from scipy import ndimage
 
-from pnp_sv.base.filters import maximum_filter, neighbour_along, smooth
+from pnp_sv.base.filters import maximum_filter, median_of_nine, neighbour_along
 from pnp_sv.base.inpainting import inpaint
+from pnp_sv.kernels.smoothing import smooth
 
 SHAPES = [(2, 9), (1, 1, 7), (3, 12, 17), (1, 4, 6, 5)]
 
@@ -17,6 +18,14 @@ def test_the_largest_within_reach_is_scipys(shape, reach):
     np.testing.assert_array_equal(maximum_filter(image, reach), expected)
     expected = ndimage.maximum_filter1d(image > 1, size, 1, mode="nearest")
     np.testing.assert_array_equal(maximum_filter(image > 1, reach, [1]), expected)
+
+
+@pytest.mark.parametrize("shape", [(2, 31, 9), (1, 5, 40)])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_the_median_of_nine_is_scipys(shape, axis):
+    image = np.random.default_rng(0).integers(12, size=shape).astype(float)
+    expected = ndimage.median_filter(image, 9, axes=axis, mode="mirror")
+    np.testing.assert_array_equal(median_of_nine(image, axis), expected)
 
 
 @pytest.mark.parametrize("steps", [-30, -2, 0, 1, 7])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # NumPy asks Linux for huge pages for an array of this many bytes or more.
 _HUGE_PAGE_BYTES = 2**22
@@ -47,6 +47,13 @@ def has_bfloat16(device: torch.device) -> bool:
 def tensor_like(values: Any, like: Tensor) -> Tensor:
     """Convert ``values`` to the dtype and the device of ``like``, without waiting for a GPU."""
     return torch.as_tensor(values, dtype=like.dtype).to(like.device, non_blocking=like.is_cuda)
+
+
+def tensors_of(module: nn.Module) -> list[Tensor]:
+    """A module's parameters and buffers. Its own methods for them take several times as long."""
+    own = *module._parameters.values(), *module._buffers.values()
+    children = (child for child in module._modules.values() if child is not None)
+    return [t for t in own if t is not None] + [t for child in children for t in tensors_of(child)]
 
 
 def uninitialised(shape: Sequence[int], like: Tensor) -> Tensor:

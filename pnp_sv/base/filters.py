@@ -1,23 +1,14 @@
 """Small filters over ``(C, *space)`` arrays, with any number of spatial axes."""
 
-import math
 from collections.abc import Iterable
-from functools import lru_cache
-from typing import Any, TypeVar
+from functools import reduce
+from typing import TypeVar
 
 import numpy as np
-import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
-
-from pnp_sv.base.devices import uninitialised
 
 #: A Gaussian's full width at half maximum is √(8 ln 2) times its standard deviation.
 FWHM_PER_SIGMA = 2.355
-# A Gaussian filter ends at this many standard deviations.
-_TRUNCATION = 3
-# It filters this many lines with each matrix product.
-_CPU_BLOCK, _GPU_BLOCK = 32, 512
 
 #: The coordinates of some pixels, as `numpy.nonzero` gives them.
 Coordinates = tuple[np.ndarray, ...]
@@ -29,62 +20,9 @@ def spatial_axes(image: np.ndarray) -> tuple[int, ...]:
     return tuple(range(1, image.ndim))
 
 
-def smooth(image: Image, width: float) -> Image:
-    """Filter each channel with a Gaussian whose standard deviation is ``width`` pixels.
-
-    The image is mirrored at its ends, and must be finite. A tensor keeps its device and gradient.
-    """
-    if isinstance(image, Tensor):
-        return _Smooth.apply(image, float(width))
-    floats = np.require(image, np.result_type(image, np.float32), ["C_CONTIGUOUS", "WRITEABLE"])
-    return _smooth(torch.from_numpy(floats), float(width)).numpy()
-
-
-class _Smooth(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, image: Tensor, width: float) -> Tensor:
-        ctx.width = width
-        return _smooth(image.contiguous(), width)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return smooth(gradient, ctx.width), None  # The filter equals its transpose.
-
-
-def _smooth(image: Tensor, width: float) -> Tensor:
-    """Multiply each block of lines by a small banded matrix, which is faster than a convolution."""
-    radius = int(_TRUNCATION * width + 0.5)
-    if not radius:
-        return image.clone()
-    block = _CPU_BLOCK if image.is_cpu else _GPU_BLOCK
-    for axis in range(1, image.ndim):
-        side, filtered = image.shape[axis], uninitialised(image.shape, image)
-        lines = math.prod(image.shape[:axis]), side, math.prod(image.shape[axis + 1 :])
-        source, target = image.view(lines), filtered.view(lines)
-        for start in range(0, side, block):
-            stop = min(start + block, side)
-            low, high = max(start - radius, 0), min(stop + radius, side)
-            rows = _gaussian_rows(width, high - low, start - low, stop - low).to(image)
-            if axis == image.ndim - 1:
-                torch.mm(source[:, low:high, 0], rows.T, out=target[:, start:stop, 0])
-            elif len(source) == 1:
-                torch.mm(rows, source[0, low:high], out=target[0, start:stop])
-            else:
-                target[:, start:stop] = rows.expand(len(source), -1, -1).bmm(source[:, low:high])
-        image = filtered
-    return image
-
-
-@lru_cache(maxsize=256)
-def _gaussian_rows(width: float, side: int, start: int, stop: int) -> Tensor:
-    """Some rows of the matrix that filters a line of ``side`` pixels, mirrored at its ends."""
-    radius = int(_TRUNCATION * width + 0.5)
-    taps = np.exp(-((np.arange(-radius, radius + 1) / width) ** 2) / 2)
-    windows = sliding_window_view(np.pad(np.arange(side), radius, "symmetric"), len(taps))
-    rows = np.zeros((stop - start, side))
-    np.add.at(rows, (np.arange(stop - start)[:, None], windows[start:stop]), taps / taps.sum())
-    with torch.inference_mode(False):
-        return torch.from_numpy(rows)
+def coordinates_of(mask: np.ndarray) -> Coordinates:
+    """Return `numpy.nonzero` of a mask, which is far slower with several axes than with one."""
+    return np.unravel_index(np.flatnonzero(mask), mask.shape)
 
 
 def neighbour_along(image: np.ndarray, steps: int, axis: int) -> np.ndarray:
@@ -115,6 +53,28 @@ def maximum_filter(image: np.ndarray, radius: int, axes: Iterable[int] | None = 
             covered += step
         image = maxima.swapaxes(0, axis)
     return image
+
+
+def median_of_nine(image: np.ndarray, axis: int) -> np.ndarray:
+    """Return the median of the nine pixels around each along ``axis``, mirrored at the ends.
+
+    The result equals that of ``scipy.ndimage.median_filter``, which is far slower. Of three sorted
+    triples, it is the middle one of the largest low, the middle middle and the least high.
+    """
+
+    def middle(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.ndarray:
+        return np.maximum(np.minimum(first, second), np.minimum(np.maximum(first, second), third))
+
+    def triples(values: np.ndarray, spacing: int) -> list[np.ndarray]:
+        count = len(values) - 2 * spacing
+        return [values[start * spacing : start * spacing + count] for start in range(3)]
+
+    padding = [(4, 4) if other == axis else (0, 0) for other in range(image.ndim)]
+    adjacent = triples(np.pad(image, padding, "reflect").swapaxes(0, axis), 1)
+    largest_low = reduce(np.maximum, triples(reduce(np.minimum, adjacent), 3))
+    least_high = reduce(np.minimum, triples(reduce(np.maximum, adjacent), 3))
+    medians = middle(largest_low, middle(*triples(middle(*adjacent), 3)), least_high)
+    return medians.swapaxes(0, axis)
 
 
 def ramp(values: np.ndarray | float, start: float, end: float) -> np.ndarray:

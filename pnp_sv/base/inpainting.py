@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 from scipy import ndimage
 
-from pnp_sv.base.filters import Coordinates, spatial_axes
+from pnp_sv.base.filters import Coordinates, maximum_filter, spatial_axes
 from pnp_sv.base.gradients import apply_linear, apply_self_adjoint
 
 # This count is a heuristic. It smooths narrow gaps, and does not converge in wide ones.
@@ -25,26 +25,37 @@ def inpaint(image: Any, known: np.ndarray) -> Any:
         return image
     filled = apply_self_adjoint(lambda values: np.where(known, values, 0.0), image)
     known = np.broadcast_to(known, filled.shape)
-    unknown = np.nonzero(~known)
+    box = np.ix_(range(len(known)), *(_lines_near(~known, axis) for axis in spatial_axes(known)))
+    filled[~known] = _descend(filled[box], known[box])
+    return filled
 
+
+def _lines_near(pixels: np.ndarray, axis: int) -> np.ndarray:
+    """The indices along ``axis`` that the squared Laplacian reaches from a mask's ``pixels``."""
+    others = tuple(other for other in range(pixels.ndim) if other != axis)
+    return np.flatnonzero(maximum_filter(pixels.any(others), 2))
+
+
+def _descend(image: Any, known: np.ndarray) -> Any:
+    """Return the values for the pixels that are not ``known``, which are 0 in the ``image``."""
     # The Laplacian is that of the known pixels plus that of the others. Only the second changes,
     # and only at the pixels that it touches.
-    laplacian = _laplacian_rows(unknown, known.shape)
+    laplacian = _laplacian_rows(np.nonzero(~known), known.shape)
     touched = np.flatnonzero(np.bincount(laplacian.indices))
     laplacian = laplacian[:, touched]
     forward, adjoint = laplacian.T.dot, laplacian.dot
-    of_known = apply_self_adjoint(_laplacian, filled).reshape(-1)[touched]
+    at_touched = _laplacian_rows(np.unravel_index(touched, known.shape), known.shape)
+    of_known = apply_linear(at_touched.dot, at_touched.T.dot, image.reshape(-1))
 
     # The step is 1 / ‖L‖², and each spatial axis adds 4 to the norm of the Laplacian L.
     step_size = 1 / (4 * (image.ndim - 1)) ** 2
-    values = previous = filled[_nearest_known(known)]
+    values = previous = image[_nearest_known(known)]
     for k in range(_STEPS):
         extrapolated = values + k / (k + 3) * (values - previous)  # This is Nesterov's momentum.
         curvature = of_known + apply_linear(forward, adjoint, extrapolated)
         previous = values
         values = extrapolated - step_size * apply_linear(adjoint, forward, curvature)
-    filled[unknown] = values
-    return filled
+    return values
 
 
 def _nearest_known(known: np.ndarray) -> Coordinates:
@@ -61,12 +72,8 @@ def _nearest_known(known: np.ndarray) -> Coordinates:
     return tuple(np.concatenate(coordinates, 1))
 
 
-def _laplacian(image: np.ndarray) -> np.ndarray:
-    return np.sum([ndimage.correlate1d(image, [1, -2, 1], axis) for axis in spatial_axes(image)], 0)
-
-
 def _laplacian_rows(pixels: Coordinates, shape: tuple[int, ...]) -> Any:
-    """The rows for these ``pixels`` of the sparse symmetric matrix that `_laplacian` applies."""
+    """The rows for these ``pixels`` of the Laplacian, as a sparse symmetric matrix."""
     centres = np.ravel_multi_index(pixels, shape)
     columns = [centres]
     for axis in range(1, len(shape)):  # Beyond the border, a pixel is its own neighbour.

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from pnp_sv.base.devices import tensors_of
+
 Built = TypeVar("Built")
 
 
@@ -31,7 +33,7 @@ class CachingModule(nn.Module):
     @property
     def is_learning(self) -> bool:
         """Whether autograd is recording gradients for any of the module's tensors."""
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self._tensors())
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_of(self))
 
     def register_tensor(self, name: str, tensor: Tensor) -> None:
         """Hold a tensor as a parameter if it is one, and as a buffer otherwise."""
@@ -53,7 +55,7 @@ class CachingModule(nn.Module):
                 self._graph_cache[key] = build()
             return self._graph_cache[key]
 
-        tensors = self._tensors()
+        tensors = tensors_of(self)
         versions = [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
         if key not in self._cache or self._cache[key].versions != versions:
             # Autograd could not use a value that was built in inference mode.
@@ -74,6 +76,3 @@ class CachingModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cache": {}}
-
-    def _tensors(self) -> list[Tensor]:
-        return [*self.parameters(), *self.buffers()]

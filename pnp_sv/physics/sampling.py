@@ -6,17 +6,17 @@ between a mosaic and an ordinary image. Under full sampling, each method returns
 """
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import fft, ndimage
 
-from pnp_sv.base.filters import smooth, spatial_axes
+from pnp_sv.base.filters import maximum_filter, median_of_nine, spatial_axes
+from pnp_sv.base.gradients import apply_self_adjoint
 from pnp_sv.base.inpainting import inpaint
+from pnp_sv.kernels.smoothing import smooth
+from pnp_sv.physics.demosaicing import interpolate_colours, interpolation_reach
 from pnp_sv.physics.mosaic import repeat_tile
-
-# The length of the median filters that give a mosaic's local colour. It is over twice the width
-# that one pixel has in an interpolated plane, so that a hot pixel does not move the median.
-_MEDIAN_LENGTH = 9
 
 
 class Sampling:
@@ -40,6 +40,10 @@ class Sampling:
     def interpolated(self, planes: np.ndarray) -> np.ndarray:
         """A map over the sensor, with each colour continued between the pixels that record it."""
         return planes
+
+    def inpainted(self, planes: Any, known: np.ndarray) -> Any:
+        """An `interpolated` array or tensor, in which only the ``known`` sites are used."""
+        return inpaint(planes, known)
 
     def merged(self, planes: np.ndarray) -> np.ndarray:
         """A map over the sensor in the layout of the user's measurement."""
@@ -82,7 +86,15 @@ class ColourFilter(Sampling):
         self._densest_colour = tile.sum((1, 2)).argmax()
 
     def interpolated(self, planes: np.ndarray) -> np.ndarray:
-        return inpaint(planes, self.sites)
+        return self.inpainted(planes, self.sites)
+
+    def inpainted(self, planes: Any, known: np.ndarray) -> Any:
+        known = known & self.sites
+        if min(known.shape[1:]) < self.period:
+            return inpaint(planes, known)
+        planes = apply_self_adjoint(lambda values: np.where(known, values, 0.0), planes)
+        near_gap = maximum_filter(self.sites & ~known, interpolation_reach(self.tile), (1, 2))
+        return inpaint(interpolate_colours(planes, self.tile), known | ~near_gap)
 
     def merged(self, planes: np.ndarray) -> np.ndarray:
         return np.take_along_axis(planes, self.sites.argmax(0)[None], 0)
@@ -115,7 +127,10 @@ class ColourFilter(Sampling):
 
 
 def local_colour(planes: np.ndarray) -> np.ndarray:
-    """Each plane under a separable median filter, which keeps edges but not pixels or lines."""
+    """Each plane under a separable median filter, which keeps edges but not pixels or lines.
+
+    The filter is over twice as long as one pixel is wide in an interpolated plane.
+    """
     for axis in spatial_axes(planes):
-        planes = ndimage.median_filter(planes, _MEDIAN_LENGTH, axes=axis, mode="mirror")
+        planes = median_of_nine(planes, axis)
     return planes

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, ndimage, special
 
-from pnp_sv.base.filters import smooth
+from pnp_sv.kernels.smoothing import smooth
 
 # A correct model stays below these three limits, however large the image. They are heuristics that
 # allow for a noise estimate that is a little low, and for stars that lie between pixels.

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.base.filters import smooth
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.linear import FunctionOperator
 from pnp_sv.physics.model import ForwardModel, forward_model
 from pnp_sv.sensor.camera import Camera, fit_camera
-from pnp_sv.sensor.correction import CorrectedImage, correct_image
+from pnp_sv.sensor.correction import CorrectedImage, Correction, correct_image
 from pnp_sv.sensor.noise import PoissonGaussian
 from pnp_sv.sensor.sample import Sample
 from pnp_sv.sensor.scale import SceneScale, estimate_scale
@@ -58,8 +58,13 @@ class Assumptions:
 
 
 @torch.no_grad()
-def estimate_conditions(samples: Sequence[Sample], given: Assumptions) -> Conditions:
-    """Fit the model of a measurement to ``samples``, for all that is not ``given``."""
+def estimate_conditions(
+    samples: Sequence[Sample], given: Assumptions, correct: Correction = correct_image
+) -> Conditions:
+    """Fit the model of a measurement to ``samples``, for all that is not ``given``.
+
+    A caller that needs a corrected image too can ``correct`` it through a cache.
+    """
     pixels_per_bin = math.prod(samples[0].binning)
     noise = None if given.noise is None else given.noise.scaled(1 / pixels_per_bin)
     camera = given.camera or fit_camera(
@@ -68,7 +73,7 @@ def estimate_conditions(samples: Sequence[Sample], given: Assumptions) -> Condit
 
     def views() -> Iterator[tuple[Sample, CorrectedImage, ForwardModel, Tensor]]:
         for sample in samples:  # Only one corrected image is in memory at a time.
-            corrected = correct_image(sample, camera)
+            corrected = correct(sample, camera)
             yield sample, corrected, sample.model, torch.from_numpy(corrected.flat_fielded)
 
     resolution = given.resolution

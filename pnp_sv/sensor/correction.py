@@ -4,12 +4,12 @@ The offset, the known background and the point sources are subtracted. The varia
 three terms: the sensor's noise, the error of the subtracted points, and the operator's error.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from pnp_sv.base.filters import smooth
-from pnp_sv.base.inpainting import inpaint
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.sensor.camera import Camera
 from pnp_sv.sensor.operator_error import detail, detail_width
 from pnp_sv.sensor.points import local_background_width
@@ -45,6 +45,10 @@ class CorrectedImage:
     extended_variance: np.ndarray
 
 
+#: `correct_image`, or a cache of it.
+Correction = Callable[[Sample, Camera], CorrectedImage]
+
+
 def correct_image(sample: Sample, camera: Camera) -> CorrectedImage:
     """Subtract from a ``sample`` what is not extended light, and work out each pixel's variance."""
     model, point_light = sample.model, sample.point_light
@@ -56,7 +60,7 @@ def correct_image(sample: Sample, camera: Camera) -> CorrectedImage:
         noise_variance = _noise_variance(sample, camera, sample.level)
         variance = extended_variance = peak_factor * noise_variance
     else:
-        extended = inpaint(light, sample.measured)
+        extended = model.sampling.inpainted(light, sample.measured)
         extended_level = sample.level - sample.local_mean(point_light)
         noise_variance = _noise_variance(sample, camera, extended_level + point_light)
         point_variance = _point_error_variance(sample, camera, extended, noise_variance)
@@ -72,7 +76,7 @@ def correct_image(sample: Sample, camera: Camera) -> CorrectedImage:
         extended_variance = extended_variance + operator_variance
 
     if model.preserves_positivity:
-        picture = inpaint(
+        picture = model.sampling.inpainted(
             extended / np.maximum(sample.flat_field, MIN_FLAT_FIELD), ~model.unobserved
         )
     else:

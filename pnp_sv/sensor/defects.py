@@ -12,7 +12,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
-from pnp_sv.base.filters import Coordinates, maximum_filter, neighbour_along, ramp, spatial_axes
+from pnp_sv.base.filters import (
+    Coordinates,
+    coordinates_of,
+    maximum_filter,
+    neighbour_along,
+    ramp,
+    spatial_axes,
+)
 from pnp_sv.base.inpainting import inpaint
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.physics.sampling import local_colour
@@ -166,7 +173,7 @@ def _possible_starts(y: np.ndarray, axis: int, least_height: np.ndarray | float)
     padding = [(1, _MAX_FAULT_WIDTH) if other == axis else (0, 0) for other in range(y.ndim)]
     steps = np.diff(np.pad(y, padding, "reflect"), axis=axis)
     windows = sliding_window_view(steps, 1 + _MAX_FAULT_WIDTH, axis)
-    steep = np.unravel_index(np.flatnonzero(abs(windows[..., 0]) > least_height), y.shape)
+    steep = coordinates_of(abs(windows[..., 0]) > least_height)
     near = windows[steep]
     step_back = (-np.sign(near[:, :1]) * near[:, 1:]).max(1)
     returns = step_back > np.broadcast_to(least_height, y.shape)[steep]

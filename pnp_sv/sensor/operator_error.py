@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pnp_sv.base.filters import ramp, smooth
+from pnp_sv.base.filters import ramp
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.likelihood import SharedParameters, fit_spectra
 from pnp_sv.sensor.sample import Sample

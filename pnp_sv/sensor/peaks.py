@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from pnp_sv.base.filters import Coordinates, maximum_filter, ramp, smooth
+from pnp_sv.base.filters import Coordinates, coordinates_of, maximum_filter, ramp
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.roughness import MEDIAN_ABS_NORMAL
 
@@ -82,7 +83,7 @@ class PeakTests:
     def detect(self, response: np.ndarray, points_so_far: float) -> np.ndarray:
         """Score the local maxima of the ``response``. The map is 0 everywhere else."""
         threshold = _DETECTION_SNR_RAMP[0] * self.min_noise / self._root_area
-        at = np.nonzero((response == maximum_filter(response, 1)) & (response > threshold))
+        at = coordinates_of((response == maximum_filter(response, 1)) & (response > threshold))
 
         # Reversing the ring pairs each of its pixels with the opposite one.
         ring = _neighbourhoods(response, at, _ring_offsets(self.ring_radius, response.ndim))
@@ -92,11 +93,11 @@ class PeakTests:
             ramp(self.visibility[at], *_VISIBILITY_RAMP),
             ramp(self.visibility[at], *_STAR_FIELD_VISIBILITY_RAMP) * star_field,
         )
-        scores = np.zeros(response.shape)
+        scores = np.zeros_like(response)
         scores[at] = ramp(isolation, *_ISOLATION_RAMP) * visible
         scores[at] *= ramp(self.coverage[at], *_COVERAGE_RAMP)
 
-        at = np.nonzero(scores)
+        at = coordinates_of(scores > 0)
         snr = response[at] / self._local_sigma(response, at)
         # Subtracting points lowers the texture around others, but only if one is clear to start.
         strongest = np.inf if points_so_far else (scores[at] * snr).max(initial=0)
@@ -107,9 +108,9 @@ class PeakTests:
         self, scores: np.ndarray, heights: np.ndarray, residual_response: np.ndarray
     ) -> np.ndarray:
         """Lower the ``scores`` of peaks whose ``heights`` do not stand far above the residual."""
-        at = np.nonzero(scores)
+        at = coordinates_of(scores > 0)
         snr = heights[at] / self._local_sigma(residual_response, at)
-        confirmed = np.zeros(scores.shape)
+        confirmed = np.zeros_like(scores)
         confirmed[at] = scores[at] * ramp(snr, *_CONFIRMATION_SNR_RAMP)
         return confirmed
 
@@ -121,7 +122,7 @@ class PeakTests:
         A spot of variance v changes the image of a point by about v / radius² of its height, which
         is hidden if it is below the median misfit. A point between pixels has v ≤ 1/4 anyway.
         """
-        at = np.nonzero(scores)
+        at = coordinates_of(scores > 0)
         ring = _neighbourhoods(residual_response, at, _ring_offsets(self.radius, scores.ndim))
         misfits = np.square(ring).mean(1) ** 0.5 / heights[at]
         median = np.quantile(misfits, 0.5, weights=scores[at] * heights[at], method="inverted_cdf")
@@ -137,9 +138,9 @@ class PeakTests:
         """The response's standard deviation within five ring radii of each peak, by the MAD."""
         lattice = (_offsets(_ball(6, response.ndim)) * 5 / 6 * self.ring_radius).round().astype(int)
         outside_frame = _neighbourhoods(self.visibility, at, lattice) < 0.5
-        values = np.ma.masked_where(outside_frame, _neighbourhoods(response, at, lattice))
-        mad = np.ma.median(abs(values - np.ma.median(values, 1)[:, None]), 1)
-        sigma = np.ma.filled(mad, 0) / MEDIAN_ABS_NORMAL
+        values = _neighbourhoods(response, at, lattice)
+        deviations = abs(values - _row_medians(values, outside_frame)[:, None])
+        sigma = _row_medians(deviations, outside_frame) / MEDIAN_ABS_NORMAL
         return np.maximum(sigma, self.min_noise / self._root_area)
 
 
@@ -148,7 +149,7 @@ def reject_resolved(
     scores: np.ndarray,
     points: np.ndarray,
     residual: np.ndarray,
-    known: np.ndarray,
+    known_share: np.ndarray,
 ) -> np.ndarray:
     """Lower the ``scores`` of the peaks that are small resolved objects and not points.
 
@@ -156,8 +157,8 @@ def reject_resolved(
     flux F, shift d and variance v has the image F · (k − d · ∇k + (v + d²) · ∇²k / 2) under the
     PSF k. Regressing the ``residual`` on those terms and on a plane gives v.
     """
-    at = np.nonzero(scores)
-    remaining = np.zeros(scores.shape)
+    at = coordinates_of(scores > 0)
+    remaining = np.zeros_like(scores)
     if not len(at[0]):
         return remaining
     core_width = max(model.core_width, 0.6)
@@ -169,7 +170,7 @@ def reject_resolved(
 
     design = _taylor_design(model, in_frame / np.maximum(np.subtract(frame, 1), 1), offsets)
     # The padding gives no weight to pixels beyond the frame.
-    padded_known = np.pad(known.mean(0), 1)
+    padded_known = np.pad(known_share, 1)
     weights = _neighbourhoods(padded_known, tuple(c + 1 for c in on_sensor), offsets)
     values = _neighbourhoods(residual.mean(0), on_sensor, offsets)[..., None]
     weighted = design * weights[:, None]
@@ -205,6 +206,13 @@ def _taylor_design(model: ForwardModel, positions: np.ndarray, offsets: np.ndarr
     slopes = (above - below) / 2, (left - right) / 2
     half_laplacian = (below + above + right + left) / 2 - 2 * centre
     return np.stack(np.broadcast_arrays(centre, *slopes, half_laplacian, 1, *offsets.T), 1)
+
+
+def _row_medians(values: np.ndarray, left_out: np.ndarray) -> np.ndarray:
+    """The median of each row without the entries that are ``left_out``, or 0 if all are."""
+    ordered, counts = np.sort(np.where(left_out, np.inf, values)), (~left_out).sum(1, keepdims=True)
+    middles = np.take_along_axis(ordered, np.hstack([(counts - 1) // 2, counts // 2]), 1)
+    return np.where(counts > 0, middles, 0).mean(1)
 
 
 def _neighbourhoods(image: np.ndarray, at: Coordinates, offsets: np.ndarray) -> np.ndarray:

@@ -15,7 +15,8 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from pnp_sv.base.filters import maximum_filter, smooth
+from pnp_sv.base.filters import maximum_filter
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.peaks import PeakTests, reject_resolved
 
@@ -41,12 +42,12 @@ class PointFit:
     """
 
     model: ForwardModel
-    y: np.ndarray
-    weights: np.ndarray
+    y: Tensor
+    weights: Tensor
 
-    def local_background(self, image: np.ndarray) -> np.ndarray:
+    def local_background(self, image: Tensor) -> Tensor:
         """The weighted mean of ``image`` in the window around each pixel."""
-        return self._window_mean(self.weights * image) / self._mean_weight
+        return self._window_mean(self.weights * image).div_(self._mean_weight)
 
     def refine(self, points: Tensor, step_shape: Tensor, steps: int) -> Tensor:
         """Improve the scene ``points`` by accelerated projected gradient descent.
@@ -57,25 +58,25 @@ class PointFit:
         keeps them sparse.
         """
         model = self.model
-        spot_area = (2 * model.psf_radius + 1) ** (self.y.ndim - 1)
-        curvature = model.A_adjoint(model.to_tensor(self.weights) * model.A(step_shape))
+        spot_area = (2 * model.psf_radius + 1) ** (self.y.ndim - 2)
+        curvature = model.A_adjoint(self.weights * model.A(step_shape))
         step = step_shape / curvature.clamp_min(1e-4 * curvature.max() / spot_area + 1e-30)
         extrapolated = points
         for k in range(steps):
-            residual = self.y - model.to_array(model.A(extrapolated)).astype(np.float32)
-            residual = residual - self._window_mean(self.local_background(residual))
-            descent = model.A_adjoint(model.to_tensor(self.weights * residual))
+            residual = self.y - model.A(extrapolated)
+            residual -= self._window_mean(self.local_background(residual))
+            descent = model.A_adjoint(residual.mul_(self.weights))
             previous = points
-            points = extrapolated.addcmul(step, descent).clamp_min(0)
+            points = extrapolated.addcmul(step, descent).clamp_min_(0)
             extrapolated = points.lerp(previous, -k / (k + 3))  # This is Nesterov's momentum.
         return points
 
     @cached_property
-    def _mean_weight(self) -> np.ndarray:
-        return self._window_mean(self.weights).clip(1e-3)
+    def _mean_weight(self) -> Tensor:
+        return self._window_mean(self.weights).clamp_min(1e-3)
 
-    def _window_mean(self, image: np.ndarray) -> np.ndarray:
-        return smooth(image, local_background_width(self.model))
+    def _window_mean(self, image: Tensor) -> Tensor:
+        return smooth(image[0], local_background_width(self.model))[None]
 
 
 def find_points(
@@ -90,48 +91,55 @@ def find_points(
     y = ((y - y.min()) / image_range).astype(np.float32)
     min_noise = max(min_noise / image_range, 1e-6)
     sampling, width = model.sampling, local_background_width(model)
-    fit = PointFit(model, y, known.astype(np.float32))
+    fit = PointFit(model, model.to_tensor(y), model.to_tensor(known))
     tests = PeakTests.for_model(model, known | clipped, min_noise)
+
+    # The share of a pixel's colours that can be interpolated from known ones.
+    known_share = sampling.interpolated(known.astype(np.float32)).mean(0)
+
+    def as_array(images: Tensor) -> np.ndarray:
+        return images[0].cpu().numpy()  # It keeps the working precision, which is the faster.
 
     def matched_filter(image: np.ndarray) -> np.ndarray:
         """Back-project the high-passed ``image``. A point gives a peak at its place."""
-        return model.to_array(model.A_adjoint(model.to_tensor(image - smooth(image, width))))
+        return as_array(model.A_adjoint(model.to_tensor(image - smooth(image, width))))
 
     def as_scene(light: np.ndarray) -> Tensor:
         return model.to_tensor(sampling.with_common_shape(light, width))
 
-    pixel_weights = sampling.interpolated(known.astype(float))
     residual, response = y, matched_filter(y)
+    mean_response = response.mean(0)
     points = np.zeros_like(response)
     # These maps are 0 but at the peaks. They hold each one's response when it was detected, its
     # score after the test of its size, and its score against the latest residual.
-    heights = scores = confirmed = np.zeros_like(tests.visibility)
+    heights = scores = confirmed = np.zeros_like(mean_response)
     for steps in _STEPS_PER_ROUND:
         # A point's light lies within a pixel of its peak. The residual around a resolved object
         # must not be taken for new points.
         support = maximum_filter(heights > 0, 1)
-        resolved = (heights > 0) * (1 - scores)
-        near_resolved = maximum_filter(resolved, round(3 * tests.ring_radius) // 2)
-        detected = tests.detect(response.mean(0), confirmed.sum())
-        new_scores = detected * ~support * (1 - near_resolved)
+        new_scores = tests.detect(mean_response, confirmed.sum()) * ~support
+        if (resolved := (heights > 0) * (1 - scores)).any():
+            new_scores *= 1 - maximum_filter(resolved, round(3 * tests.ring_radius) // 2)
         is_new = new_scores > 0
         if not (is_new.any() or support.any()):
             return None
-        heights = heights + is_new * response.mean(0)
+        heights = heights + is_new * mean_response
 
         wanted = response.clip(0)
         mobility = points + _DIFFUSION * smooth(points, _DIFFUSION_WIDTH) + _GROWTH * wanted
         step_shape = support * mobility + is_new * wanted
         scene = fit.refine(as_scene(points), as_scene(step_shape), steps)
-        points = model.to_array(scene)
+        points = as_array(scene)
 
         previous_residual = residual
-        residual = y - model.to_array(model.A(scene))
-        residual = sampling.interpolated(np.where(known, residual, fit.local_background(residual)))
+        misfit = fit.y - model.A(scene)
+        misfit = misfit.where(fit.weights > 0, fit.local_background(misfit))
+        residual = sampling.interpolated(as_array(misfit))
         response = matched_filter(residual)
+        mean_response = response.mean(0)
 
-        scores = scores + reject_resolved(model, new_scores, points, residual, pixel_weights)
-        confirmed = tests.confirm(scores, heights, response.mean(0))
+        scores = scores + reject_resolved(model, new_scores, points, residual, known_share)
+        confirmed = tests.confirm(scores, heights, mean_response)
         if not confirmed.any():
             return None
         if abs(residual - previous_residual).max() < min_noise:
@@ -139,5 +147,5 @@ def find_points(
 
     points = points * maximum_filter(confirmed, 1)
     # A point is drawn no smaller than the data can show it to be.
-    size = tests.smallest_resolved_width(confirmed, heights, response.mean(0))
+    size = tests.smallest_resolved_width(confirmed, heights, mean_response)
     return model.to_tensor(image_range * smooth(points, size))

@@ -14,7 +14,8 @@ from functools import reduce
 import numpy as np
 from scipy import fft
 
-from pnp_sv.base.filters import FWHM_PER_SIGMA, ramp, smooth
+from pnp_sv.base.filters import FWHM_PER_SIGMA, ramp
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.correction import CorrectedImage
 from pnp_sv.sensor.operator_error import detail, detail_power_response

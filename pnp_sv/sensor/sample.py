@@ -11,8 +11,8 @@ import numpy as np
 from scipy import ndimage
 from torch import Tensor
 
-from pnp_sv.base.filters import smooth
 from pnp_sv.base.inpainting import inpaint
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.clipping import clipping_level
 from pnp_sv.sensor.defects import blank_pixels, find_faults
@@ -92,7 +92,7 @@ class Sample:
         missing = unmasked & ~np.isfinite(raw)
         known = unmasked & ~missing
         _check_values(raw, known)
-        y = inpaint(raw, known)
+        y = model.sampling.inpainted(raw, known)
         jpeg_error = jpeg_sigma(model.sampling.without_colour_pattern(y))
 
         blank, fault_scores = np.zeros_like(known), np.zeros(raw.shape)
@@ -127,7 +127,7 @@ class Sample:
         if self.y.ndim > 3 or not model.preserves_positivity:
             return self
         # Inpainting continues the slopes of a clipped star, and so guesses at its lost peak.
-        unclipped = np.maximum(inpaint(self.y, model.sampling.sites & ~self.clipped), self.y)
+        unclipped = np.maximum(model.sampling.inpainted(self.y, ~self.clipped), self.y)
         min_noise = noise_lower_bound(model.sampling.without_colour_pattern(self.y))
         min_noise = max(min_noise, self.jpeg_error)
         light = unclipped - self.background
@@ -195,7 +195,7 @@ def _inpaint_blank_regions(
     sampling = model.sampling
     blank = blank_pixels(sampling.merged(y), sampling.merged(known), min_noise) & sampling.sites
     if blank.any():
-        y = inpaint(y, sampling.sites & ~blank)
+        y = sampling.inpainted(y, ~blank)
     return y, blank
 
 
@@ -212,7 +212,7 @@ def _inpaint_faults(
             flat_fielded = y / flat.clip(MIN_FLAT_FIELD)
             scores = np.minimum(scores, find_faults(flat_fielded, known, model, min_noise))
     if scores.any():
-        inpainted = inpaint(y, known & (scores == 0))
+        inpainted = model.sampling.inpainted(y, known & (scores == 0))
         y = model.sampling.interpolated(y + scores * (inpainted - y))
     return y, scores
 

@@ -15,8 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pnp_sv.base.filters import fitted_plane, smooth
+from pnp_sv.base.filters import fitted_plane
 from pnp_sv.base.gradients import apply_self_adjoint, as_scalar
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.camera import Camera
 from pnp_sv.sensor.correction import CorrectedImage

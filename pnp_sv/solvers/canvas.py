@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from scipy import spatial, special
 from torch import Tensor
 
-from pnp_sv.base.filters import FWHM_PER_SIGMA, maximum_filter, ramp, smooth
+from pnp_sv.base.filters import FWHM_PER_SIGMA, maximum_filter, ramp
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.model import ForwardModel
 
 _GAUSSIAN_REACH = 3.5  # A Gaussian is cut off this many standard deviations from its centre.

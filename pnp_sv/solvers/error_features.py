@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from pnp_sv.base.devices import white_noise
-from pnp_sv.base.filters import maximum_filter, smooth, spatial_axes
+from pnp_sv.base.filters import maximum_filter, spatial_axes
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.sensor.sample import MIN_FLAT_FIELD
 from pnp_sv.solvers.averages import local_mean
 from pnp_sv.solvers.measurement import Measurement

@@ -7,7 +7,7 @@ Such a piece of y is called a part.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any
 
@@ -22,6 +22,7 @@ from pnp_sv.physics.linear import AnyOperator
 from pnp_sv.physics.model import forward_model
 from pnp_sv.physics.mosaic import Mosaic
 from pnp_sv.sensor import Sample, estimate_conditions
+from pnp_sv.sensor.correction import correct_image
 from pnp_sv.sensor.downsampling import (
     MIN_FWHM_IN_BINS,
     bin_means,
@@ -208,14 +209,15 @@ def _frame_measurements(
             assumptions = replace(assumptions, stages=frozenset())
             resolution = resolution or (0.0,) * axes
         assumptions = replace(assumptions, resolution=resolution)
-        conditions = estimate_conditions([sample], assumptions)
+        correct = lru_cache(maxsize=1)(correct_image)
+        conditions = estimate_conditions([sample], assumptions, correct)
         if textbook and assumptions.data_range is None:
             # The user did not ask for a range of 0 to 1, so it holds only if the data are near it.
             peak = max(-conditions.scale.low, conditions.scale.high)
             if _PEAKS_NEAR_ONE[0] < peak < _PEAKS_NEAR_ONE[1]:
                 assumptions = replace(assumptions, data_range=(0.0, 1.0))
                 with_camera = replace(assumptions, camera=conditions.camera)
-                conditions = estimate_conditions([sample], with_camera)
+                conditions = estimate_conditions([sample], with_camera, correct)
         yield FrameMeasurement(
             sample,
             conditions,
@@ -223,4 +225,5 @@ def _frame_measurements(
             strength=settings.strength,
             nonnegative=not textbook if settings.nonnegative is None else settings.nonnegative,
             textbook=textbook,
+            correct=correct,
         )

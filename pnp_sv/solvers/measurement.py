@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from pnp_sv.base.devices import tensor_like
-from pnp_sv.base.filters import smooth
 from pnp_sv.base.gradients import without_gradient
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor import Assumptions, Conditions, Sample
-from pnp_sv.sensor.correction import CorrectedImage, correct_image
+from pnp_sv.sensor.correction import CorrectedImage, Correction, correct_image
 from pnp_sv.sensor.downsampling import MIN_FWHM_IN_BINS
 from pnp_sv.sensor.scale import SceneScale, typical_variance
 from pnp_sv.solvers import residuals
@@ -78,6 +78,7 @@ class FrameMeasurement:
     strength: float = 1.0
     nonnegative: bool = True
     textbook: bool = False
+    correct: Correction = correct_image
 
     @cached_property
     def problem(self) -> ImageProblem:
@@ -155,7 +156,7 @@ class FrameMeasurement:
 
     @cached_property
     def corrected(self) -> CorrectedImage:
-        return correct_image(self.sample, self.conditions.camera)
+        return self.correct(self.sample, self.conditions.camera)
 
     @property
     def light_and_picture(self) -> tuple[Tensor, Tensor]:

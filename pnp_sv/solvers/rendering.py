@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from pnp_sv.base.gradients import without_gradient
-from pnp_sv.base.inpainting import inpaint
 from pnp_sv.sensor import Sample
 from pnp_sv.sensor.sample import MIN_FLAT_FIELD
 from pnp_sv.solvers.canvas import Canvas
@@ -112,6 +111,6 @@ def _measurement_as_scene(frame: FrameMeasurement) -> Tensor:
     # The flat-fielded image is smooth under the points, so with them it would be too bright.
     light = frame.light_and_picture[0] + torch.from_numpy(sample.point_light)
     flat_field = torch.from_numpy(sample.flat_field.clip(MIN_FLAT_FIELD))
-    flat_fielded = inpaint(light / flat_field, ~sample.model.unobserved)
+    flat_fielded = model.sampling.inpainted(light / flat_field, ~sample.model.unobserved)
     picture = flat_fielded / model.gain - frame.low
     return model.to_scene(model.to_tensor(picture))[0].cpu().double()

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from pnp_sv.base.filters import smooth
 from pnp_sv.base.gradients import without_gradient
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.sensor import Sample
 from pnp_sv.sensor.operator_error import detail, detail_width, stated_error
 from pnp_sv.solvers.canvas import Canvas

@@ -10,7 +10,6 @@ from functools import cached_property
 from torch import Tensor
 
 from pnp_sv.base.gradients import gradient_carrier
-from pnp_sv.base.inpainting import inpaint
 from pnp_sv.base.notes import note
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.operator_error import stated_error
@@ -37,11 +36,13 @@ class TrackedMeasurement(FrameMeasurement):
         model, sample = self.model, self.sample
         light, picture = super().light_and_picture
         y_gradient = gradient_carrier(self.y.cpu().double()).expand_as(light)
-        light = light + inpaint(y_gradient, sample.weights > 0)
+        light = light + sample.model.sampling.inpainted(y_gradient, sample.weights > 0)
         # The picture is computed again, without the smoothing under its points, for its gradient.
         if model.preserves_positivity:
             flat_field = model.flat_field[0].cpu().double().clamp_min(MIN_FLAT_FIELD)
-            tracked_picture = inpaint(light / flat_field, ~sample.model.unobserved)
+            tracked_picture = sample.model.sampling.inpainted(
+                light / flat_field, ~sample.model.unobserved
+            )
         else:
             tracked_picture = model.A_adjoint(model.to_tensor(light))[0].cpu().double()
         return light, picture + gradient_carrier(tracked_picture / model.gain)

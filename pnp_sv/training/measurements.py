@@ -13,7 +13,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from pnp_sv.base.filters import smooth
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics import Mosaic, ShiftVaryingBlur
 from pnp_sv.physics.boundary import trailing_index
 from pnp_sv.sensor import PoissonGaussian

@@ -13,8 +13,9 @@ from numpy.random import Generator
 from scipy import ndimage
 from torch import Tensor
 
-from pnp_sv.base.filters import FWHM_PER_SIGMA, smooth, spatial_axes
+from pnp_sv.base.filters import FWHM_PER_SIGMA, spatial_axes
 from pnp_sv.base.notes import collected_notes
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.sensor.sample import NoDataError
 from pnp_sv.solvers.error_features import ErrorFeatures
 from pnp_sv.solvers.fusion.alignment import MismatchError

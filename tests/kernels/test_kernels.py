@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy import ndimage
 
 import pnp_sv as ps
-from pnp_sv.kernels import compiler
+from pnp_sv.kernels import compiler, smoothing
 from pnp_sv.kernels.compiler import can_use_kernels, torch_only
 from pnp_sv.kernels.convolution import convolve
 from pnp_sv.physics.engines import fused, strips
@@ -41,7 +42,7 @@ def any_machine(request, monkeypatch):
     """This processor, with the vectors and the registers of another."""
     lanes, registers = request.param
     other = compiler.machine()._replace(lanes=lanes, registers=registers)
-    for module in compiler, fused:
+    for module in compiler, fused, smoothing:
         monkeypatch.setattr(module, "machine", lambda: other)
 
 
@@ -68,6 +69,16 @@ def test_a_convolution_and_its_gradients(any_machine, threads, shape, outputs):
     assert_near(
         torch.autograd.grad(result, single, pull), torch.autograd.grad(expected, exact, pull)
     )
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 64), (2, 37, 65), (2, 5, 9, 131)])
+@pytest.mark.parametrize("width", [0.4, 2.5, 50])
+def test_a_gaussian_filter(any_machine, threads, monkeypatch, shape, width):
+    image = random(*shape)
+    expected = ndimage.gaussian_filter(image.double(), (0, *[width] * len(shape[1:])), truncate=3)
+    smoothing.smooth(image, 1)  # The kernel's self-test needs torch's route.
+    monkeypatch.delattr(smoothing, "_by_torch")
+    np.testing.assert_allclose(smoothing.smooth(image, width), expected, atol=2e-6)
 
 
 def test_a_result_in_memory_from_numpy_is_an_ordinary_tensor():

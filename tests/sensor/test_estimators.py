@@ -274,14 +274,14 @@ def test_a_peak_is_detected_if_it_is_isolated_and_high():
 def test_a_source_is_a_point_only_if_its_variance_is_small():
     y, model, points = spots([0, 0.2, 1.5])
     residual = y - model.A(torch.tensor(points[None]).float())[0].numpy()
-    scores = reject_resolved(model, points[0], points, residual, np.ones(y.shape))
+    scores = reject_resolved(model, points[0], points, residual, np.ones(y.shape[1:]))
     assert scores[points[0] > 0].tolist() == [1, 1, 0]
 
 
 def test_the_fit_of_points_recovers_their_flux_over_any_constant_background():
     y, model, points = spots([0, 0])
     start = torch.tensor(points[None]).float()
-    fit = PointFit(model, 7 * y + 3, np.ones(y.shape, np.float32))
+    fit = PointFit(model, model.to_tensor(7 * y + 3), torch.ones(1, *y.shape))
     torch.testing.assert_close(fit.refine(start, start, 60), 7 * start, atol=0.05, rtol=0)
 
 

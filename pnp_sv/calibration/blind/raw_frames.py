@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import fft
 
-from pnp_sv.base.filters import smooth
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.mosaic import pattern_masks, repeat_tile
 
 # A pedestal of this many standard deviations keeps noise from ruling the ratios in dark places.

@@ -15,8 +15,8 @@ import numpy as np
 from scipy import ndimage
 from skimage.measure import block_reduce
 
-from pnp_sv.base.filters import smooth
 from pnp_sv.calibration.points.detection import DETECTION_SIGMA, NOISE_REDUCTION
+from pnp_sv.kernels.smoothing import smooth
 
 # A halo is a sum of Gaussians with these standard deviations, in cells.
 _HALO_SIGMAS = (1.5, 3.0, 6.0)

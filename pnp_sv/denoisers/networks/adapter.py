@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from pnp_sv.base.devices import tensors_of
 from pnp_sv.base.gradients import Scalar, refuse_gradient
 from pnp_sv.denoisers.functions import outer_guide
 from pnp_sv.denoisers.images import MIN_SIGMA, in_tiles, noise_levels
@@ -108,14 +109,10 @@ def call_network(network: nn.Module, x: Tensor, *arguments: Any, **keywords: Any
         refuse_gradient(x)
         with torch.no_grad():
             return network(x.float(), *(argument.float() for argument in arguments)).to(x)
-    tensors = dict(chain(network.named_parameters(), network.named_buffers()))
-    cast = {
-        name: tensor.to(x)
-        for name, tensor in tensors.items()
-        if tensor.is_floating_point() and tensor.dtype != x.dtype
-    }
-    if not cast:
+    if all(t.dtype == x.dtype for t in tensors_of(network) if t.is_floating_point()):
         return network(x, *arguments, **keywords)
+    tensors = dict(chain(network.named_parameters(), network.named_buffers()))
+    cast = {name: tensor.to(x) for name, tensor in tensors.items() if tensor.is_floating_point()}
     # Other threads may be using the network, and functional_call swaps its tensors for a while.
     # It therefore gets a copy of the modules, which shares the tensors.
     shell = copy.deepcopy(network, {id(tensor): tensor for tensor in tensors.values()})

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.base.filters import smooth, spatial_axes
+from pnp_sv.base.filters import spatial_axes
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.composite import Moved
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.sample import MIN_FLAT_FIELD

@@ -15,7 +15,8 @@ import numpy as np
 from scipy import ndimage
 from torch import Tensor
 
-from pnp_sv.base.filters import smooth, spatial_axes
+from pnp_sv.base.filters import spatial_axes
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.composite import Moved, crop_or_pad_centred
 from pnp_sv.physics.model.stacked import StackedModel
 from pnp_sv.sensor import Conditions
@@ -211,7 +212,7 @@ class FusedMeasurement:
         light = np.concatenate([member.light - low for member in members]) / self._span
         shares = (model.shares / model.shares.max()).tolist()
         weights = [share * member.agreement for share, member in zip(shares, members, strict=True)]
-        fit = PointFit(model, light, np.concatenate(weights))
+        fit = PointFit(model, model.to_tensor(light), model.to_tensor(np.concatenate(weights)))
 
         def on_scene(planes: np.ndarray) -> Tensor:
             return crop_or_pad_centred(model.to_tensor(planes), model.physics.sharp_shape)

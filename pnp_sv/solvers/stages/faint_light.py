@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pnp_sv.base.filters import FWHM_PER_SIGMA, smooth
+from pnp_sv.base.filters import FWHM_PER_SIGMA
 from pnp_sv.base.gradients import without_gradient
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.solvers.averages import local_mean
 from pnp_sv.solvers.problems.image import ImageProblem
 

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.base.filters import ramp, smooth
+from pnp_sv.base.filters import ramp
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.data_step import safe_ratio
 from pnp_sv.sensor.points import local_background_width
 from pnp_sv.solvers.averages import local_mean
