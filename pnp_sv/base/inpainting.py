@@ -25,7 +25,7 @@ def inpaint(image: Any, known: np.ndarray) -> Any:
         return image
     filled = apply_self_adjoint(lambda values: np.where(known, values, 0.0), image)
     known = np.broadcast_to(known, filled.shape)
-    box = np.ix_(range(len(known)), *(_lines_near(~known, axis) for axis in spatial_axes(known)))
+    box = np.ix_(np.arange(len(known)), *(_lines_near(~known, axis) for axis in spatial_axes(known)))
     filled[~known] = _descend(filled[box], known[box])
     return filled
 
@@ -33,7 +33,7 @@ def inpaint(image: Any, known: np.ndarray) -> Any:
 def _lines_near(pixels: np.ndarray, axis: int) -> np.ndarray:
     """The indices along ``axis`` that the squared Laplacian reaches from a mask's ``pixels``."""
     others = tuple(other for other in range(pixels.ndim) if other != axis)
-    return np.flatnonzero(maximum_filter(pixels.any(others), 2))
+    return np.flatnonzero(maximum_filter(pixels.max(others), 2))
 
 
 def _descend(image: Any, known: np.ndarray) -> Any:

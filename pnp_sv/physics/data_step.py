@@ -111,7 +111,7 @@ def with_implicit_gradient(u: Tensor, residual: Tensor, solve: Linear) -> Tensor
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """Return the inner product of each item of a batch, shaped to broadcast against the batch."""
-    if len(a) == 1 and a.ndim == 5:  # A volume's product would be a large temporary.
+    if len(a) == 1 and a.shape == b.shape:  # This needs no temporary for the products.
         return torch.dot(a.flatten(), b.flatten()).view((1,) * a.ndim)
     return (a * b).sum(tuple(range(1, a.ndim)), keepdim=True)
 

@@ -246,13 +246,13 @@ def _blank_regions(y: np.ndarray, known: np.ndarray, min_noise: float) -> np.nda
     sharpness = np.zeros(count + 1)
     for axis in spatial_axes(y):
         for way in (1, -1):
-            outline = (
+            outline = coordinates_of(
                 constant
                 & neighbour_along(outside, way, axis)
                 & neighbour_along(outside, 2 * way, axis)
             )
-            near, far = neighbour_along(y, way, axis), neighbour_along(y, 2 * way, axis)
-            first_step, next_step = abs(near - y)[outline], abs(far - near)[outline]
+            near, far = (y[_moved(outline, steps * way, axis, y.shape)] for steps in (1, 2))
+            first_step, next_step = abs(near - y[outline]), abs(far - near)
             excess = first_step - _SHARPNESS_MARGIN * (next_step + noise_step)
             sharpness += np.bincount(labels[outline], excess, count + 1)
     return (sharpness > 0)[labels]

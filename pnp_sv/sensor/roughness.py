@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from scipy import ndimage
 
-from pnp_sv.base.filters import spatial_axes
+from pnp_sv.base.filters import neighbour_along, spatial_axes
 
 #: The median of |n| for a standard normal n. A median absolute deviation over this estimates σ.
 MEDIAN_ABS_NORMAL = 0.6745
@@ -28,7 +28,7 @@ def local_roughness(y: np.ndarray, known: np.ndarray | None = None) -> np.ndarra
     It is at least half the quantisation step. Only the ``known`` pixels count.
     """
     axes = [axis for axis in spatial_axes(y) if y.shape[axis] > 2] or spatial_axes(y)
-    roots = sum(np.sqrt(abs(ndimage.correlate1d(y, [1, -2, 1], axis))) for axis in axes) / len(axes)
+    roots = sum(_root_curvature(y, axis) for axis in axes) / len(axes)
     local_mean = partial(ndimage.uniform_filter, size=_WINDOW, axes=spatial_axes(y))
     if known is None or known.all():
         mean_root = local_mean(roots)
@@ -37,6 +37,13 @@ def local_roughness(y: np.ndarray, known: np.ndarray | None = None) -> np.ndarra
     # A second difference multiplies the variance of white noise by 1 + 4 + 1.
     sigma = (mean_root / _MEAN_ROOT_NORMAL) ** 2 / 6**0.5
     return np.maximum(sigma, max(quantisation_step(y) / 2, 1e-5 * np.ptp(y)))
+
+
+def _root_curvature(y: np.ndarray, axis: int) -> np.ndarray:
+    """The square root of the absolute second difference along an axis."""
+    curvature = neighbour_along(y, 1, axis) - y
+    curvature += neighbour_along(y, -1, axis) - y
+    return np.sqrt(abs(curvature))
 
 
 def noise_lower_bound(y: np.ndarray) -> float:

@@ -2,12 +2,13 @@
 
 import torch.nn.functional as F
 from torch import Tensor
+from torch.linalg import vector_norm
 
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
 def rms(x: Tensor) -> float:
-    return float(x.detach().square().mean().sqrt())
+    return float(vector_norm(vector_norm(x.detach(), dim=-1))) / x.numel() ** 0.5
 
 
 def local_mean(x: Tensor, reach: int) -> Tensor:

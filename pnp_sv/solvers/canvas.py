@@ -8,10 +8,11 @@ from typing import Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy import spatial, special
+from scipy import sparse, spatial, special
 from torch import Tensor
 
 from pnp_sv.base.filters import FWHM_PER_SIGMA, maximum_filter, ramp
+from pnp_sv.base.gradients import apply_linear
 from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.model import ForwardModel
 
@@ -80,14 +81,14 @@ class Canvas:
         positions, length = self.positions[axis], image.shape[axis + 1]
         sources = positions.round().astype(int) + np.arange(-reach, reach + 1)[:, None]
         taps = kernel(sources - positions) if reach else np.ones(sources.shape)
-        weights = image.new_tensor(taps / taps.sum(0))
-        weights = weights.view(*sources.shape, *(1,) * (image.ndim - 2 - axis))
         mirrored = np.minimum(sources % (2 * length), (-1 - sources) % (2 * length))
-        indices = torch.from_numpy(sources % length if self.circular else mirrored)
-        total = weights[0] * image.index_select(axis + 1, indices[0])
-        for weight, index in zip(weights[1:], indices[1:], strict=True):
-            total.addcmul_(weight, image.index_select(axis + 1, index))
-        return total
+        indices = sources % length if self.circular else mirrored
+        row_starts = len(sources) * np.arange(len(positions) + 1)
+        entries = (taps / taps.sum(0)).T.ravel(), indices.T.ravel(), row_starts
+        matrix = sparse.csr_array(entries, (len(positions), length))
+        lines = image.movedim(axis + 1, 0)
+        resampled = apply_linear(matrix.dot, matrix.T.dot, lines.flatten(1))
+        return resampled.view(-1, *lines.shape[1:]).movedim(0, axis + 1)
 
     def _draw_points(self, points: np.ndarray, sigmas: np.ndarray) -> np.ndarray:
         """Draw each source of a ``(C, H, W)`` scene as a Gaussian. Channels share its centre."""

@@ -44,6 +44,7 @@ class Monitor:
         # The rms is over the recorded pixels, and not over the holes of a mosaic.
         recorded_share = float(problem.model.sampling.sites.mean())
         unit = without_gradient(measurement.reference.unit) / recorded_share**0.5
+        used = None if problem.weights.min() > 0 else problem.weights.sign()
 
         def image(step: Step) -> np.ndarray:
             return result_image(measurement, measurement.with_lost_light(problem, step.x))
@@ -53,7 +54,7 @@ class Monitor:
             record = Record(
                 part=part,
                 iteration=len(history) + 1,
-                residual=unit * rms(residual * (problem.weights > 0)),
+                residual=unit * rms(residual if used is None else residual * used),
                 objective=step.objective,
                 inner_steps=problem.model.work_counts["inner_steps"],
                 seconds=time.perf_counter() - self._started,

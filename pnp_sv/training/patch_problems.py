@@ -181,7 +181,7 @@ class PatchProblem(ImageProblem):
 
     @cached_property
     def coverage(self) -> Any:
-        return self._typical_measured_share().view_as(self.model.psf_area)
+        return self._typical_measured_share().view(-1, *(1,) * (self.y.ndim - 1))
 
     @cached_property
     def tuning(self) -> Tuning:

@@ -71,7 +71,12 @@ class TotalVariation(ProximalPrior):
         return replace(self, aspect=aspect)
 
     def penalty(self, x: Tensor) -> Tensor:
-        return _squared_norm(gradient(x, self.aspect)).sqrt().sum()
+        squares = torch.zeros_like(x[:, :1])  # The whole gradient would take several times longer.
+        for axis in range(2, x.ndim):
+            weight = self.aspect**-2 if x.ndim - axis == 3 else 1
+            for steps in x.diff(dim=axis).split(1, 1):
+                squares.narrow(axis, 0, x.shape[axis] - 1).addcmul_(steps, steps, value=weight)
+        return squares.sqrt_().sum()
 
     def prox(self, x: Tensor, threshold: Tensor | float) -> Tensor:
         threshold = tensor_like(threshold, x).clamp_min(1e-12)

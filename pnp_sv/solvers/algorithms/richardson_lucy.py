@@ -82,9 +82,9 @@ class RichardsonLucy(PlugAndPlay):
         # Scenes are changed in place, because a volume is slow to allocate.
         extrapolated, last_step = x.clone(), None
         while True:
-            expected = (model.A(extrapolated) + pedestal).clamp_min(least_expected)
+            expected = model.A(extrapolated).add_(pedestal).clamp_min_(least_expected)
             residual = problem.censored(counts - expected)
-            growth = model.A_adjoint(weights * residual / expected).div_(sensitivity).clamp_min_(-1)
+            growth = model.A_adjoint((residual / expected).mul_(weights)).div_(sensitivity).clamp_min_(-1)
             step = growth.mul_(extrapolated)
             previous, x = x, safe_to_overwrite(extrapolated).add_(step)
             if self.denoiser:

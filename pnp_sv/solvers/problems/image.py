@@ -84,7 +84,8 @@ class ImageProblem(Problem):
     def data_term(self, residual: Tensor) -> float:
         """Return the weighted ½ ‖A x − y‖², given the `residual` of x."""
         precision = torch.float64 if residual.is_cpu else None
-        return float((self.weights * residual**2).detach().sum(dtype=precision)) / 2
+        terms = residual.detach().square().mul_(self.weights.detach())
+        return float(terms.sum(-1).sum(dtype=precision)) / 2
 
     def gradient(self, residual: Tensor) -> Tensor:
         return self.model.A_adjoint(-self.weights * residual)
