@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import ndimage
 
-from pnp_sv.base.filters import maximum_filter, median_of_nine, neighbour_along
+from pnp_sv.base.filters import maximum_filter, median_of_nine, nan_quantile, neighbour_along
 from pnp_sv.base.inpainting import inpaint
 from pnp_sv.kernels.smoothing import smooth
 
@@ -26,6 +26,15 @@ def test_the_median_of_nine_is_scipys(shape, axis):
     image = np.random.default_rng(0).integers(12, size=shape).astype(float)
     expected = ndimage.median_filter(image, 9, axes=axis, mode="mirror")
     np.testing.assert_array_equal(median_of_nine(image, axis), expected)
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+@pytest.mark.parametrize("quantile", [0, 0.3, 0.5, 1])
+def test_a_quantile_without_the_nans_is_numpys(quantile):
+    rng = np.random.default_rng(0)
+    values = np.where(rng.random((3, 40, 6)) < 0.6, np.nan, rng.standard_normal((3, 40, 6)))
+    assert np.isnan(values).all(-1).any()
+    np.testing.assert_allclose(nan_quantile(values, quantile), np.nanquantile(values, quantile, -1))
 
 
 @pytest.mark.parametrize("steps", [-30, -2, 0, 1, 7])

@@ -77,6 +77,15 @@ def median_of_nine(image: np.ndarray, axis: int) -> np.ndarray:
     return medians.swapaxes(0, axis)
 
 
+def nan_quantile(values: np.ndarray, quantile: float) -> np.ndarray:
+    """Return `numpy.nanquantile` along the last axis, which that takes one row at a time."""
+    ordered = np.sort(values)  # NaN goes last.
+    rank = quantile * ((~np.isnan(values)).sum(-1, keepdims=True) - 1)
+    indices = np.floor(rank).astype(int), np.ceil(rank).astype(int)
+    below, above = (np.take_along_axis(ordered, index, -1) for index in indices)
+    return (below + rank % 1 * (above - below))[..., 0]
+
+
 def ramp(values: np.ndarray | float, start: float, end: float) -> np.ndarray:
     """Map ``values`` to 0 up to ``start``, to 1 from ``end`` on, and linearly in between."""
     return np.clip((values - start) / (end - start), 0, 1)

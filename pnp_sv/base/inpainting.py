@@ -25,7 +25,8 @@ def inpaint(image: Any, known: np.ndarray) -> Any:
         return image
     filled = apply_self_adjoint(lambda values: np.where(known, values, 0.0), image)
     known = np.broadcast_to(known, filled.shape)
-    box = np.ix_(np.arange(len(known)), *(_lines_near(~known, axis) for axis in spatial_axes(known)))
+    lines = [_lines_near(~known, axis) for axis in spatial_axes(known)]
+    box = np.ix_(np.arange(len(known)), *lines)
     filled[~known] = _descend(filled[box], known[box])
     return filled
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from pnp_sv.base.filters import Coordinates, coordinates_of, maximum_filter, ramp
+from pnp_sv.base.filters import Coordinates, coordinates_of, maximum_filter, nan_quantile, ramp
 from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.roughness import MEDIAN_ABS_NORMAL
@@ -138,10 +138,10 @@ class PeakTests:
         """The response's standard deviation within five ring radii of each peak, by the MAD."""
         lattice = (_offsets(_ball(6, response.ndim)) * 5 / 6 * self.ring_radius).round().astype(int)
         outside_frame = _neighbourhoods(self.visibility, at, lattice) < 0.5
-        values = _neighbourhoods(response, at, lattice)
-        deviations = abs(values - _row_medians(values, outside_frame)[:, None])
-        sigma = _row_medians(deviations, outside_frame) / MEDIAN_ABS_NORMAL
-        return np.maximum(sigma, self.min_noise / self._root_area)
+        values = np.where(outside_frame, np.nan, _neighbourhoods(response, at, lattice))
+        deviations = abs(values - nan_quantile(values, 0.5)[:, None])
+        sigma = nan_quantile(deviations, 0.5) / MEDIAN_ABS_NORMAL
+        return np.fmax(sigma, self.min_noise / self._root_area)
 
 
 def reject_resolved(
@@ -206,13 +206,6 @@ def _taylor_design(model: ForwardModel, positions: np.ndarray, offsets: np.ndarr
     slopes = (above - below) / 2, (left - right) / 2
     half_laplacian = (below + above + right + left) / 2 - 2 * centre
     return np.stack(np.broadcast_arrays(centre, *slopes, half_laplacian, 1, *offsets.T), 1)
-
-
-def _row_medians(values: np.ndarray, left_out: np.ndarray) -> np.ndarray:
-    """The median of each row without the entries that are ``left_out``, or 0 if all are."""
-    ordered, counts = np.sort(np.where(left_out, np.inf, values)), (~left_out).sum(1, keepdims=True)
-    middles = np.take_along_axis(ordered, np.hstack([(counts - 1) // 2, counts // 2]), 1)
-    return np.where(counts > 0, middles, 0).mean(1)
 
 
 def _neighbourhoods(image: np.ndarray, at: Coordinates, offsets: np.ndarray) -> np.ndarray:

@@ -6,10 +6,11 @@ each block has a different scene, brightness and PSF.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
@@ -115,9 +116,13 @@ def frequencies(shape: Sequence[int]) -> np.ndarray:
 
 def _windows(sample: Sample, shape: tuple[int, ...]) -> np.ndarray:
     """The ``(C, *shape)`` window of each channel, of unit norm. It is 0 in a mosaic's holes."""
-    taper = reduce(np.multiply.outer, [np.kaiser(n + 1, _KAISER_BETA)[:-1] for n in shape])
-    windows = taper * sample.model.sampling.sites[:, *map(slice, shape)]
+    windows = _taper(shape) * sample.model.sampling.sites[:, *map(slice, shape)]
     return np.stack([window / np.linalg.norm(window) for window in windows])
+
+
+@lru_cache(8)
+def _taper(shape: tuple[int, ...]) -> np.ndarray:
+    return reduce(np.multiply.outer, [np.kaiser(n + 1, _KAISER_BETA)[:-1] for n in shape])
 
 
 def _stripe_power(windows: np.ndarray, axis: int) -> np.ndarray:
@@ -207,14 +212,19 @@ def _expected_periodograms(psfs: np.ndarray, window: np.ndarray) -> np.ndarray:
     """
     shape = window.shape
     # The FFT's size is a multiple of the block's, with room for the PSF.
-    multiples = [-(-taps // n) + 1 for n, taps in zip(shape, psfs.shape[1:], strict=True)]
-    size = [n * multiple for n, multiple in zip(shape, multiples, strict=True)]
-    block_frequencies = tuple(slice(None, None, multiple) for multiple in multiples)
+    size = [n * (-(-taps // n) + 1) for n, taps in zip(shape, psfs.shape[1:], strict=True)]
     # The scene's spectrum levels off at frequencies that a block cannot resolve.
-    scene = 1 / (np.square(frequencies(size)).sum(-1) + (0.5 / max(shape)) ** 2)
-    lag_window = fft.irfftn(abs(fft.rfftn(window, size)) ** 2, size)
+    squares = [fft.fftfreq(n) ** 2 for n in size[:-1]] + [fft.rfftfreq(size[-1]) ** 2]
+    scene = 1 / reduce(np.add.outer, squares, np.array((0.5 / max(shape)) ** 2))
+    # Only the lags within a block count, each way.
+    doubled = [2 * n for n in shape]
+    lags = np.ix_(*(np.r_[:n, -n:0] for n in shape))
+    lag_window = fft.irfftn(abs(fft.rfftn(window, doubled)) ** 2, doubled)
+    block_frequencies = (slice(None, None, 2),) * len(shape)
     periodograms = []
-    for psf in psfs:
-        autocovariance = fft.irfftn(abs(fft.rfftn(psf, size)) ** 2 * scene, size)
-        periodograms.append(fft.rfftn(autocovariance * lag_window).real[block_frequencies].clip(0))
+    with fft.set_workers(torch.get_num_threads()):
+        for psf in psfs:
+            autocovariance = fft.irfftn(abs(fft.rfftn(psf, size)) ** 2 * scene, size)[lags]
+            periodogram = fft.rfftn(autocovariance * lag_window).real
+            periodograms.append(periodogram[block_frequencies].clip(0))
     return np.stack(periodograms)

@@ -14,7 +14,7 @@ from scipy.spatial import KDTree
 
 from pnp_sv.calibration.points.channel import ChannelFit
 from pnp_sv.calibration.points.sources import Source, places_of, used_sources
-from pnp_sv.calibration.smooth_field import SmoothRegression, fit_regression
+from pnp_sv.calibration.regression import Regressor, SmoothRegression
 from pnp_sv.calibration.stamps import fourier_shift, fwhm, nearest_non_negative, resize_box
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.nodes import corner_to_corner
@@ -198,9 +198,8 @@ def _fit_shift(
     if len(offsets) > 3:
         fits.append(_fit_affine(design, offsets, tolerance, slope_penalty=1e-3))
     best = min(fits, key=lambda fit: fit.errors.clip(max=2).mean())
-    remainder, predicted = fit_regression(
-        design[:, 1:], best.residuals, best.weights, targets=best.held_out
-    )
+    regressor = Regressor(design[:, 1:], best.weights)
+    remainder, predicted = regressor.fit(best.residuals, targets=best.held_out)
     errors = np.linalg.norm((best.held_out - predicted) / tolerance, axis=1)
     return ShiftMap(shape, best.matrix, remainder), errors
 

@@ -57,7 +57,7 @@ def centre_and_radius(spot: np.ndarray) -> tuple[np.ndarray, float]:
     weights = spot[rows, cols]
     centre = np.array([rows @ weights, cols @ weights]) / weights.sum()
     distances = np.hypot(rows - centre[0], cols - centre[1])
-    return centre, float(np.quantile(distances, 0.95))
+    return centre, float(np.interp(0.95, np.linspace(0, 1, len(distances)), np.sort(distances)))
 
 
 def box_side(radius: float) -> int:

@@ -12,9 +12,12 @@ heuristics, except where a comment derives one.
 """
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from scipy import ndimage
-from skimage.measure import block_reduce
+from skimage.util import view_as_blocks
 
+from pnp_sv.base.filters import nan_quantile
 from pnp_sv.calibration.points.detection import DETECTION_SIGMA, NOISE_REDUCTION
 from pnp_sv.kernels.smoothing import smooth
 
@@ -83,7 +86,9 @@ def block_background(pixels: np.ndarray, quantile: float, side: int) -> np.ndarr
 
     A median filter over the blocks removes those that a source fills.
     """
-    blocks = block_reduce(pixels, side, np.nanquantile, np.nan, {"q": quantile})
+    padded = np.pad(pixels, [(0, -n % side) for n in pixels.shape], constant_values=np.nan)
+    squares = view_as_blocks(padded, (side, side))
+    blocks = nan_quantile(squares.reshape(*squares.shape[:2], -1), quantile)
     # Odd reflection continues the slope, so that a gradient is followed up to the edge.
     blocks = ndimage.median_filter(np.pad(blocks, 2, "reflect", reflect_type="odd"), 3)
     fine = ndimage.zoom(blocks, side, order=1, mode="nearest", grid_mode=True)
@@ -132,11 +137,9 @@ def _weighted_smooth(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 def _bin(images: np.ndarray, side: int) -> np.ndarray:
     """The means over squares in the last two axes. Those at the far edges may be smaller."""
-    for _ in range(2):
-        starts = np.arange(0, images.shape[-1], side)
-        counts = np.diff(starts, append=images.shape[-1])
-        images = (np.add.reduceat(images, starts, -1) / counts).mT
-    return images
+    planes = torch.from_numpy(np.ascontiguousarray(images, float)).view(-1, 1, *images.shape[-2:])
+    means = F.avg_pool2d(planes, side, ceil_mode=True).numpy()
+    return means.reshape(*images.shape[:-2], *means.shape[-2:])
 
 
 def _upsample(cells: np.ndarray, side: int, shape: tuple[int, ...]) -> np.ndarray:

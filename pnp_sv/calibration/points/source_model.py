@@ -100,10 +100,12 @@ class SourceModel(ABC):
 
     def _windows(self, box: Shape) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
         """For each source, the same pixels as slices of the image and as slices of its ``box``."""
-        for corner in self.places.round().astype(int) - np.array(box) // 2:
-            start = corner.clip(0)
-            stop = np.minimum(corner + box, self.image.pixels.shape).clip(start)
-            yield tuple(map(slice, start, stop)), tuple(map(slice, start - corner, stop - corner))
+        corners = self.places.round().astype(int) - np.array(box) // 2
+        starts = corners.clip(0)
+        stops = np.minimum(corners + box, self.image.pixels.shape).clip(starts)
+        limits = np.stack([starts, stops, starts - corners, stops - corners], 1)
+        for start, stop, start_in_box, stop_in_box in limits.tolist():
+            yield tuple(map(slice, start, stop)), tuple(map(slice, start_in_box, stop_in_box))
 
     def _flat_indices(self, box: Shape) -> np.ndarray:
         """The ``(n, *box)`` flat indices of the pixels at each source, clipped to the image."""

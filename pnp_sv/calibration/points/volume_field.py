@@ -11,7 +11,8 @@ from scipy import fft, ndimage
 
 from pnp_sv.calibration.points.bead import deconvolve_bead
 from pnp_sv.calibration.points.measurements import MODEL_ERROR_FLOOR, SourceStamps
-from pnp_sv.calibration.smooth_field import SampledRegion, fit_regression
+from pnp_sv.calibration.regression import Regressor
+from pnp_sv.calibration.smooth_field import SampledRegion
 from pnp_sv.calibration.stamps import (
     centroids,
     crop_centre,
@@ -61,7 +62,7 @@ class VolumeField:
             if 0 in axes and not _at_several_depths(cores):
                 continue
             inducing = grid_positions(*[np.linspace(-1, 1, 5)] * len(axes)) if axes else np.empty(0)
-            regression, held_out = fit_regression(points[:, axes], scores, weights, inducing)
+            regression, held_out = Regressor(points[:, axes], weights, inducing).fit(scores)
             error = weights @ energy(scores - held_out)
             if error < lowest_error - min_gain:
                 lowest_error = error

@@ -84,7 +84,8 @@ class RichardsonLucy(PlugAndPlay):
         while True:
             expected = model.A(extrapolated).add_(pedestal).clamp_min_(least_expected)
             residual = problem.censored(counts - expected)
-            growth = model.A_adjoint((residual / expected).mul_(weights)).div_(sensitivity).clamp_min_(-1)
+            excess = (residual / expected).mul_(weights)
+            growth = model.A_adjoint(excess).div_(sensitivity).clamp_min_(-1)
             step = growth.mul_(extrapolated)
             previous, x = x, safe_to_overwrite(extrapolated).add_(step)
             if self.denoiser:
