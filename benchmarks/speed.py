@@ -21,7 +21,7 @@ import numpy as np
 import peers
 import torch
 import volumes
-from measuring import WITH_PEAK, timed
+from measuring import WITH_PEAK, timed, unpack_release
 
 import pnp_sv as ps
 from pnp_sv.evaluation import problem, psnr
@@ -174,8 +174,7 @@ def solves(data):
         report(name, results, np.mean(seconds), f", {peak():.0f} MiB")
     for name, commit in RELEASES.items():
         with tempfile.TemporaryDirectory() as folder:
-            archive = ["git", "-C", Path(__file__).parents[1], "archive", commit, "pnp_sv"]
-            subprocess.run(["tar", "x"], input=subprocess.check_output(archive), cwd=folder)
+            unpack_release(commit, folder)
             np.save(f"{folder}/y.npy", ys)
             subprocess.run([sys.executable, "-c", SOLVING, "y.npy", "x"], cwd=folder, check=True)
             with np.load(f"{folder}/x.npz") as done:

@@ -91,6 +91,8 @@ class ImageSquaredMTF(SquaredMTF):
             at_edge = window.start == 0 or window.start + length == blur.shape[axis]
             padding = taps // 2 if at_edge else 0
             size = strip_length(max(length + padding, taps))
+            if blur.boundary == "circular" and len(knots[axis]) == 1 and taps <= length:
+                size = length  # The blur wraps round as this transform does, so the model is exact.
             span = windowed_span(window.start, np.sqrt(window.weights), size, like)
             return StripSegment(window.knot, size, span, span)
 
@@ -255,7 +257,9 @@ def _tile_knots(side: int, variation_length: float, taps: int) -> np.ndarray:
 def _as_filter(plan: StripPlan) -> Linear:
     """The function that filters an image by a plan whose spectra are real."""
     spectra = next(iter(plan.bands)).spectra[0]
-    fused = not spectra.requires_grad and can_fuse(spectra, 2, real=True)
+    segments = [*plan.rows, *(col for band in plan.bands for col in band.cols)]
+    has_kernel = all(segment.size == strip_length(segment.size) for segment in segments)
+    fused = has_kernel and not spectra.requires_grad and can_fuse(spectra, 2, real=True)
     return choose_engine(plan, fused=fused).forward
 
 

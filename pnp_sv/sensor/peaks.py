@@ -39,6 +39,8 @@ _SUBPIXEL_VARIANCE = 0.2
 _PSF_VARIANCE_ERROR = 0.17
 # A source is a point as its variance falls from 1.5 to 1 times that allowance.
 _SIZE_RAMP = 1.5, 1
+# A fit has settled once a round changes the response by less than this many standard deviations.
+_SETTLED_CHANGE = 0.25
 # The variance is taken this many standard errors high.
 _SIZE_STANDARD_ERRORS = 2
 
@@ -113,6 +115,17 @@ class PeakTests:
         confirmed = np.zeros_like(scores)
         confirmed[at] = scores[at] * ramp(snr, *_CONFIRMATION_SNR_RAMP)
         return confirmed
+
+    def have_settled(self, scores: np.ndarray, response: np.ndarray, previous: np.ndarray) -> bool:
+        """Whether the residual's response has changed by far less than its texture, at each point.
+
+        Each change counts by the point's score, which is the share of its light that is kept.
+        """
+        at = coordinates_of(scores > 0)
+        spot = _offsets(_ball(self.ring_radius, scores.ndim))
+        changes = abs(_neighbourhoods(response, at, spot) - _neighbourhoods(previous, at, spot))
+        allowed = _SETTLED_CHANGE * self._local_sigma(response, at)
+        return bool((scores[at] * changes.max(1) < allowed).all())
 
     def smallest_resolved_width(
         self, scores: np.ndarray, heights: np.ndarray, residual_response: np.ndarray

@@ -107,7 +107,7 @@ def find_points(
     def as_scene(light: np.ndarray) -> Tensor:
         return model.to_tensor(sampling.with_common_shape(light, width))
 
-    residual, response = y, matched_filter(y)
+    response = matched_filter(y)
     mean_response = response.mean(0)
     points = np.zeros_like(response)
     # These maps are 0 but at the peaks. They hold each one's response when it was detected, its
@@ -131,18 +131,17 @@ def find_points(
         scene = fit.refine(as_scene(points), as_scene(step_shape), steps)
         points = as_array(scene)
 
-        previous_residual = residual
         misfit = fit.y - model.A(scene)
         misfit = misfit.where(fit.weights > 0, fit.local_background(misfit))
         residual = sampling.interpolated(as_array(misfit))
         response = matched_filter(residual)
-        mean_response = response.mean(0)
+        previous_response, mean_response = mean_response, response.mean(0)
 
         scores = scores + reject_resolved(model, new_scores, points, residual, known_share)
         confirmed = tests.confirm(scores, heights, mean_response)
         if not confirmed.any():
             return None
-        if abs(residual - previous_residual).max() < min_noise:
+        if tests.have_settled(confirmed, mean_response, previous_response):
             break
 
     points = points * maximum_filter(confirmed, 1)

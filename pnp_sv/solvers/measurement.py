@@ -106,7 +106,7 @@ class FrameMeasurement:
             lower_bound=lower_bound,
             noise_map=self._noise_map(problem_model),
             clipped=model.to_tensor(sample.clipped) > 0 if sample.clipped.any() else None,
-            background=model.to_tensor(torch.tensor(sample.background) / self.unit),
+            background=model.to_tensor(sample.background) / self.unit,
             contrast=self.scale.contrast,
             psf_error=self.conditions.camera.operator_error,
             quiet_ratio=_quiet_ratio(sample),

@@ -271,3 +271,13 @@ def test_a_suspicious_psf_is_used_as_given_with_a_warning(psf, finding):
         physics = ps.ShiftVaryingBlur(psf, (40, 40))
     assert len(caught) == 1
     np.testing.assert_allclose(physics.psf_at(3, 3), unit(psf))
+
+
+@pytest.mark.parametrize("shape", [(64, 48), (37, 50)])
+def test_the_preconditioner_of_one_circular_psf_is_the_exact_inverse(shape):
+    rng = np.random.default_rng(0)
+    physics = ps.ShiftVaryingBlur(unit(rng.random((5, 7))), shape, boundary="circular")
+    u = torch.tensor(rng.standard_normal((1, 1, *shape))).float()
+    inverse = physics.squared_mtf(u).inverse(torch.tensor(0.01))
+    found = inverse(physics.A(physics.A_adjoint(u)) + 0.01 * u)
+    torch.testing.assert_close(found, u, atol=1e-4, rtol=0)

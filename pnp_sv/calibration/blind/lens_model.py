@@ -67,14 +67,32 @@ def lens_psfs(
 ) -> Callable[[Tensor], Tensor]:
     """The function from standardised parameters to ``(n, 1, size, size)`` PSFs at ``positions``.
 
-    The lens's axis is at the frame's centre, and its unit of length is ``binning`` pixels.
+    The lens's axis is at the frame's centre, and its unit of length is ``binning`` pixels. The
+    ``size`` is odd.
     """
     points = torch.from_numpy(field_points(positions, frame)).float()
+    folded, mirroring = _fold_into_octant(points, size)
 
     def psfs(parameters: Tensor) -> Tensor:
-        return draw_psfs(_local_coefficients(parameters, points), size, binning)[:, None]
+        if len(parameters) > SYMMETRIC_COUNT:
+            return draw_psfs(_local_coefficients(parameters, points), size, binning)[:, None]
+        return draw_psfs(_local_coefficients(parameters, folded), size, binning).take(mirroring)
 
     return psfs
+
+
+def _fold_into_octant(points: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The few points whose mirror images the ``points`` are, and how their PSFs are mirrored.
+
+    The second result holds ``(n, 1, size, size)`` indices into the flattened PSFs of the first.
+    """
+    distances, order = points.abs().sort(1)
+    folded, sources = distances.round(decimals=6).unique(dim=0, return_inverse=True)
+    indices = torch.arange(len(folded) * size**2).view(-1, 1, size, size)[sources]
+    indices = indices.mT.where(order[:, 0, None, None, None] > 0, indices)
+    for axis, coordinate in enumerate(points.T, 2):
+        indices = indices.flip(axis).where(coordinate.view(-1, 1, 1, 1) < 0, indices)
+    return folded, indices
 
 
 def seidel_guesses(count: int) -> Tensor:
