@@ -19,12 +19,16 @@ _NEIGHBOURS = 12
 
 
 class _Stencil(NamedTuple):
-    """The value of a ``colour`` at a ``place`` in the tile, from the pixels at some ``offsets``."""
+    """The value of a ``colour`` at a ``place`` in the tile, from the pixels at some ``offsets``.
+
+    It is a running mean, which moves towards each pixel by its share. Unlike a weighted sum, that
+    leaves an even colour exactly even.
+    """
 
     colour: int
     place: np.ndarray
     offsets: np.ndarray
-    weights: list[float]
+    shares: list[float]
 
 
 def interpolate_colours(planes: Image, tile: np.ndarray) -> Image:
@@ -39,12 +43,12 @@ def interpolate_colours(planes: Image, tile: np.ndarray) -> Image:
         _extended(_extended(planes, 1, reach, period), 2, reach, period),
         planes.clone(),
     )
-    for colour, place, offsets, weights in _stencils(tile):
+    for colour, place, offsets, shares in _stencils(tile):
         target = result[colour, place[0] :: period, place[1] :: period]
         total = torch.zeros_like(target)
-        for (top, left), weight in zip((place + offsets + reach).tolist(), weights, strict=True):
+        for (top, left), share in zip((place + offsets + reach).tolist(), shares, strict=True):
             source = padded[colour, top::period, left::period]
-            total.add_(source[: len(total), : total.shape[1]], alpha=weight)
+            total.lerp_(source[: len(total), : total.shape[1]], share)
         target.copy_(total)
     return result
 
@@ -75,6 +79,8 @@ def _cached_stencils(masks: bytes, shape: tuple[int, ...]) -> list[_Stencil]:
         offsets = around[tile[colour, *((place + around) % period).T]]
         distances = np.square(offsets).sum(1)
         offsets = offsets[distances <= np.sort(distances)[_NEIGHBOURS - 1]]
-        spline = scipy.interpolate.RBFInterpolator(offsets, np.eye(len(offsets)))
-        stencils.append(_Stencil(colour, np.array(place), offsets, spline([[0, 0]])[0].tolist()))
+        weights = scipy.interpolate.RBFInterpolator(offsets, np.eye(len(offsets)))([[0, 0]])[0]
+        order = np.argsort(-weights)  # No partial sum is then near zero.
+        shares = weights[order] / weights[order].cumsum()
+        stencils.append(_Stencil(colour, np.array(place), offsets[order], shares.tolist()))
     return stencils

@@ -33,7 +33,7 @@ def test_a_smooth_scene_comes_back_between_its_pixels_and_across_a_dead_one(patt
 def test_a_uniform_colour_stays_uniform_up_to_the_border(pattern, shape):
     sampling = ColourFilter(pattern_masks(pattern), shape)
     colour = np.broadcast_to(np.reshape([1.0, 5, 2], (3, 1, 1)), sampling.sites.shape)
-    np.testing.assert_allclose(sampling.interpolated(colour * sampling.sites), colour)
+    np.testing.assert_array_equal(sampling.interpolated(colour * sampling.sites), colour)
 
 
 def test_inpainting_a_mosaic_has_the_gradient_of_finite_differences():

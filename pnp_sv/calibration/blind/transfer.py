@@ -19,7 +19,7 @@ class BlockMTF:
 
     A block's PSF is a weighted sum of the nodes', so its |H|² is a weighted sum of cross-spectra
     between pairs of nodes. Blocks far outnumber those pairs, so only the pairs are transformed. The
-    taper smooths each cross-spectrum, along one axis after another.
+    taper smooths each cross-spectrum, which is to multiply its lags by the taper's autocorrelation.
 
     Attributes:
         pairs: ``(2, p)`` indices into the nodes' PSFs, with their channels flattened.
@@ -43,19 +43,14 @@ class BlockMTF:
         sides = self.periodograms.blocks.sides
         axes = tuple(range(1, psfs.ndim - 1))
         # The FFT spans about a block and a PSF, so that few lags wrap into the taper's support.
-        # It is a whole number of blocks, so that it has each of their frequencies.
+        # It is a whole number of blocks, so that the lags can be folded into one.
         taps = psfs.shape[2:]
         size = tuple(n * max(round(k / n) + 1, 2) for n, k in zip(sides, taps, strict=True))
-        transfers = torch.fft.fftn(_wrap(psfs.flatten(0, 1).float(), size), dim=axes)
-        first, second = self.pairs
-        real, imaginary = transfers.real.contiguous(), transfers.imag.contiguous()
-        cross_spectra = real[first].mul_(real[second]).addcmul_(imaginary[first], imaginary[second])
-        cross_spectra = cross_spectra @ _leakage(sides[-1], size[-1])[: sides[-1] // 2 + 1].T
-        for axis, side, length in zip(axes[:-1], sides, size, strict=False):
-            smoothed = _leakage(side, length) @ cross_spectra.movedim(axis, -2)
-            cross_spectra = smoothed.movedim(-2, axis)
-        at_bins = cross_spectra.flatten(1)[:, self.periodograms.bins]
-        return (self.pair_weights @ at_bins).clamp_min(0) + 1e-6
+        first, second = transfer_functions(psfs.flatten(0, 1).float(), size)[self.pairs]
+        lags = torch.fft.irfftn(first * second.conj(), size, axes)
+        lags *= _lag_window(sides, size)
+        cross_spectra = torch.fft.rfftn(_wrap(lags, sides), dim=axes).real.flatten(1)
+        return (self.pair_weights @ cross_spectra[:, self.periodograms.bins]).clamp_min(0) + 1e-6
 
 
 def transfer_functions(psfs: Tensor, size: Shape) -> Tensor:
@@ -65,11 +60,10 @@ def transfer_functions(psfs: Tensor, size: Shape) -> Tensor:
     return torch.fft.rfftn(centred, dim=axes)
 
 
-@lru_cache(8)
-def _leakage(side: int, length: int) -> Tensor:
-    """The share of each of ``length`` frequencies that a tapered block reads at each of its own."""
-    power = torch.fft.fft(sine_taper((side,)), length).abs() ** 2 / length
-    return torch.stack([power.roll(step * length // side) for step in range(side)])
+@lru_cache(4)
+def _lag_window(sides: Shape, size: Shape) -> Tensor:
+    """The circular autocorrelation of a block's taper, on a grid of this ``size``."""
+    return torch.fft.irfftn(torch.fft.rfftn(sine_taper(sides), size).abs() ** 2, size)
 
 
 def _wrap(stack: Tensor, size: Shape) -> Tensor:
