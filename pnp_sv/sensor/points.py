@@ -17,6 +17,7 @@ from torch import Tensor
 
 from pnp_sv.base.filters import maximum_filter
 from pnp_sv.kernels.smoothing import smooth
+from pnp_sv.physics.data_step import safe_ratio
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.peaks import PeakTests, reject_resolved
 
@@ -27,6 +28,8 @@ _STEPS_PER_ROUND = (4, 8, 10, 10, 10, 10)
 # with this fraction of the matched filter's response. The last two let a point move.
 _DIFFUSION, _DIFFUSION_WIDTH = 0.1, 0.8
 _GROWTH = 0.3
+# A colour of a mosaic tells its own flux if its pixels get this much of their fair share of it.
+_WELL_SEEN = 0.2
 
 
 def local_background_width(model: ForwardModel) -> float:
@@ -129,6 +132,8 @@ def find_points(
         mobility = points + _DIFFUSION * smooth(points, _DIFFUSION_WIDTH) + _GROWTH * wanted
         step_shape = support * mobility + is_new * wanted
         scene = fit.refine(as_scene(points), as_scene(step_shape), steps)
+        if sampling.is_mosaic:
+            scene = _with_unseen_colours_limited(model, scene)
         points = as_array(scene)
 
         misfit = fit.y - model.A(scene)
@@ -148,3 +153,16 @@ def find_points(
     # A point is drawn no smaller than the data can show it to be.
     size = tests.smallest_resolved_width(confirmed, heights, mean_response)
     return model.to_tensor(image_range * smooth(points, size))
+
+
+def _with_unseen_colours_limited(model: ForwardModel, points: Tensor) -> Tensor:
+    """Keep a colour that a mosaic hardly sees of a point from outshining those that it does see.
+
+    Under a narrow PSF, the nearest pixels of a colour may get only a hundredth of a point's light.
+    Any other light there would then be fitted by a point a hundred times too bright.
+    """
+    sites, image = model.to_tensor(model.sampling.sites), model.A(points)
+    fair_energy = model.A_adjoint(image) * sites.mean((2, 3), keepdim=True)
+    seen = (safe_ratio(model.A_adjoint(sites * image), fair_energy) / _WELL_SEEN).clamp(0, 1)
+    common = safe_ratio((seen**2 * points).sum(1, keepdim=True), (seen**2).sum(1, keepdim=True))
+    return points.minimum(common.lerp(points, seen))

@@ -193,3 +193,12 @@ def test_a_block_with_shared_conditions_matches_the_whole_frame(pattern):
 def test_a_network_refuses_a_mosaic():
     with pytest.raises(ValueError, match=r"(?i)mosaic"):
         ps.ShiVaNet(mosaic(), network=torch.nn.Identity())
+
+
+@pytest.mark.parametrize("corner", [(20, 20), (20, 21), (21, 21)])
+def test_a_small_spot_under_a_narrow_psf_gets_no_colour_far_brighter_than_itself(corner):
+    psf = ndimage.gaussian_filter(np.pad([[1.0]], 4), 0.5)
+    scene = np.full((3, 48, 48), 0.05)
+    scene[:, *(slice(start, start + 3) for start in corner)] = 1
+    y = light(scene, psf=psf) + 0.003 * np.random.default_rng(0).standard_normal((48, 48))
+    assert ps.Wiener(mosaic("RGGB", y.shape, psf)).reconstruct(y).max() < 3

@@ -185,7 +185,7 @@ class ImageProblem(Problem):
         """Return the problem whose data step has no covariance between the channels."""
         return self
 
-    @property
+    @cached_property
     def prior_scale(self) -> Tensor | None:
         if self.noise_map is None or not self.noise_exponent:
             return None
@@ -251,6 +251,4 @@ class ImageProblem(Problem):
         return trailing_index(self.model.frame_box([0] * (self.start.ndim - 2)))
 
     def _prior_covariance(self) -> Linear:
-        if self.noise_map is None:
-            return lambda x: x
-        return (self.noise_map.on_scene ** (2 * self.noise_exponent)).mul
+        return (lambda x: x) if self.prior_scale is None else self.prior_scale.square().mul

@@ -4,20 +4,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch import Tensor
-from torch.fft import fftfreq, irfft2, rfft2, rfftfreq
 
 from pnp_sv.base.devices import tensor_like
 from pnp_sv.base.gradients import piecewise_linear
+from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.linear import Linear
 from pnp_sv.solvers.problems.image import ImageProblem
 from pnp_sv.solvers.tuning import Tuning, for_mosaic
 
 # These three were fitted on the photographs of CID22. They are the variance of luminance, the share
-# of it that chrominance has in the finest detail, and the frequency in cycles a pixel at which that
-# share is halfway to 1.
+# of it that chrominance has in the finest detail, and the σ in pixels of the Gaussian whose
+# spectrum the rest of chrominance has.
 _LUMINANCE_VARIANCE = 0.8
-_FINE_CHROMINANCE = 0.15
-_CHROMINANCE_CORNER = 0.13
+_FINE_CHROMINANCE = 0.23
+_CHROMINANCE_WIDTH = 1.5
 # Between these noise levels, the error in x turns from missing detail, which the colours share, to
 # noise, which they do not. The levels are a heuristic.
 _DECOUPLING_NOISE = 0.008, 0.04
@@ -55,11 +55,7 @@ def _photographic_covariance(x: Tensor) -> Tensor:
 
     Luminance varies at every scale, and chrominance mainly at large ones.
     """
-    sides = x.shape[2:]
-    rows, columns = fftfreq(sides[0], device=x.device), rfftfreq(sides[1], device=x.device)
-    squared_frequency = (rows[:, None] ** 2 + columns**2).to(x)
-    roll_off = 1 + squared_frequency / _CHROMINANCE_CORNER**2
-    chrominance_power = _FINE_CHROMINANCE + (1 - _FINE_CHROMINANCE) / roll_off
     luminance = x.mean(1, keepdim=True)
-    chrominance = irfft2(rfft2(x - luminance) * chrominance_power, sides)
-    return _LUMINANCE_VARIANCE * (luminance + chrominance)
+    chrominance = x - luminance
+    coarse = smooth(chrominance.flatten(0, 1), _CHROMINANCE_WIDTH).view_as(x)
+    return _LUMINANCE_VARIANCE * (luminance + coarse.lerp(chrominance, _FINE_CHROMINANCE))
