@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 from pnp_sv.cli import options as o
 from pnp_sv.cli.options import blur, option
 from pnp_sv.pipeline import parsing
-from pnp_sv.pipeline.job import BlurSettings, OpticsSettings
+from pnp_sv.pipeline.settings import BlurSettings, OpticsSettings
 
 optics = partial(option, rich_help_panel="A microscope or a lens, by its numbers")
 _PER_CHANNEL = "One value, or one for each channel."

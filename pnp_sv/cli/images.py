@@ -10,15 +10,9 @@ from pnp_sv.cli import options as o
 from pnp_sv.cli.blur import parse_blur_options
 from pnp_sv.cli.messages import TerminalObserver, say
 from pnp_sv.cli.options import option
-from pnp_sv.pipeline.job import (
-    ComputeSettings,
-    DeblurJob,
-    OutputSettings,
-    ReadSettings,
-    SimulateJob,
-    SolverChoice,
-)
+from pnp_sv.pipeline.job import DeblurJob, SimulateJob
 from pnp_sv.pipeline.parsing import parse_noise, parse_numbers, parse_psf
+from pnp_sv.pipeline.settings import ComputeSettings, OutputSettings, ReadSettings, SolverChoice
 
 if TYPE_CHECKING:
     from pnp_sv.pipeline.batch import Tally

@@ -7,8 +7,9 @@ from typing import Annotated
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import TerminalObserver, say
 from pnp_sv.cli.options import option
-from pnp_sv.pipeline.job import CalibrateJob, LearnJob, ReadSettings
+from pnp_sv.pipeline.job import CalibrateJob, LearnJob
 from pnp_sv.pipeline.parsing import parse_stack_voxel_size
+from pnp_sv.pipeline.settings import ReadSettings
 
 lens_option = partial(option, rich_help_panel="Fitting a Seidel lens: give all three")
 

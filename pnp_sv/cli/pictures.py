@@ -10,8 +10,8 @@ import pnp_sv as ps
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
 from pnp_sv.cli.options import option
-from pnp_sv.pipeline.job import BlurSettings
 from pnp_sv.pipeline.parsing import parse_sides
+from pnp_sv.pipeline.settings import BlurSettings
 
 _FIGURE_FORMATS = ".png", ".jpg", ".jpeg", ".pdf", ".svg", ".webp"
 

@@ -11,8 +11,9 @@ import pnp_sv as ps
 from pnp_sv.cli import options as o
 from pnp_sv.cli.messages import progress_bar, say
 from pnp_sv.cli.options import option
-from pnp_sv.pipeline.job import BlurSettings, TrainJob
+from pnp_sv.pipeline.job import TrainJob
 from pnp_sv.pipeline.parsing import parse_pair
+from pnp_sv.pipeline.settings import BlurSettings
 
 app = typer.Typer(
     help="Train a network. Run the same command again to resume.", no_args_is_help=True

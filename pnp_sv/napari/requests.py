@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from pnp_sv.io import Image
 from pnp_sv.io.formats import FITS, FORMATS, extension
 from pnp_sv.pipeline import parsing
-from pnp_sv.pipeline.job import (
+from pnp_sv.pipeline.job import CalibrateJob, DeblurJob
+from pnp_sv.pipeline.settings import (
     BlurSettings,
-    CalibrateJob,
-    DeblurJob,
     OpticsSettings,
     OutputSettings,
     ReadSettings,

@@ -1,5 +1,5 @@
 from .blocks.lazy import reconstruct_blocks as reconstruct_blocks
-from .job import BlurSettings as BlurSettings
+from .settings import BlurSettings as BlurSettings
 from .operators import OperatorSource as OperatorSource
 from .report import write_report as write_report
 from .restore import deblur_image as deblur_image

@@ -9,10 +9,10 @@ from pnp_sv.physics import BlurOperator
 from pnp_sv.physics.boundary import PAD_MODES, Shape
 from pnp_sv.pipeline.channels import channel_count
 from pnp_sv.pipeline.estimation import PixelSelection, estimate_operator
-from pnp_sv.pipeline.job import BlurSettings
 from pnp_sv.pipeline.routes import choose_route
 from pnp_sv.pipeline.routes.base import may_be_volume
 from pnp_sv.pipeline.routes.file import FileRoute
+from pnp_sv.pipeline.settings import BlurSettings
 
 # The fields of `Metadata` on which the operator of any route can depend.
 _OPTICAL_METADATA = (

@@ -13,7 +13,8 @@ import pytest
 
 import pnp_sv as ps
 from pnp_sv.pipeline.batch import ImageBatch
-from pnp_sv.pipeline.job import BlurSettings, ImageJob, OutputSettings
+from pnp_sv.pipeline.job import ImageJob
+from pnp_sv.pipeline.settings import BlurSettings, OutputSettings
 from tests.helpers import blurred, gaussian, photo, star_field
 
 SIMULATE = "simulate", "--psf", "psf.npy"

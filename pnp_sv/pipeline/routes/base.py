@@ -9,7 +9,7 @@ import numpy as np
 from pnp_sv.base.notes import note
 from pnp_sv.io import Image
 from pnp_sv.physics import BlurOperator
-from pnp_sv.pipeline.job import BlurSettings
+from pnp_sv.pipeline.settings import BlurSettings
 
 
 class Route(ABC):

@@ -13,8 +13,8 @@ from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.checks import format_shape
 from pnp_sv.pipeline.focus import focal_plane_operator
-from pnp_sv.pipeline.job import BlurSettings
 from pnp_sv.pipeline.routes.base import Route
+from pnp_sv.pipeline.settings import BlurSettings
 
 
 class FileRoute(Route):

@@ -13,8 +13,8 @@ from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.checks import format_shape
 from pnp_sv.pipeline.blocks.memory import DEFAULT_MEMORY, image_bytes, in_bytes
-from pnp_sv.pipeline.job import BlurSettings
 from pnp_sv.pipeline.routes.base import Route
+from pnp_sv.pipeline.settings import BlurSettings
 
 _FWHM_PER_SIGMA = math.sqrt(8 * math.log(2))
 # The PSF is truncated at this many standard deviations, as in SciPy's Gaussian filters.

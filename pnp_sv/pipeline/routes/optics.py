@@ -13,10 +13,10 @@ from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.pipeline.blocks.memory import DEFAULT_MEMORY, in_bytes
 from pnp_sv.pipeline.channels import join_channels, per_channel
-from pnp_sv.pipeline.job import BlurSettings
 from pnp_sv.pipeline.microscope import microscope_of
 from pnp_sv.pipeline.psf_stack import SIZE_TOLERANCE
 from pnp_sv.pipeline.routes.base import Route, may_be_volume
+from pnp_sv.pipeline.settings import BlurSettings
 
 # A wavelength outside this range, in µm, was probably given in another unit.
 _MIN_WAVELENGTH, _MAX_WAVELENGTH = 0.1, 20

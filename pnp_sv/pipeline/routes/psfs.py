@@ -12,10 +12,10 @@ from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.checks import format_shape
 from pnp_sv.pipeline import focus
 from pnp_sv.pipeline.channels import channel_count
-from pnp_sv.pipeline.job import BlurSettings
 from pnp_sv.pipeline.psf_stack import PSFStack
 from pnp_sv.pipeline.routes.base import may_be_volume
 from pnp_sv.pipeline.routes.file import FileRoute, flipped_positions, known_to_differ
+from pnp_sv.pipeline.settings import BlurSettings
 
 # An arbitrary (depth, height, width), in which PSFs are shown if nothing gives their frame.
 _DEFAULT_SHAPE = 64, 512, 512

@@ -9,7 +9,6 @@ from pnp_sv.io import Image
 from pnp_sv.physics import BlurOperator, ShiftVaryingBlur, load_operator
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.checks import check_crop
-from pnp_sv.pipeline.job import BlurSettings
 from pnp_sv.pipeline.psf_stack import GridSpacing, match_spacing
 from pnp_sv.pipeline.routes.file import (
     FileRoute,
@@ -18,6 +17,7 @@ from pnp_sv.pipeline.routes.file import (
     require_psf_field,
     without_optics,
 )
+from pnp_sv.pipeline.settings import BlurSettings
 
 
 class SavedRoute(FileRoute):

@@ -12,8 +12,9 @@ from pnp_sv.physics import BlurOperator, ShiftVaryingBlur
 from pnp_sv.pipeline.blocks.executors import Workers
 from pnp_sv.pipeline.blocks.memory import in_bytes
 from pnp_sv.pipeline.estimation import PixelSelection, estimate_summary
-from pnp_sv.pipeline.job import BlurSettings, DeblurJob
+from pnp_sv.pipeline.job import DeblurJob
 from pnp_sv.pipeline.operators import OperatorSource
+from pnp_sv.pipeline.settings import BlurSettings
 from pnp_sv.registry import SOLVERS, make_solver, solver_class
 from pnp_sv.solvers import Solver
 

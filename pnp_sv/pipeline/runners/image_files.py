@@ -12,7 +12,7 @@ from pnp_sv.io.exif import exif_tags, orientation_exif
 from pnp_sv.io.lazy import lazy_map
 from pnp_sv.io.writing import value_scale
 from pnp_sv.pipeline.batch import ResultFiles
-from pnp_sv.pipeline.job import ReadSettings
+from pnp_sv.pipeline.settings import ReadSettings
 
 
 def read_input(path: Path, reading: ReadSettings, *, large: bool) -> Image:

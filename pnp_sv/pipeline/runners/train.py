@@ -14,8 +14,9 @@ from pnp_sv.io.reading import read_planes
 from pnp_sv.physics import BlurOperator
 from pnp_sv.physics.export import without_deepinv
 from pnp_sv.pipeline.datasets import read_pairs
-from pnp_sv.pipeline.job import BlurSettings, TrainJob
+from pnp_sv.pipeline.job import TrainJob
 from pnp_sv.pipeline.outputs import Guard
+from pnp_sv.pipeline.settings import BlurSettings
 from pnp_sv.training.processes import Processes
 from pnp_sv.training.schedule import Schedule
 
