@@ -25,7 +25,7 @@ from pnp_sv.physics.preconditioner import cosine_basis, diagonal_scale
 from pnp_sv.solvers.problems.image import ImageProblem
 from pnp_sv.solvers.problems.mosaic import MosaicProblem
 from pnp_sv.solvers.problems.volume import VolumeProblem
-from pnp_sv.solvers.tuning import Tuning, for_image, for_mosaic, for_volume
+from pnp_sv.solvers.tuning import Tuning
 from pnp_sv.training.periodic import PeriodicGrid
 
 # A data step takes this many conjugate-gradient steps at most, which few real ones exceed.
@@ -164,7 +164,6 @@ class PatchProblem(ImageProblem):
 
     _checkpointed: ClassVar[Any] = staticmethod(operator.call)
     _solve_dual: ClassVar[Any] = staticmethod(implicit_conjugate_gradients)
-    _defaults = staticmethod(for_image)
 
     def apply_prior(
         self, denoiser: Any, x: Tensor, sigma: float, guide: Guide | None = None
@@ -199,11 +198,7 @@ class PatchProblem(ImageProblem):
 class PatchMosaicProblem(PatchProblem, MosaicProblem):
     """A batch of colour mosaics."""
 
-    _defaults = staticmethod(for_mosaic)
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PatchVolumeProblem(PatchProblem, VolumeProblem):
     """A batch of volumes."""
-
-    _defaults = staticmethod(for_volume)

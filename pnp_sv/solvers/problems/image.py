@@ -59,6 +59,8 @@ class ImageProblem(Problem):
     psf_error: float = 0.0
     quiet_ratio: float = 1.0
 
+    #: The row of `pnp_sv.solvers.tuning` for this kind of problem.
+    _defaults: ClassVar[Any] = staticmethod(for_image)
     # Training replaces these two, since it has memory to spare and many images at once.
     _checkpointed: ClassVar[Any] = staticmethod(call_checkpointed)
     _solve_dual: ClassVar[Any] = staticmethod(conjugate_gradients)
@@ -214,7 +216,7 @@ class ImageProblem(Problem):
     @cached_property
     def tuning(self) -> Tuning:
         typical, quiet = (
-            for_image(ratio * self.sigma, self.contrast, self.model.psf_area)
+            self._defaults(ratio * self.sigma, self.contrast, self.model.psf_area)
             for ratio in (1, self.quiet_ratio)
         )
         # σ ends at the local noise, so it has furthest to fall at the quietest pixels.

@@ -1,7 +1,6 @@
 """The inverse problem of a colour mosaic, in which each pixel tells of all three colours."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from torch import Tensor
 
@@ -10,7 +9,7 @@ from pnp_sv.base.gradients import piecewise_linear
 from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.linear import Linear
 from pnp_sv.solvers.problems.image import ImageProblem
-from pnp_sv.solvers.tuning import Tuning, for_mosaic
+from pnp_sv.solvers.tuning import for_mosaic
 
 # These three were fitted on the photographs of CID22. They are the variance of luminance, the share
 # of it that chrominance has in the finest detail, and the σ in pixels of the Gaussian whose
@@ -29,16 +28,14 @@ class MosaicProblem(ImageProblem):
 
     couples_colours: bool = True
 
+    _defaults = staticmethod(for_mosaic)
+
     def colour_covariance(self, x: Tensor) -> Tensor:
         # The factor leaves each colour about the variance that it would have alone.
         return 2 * _photographic_covariance(x)
 
     def with_independent_colours(self) -> ImageProblem:
         return replace(self, couples_colours=False)
-
-    @cached_property
-    def tuning(self) -> Tuning:
-        return for_mosaic(self.sigma, self.contrast, self.model.psf_area)
 
     def _prior_covariance(self) -> Linear:
         if not self.couples_colours:

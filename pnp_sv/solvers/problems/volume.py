@@ -23,7 +23,7 @@ from pnp_sv.physics.data_step import Solution
 from pnp_sv.solvers.problem import DataStep
 from pnp_sv.solvers.problems.covariance import noise_covariance, over_weights
 from pnp_sv.solvers.problems.image import ImageProblem
-from pnp_sv.solvers.tuning import Tuning, for_volume
+from pnp_sv.solvers.tuning import for_volume
 
 # The prior variance is (intensity + 0.008) / 0.3. The floor lets dark voxels brighten.
 _INTENSITY_FLOOR, _TYPICAL_INTENSITY = 0.008, 0.3
@@ -42,6 +42,8 @@ class VolumeProblem(ImageProblem):
     """The prior variance follows the ``estimate``, which by default is the ``start``."""
 
     estimate: Tensor | None = None
+
+    _defaults = staticmethod(for_volume)
 
     def linearised_at(self, z: Tensor, noise_exponent: float) -> Self:
         return replace(self, estimate=z)
@@ -120,10 +122,6 @@ class VolumeProblem(ImageProblem):
     @property
     def prior_scale(self) -> Tensor:
         return self._prior_variance.sqrt()
-
-    @cached_property
-    def tuning(self) -> Tuning:
-        return for_volume(self.sigma, self.contrast, self.model.psf_area)
 
     @property
     def _prior_box(self) -> tuple[Any, ...]:
