@@ -18,19 +18,35 @@ trained/colour.safetensors: trained/colour-2.safetensors
 	$(PLAIN) --steps 8933 --learning-rate 1e-3 --seed 2 --channels 3
 
 # Release 0.2.0 trained these two, with the recipes.mk of its commit.
-RELEASED = git show 5a0bb6a:pnp_sv/denoisers/weights
-trained/unrolled-colour.safetensors:
+RELEASED = mkdir -p trained && git show 5a0bb6a:pnp_sv/denoisers/weights
+trained/unrolled-colour-1.safetensors:
 	$(RELEASED)/unrolled-colour.safetensors > $@
 trained/unrolled-gray-1.safetensors:
 	$(RELEASED)/unrolled-gray.safetensors > $@
 
-trained/unrolled-gray.safetensors: trained/unrolled-gray-1.safetensors
+UNROLLED = $(DENOISER) --unrolled --specimens $(SPECIMENS)
+ON_GPU = $(UNROLLED) --patch 140 --scenes 320 --learning-rate 8e-4 --seed 5
+LAST = $(UNROLLED) --learning-rate 7e-5 --seed 6
+
+trained/unrolled-gray-2.safetensors: trained/unrolled-gray-1.safetensors
 	torchrun --standalone --nproc-per-node 2 -m -- pnp_sv train denoiser $(PICTURES) -o $@ --start $< --unrolled --specimens $(SPECIMENS) --batch 6 --patch 91 --steps 5328 --learning-rate 2.2e-4 --seed 4
+# The bundled weights left these two stages after 74% of their steps.
+trained/unrolled-gray-3.safetensors: trained/unrolled-gray-2.safetensors
+	$(ON_GPU) --batch 48 --steps 6400 --widths 48 64 128
+trained/unrolled-colour-2.safetensors: trained/unrolled-colour-1.safetensors
+	$(ON_GPU) --batch 32 --steps 5400 --widths 64 80 128 --channels 3
+trained/unrolled-gray.safetensors: trained/unrolled-gray-3.safetensors
+	$(LAST) --batch 8 --patch 91 --steps 1734
+trained/unrolled-colour.safetensors: trained/unrolled-colour-2.safetensors
+	$(LAST) --batch 6 --patch 84 --steps 957 --channels 3
 
 trained/volume.safetensors:
 	pnp-sv train volumes $(PICTURES) -o $@ --batch 32 --steps 6348 --learning-rate 2e-3
-trained/unrolled-volume.safetensors: trained/volume.safetensors
-	pnp-sv train volumes -o $@ --start $< --unrolled --specimens $(SPECIMENS) --scenes 100 --batch 2 --steps 1341 --learning-rate 4e-4
+UNROLLED_VOLUME = pnp-sv train volumes -o $@ --start $< --unrolled --specimens $(SPECIMENS)
+trained/unrolled-volume-1.safetensors: trained/volume.safetensors
+	$(UNROLLED_VOLUME) --scenes 100 --batch 2 --steps 1341 --learning-rate 4e-4
+trained/unrolled-volume.safetensors: trained/unrolled-volume-1.safetensors
+	$(UNROLLED_VOLUME) --batch 8 --steps 2654 --learning-rate 8e-4 --seed 5
 
 trained/shivanet-thesis-f5.safetensors:
 	pnp-sv train shivanet $(PICTURES) -o $@ --problem thesis-f5 --batch 8 --steps 4479 --learning-rate 4e-3

@@ -82,7 +82,7 @@ def uncertainty():
 @pytest.mark.parametrize(
     ("problem", "solver", "decibels"),
     [
-        (gray, "DPIR", 29.24),
+        (gray, "DPIR", 29.35),
         (gray, "HQSplitting", 28.78),
         (gray, "RED", 28.35),
         (gray, "FISTA", 27.86),
@@ -95,11 +95,11 @@ def uncertainty():
         (volume, "RichardsonLucy", 25.70),
         (volume, "Wiener", 25.76),
         (colour, None, 30.62),
-        (mosaic, None, 29.67),
+        (mosaic, None, 29.56),
         (fused, None, 31.24),
-        (blocks, None, 30.45),
+        (blocks, None, 30.52),
         (gradient, None, 29.82),
-        (uncertainty, None, 32.31),
+        (uncertainty, None, 32.47),
     ],
 )
 def test_the_defaults_keep_their_psnr(problem, solver, decibels):

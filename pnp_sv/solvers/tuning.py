@@ -77,13 +77,15 @@ def for_image(noise: float, contrast: float, psf_area: float) -> Tuning:
 
 def for_mosaic(noise: float, contrast: float, psf_area: float) -> Tuning:
     image = for_image(noise, contrast, psf_area)
-    demosaicing = 7  # The prior needs these further iterations to fill in the missing colours.
+    # A prior needs so many further iterations to fill in the missing colours. A conditioned one was
+    # trained on mosaics, and needs fewer.
+    demosaicing, learned_demosaicing = 7, 2
     return replace(
         image,
         hqs_iterations=image.hqs_iterations + demosaicing,
         dpir_iterations=image.dpir_iterations + demosaicing,
         unrolled_iterations=image.unrolled_iterations + demosaicing,
-        conditioned_iterations=image.conditioned_iterations + demosaicing,
+        conditioned_iterations=image.conditioned_iterations + learned_demosaicing,
         # Under a narrow PSF, no update reaches a colour between the pixels that record it.
         rl_starts_from_measurement=True,
     )
