@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import ndimage
+from numpy.lib.stride_tricks import sliding_window_view
 
 from pnp_sv.base.inpainting import inpaint
 from pnp_sv.physics import Mosaic, ShiftVaryingBlur
@@ -179,7 +179,7 @@ def _repair_plane(plane: np.ndarray, present: np.ndarray) -> _Repair:
     noise = estimate_noise(np.where(present, plane, np.nan)[None])
     plane = np.where(present, plane, np.median(plane[present]))
     hot = _hot_pixels(plane)
-    plane[hot] = ndimage.median_filter(plane, 3)[hot]
+    plane[hot] = np.median(sliding_window_view(np.pad(plane, 1, "edge"), (3, 3))[hot], (1, 2))
     return plane, hot, noise
 
 

@@ -2,25 +2,31 @@
 
 The coefficient of each principal component is a Gaussian process, with the length scale and the
 ridge penalty that do best in cross-validation. A coefficient that predicts nothing is dropped,
-which sets the rank.
+which sets the rank. The work is torch's, since NumPy's BLAS threads would compete with its own.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 from scipy.spatial.distance import cdist
+from torch import Tensor
 
+from pnp_sv.base.linalg import eigh
 from pnp_sv.physics.nodes import grid_positions
 
 # Cross-validation chooses among these length scales and penalties.
 _LENGTH_SCALES = (0.25, 0.5, 1.0, 2.0, 4.0)
-_RIDGES = 10.0 ** np.arange(-5, 3.1, 0.5)
+_RIDGES = torch.logspace(-5, 3, 17, dtype=torch.float64)
 _FOLDS = 6
 # The processes are represented by their values at these points, which bounds the cost.
 _INDUCING_POINTS = grid_positions(*[np.linspace(-1, 1, 14)] * 2)
 _MAX_COMPONENTS = 64
+# A process leaves out detail with less than this share of its greatest variance (heuristic). One
+# with a shorter length scale can follow that.
+_LEAST_VARIANCE = 1e-4
 # Among so many settings, one wins by chance. A coefficient is therefore kept only if it removes
 # more of the error than this many sources have on average (heuristic).
 _CHANCE_GAIN = 8
@@ -35,16 +41,25 @@ class SmoothRegression:
         rank: The number of principal components that vary.
     """
 
-    mean: np.ndarray
-    coefficients: dict[float, np.ndarray]
+    mean: Tensor
+    coefficients: dict[float, Tensor]
     rank: int
-    inducing_points: np.ndarray
+    inducing_points: Tensor
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        values = np.tile(self.mean, (len(points), 1))
+        values = self.mean.repeat(len(points), 1)
+        distances = _distances(_doubles(points), self.inducing_points)
         for length_scale, vectors in self.coefficients.items():
-            values += _matern(points, self.inducing_points, length_scale) @ vectors
-        return values
+            values.addmm_(_matern(distances, length_scale), vectors)
+        return values.numpy()
+
+    def __add__(self, other: Self) -> Self:
+        """The sum of two functions that have the same inducing points."""
+        coefficients = self.coefficients.copy()
+        for length_scale, vectors in other.coefficients.items():
+            coefficients[length_scale] = vectors + coefficients.get(length_scale, 0)
+        rank = max(self.rank, other.rank)
+        return type(self)(self.mean + other.mean, coefficients, rank, self.inducing_points)
 
 
 class Regressor:
@@ -63,16 +78,20 @@ class Regressor:
         *,
         copies: int = 1,
     ) -> None:
-        self._weights, self._inducing_points = weights, inducing_points
-        measurements = len(points) // copies
-        folds = np.tile(np.arange(measurements) % _FOLDS, copies)
-        can_vary = inducing_points.size > 0 and measurements >= _FOLDS
-        self._processes = {
-            length_scale: _Process(points, weights, folds, inducing_points, length_scale)
-            for length_scale in (_LENGTH_SCALES if can_vary else ())
-        }
+        self._weights, self._inducing_points = _doubles(weights), _doubles(inducing_points)
         # (Σw)² / Σw² is the effective number of rows.
-        self._chance = _CHANCE_GAIN * (weights**2).sum() / weights.sum() ** 2 * copies
+        self._chance = _CHANCE_GAIN * float((weights**2).sum() / weights.sum() ** 2) * copies
+        measurements = len(points) // copies
+        self._processes = {}
+        if inducing_points.size > 0 and measurements >= _FOLDS:
+            folds = np.tile(np.arange(measurements) % _FOLDS, copies)
+            rows = [torch.from_numpy(np.flatnonzero(folds == fold)) for fold in range(_FOLDS)]
+            distances = [_distances(_doubles(points)[r], self._inducing_points) for r in rows]
+            between = _distances(self._inducing_points, self._inducing_points)
+            for scale in _LENGTH_SCALES:
+                kernels = [_matern(of_fold, scale) for of_fold in distances]
+                covariance = _matern(between, scale)
+                self._processes[scale] = _Process(kernels, covariance, self._weights, rows)
 
     def fit(
         self, values: np.ndarray, targets: np.ndarray | None = None
@@ -83,104 +102,115 @@ class Regressor:
         the residuals of an earlier fit, give its held-out residuals there.
         """
         weights = self._weights
-        mean = weights @ values / weights.sum()
-        centred = values - mean
-        components = _principal_components(np.sqrt(weights)[:, None] * centred, _MAX_COMPONENTS)
+        mean = weights @ _doubles(values) / weights.sum()
+        centred = _doubles(values) - mean
+        components = _principal_components(weights.sqrt()[:, None] * centred, _MAX_COMPONENTS)
         scores = centred @ components.T
-        target_scores = scores if targets is None else (targets - mean) @ components.T
+        target_scores = scores if targets is None else (_doubles(targets) - mean) @ components.T
 
         # Each component takes the length scale and the penalty that remove the most error.
         by_chance = self._chance * (weights @ target_scores**2)
         gains = [process.gains(scores, target_scores) for process in self._processes.values()]
-        best = np.argmax([by_chance, *(gain.max(0) for gain in gains)], 0)
-        held_out, coefficients = np.zeros_like(scores), {}
+        best = torch.stack([by_chance, *(gain.amax(0) for gain in gains)]).argmax(0)
+        held_out, coefficients = torch.zeros_like(scores), {}
         for index, (length_scale, process) in enumerate(self._processes.items()):
             if (chosen := best == index + 1).any():
                 ridges = _RIDGES[gains[index][:, chosen].argmax(0)]
                 fitted, held_out[:, chosen] = process.fit(scores[:, chosen], ridges)
                 coefficients[length_scale] = fitted @ components[chosen]
-        rank = int(np.count_nonzero(best))
+        rank = int(best.count_nonzero())
         regression = SmoothRegression(mean, coefficients, rank, self._inducing_points)
-        return regression, mean + held_out @ components
+        return regression, torch.addmm(mean, held_out, components).numpy()
 
 
 class _Process:
     """A Gaussian process of one length scale, as a ridge regression on features of white prior.
 
     Each fold is diagonalised once, and then serves any values and any penalty.
+
+    Args:
+        kernels: For each fold, the covariance between its ``rows`` and the inducing points.
+        covariance: That among the inducing points.
     """
 
     def __init__(
-        self,
-        points: np.ndarray,
-        weights: np.ndarray,
-        folds: np.ndarray,
-        inducing_points: np.ndarray,
-        length_scale: float,
+        self, kernels: list[Tensor], covariance: Tensor, weights: Tensor, rows: list[Tensor]
     ) -> None:
-        kernels = _matern(points, inducing_points, length_scale)
-        whitening = _inverse_root(_matern(inducing_points, inducing_points, length_scale))
-        if len(points) < whitening.shape[1]:  # So few points span only some of the features.
-            whitening = whitening @ np.linalg.qr((kernels @ whitening).T)[0]
-        self._whitening, self._weights = whitening, weights[:, None]
-        self._rows = [np.flatnonzero(folds == fold) for fold in range(_FOLDS)]
-        self._features = [kernels[rows] @ whitening for rows in self._rows]
-        weighted = (np.sqrt(self._weights[rows]) * f for rows, f in self._by_fold())
-        self._grams = np.array([design.T @ design for design in weighted])
-        eigenvalues, self._bases = np.linalg.eigh(self._grams.sum(0) - self._grams)
-        self._eigenvalues = eigenvalues.clip(0)[..., None]
+        whitening = _inverse_root(covariance)
+        if len(weights) < whitening.shape[1]:  # So few points span only some of the features.
+            whitening = whitening @ torch.linalg.qr((torch.cat(kernels) @ whitening).T)[0]
+        self._whitening, self._weights, self._rows = whitening, weights[:, None], rows
+        self._features = [of_fold @ whitening for of_fold in kernels]
+        grams = torch.stack([f.T @ (self._weights[rows] * f) for rows, f in self._by_fold()])
+        self._gram = grams.sum(0)
+        eigenvalues, self._bases = eigh(self._gram - grams)
+        self._eigenvalues = eigenvalues.clamp_min(0)[..., None]
+        self._held_out_grams = self._bases.mT @ grams @ self._bases
 
-    def gains(self, values: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def gains(self, values: Tensor, targets: Tensor) -> Tensor:
         """By how much held-out predictions lower the squared error, as ``(ridges, outputs)``."""
-        projections = self._projections_without_folds(values)
-        of_targets = self._bases.mT @ self._moments(targets)
-        grams = self._bases.mT @ self._grams @ self._bases
-        solutions = (projections / (self._eigenvalues + ridge) for ridge in _RIDGES)
-        return np.array([(s * (2 * of_targets - grams @ s)).sum((0, 1)) for s in solutions])
+        moments = self._moments(values)
+        of_targets = moments if targets is values else self._moments(targets)
+        # Single precision is enough to compare the settings, once each output has unit size.
+        size = (self._weights * (values**2 + targets**2)).sum(0).sqrt().clamp_min(1e-150)
+        projections = (self._without_folds(moments) / size).float()
+        twice_targets = (2 * self._bases.mT @ of_targets / size).float()
+        grams, eigenvalues = self._held_out_grams.float(), self._eigenvalues.float()
+        solutions = (projections / (eigenvalues + ridge) for ridge in _RIDGES.tolist())
+        gains = [(s * twice_targets.baddbmm(grams, s, alpha=-1)).sum((0, 1)) for s in solutions]
+        return size**2 * torch.stack(gains)
 
-    def fit(self, values: np.ndarray, ridges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def fit(self, values: Tensor, ridges: Tensor) -> tuple[Tensor, Tensor]:
         """The kernels' coefficients and the held-out predictions, given each output's penalty."""
-        projections = self._projections_without_folds(values)
-        solutions = self._bases @ (projections / (self._eigenvalues + ridges))
-        held_out = np.empty_like(values)
+        moments = self._moments(values)
+        solutions = self._bases @ (self._without_folds(moments) / (self._eigenvalues + ridges))
+        held_out = torch.empty_like(values)
         for (rows, features), solution in zip(self._by_fold(), solutions, strict=True):
             held_out[rows] = features @ solution
-        eigenvalues, basis = np.linalg.eigh(self._grams.sum(0))
-        whole = basis.T @ self._moments(values).sum(0) / (eigenvalues.clip(0)[:, None] + ridges)
-        return self._whitening @ basis @ whole, held_out
+        eigenvalues, basis = eigh(self._gram)
+        whole = basis.T @ moments.sum(0) / (eigenvalues.clamp_min(0)[:, None] + ridges)
+        return self._whitening @ (basis @ whole), held_out
 
-    def _projections_without_folds(self, values: np.ndarray) -> np.ndarray:
-        moments = self._moments(values)
+    def _without_folds(self, moments: Tensor) -> Tensor:
+        """For each fold, the moments of all the others in the basis that diagonalises them."""
         return self._bases.mT @ (moments.sum(0) - moments)
 
-    def _moments(self, values: np.ndarray) -> np.ndarray:
+    def _moments(self, values: Tensor) -> Tensor:
         """The ``(folds, features, outputs)`` weighted sums of products of features and values."""
         weighted = self._weights * values
-        return np.array([features.T @ weighted[rows] for rows, features in self._by_fold()])
+        return torch.stack([features.T @ weighted[rows] for rows, features in self._by_fold()])
 
-    def _by_fold(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _by_fold(self) -> Iterator[tuple[Tensor, Tensor]]:
         return zip(self._rows, self._features, strict=True)
 
 
-def _matern(first: np.ndarray, second: np.ndarray, length_scale: float) -> np.ndarray:
-    """The Matérn 5/2 covariance between each point of one set and each of another."""
-    distance = torch.from_numpy(cdist(first, second)).mul_(5**0.5 / length_scale)
-    polynomial = distance.addcmul(distance, distance, value=1 / 3).add_(1)
-    return polynomial.mul_(distance.neg_().exp_()).numpy()
+def _doubles(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.require(array, float, ["C_CONTIGUOUS", "WRITEABLE"]))
 
 
-def _inverse_root(covariance: np.ndarray) -> np.ndarray:
-    """A matrix W with Wᵀ covariance W = I, without the directions that are nearly singular."""
-    eigenvalues, eigenvectors = np.linalg.eigh(covariance)
-    kept = eigenvalues > 1e-7 * eigenvalues[-1]
-    return eigenvectors[:, kept] / np.sqrt(eigenvalues[kept])
+def _distances(first: Tensor, second: Tensor) -> Tensor:
+    return torch.from_numpy(cdist(first, second))
 
 
-def _principal_components(rows: np.ndarray, count: int) -> np.ndarray:
+def _matern(distances: Tensor, length_scale: float) -> Tensor:
+    """The Matérn 5/2 covariance at these distances."""
+    scaled = distances * (5**0.5 / length_scale)
+    polynomial = scaled.addcmul(scaled, scaled, value=1 / 3).add_(1)
+    return polynomial.mul_(scaled.neg_().exp_())
+
+
+def _inverse_root(covariance: Tensor) -> Tensor:
+    """A matrix W with Wᵀ covariance W = I, without the directions of least variance."""
+    eigenvalues, eigenvectors = eigh(covariance)
+    kept = eigenvalues > _LEAST_VARIANCE * eigenvalues[-1]
+    return eigenvectors[:, kept] / eigenvalues[kept].sqrt()
+
+
+def _principal_components(rows: Tensor, count: int) -> Tensor:
     """The leading right singular vectors, by subspace iteration from a fixed random start."""
     size = rows.shape[1], min(count + 10, *rows.shape)
-    subspace = np.random.default_rng(0).standard_normal(size)
+    subspace = _doubles(np.random.default_rng(0).standard_normal(size))
     for _ in range(3):
-        subspace = np.linalg.qr(rows.T @ (rows @ subspace))[0]
+        subspace = torch.linalg.qr(rows.T @ (rows @ subspace))[0]
     projected = rows @ subspace
-    return (subspace @ np.linalg.eigh(projected.T @ projected)[1]).T[::-1][:count]
+    return (subspace @ eigh(projected.T @ projected)[1]).T.flip(0)[:count]

@@ -58,27 +58,26 @@ class SmoothField:
 
         self.symmetric = bool(error(combined_held_out) < error(direct_held_out))
         if self.symmetric:
-            self._regressions = [symmetric, remainder]
+            self._regression = symmetric + remainder
             self._region = SampledRegion(mirrored_points, len(points))
             self.held_out = combined_held_out.reshape(stamps.shape)
         else:
-            self._regressions = [direct]
+            self._regression = direct
             self._region = SampledRegion(points, len(points))
             self.held_out = direct_held_out.reshape(stamps.shape)
-        self.rank = 1 + max(regression.rank for regression in self._regressions)
+        self.rank = 1 + self._regression.rank
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
         """The ``(n, k, k)`` PSFs at ``(n, 2)`` places in pixels."""
         points = self._points(places)
-        interpolated = self._predict(self._region.nearest_inside(points))
-        change = self._predict(self._region.clamp(points)) - interpolated
-        limit = _MAX_EXTRAPOLATION * np.linalg.norm(interpolated, axis=1, keepdims=True)
+        inside, nearby = self._region.nearest_inside(points), self._region.clamp(points)
+        psfs = self._regression(inside)
+        outside = ~np.isclose(inside, nearby, rtol=0).all(1)
+        change = self._regression(nearby[outside]) - psfs[outside]
+        limit = _MAX_EXTRAPOLATION * np.linalg.norm(psfs[outside], axis=1, keepdims=True)
         size = np.linalg.norm(change, axis=1, keepdims=True)
-        psfs = interpolated + change * limit / np.maximum(size, limit + 1e-30)
+        psfs[outside] += change * limit / np.maximum(size, limit + 1e-30)
         return psfs.reshape(-1, self.size, self.size)
-
-    def _predict(self, points: np.ndarray) -> np.ndarray:
-        return np.sum([regression(points) for regression in self._regressions], 0)
 
     def _points(self, places: np.ndarray) -> np.ndarray:
         return (places - self.centre) / self.centre.max()

@@ -18,6 +18,8 @@ MIN_CORE_SNR = 15
 _PEAK_SNR, _REGION_SNR = 6, 2
 # A peak is separate from a brighter one if it is this many times as high as the valley between.
 _MIN_PROMINENCE = 1.5
+# Those heights count from this many standard deviations below zero.
+_HEIGHT_OFFSET = 3
 # A source ends where it falls to this fraction of its peak. Its box is wider, for the faint wings.
 _RADIUS_LEVEL, _BOX_OVER_RADIUS = 0.05, 1.6
 
@@ -42,7 +44,10 @@ def segment_peaks(light: np.ndarray, noise_std: float) -> Segmentation:
     smoothed_noise = max(noise_std / NOISE_REDUCTION, float(high - low) / 1.12)
 
     # An h-dome transform of the logarithm compares each peak with its valley as a ratio.
-    height = np.log(np.maximum(smoothed, 0) + 3 * smoothed_noise)
+    # Valleys deeper than the faintest peak needs are levelled, which saves most of the time.
+    floor = _HEIGHT_OFFSET * smoothed_noise
+    lowest = (_PEAK_SNR * smoothed_noise + floor) / _MIN_PROMINENCE
+    height = np.log(np.maximum(smoothed + floor, lowest))
     step = np.log(_MIN_PROMINENCE)
     domes = height - reconstruction(height - step, height)
     peaks = (domes > 0.999 * step) & (smoothed > _PEAK_SNR * smoothed_noise)
@@ -57,7 +62,12 @@ def centre_and_radius(spot: np.ndarray) -> tuple[np.ndarray, float]:
     weights = spot[rows, cols]
     centre = np.array([rows @ weights, cols @ weights]) / weights.sum()
     distances = np.hypot(rows - centre[0], cols - centre[1])
-    return centre, float(np.interp(0.95, np.linspace(0, 1, len(distances)), np.sort(distances)))
+    return centre, quantile_of_few(distances, 0.95)
+
+
+def quantile_of_few(values: np.ndarray, quantile: float) -> float:
+    """Return `numpy.quantile`, whose overhead is many times the work for one source's pixels."""
+    return float(np.interp(quantile * (len(values) - 1), np.arange(len(values)), np.sort(values)))
 
 
 def box_side(radius: float) -> int:

@@ -11,6 +11,8 @@ The fit works on square cells whose side is about half a source's radius. Its co
 heuristics, except where a comment derives one.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -91,8 +93,7 @@ def block_background(pixels: np.ndarray, quantile: float, side: int) -> np.ndarr
     blocks = nan_quantile(squares.reshape(*squares.shape[:2], -1), quantile)
     # Odd reflection continues the slope, so that a gradient is followed up to the edge.
     blocks = ndimage.median_filter(np.pad(blocks, 2, "reflect", reflect_type="odd"), 3)
-    fine = ndimage.zoom(blocks, side, order=1, mode="nearest", grid_mode=True)
-    return fine[2 * side :, 2 * side :][: pixels.shape[0], : pixels.shape[1]]
+    return _upsample(blocks[1:-1, 1:-1], side, np.add(pixels.shape, side))[side:, side:]
 
 
 def _halo_strengths(details: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -137,17 +138,15 @@ def _weighted_smooth(cells: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 def _bin(images: np.ndarray, side: int) -> np.ndarray:
     """The means over squares in the last two axes. Those at the far edges may be smaller."""
-    planes = torch.from_numpy(np.ascontiguousarray(images, float)).view(-1, 1, *images.shape[-2:])
-    means = F.avg_pool2d(planes, side, ceil_mode=True).numpy()
+    means = F.avg_pool2d(_as_planes(images), side, ceil_mode=True).numpy()
     return means.reshape(*images.shape[:-2], *means.shape[-2:])
 
 
-def _upsample(cells: np.ndarray, side: int, shape: tuple[int, ...]) -> np.ndarray:
+def _upsample(cells: np.ndarray, side: int, shape: Any) -> np.ndarray:
     """Interpolate cells of ``side`` pixels bilinearly, to an image of this ``shape``."""
-    for axis, size in zip((-2, -1), shape, strict=True):
-        positions = ((np.arange(size) + 0.5) / side - 0.5).clip(0, cells.shape[axis] - 1)
-        below = cells.take(positions.astype(int), axis)
-        above = cells.take(positions.astype(int) + 1, axis, mode="clip")
-        fractions = positions % 1
-        cells = below + (above - below) * (fractions[:, None] if axis == -2 else fractions)
-    return cells
+    fine = F.interpolate(_as_planes(cells), scale_factor=side, mode="bilinear").numpy()
+    return fine.reshape(*cells.shape[:-2], *fine.shape[-2:])[..., : shape[0], : shape[1]]
+
+
+def _as_planes(images: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(images, float)).view(-1, 1, *images.shape[-2:])

@@ -13,6 +13,7 @@ from pnp_sv.calibration.points.detection import (
     NOISE_REDUCTION,
     box_side,
     centre_and_radius,
+    quantile_of_few,
     segment_peaks,
 )
 from pnp_sv.calibration.points.plane_background import block_background, fit_plane_background
@@ -58,7 +59,7 @@ class SourcePlane(SourceImage):
             spot = np.where(labels[box] == label, smoothed[box], 0)
             # A source that lies on other light ends at the level of its rim, and not at 0.
             rim = spot[rims[box] == label]
-            floor = np.quantile(rim, 0.7) - 3 * smoothed_noise if rim.size else 0
+            floor = quantile_of_few(rim, 0.7) - 3 * smoothed_noise if rim.size else 0
             spot = (spot - np.clip(floor, 0, spot.max() / 2)).clip(0)
 
             corner = np.array([box[0].start, box[1].start])
