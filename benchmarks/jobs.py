@@ -74,8 +74,8 @@ def bayer():
 
 def stack():
     scope = ps.Microscope(**SCOPE)
-    cells = ps.evaluation.phantom((62, 190, 190), SCOPE["voxel_size"], 0)
-    y = counted(2 + 3000 * cells, scope.psf((31, 63, 63))[0].numpy())
+    cells = ps.evaluation.phantom((94, 270, 270), SCOPE["voxel_size"], 0)
+    y = counted(2 + 3000 * cells, scope.psf((63, 143, 143))[0].numpy())
     return partial(ps.DPIR(ps.ShiftVaryingBlur.from_lens(scope, y.shape)).reconstruct, y)
 
 

@@ -16,7 +16,7 @@ MIN_SIGMA = 1e-12
 
 # Tiles bound the memory, and keep the work in the processor's cache. Each reads this many pixels
 # beyond the part that it keeps. Both sizes are heuristics; tests hold the seams negligible.
-_MAX_TILE_SIDE, _HALO = 768, 48
+_MAX_TILE_SIDE, _HALO = 768, 56
 
 
 def noise_levels(x: Tensor, sigma: Tensor | float, axes: Collection[int] = (2,)) -> Tensor:

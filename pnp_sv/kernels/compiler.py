@@ -24,7 +24,7 @@ from torch import Tensor
 
 from pnp_sv.base.atomic import atomic
 from pnp_sv.base.notes import note
-from pnp_sv.kernels.language import TRACE, Index, Machine, Pointer, Trace, Value, shared_loop
+from pnp_sv.kernels.language import Index, Machine, Pointer, Value, shared_loop, tracing
 
 #: The annotations of a kernel's arguments: tensors of float32 and of int64, and one integer.
 Floats = Annotated[Pointer, "float"]
@@ -232,9 +232,7 @@ def _trace(definition: Callable[..., None], target: Machine, constants: dict[str
     """Run a kernel's definition, and return the text of the LLVM module that it records."""
     _, *parameters = inspect.signature(definition).parameters.values()
     annotations = [p.annotation for p in parameters if p.kind != p.KEYWORD_ONLY]
-    trace = Trace(target)
-    token = TRACE.set(trace)
-    try:
+    with tracing(target) as trace:
         words = Pointer("%block", "i64")
         arguments: list[Value | Pointer] = []
         for index, annotation in enumerate(annotations, _COUNTERS):
@@ -244,10 +242,10 @@ def _trace(definition: Callable[..., None], target: Machine, constants: dict[str
                 arguments.append(words.load_pointer(index, *annotation.__metadata__))
         thread = KernelThread(number=words.fetch_and_increment(), task_counter=words + 1)
         definition(thread, *arguments, **constants)
-    finally:
-        TRACE.reset(token)
     body = "\n".join([*trace.allocations, *trace.instructions])
+    vector = f"<{target.lanes} x float>"
     return (
+        f"declare {vector} @llvm.sqrt.v{target.lanes}f32({vector})\n"
         "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)\n"
         f'define void @kernel(ptr %block) nounwind "no-builtins" {{\n{body}\nret void\n}}'
     )

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pnp_sv.base.devices import uninitialised
+from pnp_sv.base.gradients import wants_gradient
 from pnp_sv.kernels import winograd
 from pnp_sv.kernels.compiler import KernelError, can_use_kernels, first_use_check, random_input
 from pnp_sv.kernels.winograd import CHANNEL_MULTIPLE, COMPONENTS, LayerSpec
@@ -43,11 +44,26 @@ def convolve(
         result = convolve(_pad_channels(x, 1), weight, bias, slope=slope)[:, :outputs]
         return result if onto is None else result + onto
     try:
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if any(map(wants_gradient, tensors)):
             return _FusedConvolution.apply(x, weight, bias, onto, slope)
         return _by_kernel(x, weight, bias, slope, onto, "add", in_place=True)
     except KernelError:
         return _by_torch(x, weight, bias, onto, slope)
+
+
+def upsample_onto(x: Tensor, weight: Tensor, onto: Tensor) -> Tensor:
+    """Add to ``onto`` the transposed convolution of images by a 2×2 ``weight`` of stride 2.
+
+    Where no gradient is needed, ``onto`` may be overwritten.
+    """
+    if not can_use_kernels(x, weight, onto) or any(map(wants_gradient, (x, weight, onto))):
+        return F.conv_transpose2d(x, weight, stride=2).add_(onto)
+    # Each row of x gives two rows of the result, by one matrix product for each.
+    onto, rows = _channels_last(onto), x.movedim(1, -1).flatten(0, 1)
+    row_pairs = onto.movedim(1, -1).view(len(rows), 2, rows.shape[1], -1)
+    for target, matrix in zip(row_pairs.unbind(1), weight.permute(2, 0, 3, 1), strict=True):
+        target.baddbmm_(rows, matrix.flatten(1).expand(len(rows), -1, -1))
+    return onto
 
 
 class Conv(nn.Conv2d):

@@ -4,13 +4,18 @@ Arithmetic on a `Value` records an instruction. Python's loops and conditions ru
 is traced, and so are unrolled. `loop` and `when` record branches that remain in the machine code.
 """
 
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import count
 from typing import Any, NamedTuple
+
+# These describe a float of single precision.
+_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 
 
 class Machine(NamedTuple):
@@ -43,6 +48,16 @@ class Trace:
 
 
 TRACE: ContextVar[Trace] = ContextVar("trace")
+
+
+@contextmanager
+def tracing(machine: Machine) -> Iterator[Trace]:
+    """Record the instructions of a ``with`` block."""
+    token = TRACE.set(Trace(machine))
+    try:
+        yield TRACE.get()
+    finally:
+        TRACE.reset(token)
 
 
 def lanes() -> int:
@@ -102,7 +117,8 @@ def _comparison(relation: str) -> Any:
 class Value:
     """An integer, a boolean, a float or a vector of floats, by its LLVM ``name`` and ``type``.
 
-    A float is broadcast to meet a vector. Division of integers rounds towards zero.
+    A float is broadcast to meet a vector. Division of integers rounds towards zero. The methods
+    for vectors have the names and the meanings of a tensor's, so that one formula serves both.
     """
 
     name: str
@@ -112,6 +128,8 @@ class Value:
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
     __sub__ = _arithmetic("sub", "fsub")
     __rsub__ = _arithmetic("sub", "fsub", swapped=True)
+    __truediv__ = _arithmetic("", "fdiv")
+    __rtruediv__ = _arithmetic("", "fdiv", swapped=True)
     __floordiv__ = _arithmetic("sdiv")
     __mod__ = _arithmetic("srem")
     __and__ = _arithmetic("and")
@@ -119,6 +137,58 @@ class Value:
 
     def __neg__(self) -> "Value":
         return Value(_assign(f"fneg contract {self}"), self.type)
+
+    def abs(self) -> "Value":
+        return self.clamp_min(-self)
+
+    def square(self) -> "Value":
+        return self * self
+
+    def sqrt(self) -> "Value":
+        return Value(_assign(f"call {self.type} @llvm.sqrt.v{lanes()}f32({self})"), self.type)
+
+    def exp(self) -> "Value":
+        """eˣ = 2ⁿ eʳ, with Taylor's series for the small r. It saturates where floats end."""
+        x = self.clamp(-87, 88)
+        n = _rounded(x * math.log2(math.e))
+        series = [1 / math.factorial(k) for k in range(8)]
+        return _polynomial(x - n * math.log(2), series) * _power_of_two(n)
+
+    def log(self) -> "Value":
+        """log x = n log 2 + 2 atanh((m − 1) / (m + 1)), for a positive x = 2ⁿ m with m near 1."""
+        integers = _vector_type("i32")
+        bits = _assign(f"bitcast {self} to {integers}")
+        as_number = Value(_assign(f"sitofp {integers} {bits} to {self.type}"), self.type)
+        n = _rounded(as_number * 2.0**-_MANTISSA_BITS - _EXPONENT_BIAS).clamp_max(126)
+        m = self * _power_of_two(-n)
+        ratio = (m - 1) / (m + 1)
+        return n * math.log(2) + ratio * _polynomial(
+            ratio.square(), [2, 2 / 3, 2 / 5, 2 / 7, 2 / 9]
+        )
+
+    def sigmoid(self) -> "Value":
+        return 1 / (1 + (-self).exp())
+
+    def tanh(self) -> "Value":
+        return 2 * (2 * self).sigmoid() - 1
+
+    def copysign(self, other: "Value") -> "Value":
+        return where(other < 0, -self.abs(), self.abs())
+
+    def clamp_min(self, least: Any) -> "Value":
+        return where(self < least, least, self)
+
+    def clamp_max(self, most: Any) -> "Value":
+        return where(self > most, most, self)
+
+    def clamp(self, least: Any, most: Any) -> "Value":
+        return self.clamp_min(least).clamp_max(most)
+
+    def lerp(self, end: Any, weight: Any) -> "Value":
+        return self + weight * (end - self)
+
+    def sum(self) -> "Sum":
+        return Sum(self)
 
     def __bool__(self) -> bool:
         raise TypeError("a value is not known until the kernel runs; use when() or where()")
@@ -130,6 +200,13 @@ class Value:
     def is_float(self) -> bool:
         """Whether this is a float or a vector of them."""
         return "float" in self.type
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A result of a pointwise formula that is to be summed over all pixels."""
+
+    terms: Value
 
 
 #: An integer that is known either when the kernel runs or when it is traced.
@@ -186,6 +263,25 @@ def minimum(a: Any, b: Any) -> Value:
 
 def maximum(a: Any, b: Any) -> Value:
     return where(a > b, a, b)
+
+
+def _rounded(x: Value) -> Value:
+    """The nearest whole number. A float as large as the addend has no bits for a fraction."""
+    addend = 1.5 * 2**_MANTISSA_BITS
+    return (x + addend) - addend
+
+
+def _power_of_two(exponent: Value) -> Value:
+    """2 to a whole ``exponent``, by writing that into a float's bits."""
+    integers, as_number = _vector_type("i32"), (exponent + _EXPONENT_BIAS) * 2**_MANTISSA_BITS
+    # "freeze" gives a NaN some integer, where LLVM would otherwise be free to do anything.
+    bits = _assign(f"freeze {integers} {_assign(f'fptosi {as_number} to {integers}')}")
+    return Value(_assign(f"bitcast {integers} {bits} to {exponent.type}"), exponent.type)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's scheme, for ``coefficients`` in ascending order."""
+    return reduce(lambda total, factor: total * x + factor, coefficients[::-1], broadcast(0))
 
 
 def ceil_divide(number: Value, divisor: int) -> Value:

@@ -1,4 +1,4 @@
-"""The Gaussian filter: a compiled kernel where that can run, and matrix products elsewhere."""
+"""Smoothing filters: a compiled kernel where that can run, and matrix products elsewhere."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -35,13 +35,18 @@ from pnp_sv.kernels.language import (
     loop,
     minimum,
 )
+from pnp_sv.kernels.pointwise import pointwise
 
-# The filter ends at this many standard deviations.
+# A Gaussian ends at this many standard deviations.
 _TRUNCATION = 3
 # Each matrix product filters this many lines.
 _CPU_BLOCK, _GPU_BLOCK = 32, 512
 # The kernel sums this many vectors at once, and a thread takes this many rows at a time.
 _VECTORS, _ROWS_PER_TASK = 4, 32
+
+#: The weights of a symmetric filter along one axis. Their number is odd, and their sum is 1.
+Taps = tuple[float, ...]
+_NO_FILTER = (1.0,)
 
 
 def smooth(image: Image, width: float) -> Image:
@@ -49,50 +54,70 @@ def smooth(image: Image, width: float) -> Image:
 
     The image is mirrored at its ends, and must be finite. A tensor keeps its device and gradient.
     """
+    return _filtered(image, _gaussian(float(width)))
+
+
+def box_mean(image: Image, radius: int) -> Image:
+    """Average over ``radius`` pixels each way along each spatial axis, as `smooth` does."""
+    side = 2 * radius + 1
+    return _filtered(image, (1 / side,) * side)
+
+
+def binomial_mean(padded: Tensor, spacing: int = 1) -> Tensor:
+    """Filter the last two axes by (1, 2, 1) / 4, with this ``spacing``. It uses up that padding."""
+    for axis in (-2, -1):
+        side = padded.shape[axis] - 2 * spacing
+        padded = _mean_of_three(*(padded.narrow(axis, n * spacing, side) for n in range(3)))
+    return padded
+
+
+@pointwise
+def _mean_of_three(before: Tensor, here: Tensor, after: Tensor) -> Tensor:
+    return before.lerp(after, 0.5).lerp(here, 0.5)
+
+
+def _filtered(image: Image, taps: Taps) -> Image:
     if isinstance(image, Tensor):
-        return _Smooth.apply(image, float(width))
+        return _Smooth.apply(image, taps)
     floats = np.require(image, np.result_type(image, np.float32), ["C_CONTIGUOUS", "WRITEABLE"])
-    return _smooth(torch.from_numpy(floats), float(width)).numpy()
+    return _smooth(torch.from_numpy(floats), taps).numpy()
 
 
 class _Smooth(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, image: Tensor, width: float) -> Tensor:
-        ctx.width = width
-        return _smooth(image.contiguous(), width)
+    def forward(ctx: Any, image: Tensor, taps: Taps) -> Tensor:
+        ctx.taps = taps
+        return _smooth(image.contiguous(), taps)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return smooth(gradient, ctx.width), None  # The filter equals its transpose.
+        return _filtered(gradient, ctx.taps), None  # The filter equals its transpose.
 
 
-def _smooth(image: Tensor, width: float) -> Tensor:
-    if not _radius(width):
+def _smooth(image: Tensor, taps: Taps) -> Tensor:
+    if len(taps) == 1:
         return image.clone()
     has_kernel = image.ndim > 2 and can_use_kernels(image) and _kernel_works()
     if has_kernel and image.shape[-1] >= _VECTORS * machine().lanes:
         with suppress(KernelError):
-            return _by_kernel(image, width)
-    return _by_torch(image, width)
+            return _by_kernel(image, taps)
+    return _by_torch(image, taps)
 
 
-def _radius(width: float) -> int:
-    return int(_TRUNCATION * width + 0.5)
-
-
-def _taps(width: float) -> np.ndarray:
-    radius = _radius(width)
+@lru_cache(maxsize=64)
+def _gaussian(width: float) -> Taps:
+    radius = int(_TRUNCATION * width + 0.5)
     taps = np.exp(-((np.arange(-radius, radius + 1) / width) ** 2) / 2) if radius else np.ones(1)
-    return taps / taps.sum()
+    return tuple((taps / taps.sum()).tolist())
 
 
-def _mirrored_indices(side: int, width: float) -> np.ndarray:
-    return np.pad(np.arange(side), _radius(width), "symmetric")
+def _mirrored_indices(side: int, taps: Taps) -> np.ndarray:
+    return np.pad(np.arange(side), len(taps) // 2, "symmetric")
 
 
-def _by_torch(image: Tensor, width: float) -> Tensor:
+def _by_torch(image: Tensor, taps: Taps) -> Tensor:
     """Multiply each block of lines by a small banded matrix, which is faster than a convolution."""
-    radius, block = _radius(width), _CPU_BLOCK if image.is_cpu else _GPU_BLOCK
+    radius, block = len(taps) // 2, _CPU_BLOCK if image.is_cpu else _GPU_BLOCK
     for axis in range(1, image.ndim):
         side, filtered = image.shape[axis], uninitialised(image.shape, image)
         lines = math.prod(image.shape[:axis]), side, math.prod(image.shape[axis + 1 :])
@@ -101,7 +126,7 @@ def _by_torch(image: Tensor, width: float) -> Tensor:
             stop = min(start + block, side)
             low, high = max(start - radius, 0), min(stop + radius, side)
             place = high - low, start - low, stop - low
-            rows = _matrix_rows(width, *place, image.dtype, image.device)
+            rows = _matrix_rows(taps, *place, image.dtype, image.device)
             if axis == image.ndim - 1:
                 torch.mm(source[:, low:high, 0], rows.T, out=target[:, start:stop, 0])
             elif len(source) == 1:
@@ -114,40 +139,40 @@ def _by_torch(image: Tensor, width: float) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _matrix_rows(
-    width: float, side: int, start: int, stop: int, dtype: torch.dtype, device: torch.device
+    taps: Taps, side: int, start: int, stop: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """Some rows of the matrix that filters a line of ``side`` pixels, mirrored at its ends."""
-    taps = _taps(width)
-    windows = sliding_window_view(_mirrored_indices(side, width), len(taps))
+    windows = sliding_window_view(_mirrored_indices(side, taps), len(taps))
     rows = np.zeros((stop - start, side))
     np.add.at(rows, (np.arange(stop - start)[:, None], windows[start:stop]), taps)
     with torch.inference_mode(False):
         return torch.from_numpy(rows).to(dtype).to(device)
 
 
-def _by_kernel(image: Tensor, width: float) -> Tensor:
+def _by_kernel(image: Tensor, taps: Taps) -> Tensor:
     shape = image.shape
     for axis in range(1, image.ndim - 2):
-        image = _filter_planes(image.view(-1, shape[axis], math.prod(shape[axis + 1 :])), width, 0)
-    return _filter_planes(image.view(-1, *shape[-2:]), width, width).view(shape).detach()
+        lines = image.view(-1, shape[axis], math.prod(shape[axis + 1 :]))
+        image = _filter_planes(lines, taps, _NO_FILTER)
+    return _filter_planes(image.view(-1, *shape[-2:]), taps, taps).view(shape).detach()
 
 
-def _filter_planes(planes: Tensor, width_down: float, width_across: float) -> Tensor:
+def _filter_planes(planes: Tensor, down: Taps, across: Taps) -> Tensor:
     count, rows, columns = planes.shape
     out = uninitialised(planes.shape, planes)
-    lines = planes.new_empty(torch.get_num_threads(), columns + 2 * _radius(width_across))
-    tables = *_axis_table(rows, width_down), *_axis_table(columns, width_across)
+    lines = planes.new_empty(torch.get_num_threads(), columns + len(across) - 1)
+    tables = *_axis_table(rows, down), *_axis_table(columns, across)
     _separable_filter(planes, out, lines, count, *tables)
     return out
 
 
 @lru_cache(maxsize=64)
-def _axis_table(side: int, width: float) -> tuple[int, int, Tensor, Tensor]:
+def _axis_table(side: int, taps: Taps) -> tuple[int, int, Tensor, Tensor]:
     """An axis's side, the radius, the weight of each pair of taps, and the mirrored indices."""
-    radius = _radius(width)
-    pairs = _taps(width)[radius:].astype(np.float32)
+    radius = len(taps) // 2
+    pairs = np.array(taps[radius:], np.float32)
     pairs[0] /= 2  # The middle tap is its own partner.
-    indices = _mirrored_indices(side, width).astype(np.int64)
+    indices = _mirrored_indices(side, taps).astype(np.int64)
     return side, radius, torch.from_numpy(pairs), torch.from_numpy(indices)
 
 
@@ -207,4 +232,4 @@ def _sum_pairs(
 @first_use_check
 def _kernel_works() -> Iterator[tuple[Tensor, Tensor]]:
     image = random_input(2, 3, 9, 71)
-    yield _by_kernel(image, 1.3), _by_torch(image, 1.3)
+    yield _by_kernel(image, _gaussian(1.3)), _by_torch(image, _gaussian(1.3))

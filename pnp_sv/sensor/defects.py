@@ -23,7 +23,7 @@ from pnp_sv.base.filters import (
 from pnp_sv.base.inpainting import inpaint
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.physics.sampling import local_colour
-from pnp_sv.sensor.roughness import local_roughness, quantisation_step
+from pnp_sv.sensor.roughness import in_single_precision, local_roughness, quantisation_step
 
 # Gaussian noise exceeds this many standard deviations about once in a billion pixels.
 _NOISE_SIGMAS = 6
@@ -70,8 +70,7 @@ def fault_scores(
     The score is 0 where a pixel stands out by as much as the noise and the ``(n, *taps)`` PSFs
     allow, and 1 at twice that. The noise's standard deviation is taken as at least ``min_noise``.
     """
-    image_range = float(np.ptp(y)) or 1.0
-    y = ((y - y.mean()) / image_range).astype(np.float32)
+    image_range, y = in_single_precision(y)
     sigma = np.maximum(local_roughness(y, known), min_noise / image_range + 1e-30)
     scores = np.zeros_like(y)
     runs = _runs(y, least_height=_NOISE_SIGMAS * sigma)
@@ -102,7 +101,8 @@ def _with_faulty_lines(
         along_lines = tuple(other for other in spatial_axes(y) if other != axis)
         # A few hot pixels must not make their whole line look faulty.
         isolated = (scores == 1) & (scores.mean(along_lines, keepdims=True) < _ISOLATED_FRACTION)
-        means = (inpaint(y, ~isolated) * sites).sum(along_lines) / sites.sum(along_lines).clip(1)
+        sums = inpaint(y, ~isolated).sum(along_lines, where=sites)
+        means = sums / sites.sum(along_lines).clip(1)
         # A line without a known pixel has no mean by which its neighbours could be judged.
         means = inpaint(means, (known & sites).any(along_lines))
         line_scores = fault_scores(means, psfs.sum(along_lines), min_noise)
@@ -228,10 +228,11 @@ def _blank_regions(y: np.ndarray, known: np.ndarray, min_noise: float) -> np.nda
     constant = np.zeros(y.shape, bool)
     for axis in spatial_axes(y):
         if y.shape[axis] >= _MIN_BLANK_RUN:
+            like_neighbours, lines = known.copy(), y.swapaxes(0, axis)
+            like_next = lines[1:] == lines[:-1]
+            like_neighbours.swapaxes(0, axis)[1:] &= like_next
+            like_neighbours.swapaxes(0, axis)[:-1] &= like_next
             # An erosion and a dilation keep the runs of one value that are long enough.
-            like_neighbours = (
-                known & (y == neighbour_along(y, 1, axis)) & (y == neighbour_along(y, -1, axis))
-            )
             run_centres = ~maximum_filter(~like_neighbours, _MIN_BLANK_RUN // 2 - 1, [axis])
             constant |= maximum_filter(run_centres, _MIN_BLANK_RUN // 2, [axis])
     if not constant.any():

@@ -117,10 +117,11 @@ def _block_step_variance(y: np.ndarray, axis: int) -> float:
     its step is larger than the one half a block away.
     """
     blocks = (y.shape[axis] - 3) // _JPEG_BLOCK
+    lines = np.moveaxis(y, axis, -1).reshape(-1, y.shape[axis])
+    line_stride = len(lines) * blocks * _JPEG_BLOCK // 2**17 + 1  # This subsamples a large image.
     # A third difference ignores smooth detail, and turns a step of 1 into a spike of 2.
-    steps = abs(np.diff(np.moveaxis(y, axis, -1), 3))[..., : blocks * _JPEG_BLOCK]
-    line_stride = steps.size // 2**17 + 1  # A large image is subsampled, for speed.
-    steps = steps.reshape(-1, blocks, _JPEG_BLOCK)[::line_stride]
+    steps = abs(np.diff(lines[::line_stride], 3))[:, : blocks * _JPEG_BLOCK]
+    steps = steps.reshape(-1, blocks, _JPEG_BLOCK)
 
     votes = np.sign(steps - np.roll(steps, _JPEG_BLOCK // 2, 2))
     count = abs(votes).sum((0, 1)) + 1

@@ -64,12 +64,12 @@ class PeakTests:
     @classmethod
     def for_model(cls, model: ForwardModel, known: np.ndarray, min_noise: float) -> Self:
         """The tests for a measurement through ``model`` whose ``known`` pixels have values."""
-        sensitivity = model.to_array(model.A_adjoint(torch.ones_like(model.like))).mean(0)
+        sensitivity = model.A_adjoint(torch.ones_like(model.like))[0].mean(0).cpu().numpy()
         full_sensitivity = maximum_filter(sensitivity, 2 * round(model.psf_radius) + 1)
         visibility = sensitivity / full_sensitivity.clip(1e-6)
 
         measurements_per_unknown = model.like.numel() / model.crop(model.unit_scene).numel()
-        coverage = np.full(visibility.shape, min(measurements_per_unknown, 1))
+        coverage = np.full_like(visibility, min(measurements_per_unknown, 1))
         sites = model.sampling.sites
         if (known != sites).any():
             known_fraction = known.sum(0, keepdims=True) / sites.sum(0)

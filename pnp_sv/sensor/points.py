@@ -20,6 +20,7 @@ from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.data_step import safe_ratio
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.sensor.peaks import PeakTests, reject_resolved
+from pnp_sv.sensor.roughness import in_single_precision
 
 # These numbers are heuristics.
 # The descent steps of each round. The first round fits single pixels, which is quick.
@@ -90,8 +91,7 @@ def find_points(
     Only ``known`` pixels are fitted, though ``clipped`` ones guide the search too. ``min_noise`` is
     a lower bound on the noise's standard deviation.
     """
-    image_range = float(np.ptp(y)) or 1.0
-    y = ((y - y.min()) / image_range).astype(np.float32)
+    image_range, y = in_single_precision(y)
     min_noise = max(min_noise / image_range, 1e-6)
     sampling, width = model.sampling, local_background_width(model)
     fit = PointFit(model, model.to_tensor(y), model.to_tensor(known))

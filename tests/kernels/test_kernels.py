@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from scipy import ndimage
 
 import pnp_sv as ps
-from pnp_sv.kernels import compiler, smoothing
+from pnp_sv.kernels import compiler, pointwise, smoothing
 from pnp_sv.kernels.compiler import can_use_kernels, torch_only
-from pnp_sv.kernels.convolution import convolve
+from pnp_sv.kernels.convolution import convolve, upsample_onto
 from pnp_sv.physics.engines import fused, strips
 from tests.helpers import blurred
 
@@ -42,7 +42,7 @@ def any_machine(request, monkeypatch):
     """This processor, with the vectors and the registers of another."""
     lanes, registers = request.param
     other = compiler.machine()._replace(lanes=lanes, registers=registers)
-    for module in compiler, fused, smoothing:
+    for module in compiler, fused, pointwise, smoothing:
         monkeypatch.setattr(module, "machine", lambda: other)
 
 
@@ -69,6 +69,59 @@ def test_a_convolution_and_its_gradients(any_machine, threads, shape, outputs):
     assert_near(
         torch.autograd.grad(result, single, pull), torch.autograd.grad(expected, exact, pull)
     )
+
+
+def test_upsampling_is_a_transposed_convolution():
+    x, weight, skip = random(2, 24, 5, 7), random(24, 16, 2, 2), random(2, 16, 10, 14)
+    expected = skip + F.conv_transpose2d(x.double(), weight.double(), stride=2)
+    assert_near([upsample_onto(x, weight, skip)], [expected])
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda x: x,
+        lambda x: x[..., 3:-2, 1:],
+        lambda x: x.contiguous(memory_format=torch.channels_last),
+        lambda x: x.mT,
+    ],
+    ids=["contiguous", "cropped", "channels last", "transposed"],
+)
+def test_a_fused_formula_equals_the_same_in_double_precision(any_machine, threads, arrange):
+    calls = []
+
+    def formula(x, level, number):
+        calls.append(type(x))
+        mixed = x.lerp(level, number).clamp(-1, 2) / (1 + x.abs().sqrt())
+        return mixed, x.tanh() * level.sigmoid(), x.square().copysign(level + 9).sum()
+
+    x, level = arrange(random(2, 20, 53, 47)), random(2, 1, 1, 1, seed=1)
+    results = pointwise.pointwise(formula)(x, level, 0.3)
+    assert torch.Tensor not in calls
+    assert_near(results, formula(x.double(), level.double(), 0.3), share=2e-6)
+
+
+def test_fused_exponentials_and_logarithms_hold_over_the_range_of_floats():
+    exponents = torch.linspace(-86, 87, 2**16).view(64, -1)
+    powers = exponents.double().exp()
+    results = pointwise.pointwise(lambda a, b: (a.exp(), b.log()))(exponents, powers.float())
+    torch.testing.assert_close(results[0].double(), powers, rtol=1e-5, atol=0)
+    torch.testing.assert_close(results[1], exponents, rtol=3e-7, atol=3e-7)
+
+
+def test_a_fused_formula_passes_on_nan_and_gradients():
+    formula = pointwise.pointwise(lambda x: (1 + x.clamp(0, 1).exp()).log())
+    x = random(256, 256)
+    x[3, 4] = torch.nan
+    assert formula(x).isnan().equal(x.isnan())
+    x = torch.full((256, 256), 0.5, requires_grad=True)
+    torch.testing.assert_close(torch.autograd.grad(formula(x).sum(), x)[0], x.sigmoid())
+
+
+def test_a_box_mean_is_scipys():
+    image = random(2, 9, 40, 70).numpy()
+    expected = ndimage.uniform_filter(image, 15, axes=(1, 2, 3))
+    np.testing.assert_allclose(smoothing.box_mean(image, 7), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 64), (2, 37, 65), (2, 5, 9, 131)])

@@ -2,14 +2,19 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import product
+from operator import add
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.base.devices import tensor_like
 from pnp_sv.denoisers.images import noise_levels
 from pnp_sv.denoisers.prior import Prior
+from pnp_sv.kernels.pointwise import pointwise
 
 
 class ProximalPrior(Prior, ABC):
@@ -71,12 +76,15 @@ class TotalVariation(ProximalPrior):
         return replace(self, aspect=aspect)
 
     def penalty(self, x: Tensor) -> Tensor:
-        squares = torch.zeros_like(x[:, :1])  # The whole gradient would take several times longer.
-        for axis in range(2, x.ndim):
-            weight = self.aspect**-2 if x.ndim - axis == 3 else 1
-            for steps in x.diff(dim=axis).split(1, 1):
-                squares.narrow(axis, 0, x.shape[axis] - 1).addcmul_(steps, steps, value=weight)
-        return squares.sqrt_().sum()
+        axes = range(2, x.ndim)
+        padded = F.pad(x, (0, 1) * len(axes), "replicate")
+        differences: list[Tensor | float] = []
+        for plane, axis in product(padded.split(1, 1), axes):
+            shifts = [int(other == axis) for other in axes]
+            ahead = (slice(n, n + side) for n, side in zip(shifts, x.shape[2:], strict=True))
+            spacing = self.aspect if x.ndim - axis == 3 else 1
+            differences += plane[..., *ahead], plane[..., *map(slice, x.shape[2:])], 1 / spacing
+        return _summed_norms(*differences)
 
     def prox(self, x: Tensor, threshold: Tensor | float) -> Tensor:
         threshold = tensor_like(threshold, x).clamp_min(1e-12)
@@ -131,3 +139,10 @@ def _squared_norm(field: Tensor) -> Tensor:
     for part in others:
         total.addcmul_(part, part)
     return total
+
+
+@pointwise
+def _summed_norms(*differences: Tensor) -> Tensor:
+    """Sum the length of a vector over all pixels. Each (a, b, w) gives it a component w (a − b)."""
+    triples = zip(differences[::3], differences[1::3], differences[2::3], strict=True)
+    return reduce(add, [((a - b) * weight).square() for a, b, weight in triples]).sqrt().sum()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pnp_sv.denoisers.networks.network import Trainable
+from pnp_sv.kernels.convolution import upsample_onto
 
 # The predicted noise saturates at this many σ, far beyond any sample of Gaussian noise.
 _MAX_NOISE = 8
@@ -71,8 +72,9 @@ class Backbone(Trainable):
             skips.append(encoder(entering(level, features)))
             features = down(skips[-1])
         features = self.middle(entering(len(skips), features))
-        for up, decoder in zip(reversed(self.ups), reversed(self.decoders), strict=True):
-            features = decoder(up(features).add_(skips.pop()))
+        ups: Any = reversed(self.ups)
+        for up, decoder in zip(ups, reversed(self.decoders), strict=True):
+            features = decoder(upsample_onto(features, up.weight, skips.pop()))
         return features
 
 

@@ -116,29 +116,27 @@ class BandNet(Backbone):
         if guide:
             sigma = ITERATE_ERROR_RATIO * sigma
 
-        bands = F.pad(octave_bands(mix_colours(x, OPPONENT)) / sigma, padding)
+        bands = octave_bands(mix_colours(x, OPPONENT)) / sigma
         # A coarser band has less noise, and is amplified to match.
         band_gains = tensor_like([*range(1, OCTAVES + 1)] * self.channels, x)
-        inputs = bands * band_gains.view(-1, 1, 1)
+        maps = [bands * band_gains.view(-1, 1, 1)]
         weight: Tensor = self.head.weight
         bias: Any = self.head.bias
         if guide:
             # The three input layers run as one convolution.
             change = mix_colours(guide.maps.change, OPPONENT) * (2 / sigma)
-            guide_maps = F.pad(torch.cat([guide.maps.margin_mask[:, :1], change], 1), padding)
-            inputs = torch.cat([inputs, guide_maps], 1)
+            maps += guide.maps.margin_mask[:, :1], change
             weight = torch.cat([weight, self.beyond.weight, self.change.weight], 1)
             bias = bias + self.stage @ tensor_like(_stage_features(guide.stage, stated_sigma), x)
-        cells = to_cells(signed_log(inputs))
+        cells = signed_log(to_cells(maps, padding))
         weight = F.pad(weight, (0, 0, 0, 0, 0, cells.shape[1] - weight.shape[1]))
         outputs = to_pixels(self.tail(self.encode_and_decode(convolve(cells, weight, bias))))
 
         # Each colour has a logit for each of the three finest bands, and then the correction.
-        outputs = outputs.unflatten(1, (-1, OCTAVES))
+        outputs = outputs[inside].unflatten(1, (-1, OCTAVES))
         fine_bands = bands.unflatten(1, (-1, OCTAVES))[:, :, :-1]
         noise = outputs[:, :, -1] + (outputs[:, :, :-1].sigmoid() * fine_bands).sum(2)
-        noise = limit_noise(noise[inside])
-        return x - sigma * mix_colours(noise, OPPONENT.T)
+        return x - sigma * mix_colours(limit_noise(noise), OPPONENT.T)
 
 
 def _stage_features(stage: Stage, sigma: Tensor) -> Tensor:

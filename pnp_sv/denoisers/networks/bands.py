@@ -1,14 +1,17 @@
 """How the bundled networks see an image: as octave bands, in cells of 2×2 pixels."""
 
 from collections.abc import Sequence
-from itertools import product
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pnp_sv.base.devices import uninitialised
 from pnp_sv.denoisers.prior import Guide
+from pnp_sv.kernels.compiler import can_use_kernels
+from pnp_sv.kernels.pointwise import pointwise
+from pnp_sv.kernels.smoothing import binomial_mean
 
 OCTAVES = 4
 CELL_PIXELS = 2 * 2
@@ -34,34 +37,50 @@ def octave_bands(x: Tensor) -> Tensor:
     bands = []
     for octave in range(OCTAVES):
         spacing = 2**octave
-        mean = F.pad(x, (spacing,) * 4, mode="replicate")
-        for axis in (2, 3):
-            before, here, after = (mean.narrow(axis, n * spacing, x.shape[axis]) for n in range(3))
-            mean = before.lerp(after, 0.5).lerp(here, 0.5)
+        mean = binomial_mean(F.pad(x, (spacing,) * 4, mode="replicate"), spacing)
         bands.append(x - mean)
         x = mean
     return torch.stack(bands, 2).flatten(1, 2)
 
 
+@pointwise
 def signed_log(contrast: Tensor) -> Tensor:
     """±2 log(1 + |contrast| / 4), which is linear within the noise and logarithmic far above it."""
     # log1p is ten times slower, and more exact only where that does not matter.
-    return contrast.abs().div_(4).add_(1).log_().mul_(2).copysign_(contrast)
+    return (2 * (1 + contrast.abs() * 0.25).log()).copysign(contrast)
 
 
-def to_cells(x: Tensor) -> Tensor:
-    """Pixel unshuffle by 2, stored channels last, with zero channels up to a multiple of 16."""
-    batch, planes, height, width = x.shape
-    if not x.is_cpu:
-        x = F.pad(x, (0, 0, 0, 0, 0, -planes % 4)).view(batch, -1, height // 2, 2, width // 2, 2)
-        return x.permute(0, 2, 4, 1, 3, 5).flatten(3).movedim(-1, 1)
-    cells = x.new_zeros(batch, height // 2, width // 2, planes + -planes % 4, 2, 2)
-    for row, col in product(range(2), repeat=2):  # This is far faster than F.pixel_unshuffle.
-        cells[..., :planes, row, col] = x[..., row::2, col::2].movedim(1, -1)
-    return cells.flatten(3).movedim(-1, 1)
+def to_cells(maps: Sequence[Tensor], padding: Sequence[int], multiple: int = 4) -> Tensor:
+    """Join ``(B, Cᵢ, *space)`` maps, pad them with zeros, and unshuffle their pixels by 2.
+
+    Planes of zeros make their number a ``multiple``. The result is stored channels last.
+    """
+    like, planes = maps[0], sum(m.shape[1] for m in maps)
+    axes = list(zip(padding[-2::-2], like.shape[2:], padding[::-2], strict=True))
+    joined = uninitialised((len(like), planes + -planes % multiple, *map(sum, axes)), like).zero_()
+    inside = joined[:, :, *(slice(before, before + side) for before, side, _ in axes)]
+    first = 0
+    for values in maps:
+        inside.narrow(1, first, values.shape[1]).copy_(values)
+        first += values.shape[1]
+    halves = [n for side in joined.shape[2:] for n in (side // 2, 2)]
+    split = joined.view(*joined.shape[:2], *halves)
+    order = 0, *range(2, split.ndim, 2), *range(1, split.ndim - 1, 2)
+    return _permuted_pairs(split, order).flatten(len(axes) + 1).movedim(-1, 1)
 
 
 def to_pixels(cells: Tensor) -> Tensor:
-    """Pixel shuffle by 2, from ``(B, 4 C, h, w)`` to ``(B, C, 2 h, 2 w)``."""
-    x = cells.unflatten(1, (-1, 2, 2)).permute(0, 1, 4, 2, 5, 3)
-    return x.flatten(4).flatten(2, 3)
+    """Pixel shuffle by 2, from ``(B, 4 C, h, w)`` to ``(B, C, 2 h, 2 w)``, or likewise in 3-D."""
+    axes = cells.ndim - 2
+    split = cells.movedim(1, -1).contiguous().unflatten(-1, (-1, *[2] * axes))
+    interleaved = [index for axis in range(1, axes + 1) for index in (axis, axis + axes + 1)]
+    pixels = _permuted_pairs(split, (0, axes + 1, *interleaved[:-1]))
+    return pixels.view(*pixels.shape[:2], *(2 * side for side in cells.shape[2:]))
+
+
+def _permuted_pairs(x: Tensor, order: Sequence[int]) -> Tensor:
+    """Copy x with all its axes in another ``order``, but for a last one of two values."""
+    if not can_use_kernels(x):
+        return x.permute(*order, -1).contiguous()
+    pairs = torch.view_as_complex(x).permute(*order)  # A CPU moves one value faster than two.
+    return torch.view_as_real(uninitialised(pairs.shape, pairs).copy_(pairs))

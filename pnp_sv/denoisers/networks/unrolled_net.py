@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pnp_sv.base.gradients import Scalar
@@ -26,6 +25,7 @@ from pnp_sv.denoisers.networks.conditioning import Conditioning
 from pnp_sv.denoisers.networks.network import Trainable
 from pnp_sv.denoisers.prior import Guide, Stage
 from pnp_sv.kernels.convolution import convolve
+from pnp_sv.kernels.pointwise import pointwise
 
 _GUIDE_MAPS = 4
 # The network cannot tell heights above the lower bound apart beyond this many σ.
@@ -98,15 +98,10 @@ class UnrolledNet(BandNet):
         # A coarser band has less noise, and is amplified to match.
         bands = bands.unflatten(1, (-1, OCTAVES))
         amplification = torch.arange(1, OCTAVES + 1, device=x.device).view(-1, 1, 1)
-        inputs = torch.cat([(bands * amplification).flatten(1, 2), *maps], 1)
-        outputs = self._predict(to_cells(F.pad(signed_log(inputs), padding)), biases)[inside]
-
-        # Each colour has three logits and a correction, and then four gains.
-        shares, gains = outputs.unflatten(1, (2, -1, OCTAVES)).to(x.dtype).unbind(1)
-        logits, correction = shares.split([OCTAVES - 1, 1], 2)
-        band_gains, change_gain = gains.tanh().split([OCTAVES - 1, 1], 2)
-        noise = ((logits.sigmoid() - band_gains) * bands[:, :, :-1]).sum(2)
-        noise = noise + correction[:, :, 0] - change_gain[:, :, 0] * change
+        cells = signed_log(to_cells([(bands * amplification).flatten(1, 2), *maps], padding))
+        outputs = self._predict(cells, biases)[inside].to(x.dtype)
+        shares, gains = outputs.unflatten(1, (2, -1, OCTAVES)).unbind(1)
+        noise = _noise(change, *bands.unbind(2)[:-1], *shares.unbind(2), *gains.unbind(2))
         return x - unit / scale * mix_colours(noise, OPPONENT.T)
 
     def _predict(self, cells: Tensor, biases: Sequence[Tensor]) -> Tensor:
@@ -117,3 +112,13 @@ class UnrolledNet(BandNet):
         features = self.encode_and_decode(features, biases)
         weight = torch.cat([layer.weight for layer in last])
         return to_pixels(convolve(features, weight, torch.cat([layer.bias for layer in last])))
+
+
+@pointwise
+def _noise(change: Tensor, *maps: Tensor) -> Tensor:
+    """The ``maps`` are the three fine bands, their logits, a correction, and then four gains."""
+    bands, (*logits, correction), (*gains, change_gain) = maps[:3], maps[3:7], maps[7:]
+    noise = correction - change_gain.tanh() * change
+    for band, logit, gain in zip(bands, logits, gains, strict=True):
+        noise = noise + (logit.sigmoid() - gain.tanh()) * band
+    return noise

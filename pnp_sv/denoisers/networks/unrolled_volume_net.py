@@ -6,12 +6,10 @@ The constants that scale its inputs are heuristics, and saved weights depend on 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.base.gradients import Scalar
 from pnp_sv.denoisers.images import MIN_SIGMA
-from pnp_sv.denoisers.networks.bands import grid_padding
 from pnp_sv.denoisers.networks.conditioning import Conditioning
 from pnp_sv.denoisers.networks.volume_net import TYPICAL_ASPECT, VolumeNet, local_mean
 from pnp_sv.denoisers.prior import Guide, Stage
@@ -54,6 +52,4 @@ class UnrolledVolumeNet(VolumeNet):
             maps.append(guide.maps.unmeasured)
         else:
             maps += [torch.zeros_like(x)] * (self.maps - 1)
-        padding, inside = grid_padding(x.shape[2:], 1, guide)
-        noise = self._noise([F.pad(values, padding) for values in maps], aspect, biases)
-        return x.addcmul(sigma, noise[inside], value=-1)
+        return x.addcmul(sigma, self._noise(maps, aspect, biases, guide), value=-1)

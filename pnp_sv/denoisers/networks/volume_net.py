@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pnp_sv.base.devices import has_bfloat16, tensor_like
 from pnp_sv.denoisers.images import MIN_SIGMA
+from pnp_sv.denoisers.networks.bands import grid_padding, to_cells, to_pixels
 from pnp_sv.denoisers.networks.network import BRANCH_INIT_SCALE, OUTPUT_INIT_SCALE, Trainable
+from pnp_sv.denoisers.prior import Guide
 from pnp_sv.kernels.compiler import can_use_kernels
 from pnp_sv.kernels.convolution import convolve
+from pnp_sv.kernels.pointwise import pointwise
 
 #: A voxel's depth over its width, where that is not known.
 TYPICAL_ASPECT = 3.0
@@ -97,7 +99,11 @@ class VolumeNet(Trainable):
         return x.addcmul(sigma, self._noise([contrast], aspect), value=-1)
 
     def _noise(
-        self, maps: Sequence[Tensor], aspect: float, biases: Sequence[Tensor] = ()
+        self,
+        maps: Sequence[Tensor],
+        aspect: float,
+        biases: Sequence[Tensor] = (),
+        guide: Guide | None = None,
     ) -> Tensor:
         """The noise in a volume of which these are ``maps``. All are in units of σ."""
         x = maps[0]
@@ -106,29 +112,46 @@ class VolumeNet(Trainable):
         use_bfloat16 = (
             has_bfloat16(x.device) and not can_use_kernels(x) and x.dtype != torch.float64
         )
-        cells = _to_cells(torch.cat([m.bfloat16() if use_bfloat16 else m for m in maps], 1))
+        # The cells begin a voxel early, so that a kernel of two cells is centred on a cell.
+        padding, inside = grid_padding(x.shape[2:], _COARSEST_CELL_SIDE, guide)
+        maps = [m.bfloat16() if use_bfloat16 else m for m in maps]
+        cells = to_cells(maps, [width + 1 for width in padding], multiple=1)
         by_level = self.biases(log_aspect).view(-1, 1, 1, 1).split(self.widths)
         if biases:
             by_level = [first + second for first, second in zip(by_level, biases, strict=True)]
         with torch.autocast(x.device.type, torch.bfloat16, enabled=use_bfloat16):
             noise = self._predict_noise(cells, *(bias.to(cells) for bias in by_level))
-        return _to_voxels(noise, x.shape[2:]).to(x)
+        return to_pixels(noise)[..., 1:, 1:, 1:][inside].to(x)
 
     def _predict_noise(
         self, cells: Tensor, fine_bias: Tensor, middle_bias: Tensor, coarse_bias: Tensor
     ) -> Tensor:
-        log_contrast = cells.abs().add(1).log().copysign(cells)
-        fine = _residual_layer(self.encoders[0], self.head(log_contrast).add_(fine_bias))
+        fine = _residual_layer(self.encoders[0], self.head(_log_contrast(cells)).add_(fine_bias))
         middle = self.encoders[1](self.downs[0](fine).add_(middle_bias))
         coarse = self.middle(self.downs[1](middle).add_(coarse_bias))
         middle = self.decoders[1](self.ups[1](coarse).add_(middle))
         fine = self.ups[0](middle).add_(fine)
         fine = _residual_layer(self.decoders[0], fine)
-        return self.tail(fine.addcmul(self.filters(cells), self.gate(fine).sigmoid_()))
+        return self.tail(_plus_gated(fine, self.filters(cells), self.gate(fine)))
 
 
 def _residual_layer(layer: Any, x: Tensor) -> Tensor:
-    return x + F.leaky_relu_(convolve(x, layer.weight, layer.bias), _LEAKY_SLOPE)
+    return _plus_leaky_relu(x, convolve(x, layer.weight, layer.bias))
+
+
+@pointwise
+def _log_contrast(cells: Tensor) -> Tensor:
+    return (1 + cells.abs()).log().copysign(cells)
+
+
+@pointwise
+def _plus_leaky_relu(x: Tensor, branch: Tensor) -> Tensor:
+    return x + branch.clamp_min(_LEAKY_SLOPE * branch)
+
+
+@pointwise
+def _plus_gated(x: Tensor, values: Tensor, gate: Tensor) -> Tensor:
+    return x + values * gate.sigmoid()
 
 
 def local_mean(x: Tensor) -> Tensor:
@@ -144,24 +167,3 @@ def local_mean(x: Tensor) -> Tensor:
         count = 1 + index.clamp_max(radius) + (length - 1 - index).clamp_max(radius)
         x = total / count
     return x
-
-
-def _to_cells(x: Tensor) -> Tensor:
-    """Pad ``(B, C, D, H, W)``, and make each 2×2×2 voxels the 8 C channels of a cell.
-
-    The cells begin a voxel early, so that a kernel of two cells is centred on a cell of the volume.
-    """
-    padding = []
-    for side in reversed(x.shape[2:]):
-        padding += [1, 1 + -side % _COARSEST_CELL_SIDE]
-    x = F.pad(x, padding)
-    batch, channels, depth, height, width = x.shape
-    x = x.view(batch, channels, depth // 2, 2, height // 2, 2, width // 2, 2)
-    return x.permute(0, 2, 4, 6, 1, 3, 5, 7).flatten(4).movedim(-1, 1)
-
-
-def _to_voxels(cells: Tensor, shape: Sequence[int]) -> Tensor:
-    """Undo `_to_cells`, into a volume of ``(B, 1, *shape)``."""
-    x = cells.movedim(1, -1).unflatten(-1, (2, 2, 2)).permute(0, 1, 4, 2, 5, 3, 6)
-    x = x.reshape(len(x), 1, *(2 * n for n in cells.shape[2:]))
-    return x[(..., *(slice(1, n + 1) for n in shape))]

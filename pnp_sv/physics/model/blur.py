@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pnp_sv.base.gradients import without_gradient
@@ -25,6 +26,8 @@ _SAMPLES_PER_VARIATION = 3
 _MAX_SAMPLES = {2: 7, 3: 2}
 # Solvers take local means over the reach, which needs a few pixels even under a tiny PSF.
 _MIN_REACH = 4
+# A blur's FFTs err by about this many times the precision of one number.
+_ROUNDINGS = 4
 
 
 class BlurModel(ForwardModel):
@@ -92,6 +95,12 @@ class BlurModel(ForwardModel):
     def _adjoint(self, y: Tensor) -> Tensor:
         blur = self.applied_operator
         return blur.backproject(y) if self.has_margin else blur.A_adjoint(y)
+
+    def _over_gain(self, image: Tensor) -> Tensor:
+        """Most PSFs have unit sum, to within rounding, and so save a pass over the image."""
+        rounding = _ROUNDINGS * torch.finfo(image.dtype).eps
+        has_unit_sum = not self.needs_gradient and abs(self.gain - 1) < rounding
+        return image if has_unit_sum else image / self.gain
 
     def _keeps_points_positive(self) -> bool:
         return True

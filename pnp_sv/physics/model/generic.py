@@ -97,12 +97,12 @@ class ForwardModel:
     def A(self, x: Tensor) -> Tensor:
         """The measurement of a scene, at unit gain."""
         self.work_counts["applications"] += 1
-        return self._checkpointed(self._forward, x) / self.gain
+        return self._over_gain(self._checkpointed(self._forward, x))
 
     def A_adjoint(self, y: Tensor) -> Tensor:
         """The exact transpose of `A`."""
         self.work_counts["applications"] += 1
-        return self._checkpointed(self._adjoint, y / self.gain)
+        return self._checkpointed(self._adjoint, self._over_gain(y))
 
     def approximated(self, error: float) -> Self:
         """The model with a faster A, if there is one within this rms ``error`` of the range."""
@@ -251,6 +251,10 @@ class ForwardModel:
 
     def _adjoint(self, y: Tensor) -> Tensor:
         return self.physics.A_adjoint(y)
+
+    def _over_gain(self, image: Tensor) -> Tensor:
+        """Divide by the gain. The copy also shields an image from an operator that returns it."""
+        return image / self.gain
 
     def _gain(self, unit_response: Tensor) -> float:
         if not self.preserves_positivity:

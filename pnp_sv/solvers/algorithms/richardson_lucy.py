@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pnp_sv.base.gradients import as_scalar, safe_to_overwrite, without_gradient
+from pnp_sv.base.gradients import as_scalar, without_gradient
 from pnp_sv.denoisers.classical.proximal import TotalVariation
-from pnp_sv.physics.data_step import dot, safe_ratio
+from pnp_sv.kernels.pointwise import pointwise
+from pnp_sv.physics.data_step import safe_ratio
 from pnp_sv.solvers.plug_and_play import PlugAndPlay
 from pnp_sv.solvers.problems.image import ImageProblem
 from pnp_sv.solvers.results import Step
@@ -79,15 +80,14 @@ class RichardsonLucy(PlugAndPlay):
         x = torch.ones_like(problem.start) * mean
         if problem.tuning.rl_starts_from_measurement:
             x = (problem.start - floor).maximum(1e-2 * x)
-        # Scenes are changed in place, because a volume is slow to allocate.
-        extrapolated, last_step = x.clone(), None
+        extrapolated, last_step = x, None
         while True:
             expected = model.A(extrapolated).add_(pedestal).clamp_min_(least_expected)
             residual = problem.censored(counts - expected)
-            excess = (residual / expected).mul_(weights)
-            growth = model.A_adjoint(excess).div_(sensitivity).clamp_min_(-1)
-            step = growth.mul_(extrapolated)
-            previous, x = x, safe_to_overwrite(extrapolated).add_(step)
+            excess = model.A_adjoint(_weighted_ratio(residual, expected, weights))
+            previous = x
+            step, x = _multiplied(extrapolated, excess, sensitivity)
+            del excess, extrapolated  # A volume's take much memory.
             if self.denoiser:
                 denoised = self.relaxed_denoise(problem, x + floor, problem.tuning.tv_weight)
                 denoised = (denoised - floor).clamp_min(1e-6)
@@ -96,12 +96,9 @@ class RichardsonLucy(PlugAndPlay):
 
             momentum = 0.0
             if self.accelerate and last_step is not None:
-                agreement = as_scalar(safe_ratio(dot(step, last_step), dot(last_step, last_step)))
+                agreement = as_scalar(safe_ratio(*_overlaps(step, last_step)))
                 momentum = min(max(agreement, 0), _MOST_MOMENTUM)
-            extrapolated = safe_to_overwrite(previous).lerp_(x, 1 + momentum)
-            # Go at most halfway to zero, from where a multiplicative update could not return.
-            extrapolated = extrapolated.mul_(2).clamp_min_(x).div_(2)
-            last_step = step
+            extrapolated, last_step = _extrapolated(x, previous, momentum), step
 
     def budget(self, problem: ImageProblem) -> int:
         if self.denoiser:
@@ -115,6 +112,29 @@ class RichardsonLucy(PlugAndPlay):
         # The update is a product, so even the published algorithm keeps the scene above zero.
         if self.nonnegative is None:
             self._normalise(nonnegative=True)
+
+
+@pointwise
+def _weighted_ratio(residual: Tensor, expected: Tensor, weights: Tensor) -> Tensor:
+    return weights * residual / expected
+
+
+@pointwise
+def _multiplied(x: Tensor, excess: Tensor, sensitivity: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the multiplicative step from x, and where it ends."""
+    step = x * (excess / sensitivity).clamp_min(-1)
+    return step, x + step
+
+
+@pointwise
+def _overlaps(step: Tensor, last_step: Tensor) -> tuple[Tensor, Tensor]:
+    return (step * last_step).sum(), last_step.square().sum()
+
+
+@pointwise
+def _extrapolated(x: Tensor, previous: Tensor, momentum: float) -> Tensor:
+    """Go on past x, but at most halfway to zero, from where no multiplicative step returns."""
+    return x.lerp(previous, -momentum).clamp_min(0.5 * x)
 
 
 def _pedestal(problem: ImageProblem, light: Tensor, weights: Tensor) -> Tensor:

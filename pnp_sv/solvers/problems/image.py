@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pnp_sv.base.gradients import call_checkpointed
 from pnp_sv.denoisers.prior import Guide, GuideMaps, Stage
+from pnp_sv.kernels.pointwise import pointwise
 from pnp_sv.physics.boundary import trailing_index
 from pnp_sv.physics.data_step import Solution, conjugate_gradients, safe_ratio
 from pnp_sv.physics.linear import Linear
@@ -85,9 +86,7 @@ class ImageProblem(Problem):
 
     def data_term(self, residual: Tensor) -> float:
         """Return the weighted ½ ‖A x − y‖², given the `residual` of x."""
-        precision = torch.float64 if residual.is_cpu else None
-        terms = residual.detach().square().mul_(self.weights.detach())
-        return float(terms.sum(-1).sum(dtype=precision)) / 2
+        return float(_weighted_power(residual.detach(), self.weights.detach())) / 2
 
     def gradient(self, residual: Tensor) -> Tensor:
         return self.model.A_adjoint(-self.weights * residual)
@@ -254,3 +253,8 @@ class ImageProblem(Problem):
 
     def _prior_covariance(self) -> Linear:
         return (lambda x: x) if self.prior_scale is None else self.prior_scale.square().mul
+
+
+@pointwise
+def _weighted_power(residual: Tensor, weights: Tensor) -> Tensor:
+    return (weights * residual.square()).sum()

@@ -8,6 +8,7 @@ than chance allows. The constants of this module are heuristics.
 
 import math
 from functools import reduce
+from operator import add
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from pnp_sv.base.filters import FWHM_PER_SIGMA
 from pnp_sv.base.gradients import without_gradient
+from pnp_sv.kernels.pointwise import pointwise
 from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.solvers.averages import local_mean
 from pnp_sv.solvers.problems.image import ImageProblem
@@ -116,12 +118,16 @@ def _compactness(snr: Tensor, distance: float) -> tuple[Tensor, Tensor]:
     """
     straight, diagonal = round(distance), round(distance / 2**0.5)
     steps = (straight, 0), (0, straight), (diagonal, diagonal), (diagonal, -diagonal)
-    pairs = [
-        snr.roll((down, right), (2, 3)) + snr.roll((-down, -right), (2, 3)) for down, right in steps
-    ]
+    shifts = [(sign * down, sign * right) for down, right in steps for sign in (1, -1)]
+    return _compactness_among(snr, *(snr.roll(shift, (2, 3)) for shift in shifts))
+
+
+@pointwise
+def _compactness_among(snr: Tensor, *opposites: Tensor) -> tuple[Tensor, Tensor]:
+    pairs = list(map(add, opposites[::2], opposites[1::2]))
     twice_height = 2 * snr.abs().clamp_min(_POPULATION_SNR[0])
-    highest = reduce(torch.maximum, pairs) / twice_height
-    lowest = reduce(torch.minimum, pairs) / twice_height
+    highest = reduce(lambda a, b: a.clamp_min(b), pairs) / twice_height
+    lowest = reduce(lambda a, b: a.clamp_max(b), pairs) / twice_height
     return _ramp(1 - highest, *_COMPACT_FALL), _ramp(1 + lowest, *_COMPACT_FALL)
 
 
@@ -130,16 +136,21 @@ def _excess_of_peaks(snr: Tensor, peaks: Tensor, dips: Tensor, core_sigma: float
 
     Noise and texture have about as many of each.
     """
-    bright, dark = _ramp(snr, *_POPULATION_SNR), _ramp(-snr, *_POPULATION_SNR)
+    dark_count, excess, compact_excess = _counts(snr, peaks, dips)
     # The excess must hold for all pixels, and for the compact ones alone.
-    compact_excess = (peaks * bright - dips * dark).sum() / _COMPACT_SHARE
-    excess = (bright - dark).sum().minimum(compact_excess)
-    dark_count = dark.sum()
+    excess = excess.minimum(compact_excess / _COMPACT_SHARE)
     peak_area = math.pi * core_sigma**2 / 4  # So many pixels lie at the top of a chance peak.
     counting_noise = (2 * (dark_count + peak_area) * peak_area).sqrt()
     texture_count = (dark_count - _DIPS_BY_CHANCE * snr.numel()).clamp_min(0)
     by_chance = counting_noise + _PHOTON_NOISE_SKEW * dark_count + _TEXTURE_SKEW * texture_count
     return excess / by_chance
+
+
+@pointwise
+def _counts(snr: Tensor, peaks: Tensor, dips: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Count the dark pixels, and the excess of bright ones among all and among the compact."""
+    bright, dark = _ramp(snr, *_POPULATION_SNR), _ramp(-snr, *_POPULATION_SNR)
+    return dark.sum(), (bright - dark).sum(), (peaks * bright - dips * dark).sum()
 
 
 def _deblur(problem: ImageProblem, residual: Tensor, sigma: float, rho: float) -> Tensor:
@@ -175,4 +186,4 @@ def _smooth(image: Tensor, sigma: float) -> Tensor:
 
 
 def _ramp(values: Tensor, start: float, end: float) -> Tensor:
-    return torch.clamp((values - start) / (end - start), 0, 1)
+    return ((values - start) / (end - start)).clamp(0, 1)

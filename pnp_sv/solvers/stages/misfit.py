@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pnp_sv.base.gradients import without_gradient
+from pnp_sv.kernels.smoothing import binomial_mean
 from pnp_sv.sensor.operator_error import detail, detail_width
 from pnp_sv.solvers.averages import local_mean
 from pnp_sv.solvers.measurement import Measurement
@@ -34,7 +35,6 @@ _POWER_REACH = {2: 5, 3: 3}
 _LEAST_GROWTH = 1.1
 # A true misfit hardly depends on the noise that is assumed: by less than this power of it.
 _LARGEST_EXPONENT = 0.15
-_LOW_PASS_TAPS = 1.0, 2.0, 1.0
 
 # The constants of the shrinkage were chosen on simulations with wrong PSFs. It reaches half of its
 # limit where the rms misfit is this share of the rms detail.
@@ -84,10 +84,11 @@ def _with_misfit_as_noise(problem: ImageProblem, x: Tensor, strength: float) -> 
         weights = problem.active_weights(residual).expand_as(residual)
         # A strength above 1 is meant to leave more in the residual.
         sigma = without_gradient(problem.sigma) / min(strength, 1)
-        growth = _variance_growth(weights.sqrt() * residual / sigma, weights > 0)
-        counted = growth[weights > 0]
-        if not counted.mean() > _LEAST_GROWTH:
+        used = weights > 0
+        growth = _variance_growth(weights.sqrt() * residual / sigma, used)
+        if not (growth * used).sum() > _LEAST_GROWTH * used.sum():
             return None
+        counted = growth[used]
         typical_growth = float(counted.mean().minimum(2 * counted.median()))
         relative_growth = growth / typical_growth
     noise = relative_growth.sqrt()
@@ -154,7 +155,4 @@ def _shrinkage(measurement: Measurement, x: Tensor) -> Tensor:
 
 def _low_pass(residual: Tensor) -> Tensor:
     """Smooth across rows and columns, with a filter that keeps the variance of white noise."""
-    taps = residual.new_tensor(_LOW_PASS_TAPS)
-    kernel = torch.outer(taps, taps) / taps.square().sum()
-    planes = residual.reshape(-1, 1, *residual.shape[-2:])
-    return F.conv2d(planes, kernel[None, None], padding="same").view_as(residual)
+    return binomial_mean(F.pad(residual, (1, 1, 1, 1))) * (4**2 / (1 + 2**2 + 1))
