@@ -79,7 +79,8 @@ def test_a_blocks_squared_mtf_is_the_mean_periodogram_of_blurred_white_noise():
     mixed = 0.75 * psfs[0] + 0.25 * psfs[1]
     shots = signal.fftconvolve(rng.normal(size=(3000, 52, 52)), mixed[None], "valid", (1, 2))
     mean = (abs(fft.rfft2(shots * sine_taper((32, 32)).numpy())) ** 2).mean(0)
-    np.testing.assert_allclose(expected, mean.ravel()[blocks.bins], rtol=0.12)
+    rows, columns = (32 * blocks.frequency).round().int().T
+    np.testing.assert_allclose(expected, mean[rows, columns], rtol=0.12)
 
 
 def test_a_lopsided_lens_is_found_the_right_way_round():

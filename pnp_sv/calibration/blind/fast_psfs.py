@@ -46,7 +46,7 @@ def draw_psfs(coefficients: Tensor, size: int = PSF_SIZE, binning: int = 1) -> T
     angle = points * axis * (math.pi / resolution)
     transform = torch.complex(angle.cos(), angle.sin())
     amplitude = transform @ pupil @ transform.mT
-    intensity = amplitude.real**2 + amplitude.imag**2
+    intensity = amplitude.real.square().addcmul_(amplitude.imag, amplitude.imag)
 
     rows = torch.fft.fftfreq(len(points), 0.5)[:, None]
     cols = torch.fft.rfftfreq(len(points), 0.5)

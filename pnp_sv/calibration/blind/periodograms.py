@@ -24,7 +24,6 @@ class Periodograms:
     """The power of ``n`` blocks at ``m`` frequencies.
 
     Attributes:
-        bins: ``(m,)``, the frequencies' indices in a block's flattened real FFT.
         frequency: ``(m, axes)``, in cycles a pixel.
         power: ``(n, m)``, summed over the components of the gradient.
         weights: ``(n,)``, each block's effective sample size relative to Gaussian noise. A lone
@@ -32,7 +31,6 @@ class Periodograms:
     """
 
     blocks: Crops
-    bins: Tensor
     frequency: Tensor
     power: Tensor
     weights: Tensor
@@ -61,7 +59,6 @@ class Periodograms:
             usable &= distance > np.linalg.norm(frequency, axis=1) / 2
         return cls(
             blocks=blocks,
-            bins=torch.from_numpy(np.flatnonzero(usable)),
             frequency=torch.from_numpy(frequency[usable]).float(),
             power=power.flatten(1)[:, usable] + 1e-9,
             weights=(participation * (1 + 2 / dimensions)).clamp_max(1),

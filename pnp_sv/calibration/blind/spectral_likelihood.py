@@ -20,6 +20,7 @@ from torch import Tensor
 
 from pnp_sv.calibration.blind.periodograms import Periodograms
 from pnp_sv.calibration.blind.spectrum_prior import SpectrumPrior
+from pnp_sv.kernels.pointwise import pointwise
 from pnp_sv.sensor.whittle import whittle_cost, whittle_score
 
 # The taper leaves about this fraction of a periodogram's values independent.
@@ -179,7 +180,7 @@ class SpectralLikelihood:
         steps = torch.cholesky_solve(self._scores.local, self._hessian_factor)[..., 0]
         return replace(self, local=self.local + _limit_steps(steps))
 
-    @property
+    @cached_property
     def _decay_basis(self) -> Tensor:
         """The ``(m,)`` derivative of the log noise power with respect to the decay."""
         return _DECAY_STD * (_DECAY_PIVOT**2 - self.periodograms.frequency.square().sum(1))
@@ -225,18 +226,13 @@ class SpectralLikelihood:
 
     @cached_property
     def _scores(self) -> _Scores:
-        noise_fraction = self._noise_fraction
-        signal_fraction = 1 - noise_fraction
-        ratio = self.periodograms.power / self._expected_power
-        score = _INDEPENDENT_FRACTION * whittle_score(ratio)
-
         # A higher SNR narrows the scene's posterior, and so raises Laplace's log determinant.
         # Its derivative is in proportion to the posterior variance of the log of the scene.
         covariance = torch.cholesky_inverse(self._hessian_factor)[:, :-1, :-1]
         variance = covariance.flatten(1) @ self.prior.basis_products.T
-        determinant_slope = _INFORMATION * variance * signal_fraction**2 * noise_fraction
-        log_signal = score * signal_fraction - determinant_slope
-        log_noise = score * noise_fraction + determinant_slope
+        log_signal, log_noise = _log_power_scores(
+            self.periodograms.power, self._expected_power, self._noise_fraction, variance
+        )
 
         from_data = torch.cat([log_signal @ self.prior.basis, log_noise.sum(1, keepdim=True)], 1)
         local = from_data[..., None] - self._prior_precision @ self._deviation[..., None]
@@ -244,9 +240,20 @@ class SpectralLikelihood:
 
     def _times_local_jacobian(self, rows: Tensor) -> Tensor:
         """Multiply ``(n, j, m)`` rows by d log(expected power) / d local, for ``(n, j, k + 1)``."""
-        noise_part = rows * self._noise_fraction[:, None]
-        scene_columns = (rows - noise_part) @ self.prior.basis
-        return torch.cat([scene_columns, noise_part.sum(2, keepdim=True)], 2)
+        noise_fraction = self._noise_fraction[:, None]
+        scene_columns = (rows * (1 - noise_fraction)) @ self.prior.basis
+        return torch.cat([scene_columns, rows @ noise_fraction.mT], 2)
+
+
+@pointwise
+def _log_power_scores(
+    power: Tensor, expected: Tensor, noise_fraction: Tensor, variance: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Split the score between signal and noise, given the ``variance`` of the log of the scene."""
+    score = _INDEPENDENT_FRACTION * whittle_score(power / expected)
+    signal_fraction = 1 - noise_fraction
+    determinant_slope = _INFORMATION * variance * signal_fraction.square() * noise_fraction
+    return score * signal_fraction - determinant_slope, score * noise_fraction + determinant_slope
 
 
 def _limit_steps(steps: Tensor) -> Tensor:

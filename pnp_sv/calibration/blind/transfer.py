@@ -1,9 +1,10 @@
 """The squared MTF of each block, as a tapered periodogram measures it."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,15 +20,16 @@ class BlockMTF:
 
     A block's PSF is a weighted sum of the nodes', so its |H|² is a weighted sum of cross-spectra
     between pairs of nodes. Blocks far outnumber those pairs, so only the pairs are transformed. The
-    taper smooths each cross-spectrum, which is to multiply its lags by the taper's autocorrelation.
+    taper smooths each cross-spectrum with its own power spectrum, one axis at a time.
 
     Attributes:
         pairs: ``(2, p)`` indices into the nodes' PSFs, with their channels flattened.
-        pair_weights: ``(n, p)``, the weight of each pair in each block.
+        block_pairs, pair_weights: ``(n, k)``, the few pairs of each block and their weights.
     """
 
     periodograms: Periodograms
     pairs: Tensor
+    block_pairs: Tensor
     pair_weights: Tensor
 
     @classmethod
@@ -36,21 +38,42 @@ class BlockMTF:
         pairs = (weights.T @ weights).triu().nonzero().T
         first, second = pairs
         multiplicity = torch.where(first == second, 1, 2)
-        return cls(periodograms, pairs, weights[:, first] * weights[:, second] * multiplicity)
+        weights = weights[:, first] * weights[:, second] * multiplicity
+        pair_weights, block_pairs = weights.topk(int(weights.count_nonzero(1).max()))
+        return cls(periodograms, pairs, block_pairs, pair_weights)
 
     def squared(self, psfs: Tensor) -> Tensor:
         """The smoothed ``(n, m)`` |H|² of each block, for ``(nodes, C, *taps)`` PSFs."""
         sides = self.periodograms.blocks.sides
-        axes = tuple(range(1, psfs.ndim - 1))
         # The FFT spans about a block and a PSF, so that few lags wrap into the taper's support.
-        # It is a whole number of blocks, so that the lags can be folded into one.
+        # It is a whole number of blocks, so that it has a block's frequencies among its own.
         taps = psfs.shape[2:]
         size = tuple(n * max(round(k / n) + 1, 2) for n, k in zip(sides, taps, strict=True))
-        first, second = transfer_functions(psfs.flatten(0, 1).float(), size)[self.pairs]
-        lags = torch.fft.irfftn(first * second.conj(), size, axes)
-        lags *= _lag_window(sides, size)
-        cross_spectra = torch.fft.rfftn(_wrap(lags, sides), dim=axes).real.flatten(1)
-        return (self.pair_weights @ cross_spectra[:, self.periodograms.bins]).clamp_min(0) + 1e-6
+        transfers = transfer_functions(psfs.flatten(0, 1).float(), size)
+        real, imaginary = transfers.real.contiguous(), transfers.imag.contiguous()
+        first, second = self.pairs
+        spectra = real.index_select(0, first).mul_(real.index_select(0, second))
+        spectra.addcmul_(imaginary.index_select(0, first), imaginary.index_select(0, second))
+        *outer_axes, last_axis = map(_leakage, sides, size)
+        for axis, leakage in enumerate(outer_axes, 1):
+            spectra = (leakage @ spectra.flatten(axis + 1)).unflatten(-1, spectra.shape[axis + 1 :])
+        # A real FFT holds half the spectrum. The other half adds the same at opposite frequencies.
+        is_own_opposite = 2 * torch.arange(spectra.shape[-1]) % size[-1] == 0
+        half = last_axis[:, : spectra.shape[-1]] / (1 + is_own_opposite)
+        spectra = (spectra @ half.T).flatten(1)
+        at_bins, opposite = (spectra.gather(1, i.expand(len(spectra), -1)) for i in self._bins)
+        mixed = F.embedding_bag(
+            self.block_pairs, at_bins + opposite, mode="sum", per_sample_weights=self.pair_weights
+        )
+        return mixed.clamp_min_(0).add_(1e-6)
+
+    @cached_property
+    def _bins(self) -> Tensor:
+        """The flat indices in a block's whole FFT of each frequency, and of its opposite."""
+        sides = self.periodograms.blocks.sides
+        cycles = (self.periodograms.frequency.numpy() * sides).round().astype(int).T
+        indices = [np.ravel_multi_index(sign * cycles, sides, "wrap") for sign in (1, -1)]
+        return torch.from_numpy(np.stack(indices))
 
 
 def transfer_functions(psfs: Tensor, size: Shape) -> Tensor:
@@ -60,10 +83,11 @@ def transfer_functions(psfs: Tensor, size: Shape) -> Tensor:
     return torch.fft.rfftn(centred, dim=axes)
 
 
-@lru_cache(4)
-def _lag_window(sides: Shape, size: Shape) -> Tensor:
-    """The circular autocorrelation of a block's taper, on a grid of this ``size``."""
-    return torch.fft.irfftn(torch.fft.rfftn(sine_taper(sides), size).abs() ** 2, size)
+@lru_cache(8)
+def _leakage(side: int, size: int) -> Tensor:
+    """The share of each of ``size`` frequencies that the taper puts at each of a block's own."""
+    power = torch.fft.fft(sine_taper((side,)), size).abs() ** 2 / size
+    return torch.stack([power.roll(shift) for shift in range(0, size, size // side)])
 
 
 def _wrap(stack: Tensor, size: Shape) -> Tensor:
