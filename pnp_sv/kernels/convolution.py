@@ -4,7 +4,8 @@ Winograd's kernels compute it and its gradients where they can, and torch does e
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,6 +20,11 @@ from pnp_sv.kernels.winograd import CHANNEL_MULTIPLE, COMPONENTS, LayerSpec
 
 # Each thread takes about this many tasks: long runs of tiles, yet enough to share out evenly.
 _TASKS_PER_THREAD = 4
+
+# This holds each parameter's version and its transform.
+_KEPT_WEIGHTS: ContextVar[dict[Tensor, tuple[int, Tensor]] | None] = ContextVar(
+    "kept weights", default=None
+)
 
 
 def convolve(
@@ -49,6 +55,19 @@ def convolve(
         return _by_kernel(x, weight, bias, slope, onto, "add", in_place=True)
     except KernelError:
         return _by_torch(x, weight, bias, onto, slope)
+
+
+@contextmanager
+def keeping_weights() -> Iterator[None]:
+    """Within this block, transform each parameter for the kernels again only if it has changed.
+
+    On a small image, that transform takes as long as the convolution.
+    """
+    token = _KEPT_WEIGHTS.set({})
+    try:
+        yield
+    finally:
+        _KEPT_WEIGHTS.reset(token)
 
 
 def upsample_onto(x: Tensor, weight: Tensor, onto: Tensor) -> Tensor:
@@ -155,16 +174,12 @@ def _by_kernel(
         raise ValueError(f"got features of {tuple(x.shape)} for a kernel of {tuple(weight.shape)}")
 
     layer = _layer_spec(x, len(weight), slope)
-    taps_first = weight.reshape(*weight.shape[:2], -1, 3, 3).permute(3, 4, 2, 1, 0).contiguous()
-    transformed = x.new_empty(COMPONENTS, layer.matrix_size)
-    _transform_weights(taps_first, transformed, layer, adjoint=False)
-
     operand = None if operand is None else _channels_last(operand)
     out = operand if in_place and operand is not None else _empty_channels_last(shape, x)
     zeros, threads = _zero_pixel(x, layer), torch.get_num_threads()
     winograd.convolve(
         _channels_last(x),
-        transformed,
+        _transformed(weight, layer),
         zeros if bias is None else bias.contiguous(),
         operand,
         out,
@@ -212,6 +227,23 @@ def _weight_gradient(x: Tensor, gradient: Tensor, slope: float) -> Tensor:
     if x.ndim == 5:
         return taps_first.permute(4, 3, 2, 0, 1)
     return taps_first[:, :, 0].permute(3, 2, 0, 1)
+
+
+def _transformed(weight: Tensor, layer: LayerSpec) -> Tensor:
+    kept = _KEPT_WEIGHTS.get()
+    # Any tensor but a parameter is made anew for each call, and an inference tensor has no version.
+    if kept is None or not isinstance(weight, nn.Parameter) or weight.is_inference():
+        return _transformed_anew(weight, layer)
+    if weight not in kept or kept[weight][0] != weight._version:
+        kept[weight] = weight._version, _transformed_anew(weight, layer)
+    return kept[weight][1]
+
+
+def _transformed_anew(weight: Tensor, layer: LayerSpec) -> Tensor:
+    taps_first = weight.reshape(*weight.shape[:2], -1, 3, 3).permute(3, 4, 2, 1, 0).contiguous()
+    transformed = weight.new_empty(COMPONENTS, layer.matrix_size)
+    _transform_weights(taps_first, transformed, layer, adjoint=False)
+    return transformed
 
 
 def _transform_weights(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pnp_sv.base.gradients import gradient_carrier, without_gradient
 from pnp_sv.base.notes import Topic, collected_notes, note
+from pnp_sv.kernels.convolution import keeping_weights
 from pnp_sv.solvers.arrays import Layout
 from pnp_sv.solvers.diagnosis import diagnoses
 from pnp_sv.solvers.error_features import BOOTSTRAP_DRAWS
@@ -46,7 +47,8 @@ def restore(
     uncertainty: bool,
 ) -> Result:
     runs_per_part = 1 + BOOTSTRAP_DRAWS if uncertainty else 1
-    with torch_modes(inputs.carries_gradients()), collected_notes(log=True) as notes:
+    modes = torch_modes(inputs.carries_gradients())
+    with modes, keeping_weights(), collected_notes(log=True) as notes:
         monitor = Monitor(inputs.part_count * runs_per_part, callback)
         parts = [
             _restore_part(solver, measurement, index, monitor, uncertainty)

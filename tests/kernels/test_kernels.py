@@ -15,7 +15,7 @@ from scipy import ndimage
 import pnp_sv as ps
 from pnp_sv.kernels import compiler, pointwise, smoothing
 from pnp_sv.kernels.compiler import can_use_kernels, torch_only
-from pnp_sv.kernels.convolution import convolve, upsample_onto
+from pnp_sv.kernels.convolution import convolve, keeping_weights, upsample_onto
 from pnp_sv.physics.engines import fused, strips
 from tests.helpers import blurred
 
@@ -69,6 +69,16 @@ def test_a_convolution_and_its_gradients(any_machine, threads, shape, outputs):
     assert_near(
         torch.autograd.grad(result, single, pull), torch.autograd.grad(expected, exact, pull)
     )
+
+
+@torch.no_grad()
+def test_kept_weights_follow_their_parameter():
+    x, weight = random(1, 16, 6, 6), torch.nn.Parameter(random(16, 16, 3, 3))
+    with keeping_weights():
+        for _ in range(2):
+            results = [convolve(x, weight), convolve(x, weight)]
+            assert_near(results, [F.conv2d(x, weight, padding=1)] * 2)
+            weight.add_(1)
 
 
 def test_upsampling_is_a_transposed_convolution():
