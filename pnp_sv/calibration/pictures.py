@@ -179,7 +179,8 @@ def _repair_plane(plane: np.ndarray, present: np.ndarray) -> _Repair:
     noise = estimate_noise(np.where(present, plane, np.nan)[None])
     plane = np.where(present, plane, np.median(plane[present]))
     hot = _hot_pixels(plane)
-    plane[hot] = np.median(sliding_window_view(np.pad(plane, 1, "edge"), (3, 3))[hot], (1, 2))
+    squares = sliding_window_view(np.pad(plane, 1, "edge"), (3, 3))[hot]
+    plane[hot] = np.median(squares.reshape(-1, 9), 1)
     return plane, hot, noise
 
 

@@ -48,8 +48,8 @@ class SmoothRegression:
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         values = self.mean.repeat(len(points), 1)
-        distances = _distances(_doubles(points), self.inducing_points)
         for length_scale, vectors in self.coefficients.items():
+            distances = _distances(_doubles(points), self.inducing_points)
             values.addmm_(_matern(distances, length_scale), vectors)
         return values.numpy()
 
