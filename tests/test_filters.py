@@ -3,7 +3,13 @@ import pytest
 import torch
 from scipy import ndimage
 
-from pnp_sv.base.filters import maximum_filter, median_of_nine, nan_quantile, neighbour_along
+from pnp_sv.base.filters import (
+    maximum_filter,
+    median_of_nine,
+    nan_quantile,
+    neighbour_along,
+    sample_stride,
+)
 from pnp_sv.base.inpainting import inpaint
 from pnp_sv.kernels.smoothing import smooth
 
@@ -71,3 +77,11 @@ def test_inpainting_carries_a_slope_across_a_hole_and_keeps_the_known_pixels():
     filled = inpaint(np.where(known, slope, np.nan), known)
     np.testing.assert_array_equal(filled[known], slope[known])
     np.testing.assert_allclose(filled, slope, atol=0.05)  # The nearest known value is off by 0.3.
+
+
+@pytest.mark.parametrize("shape", [(512, 512), (768, 1020), (700, 875)])
+def test_a_sample_has_about_its_size_and_reaches_every_column(shape):
+    columns = np.indices(shape)[1].ravel()
+    sample = columns[:: sample_stride(columns.size, 2**14)]
+    assert 0.7 < len(sample) / 2**14 < 1.1
+    assert np.ptp(np.bincount(sample, minlength=shape[1])) <= 1

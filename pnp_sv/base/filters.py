@@ -1,5 +1,7 @@
 """Small filters over ``(C, *space)`` arrays, with any number of spatial axes."""
 
+import itertools
+import math
 from collections.abc import Iterable
 from functools import reduce
 from typing import TypeVar
@@ -23,6 +25,15 @@ def spatial_axes(image: np.ndarray) -> tuple[int, ...]:
 def coordinates_of(mask: np.ndarray) -> Coordinates:
     """Return `numpy.nonzero` of a mask, which is far slower with several axes than with one."""
     return np.unravel_index(np.flatnonzero(mask), mask.shape)
+
+
+def sample_stride(count: int, most: int) -> int:
+    """Return a stride that takes about ``most`` of so many values, or all if they are fewer.
+
+    It shares no factor with the count or with a mosaic's period, and so favours no column.
+    """
+    strides = itertools.count(max(count // most, 1))
+    return next(stride for stride in strides if math.gcd(stride, 6 * count) == 1)
 
 
 def neighbour_along(image: np.ndarray, steps: int, axis: int) -> np.ndarray:
@@ -96,10 +107,9 @@ def fitted_plane(image: np.ndarray) -> np.ndarray:
 
     All channels share one slope along each axis.
     """
-    plane = np.zeros(image.shape)
+    ramps = []
     for axis in spatial_axes(image):
-        length = image.shape[axis]
-        position = np.arange(length) - (length - 1) / 2
-        position = position.reshape(-1, *(1,) * (image.ndim - 1 - axis))
-        plane += position * np.mean(image * position) / (np.mean(position**2) or 1)
-    return plane
+        profile = image.mean(tuple(other for other in range(image.ndim) if other != axis))
+        position = np.arange(len(profile)) - (len(profile) - 1) / 2
+        ramps.append(position * (profile @ position) / (position @ position or 1))
+    return np.repeat(reduce(np.add.outer, ramps)[None], len(image), 0)

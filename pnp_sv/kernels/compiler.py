@@ -9,7 +9,7 @@ import hashlib
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -88,11 +88,11 @@ class Kernel:
         _openmp_parallel()(ctypes.c_void_p(address), packed, torch.get_num_threads(), 0)
 
 
-def can_use_kernels(*tensors: Tensor) -> bool:
-    """Whether kernels can work on these tensors: plain float32 on the CPU, outside any tracing."""
+def can_use_kernels(*tensors: Tensor, dtypes: Collection[torch.dtype] = (torch.float32,)) -> bool:
+    """Whether kernels can work on these tensors: plain ones on the CPU, outside any tracing."""
     return (
         all(type(t) in (Tensor, torch.nn.Parameter) for t in tensors)
-        and all(t.is_cpu and t.dtype == torch.float32 and t.numel() > 0 for t in tensors)
+        and all(t.is_cpu and t.dtype in dtypes and t.numel() > 0 for t in tensors)
         and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         and not (torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu"))
         and kernels_enabled()

@@ -199,7 +199,7 @@ class Value:
     @property
     def is_float(self) -> bool:
         """Whether this is a float or a vector of them."""
-        return "float" in self.type
+        return "float" in self.type or "double" in self.type
 
 
 @dataclass(frozen=True)
@@ -227,9 +227,9 @@ def _as_value(number: Any, as_float: bool = False) -> Value:
 def broadcast(number: Any) -> Value:
     """A vector with this float in each lane. A vector is returned as it is."""
     value = _as_value(number, as_float=True)
-    if value.type != "float":
+    if value.type.startswith("<"):
         return value
-    vector = _vector_type()
+    vector = _vector_type(value.type)
     in_first_lane = Value(_assign(f"insertelement {vector} poison, {value}, i64 0"), vector)
     return shuffle(in_first_lane, in_first_lane, [0] * lanes())
 
@@ -290,7 +290,7 @@ def ceil_divide(number: Value, divisor: int) -> Value:
 
 @dataclass(frozen=True)
 class Pointer:
-    """An address in an array of floats or of integers. Nothing checks its bounds.
+    """An address in an array of floats, doubles or integers. Nothing checks its bounds.
 
     Offsets count elements. Indexing reads and writes one element, and `load` and `store` a vector.
     """
@@ -310,7 +310,7 @@ class Pointer:
         _emit(f"store {value}, ptr {(self + offset).name}")
 
     def load(self, offset: Index = 0) -> Value:
-        vector = _vector_type()
+        vector = _vector_type(self.element)
         return Value(_assign(f"load {vector}, ptr {(self + offset).name}, align 4"), vector)
 
     def store(self, offset: Index, vector: Any) -> None:

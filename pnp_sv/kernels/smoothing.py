@@ -26,6 +26,7 @@ from pnp_sv.kernels.compiler import (
     random_input,
 )
 from pnp_sv.kernels.language import (
+    Index,
     Pointer,
     Value,
     Variable,
@@ -43,6 +44,8 @@ _TRUNCATION = 3
 _CPU_BLOCK, _GPU_BLOCK = 32, 512
 # The kernel sums this many vectors at once, and a thread takes this many rows at a time.
 _VECTORS, _ROWS_PER_TASK = 4, 32
+# These are LLVM's names for the precisions that the kernel has.
+_ELEMENTS = {torch.float32: "float", torch.float64: "double"}
 
 #: The weights of a symmetric filter along one axis. Their number is odd, and their sum is 1.
 Taps = tuple[float, ...]
@@ -97,8 +100,8 @@ class _Smooth(torch.autograd.Function):
 def _smooth(image: Tensor, taps: Taps) -> Tensor:
     if len(taps) == 1:
         return image.clone()
-    has_kernel = image.ndim > 2 and can_use_kernels(image) and _kernel_works()
-    if has_kernel and image.shape[-1] >= _VECTORS * machine().lanes:
+    has_kernel = image.ndim > 2 and can_use_kernels(image, dtypes=_ELEMENTS)
+    if has_kernel and _kernel_works(image.dtype) and image.shape[-1] >= _VECTORS * machine().lanes:
         with suppress(KernelError):
             return _by_kernel(image, taps)
     return _by_torch(image, taps)
@@ -161,19 +164,18 @@ def _filter_planes(planes: Tensor, down: Taps, across: Taps) -> Tensor:
     count, rows, columns = planes.shape
     out = uninitialised(planes.shape, planes)
     lines = planes.new_empty(torch.get_num_threads(), columns + len(across) - 1)
-    tables = *_axis_table(rows, down), *_axis_table(columns, across)
-    _separable_filter(planes, out, lines, count, *tables)
+    tables = *_axis_table(rows, down, planes.dtype), *_axis_table(columns, across, planes.dtype)
+    _separable_filter(planes, out, lines, count, *tables, element=_ELEMENTS[planes.dtype])
     return out
 
 
 @lru_cache(maxsize=64)
-def _axis_table(side: int, taps: Taps) -> tuple[int, int, Tensor, Tensor]:
-    """An axis's side, the radius, the weight of each pair of taps, and the mirrored indices."""
+def _axis_table(side: int, taps: Taps, dtype: torch.dtype) -> tuple[int, int, Tensor, Tensor]:
+    """An axis's side, the radius, the taps from the middle one on, and the mirrored indices."""
     radius = len(taps) // 2
-    pairs = np.array(taps[radius:], np.float32)
-    pairs[0] /= 2  # The middle tap is its own partner.
+    pairs = np.array(taps[radius:])
     indices = _mirrored_indices(side, taps).astype(np.int64)
-    return side, radius, torch.from_numpy(pairs), torch.from_numpy(indices)
+    return side, radius, torch.from_numpy(pairs).to(dtype), torch.from_numpy(indices)
 
 
 @Kernel
@@ -191,14 +193,19 @@ def _separable_filter(
     radius_across: Integer,
     pairs_across: Floats,
     columns: Integers,
+    *,
+    element: str,
 ) -> None:
     """Filter each row down the columns into a thread's line, mirror its ends, and filter that."""
+    x, out, lines, pairs_down, pairs_across = (
+        Pointer(array.name, element) for array in (x, out, lines, pairs_down, pairs_across)
+    )
     line = lines + (thread.number * (width + 2 * radius_across) + radius_across)
 
     def filter_row(number: Value) -> None:
         row = number % height
 
-        def row_below(steps: Value) -> Pointer:
+        def row_below(steps: Index) -> Pointer:
             return x + (number - row + rows[row + radius_down + steps]) * width
 
         _sum_pairs(row_below, pairs_down, radius_down, line, width)
@@ -214,14 +221,14 @@ def _separable_filter(
 
 
 def _sum_pairs(
-    shifted: Callable[[Value], Pointer], pairs: Pointer, radius: Value, out: Pointer, length: Value
+    shifted: Callable[[Index], Pointer], pairs: Pointer, radius: Value, out: Pointer, length: Value
 ) -> None:
-    """Write Σ pairs[k] · (shifted(k) + shifted(−k)). The last vectors overlap those before."""
+    """Write Σ pairs[|k|] · shifted(k), for |k| ≤ radius. The last vectors overlap those before."""
     chunk = _VECTORS * lanes()
     for position in loop(length, chunk):
         offsets = [minimum(position, length - chunk) + n * lanes() for n in range(_VECTORS)]
-        totals = [Variable(broadcast(0)) for _ in offsets]
-        for k in loop(radius + 1):
+        totals = [Variable(shifted(0).load(offset) * pairs[0]) for offset in offsets]
+        for k in loop(radius + 1, start=1):
             after, before, weight = shifted(k), shifted(0 - k), broadcast(pairs[k])
             for total, offset in zip(totals, offsets, strict=True):
                 total.value += (after.load(offset) + before.load(offset)) * weight
@@ -230,6 +237,6 @@ def _sum_pairs(
 
 
 @first_use_check
-def _kernel_works() -> Iterator[tuple[Tensor, Tensor]]:
-    image = random_input(2, 3, 9, 71)
+def _kernel_works(dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+    image = random_input(2, 3, 9, 71).to(dtype)
     yield _by_kernel(image, _gaussian(1.3)), _by_torch(image, _gaussian(1.3))

@@ -146,4 +146,4 @@ def _noise_by_roughness(samples: Sequence[Sample]) -> PoissonGaussian:
 
 
 def _positive_weights(samples: Sequence[Sample]) -> np.ndarray:
-    return np.concatenate([sample.weights[sample.weights > 0] for sample in samples])
+    return np.concatenate([sample.at_sampled_pixels(sample.weights) for sample in samples])

@@ -118,14 +118,19 @@ def _unexplained_by_same_colour(y: np.ndarray, model: ForwardModel) -> np.ndarra
     predicts its peak.
     """
     sites = model.sampling.sites
-    squared_radius = np.square(np.indices((1, 7, 7))[1:] - 3).sum(0)
-    spot = np.exp(-2 * squared_radius / model.psf_radius**2)
-    spot[0, 3, 3] = 0  # A pixel takes no part in its own prediction.
-    excess = (y - local_colour(y)) * sites
-    spot_energy = ndimage.correlate(sites.astype(float), spot**2, mode="constant")
-    matched = ndimage.correlate(excess, spot, mode="constant")
+    spot = np.exp(-2 * np.arange(-3, 4) ** 2 / model.psf_radius**2)
+
+    def over_neighbours(planes: np.ndarray, profile: np.ndarray) -> np.ndarray:
+        """A pixel takes no part in its own prediction."""
+        down = ndimage.correlate1d(planes, profile, 1, mode="constant")
+        return ndimage.correlate1d(down, profile, 2, mode="constant") - planes
+
+    excess = in_single_precision(y)[1]
+    excess = (excess - local_colour(excess)) * sites
+    spot_energy = over_neighbours(sites.astype(np.float32), spot**2)
+    matched = over_neighbours(excess, spot)
     predicted = matched / (spot_energy + _MIN_NEIGHBOUR_RESPONSE**2)
-    return 1 - ramp(predicted * excess / (excess**2 + 1e-300), *_PREDICTED_RAMP)
+    return 1 - ramp(predicted * excess / (excess**2 + 1e-30), *_PREDICTED_RAMP)
 
 
 class _Runs(NamedTuple):
@@ -234,7 +239,8 @@ def _blank_regions(y: np.ndarray, known: np.ndarray, min_noise: float) -> np.nda
             like_neighbours.swapaxes(0, axis)[:-1] &= like_next
             # An erosion and a dilation keep the runs of one value that are long enough.
             run_centres = ~maximum_filter(~like_neighbours, _MIN_BLANK_RUN // 2 - 1, [axis])
-            constant |= maximum_filter(run_centres, _MIN_BLANK_RUN // 2, [axis])
+            if run_centres.any():
+                constant |= maximum_filter(run_centres, _MIN_BLANK_RUN // 2, [axis])
     if not constant.any():
         return constant
 

@@ -146,7 +146,7 @@ def fit_noise(
 ) -> NoiseFit:
     """Fit the noise to the ``spectra`` of the ``samples``, whose lowest level is ``darkest``."""
     stripes = _stripe_sigmas(samples) if with_stripes else np.zeros(len(spectra.stripe_power))
-    step = max(quantisation_step(sample.y[sample.measured]) for sample in samples)
+    step = max(quantisation_step(sample.at_sampled_pixels(sample.y)) for sample in samples)
     quantisation_variance = step**2 / 12
     jpeg_variance = float(np.median([sample.jpeg_error for sample in samples])) ** 2
 

@@ -55,7 +55,7 @@ def supported_widths(sample: Sample, corrected: CorrectedImage) -> np.ndarray:
     radial_f2 = reduce(np.add, [f2 / side**2 for f2, side in zip(f2_by_axis, voxel, strict=True)])
     radial_f2 = radial_f2 + _CORNER_FREQUENCY**2
 
-    noise_variance = corrected.noise_variance[sample.measured].mean()
+    noise_variance = sample.at_sampled_pixels(corrected.noise_variance).mean()
     blurred_scene = mtf_squared / radial_f2 ** (axes / 2)
     amplitude = _scene_amplitude(sample, noise_variance, blurred_scene, reduce(np.add, f2_by_axis))
     noise_power = _noise_power(sample, corrected) + 1e-12 * amplitude + 1e-300
@@ -100,9 +100,8 @@ def _scene_amplitude(
 
 def _noise_power(sample: Sample, corrected: CorrectedImage) -> float:
     """The power N of all errors. Where the user's weights are uneven, the best pixels decide."""
-    used = sample.measured
-    weights = np.broadcast_to(sample.local_weight, used.shape)[used]
-    return np.average(corrected.variance[used], weights=weights) / sample.model.sampling.density
+    variances, weights = map(sample.at_sampled_pixels, (corrected.variance, sample.local_weight))
+    return np.average(variances, weights=weights) / sample.model.sampling.density
 
 
 def _without_outweighed_points(sample: Sample, noise_variance: float) -> np.ndarray:

@@ -8,7 +8,7 @@ from functools import reduce
 
 import numpy as np
 
-from pnp_sv.base.filters import neighbour_along, spatial_axes
+from pnp_sv.base.filters import neighbour_along, sample_stride, spatial_axes
 from pnp_sv.kernels.smoothing import box_mean
 
 #: The median of |n| for a standard normal n. A median absolute deviation over this estimates σ.
@@ -17,7 +17,7 @@ MEDIAN_ABS_NORMAL = 0.6745
 _MEAN_ROOT_NORMAL = 0.822
 # The roughness is averaged over this many pixels each way, which is a heuristic.
 _RADIUS = 7
-# Statistics of a whole image use at most about this many of its pixels, for speed.
+# Statistics of a whole image use about this many of its pixels, for speed.
 _MAX_PIXELS = 50_000
 
 
@@ -66,4 +66,4 @@ def quantisation_step(y: np.ndarray) -> float:
 
 
 def _subsample(image: np.ndarray) -> np.ndarray:
-    return image.flat[:: image.size // _MAX_PIXELS + 1]
+    return image.flat[:: sample_stride(image.size, _MAX_PIXELS)]

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import ndimage
 from torch import Tensor
 
+from pnp_sv.base.filters import Coordinates, sample_stride
 from pnp_sv.base.inpainting import inpaint
 from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.physics.model import ForwardModel
@@ -26,6 +27,8 @@ MIN_FLAT_FIELD = 0.05
 _WIDE_BLANK = 4
 # A Gaussian of this σ leaves 1 / (2 √π σ), or about a fifth, of the rms of white noise in 2-D.
 LOCAL_MEAN_WIDTH = 1.5
+# So many pixels give a mean or a median to a few thousandths of their spread.
+_SAMPLED_PIXELS = 2**16
 
 
 class NoDataError(ValueError):
@@ -139,6 +142,16 @@ class Sample:
         """A mask of the pixels that are used and not clipped."""
         return (self.weights > 0) & ~self.clipped
 
+    def at_sampled_pixels(self, values: np.ndarray | float) -> np.ndarray:
+        """A map's values at `measured` pixels from all over the frame: enough for an average."""
+        return np.broadcast_to(values, self.y.shape)[self._sampled_pixels]
+
+    @cached_property
+    def _sampled_pixels(self) -> Coordinates:
+        pixels = np.flatnonzero(self.measured)
+        stride = sample_stride(len(pixels), _SAMPLED_PIXELS)
+        return np.unravel_index(pixels[::stride], self.y.shape)
+
     @cached_property
     def unrestored(self) -> np.ndarray:
         """The mask of the blank regions that keep their values, so that nothing is invented.
@@ -221,7 +234,8 @@ def _local_mean_weight(
     weights: np.ndarray, unmasked: np.ndarray, screen: bool
 ) -> np.ndarray | float:
     """A smooth map of the unmasked weights if they vary and ``screen`` is on, or their peak."""
-    lowest, highest = float(weights[unmasked].min()), float(weights[unmasked].max())
+    positive = weights[unmasked]
+    lowest, highest = float(positive.min()), float(positive.max())
     if screen and lowest < highest:
         return smooth(inpaint(weights, unmasked).clip(lowest, highest), LOCAL_MEAN_WIDTH)
     return highest

@@ -61,7 +61,7 @@ class _SampleScale(NamedTuple):
     Attributes:
         darkest, brightest: The range of the extended light, without the offset.
         detrended_range: The width of that range once a plane is subtracted.
-        variances: The variance of each measured pixel.
+        variances: The variances of a sample of the measured pixels.
         floor: A lower bound on the scene.
         gain: The gain of the sample's model.
         magnitude: The largest absolute value, which limits the precision.
@@ -121,11 +121,12 @@ def typical_variance(variances: np.ndarray) -> float:
 def _sample_scale(
     camera: Camera, sample: Sample, corrected: CorrectedImage, model: ForwardModel, picture: Tensor
 ) -> _SampleScale:
-    used = sample.measured
+    used, sampled = sample.measured, sample.at_sampled_pixels
+    variances = sampled(corrected.extended_variance)
     smoothed = smooth(picture, 1)
     darkest, smoothed_max = as_scalar(smoothed.min()), as_scalar(smoothed.max())
     # Smoothing lowers a small bright object, whose peak counts as far as noise cannot explain it.
-    noise = float(np.median(corrected.extended_variance)) ** 0.5 / model.gain
+    noise = float(np.median(variances)) ** 0.5 / model.gain
     brightest = max(as_scalar(picture.max()) - _NOISE_SIGMAS * noise, smoothed_max)
     detrended = smoothed - apply_self_adjoint(fitted_plane, smoothed)
 
@@ -136,7 +137,7 @@ def _sample_scale(
         darkest=darkest,
         brightest=brightest,
         detrended_range=as_scalar(detrended.max() - detrended.min()) + brightest - smoothed_max,
-        variances=(corrected.extended_variance * sample.local_weight)[used] / sample.weights[used],
+        variances=variances * sampled(sample.local_weight) / sampled(sample.weights),
         floor=floor,
         gain=model.gain,
         magnitude=float(abs(sample.y - sample.point_light)[used].max()) / model.gain,

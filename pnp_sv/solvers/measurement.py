@@ -224,6 +224,8 @@ class FrameMeasurement:
 
     def _correlated_noise(self) -> CorrelatedNoise | None:
         correlation, corrected = self.conditions.camera.correlation, self.corrected
+        if correlation.peak_factor <= 1:  # The noise is white.
+            return None
         rounding = self.rounding_noise**2
         sensor_variance = correlation.peak_factor * corrected.noise_variance
         sensor_share = (sensor_variance + rounding) / (corrected.variance + rounding)

@@ -136,12 +136,13 @@ def test_a_box_mean_is_scipys():
 
 @pytest.mark.parametrize("shape", [(1, 1, 64), (2, 37, 65), (2, 5, 9, 131)])
 @pytest.mark.parametrize("width", [0.4, 2.5, 50])
-def test_a_gaussian_filter(any_machine, threads, monkeypatch, shape, width):
-    image = random(*shape)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float64, 1e-14)])
+def test_a_gaussian_filter(any_machine, threads, monkeypatch, shape, width, dtype, tolerance):
+    image = random(*shape).to(dtype)
     expected = ndimage.gaussian_filter(image.double(), (0, *[width] * len(shape[1:])), truncate=3)
     smoothing.smooth(image, 1)  # The kernel's self-test needs torch's route.
     monkeypatch.delattr(smoothing, "_by_torch")
-    np.testing.assert_allclose(smoothing.smooth(image, width), expected, atol=2e-6)
+    np.testing.assert_allclose(smoothing.smooth(image, width), expected, rtol=0, atol=tolerance)
 
 
 def test_a_result_in_memory_from_numpy_is_an_ordinary_tensor():

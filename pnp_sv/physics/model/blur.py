@@ -130,7 +130,13 @@ class MosaicModel(BlurModel):
         self.sampling = ColourFilter(mosaic.tile, mosaic.shape)
 
     def preconditioner(self, damping: Tensor, spectrum: Linear | None = None) -> Linear:
+        if spectrum is None and not self.needs_gradient:
+            return self._aliased_mtf.inverse(damping)
         return self.squared_mtf.aliased(self.sampling.tile, spectrum).inverse(damping)
+
+    @cached_property
+    def _aliased_mtf(self) -> ImageSquaredMTF:
+        return self.squared_mtf.aliased(self.sampling.tile)
 
     @cached_property
     def unobserved(self) -> np.ndarray:

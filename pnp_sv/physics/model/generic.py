@@ -33,8 +33,8 @@ _NEGLIGIBLE = 1e-5
 # A camera spreads a small patch over at most this share of the lines, or else over this many.
 _MAX_SHARE_OF_LINES = 0.8
 _FEW_LINES = 8
-# Points are placed where standard normal noise exceeds this, which is about 2% of the pixels.
-_POINT_THRESHOLD = 2
+# Scattered points take this share of the pixels.
+_POINT_SHARE = 0.023
 # Power iteration approaches an eigenvalue from below, so its estimate is raised by this factor.
 _POWER_ITERATIONS = 15
 _EIGENVALUE_MARGIN = 1.08
@@ -210,8 +210,10 @@ class ForwardModel:
 
     def undershoot(self) -> float:
         """How far the image of scattered points dips below zero, as a share of its peak."""
-        points = self._white_noise() > _POINT_THRESHOLD
-        image = self.A(points.to(self.like))
+        points, size = torch.zeros_like(self.unit_scene), self.unit_scene.numel()
+        places = np.random.default_rng(0).integers(size, size=math.ceil(_POINT_SHARE * size))
+        points.view(-1)[torch.from_numpy(places)] = 1
+        image = self.A(points)
         return max(-as_scalar(image.min() / image.max().clamp_min(1e-30)) - _NEGLIGIBLE, 0)
 
     # Properties of the whole operator.

@@ -54,10 +54,8 @@ class CorrelatedNoise:
     share: Tensor
 
     @classmethod
-    def of(cls, correlation: NoiseCorrelation, share: Tensor) -> Self | None:
-        """Return None if the noise is white."""
-        if correlation.peak_factor <= 1:
-            return None
+    def of(cls, correlation: NoiseCorrelation, share: Tensor) -> Self:
+        """``share`` is the sensor's part of each pixel's variance. The rest is white."""
         return cls(correlation, (1 - _LEAST_WHITE_SHARE) * share)
 
     def __call__(self, u: Tensor) -> Tensor:

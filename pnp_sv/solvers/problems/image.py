@@ -12,7 +12,7 @@ from pnp_sv.base.gradients import call_checkpointed
 from pnp_sv.denoisers.prior import Guide, GuideMaps, Stage
 from pnp_sv.kernels.pointwise import pointwise
 from pnp_sv.physics.boundary import trailing_index
-from pnp_sv.physics.data_step import Solution, conjugate_gradients, safe_ratio
+from pnp_sv.physics.data_step import Solution, conjugate_gradients
 from pnp_sv.physics.linear import Linear
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.solvers.averages import local_mean
@@ -99,7 +99,7 @@ class ImageProblem(Problem):
         positive = light.clamp_min(0)
         added = local_mean(positive - light, self.model.reach)
         available = local_mean(positive, self.model.reach)
-        return x.maximum(self.lower_bound) - positive * safe_ratio(added, available).clamp_max(1)
+        return _raised(x, self.lower_bound, added, available)
 
     def data_step(
         self,
@@ -253,6 +253,13 @@ class ImageProblem(Problem):
 
     def _prior_covariance(self) -> Linear:
         return (lambda x: x) if self.prior_scale is None else self.prior_scale.square().mul
+
+
+@pointwise
+def _raised(x: Tensor, bound: Tensor, added: Tensor, available: Tensor) -> Tensor:
+    """Raise x to the bound, and take off the share of the ``available`` light that was added."""
+    share = added.clamp_max(available) / available.clamp_min(1e-15)
+    return x.clamp_min(bound) - (x - bound).clamp_min(0) * share
 
 
 @pointwise

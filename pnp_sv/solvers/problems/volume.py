@@ -76,7 +76,7 @@ class VolumeProblem(ImageProblem):
                 model.A,
                 residual,
                 lambda r: scale * (inverse(scale * r) if inverse else scale * r),
-                backward=lambda u: variance * model.A_adjoint(u),
+                backward=lambda u: safe_to_overwrite(model.A_adjoint(u)).mul_(variance),
                 damping=noise_covariance(rho, weights, self.correlation),
                 accuracy=accuracy * residual[0].numel() ** 0.5,
                 least_steps=1,
