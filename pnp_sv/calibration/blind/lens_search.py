@@ -24,6 +24,8 @@ _GUESSES = 64
 _SHORTLIST = 12
 _DESCENTS = 6
 _FINALISTS = 2
+# Two descents have found the same lens if their PSFs differ by less than this share of their norm.
+_SAME_LENS = 0.25
 # The scene is first fitted under this moderately aberrated Seidel lens.
 _TYPICAL_LENS = 0.5, 0.7, 0, 0, 0.7, 0
 # The gradient vanishes where a Gaussian's width or all aberrations are 0, so they start from this.
@@ -42,7 +44,7 @@ def search_lens(samples: ImageSamples, progress: Callable[[float], object]) -> M
     fits = _best([scout.jump_to(guess) for guess in seidel_guesses(_GUESSES)], _SHORTLIST)
     fits = _best([fit.optimise(1, fix_psfs=True) for fit in fits], _DESCENTS)
     progress(0.3)
-    fits = _best([fit.optimise(5) for fit in fits], _FINALISTS)
+    fits = _distinct([fit.optimise(5) for fit in fits])[:_FINALISTS]
     progress(0.6)
 
     slight_gaussian = torch.full([SYMMETRIC_COUNT - SEIDEL_COUNT], _NEAR_ZERO)
@@ -57,6 +59,15 @@ def search_lens(samples: ImageSamples, progress: Callable[[float], object]) -> M
     no_misalignment = torch.zeros(len(PRIOR_STDS) - SYMMETRIC_COUNT)
     parameters = torch.cat([best.parameters, no_misalignment])
     return best.jump_to(parameters, full).optimise(3, robust=True)
+
+
+def _distinct(fits: list[MAPFit]) -> list[MAPFit]:
+    """The best fit of each lens, in order. Several descents often end at the same maximum."""
+    kept: list[MAPFit] = []
+    for fit in _best(fits, len(fits)):
+        if all((fit.psfs - other.psfs).norm() > _SAME_LENS * other.psfs.norm() for other in kept):
+            kept.append(fit)
+    return kept
 
 
 def _best(fits: list[MAPFit], count: int) -> list[MAPFit]:
