@@ -8,6 +8,7 @@ light, moved where the data show that level to be wrong.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,7 @@ class SceneScale:
         typical_noise: The standard deviation of a typical pixel, in the units of y.
         contrast: The fraction of the range that is detail, and not a linear slope across the frame.
         resolution: The FWHM that the optics and the noise support, in pixels along each axis.
+        psf_area: The `ForwardModel.psf_area` that is typical of the whole frame.
     """
 
     low: float
@@ -53,6 +55,7 @@ class SceneScale:
     typical_noise: float
     contrast: float = 1.0
     resolution: tuple[float, ...] = ()
+    psf_area: float | None = None
 
 
 class _SampleScale(NamedTuple):
@@ -89,15 +92,19 @@ def estimate_scale(
     Each of the ``views`` is a sample, its corrected image, its model, and its flat-fielded image as
     a tensor. If the last two carry gradients, so does the result.
     """
-    parts, widths = [], []
+    parts, widths, areas = [], [], []
     for sample, corrected, model, picture in views:
         parts.append(_sample_scale(camera, sample, corrected, model, picture))
         widths.append(np.array(resolution) if resolution else supported_widths(sample, corrected))
+        areas.append(model.psf_area)
+    psf_area = median(areas)
     typical_noise = typical_variance(np.concatenate([part.variances for part in parts])) ** 0.5
     floor = min(part.floor for part in parts)
     resolution = tuple(np.median(widths, 0).tolist())
     if data_range is not None:
-        return SceneScale(*data_range, floor, typical_noise, resolution=resolution)
+        return SceneScale(
+            *data_range, floor, typical_noise, resolution=resolution, psf_area=psf_area
+        )
 
     darkest_light = min(part.darkest for part in parts)
     extent = max(part.brightest for part in parts) - darkest_light
@@ -110,7 +117,7 @@ def estimate_scale(
     span = max(darkest + extent + headroom - low, noise_range, precision) or 1e-20
     detrended_span = span - extent + max(part.detrended_range for part in parts)
     contrast = min(max(detrended_span, noise_range) / span, 1.0)
-    return SceneScale(low, low + span, floor, typical_noise, contrast, resolution)
+    return SceneScale(low, low + span, floor, typical_noise, contrast, resolution, psf_area)
 
 
 def typical_variance(variances: np.ndarray) -> float:

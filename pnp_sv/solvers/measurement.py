@@ -110,6 +110,7 @@ class FrameMeasurement:
             contrast=self.scale.contrast,
             psf_error=self.conditions.camera.operator_error,
             quiet_ratio=_quiet_ratio(sample),
+            frame_psf_area=self.scale.psf_area,
             correlation=self._correlated_noise(),
             stripes=Stripes.of(y, stripes / without_gradient(self.unit), kind is MosaicProblem),
         )

@@ -29,6 +29,7 @@ from pnp_sv.training.patch_problems import PatchModel
 from pnp_sv.training.posing import PosedProblem, pose
 from pnp_sv.training.simulator import ImageSimulator, VolumeSimulator
 
+_ACCURACY = 0.1  # The data steps are rougher than those of a solve, which saves time.
 _USUAL_ITERATIONS = 3
 # Users also set the number of iterations, so a batch takes each of these with its probability.
 _ITERATIONS = {1: 0.01, 2: 0.02, 3: 0.45, 4: 0.12, 5: 0.1, 6: 0.07, 8: 0.16, 12: 0.05, 20: 0.02}
@@ -81,7 +82,9 @@ class Unrolled:
             aspect = [recording.aspect] if network.axes == 3 and rng.random() < 0.5 else []
             prior = _PriorInTraining(network, aspect, mixed_precision, held_out or not usual)
             draws = None if held_out else Draws(rng, count, network.axes, device)
-            solver = _JitteredDPIR(_UNUSED_OPERATOR, prior, iterations=iterations, draws=draws)
+            solver = _JitteredDPIR(
+                _UNUSED_OPERATOR, prior, iterations=iterations, accuracy=_ACCURACY, draws=draws
+            )
 
             steps = solver.iterate(posed.problem)
             for remaining in range(iterations, 0, -1):

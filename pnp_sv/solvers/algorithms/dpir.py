@@ -1,6 +1,6 @@
 """DPIR: half-quadratic splitting with its published schedule."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +21,9 @@ class DPIR(HQSplitting):
     The default prior is ``"unrolled"``, which was trained in this very loop and needs fewer
     iterations than a plain denoiser. A volume has a 3-D one, and the σ of `HQSplitting`.
     """
+
+    # With so few iterations, no later data step makes up for the error of an earlier one.
+    accuracy: float = field(default=0.05, kw_only=True)
 
     def sigma_range(self, problem: Problem) -> tuple[float, float]:
         return problem.tuning.dpir_sigmas

@@ -75,6 +75,7 @@ class FusedMeasurement:
         stripes = np.concatenate([member.stripes for member in members])
         return replace(
             first.problem,
+            frame_psf_area=None,  # The area that counts is that of all the frames together.
             model=model,
             y=y,
             start=model.to_scene(model.to_tensor(start)).maximum(first.problem.lower_bound),

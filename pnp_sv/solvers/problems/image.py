@@ -43,6 +43,7 @@ class ImageProblem(Problem):
         reweighted: Whether outliers were found, and given less weight.
         psf_error: The rms error of A x that the weights allow for, as a share of the detail.
         quiet_ratio: Under a user's uneven weights, the noise of the best pixels over the typical.
+        frame_psf_area: The area of the whole frame's PSF. A block's own would set other defaults.
     """
 
     model: ForwardModel
@@ -59,6 +60,7 @@ class ImageProblem(Problem):
     reweighted: bool = False
     psf_error: float = 0.0
     quiet_ratio: float = 1.0
+    frame_psf_area: float | None = None
 
     #: The row of `pnp_sv.solvers.tuning` for this kind of problem.
     _defaults: ClassVar[Any] = staticmethod(for_image)
@@ -161,7 +163,7 @@ class ImageProblem(Problem):
         return DataStep(covariance(model.A_adjoint(solution.u)), solution.u, solution.converged)
 
     def stage(self, iteration: int, iterations: int) -> Stage:
-        psf_area = self.model.psf_area
+        psf_area = self._psf_area
         return Stage(iteration, iterations, self.sigma, psf_area, self.psf_error, self.coverage)
 
     def guide(self, x: Tensor, z: Tensor, rho: float, stage: Stage) -> Guide:
@@ -215,7 +217,7 @@ class ImageProblem(Problem):
     @cached_property
     def tuning(self) -> Tuning:
         typical, quiet = (
-            self._defaults(ratio * self.sigma, self.contrast, self.model.psf_area)
+            self._defaults(ratio * self.sigma, self.contrast, self._psf_area)
             for ratio in (1, self.quiet_ratio)
         )
         # σ ends at the local noise, so it has furthest to fall at the quietest pixels.
@@ -241,6 +243,10 @@ class ImageProblem(Problem):
         if self.noise_map is None:
             return self.weights
         return self.weights * self.noise_map.on_sensor**2
+
+    @property
+    def _psf_area(self) -> float:
+        return self.model.psf_area if self.frame_psf_area is None else self.frame_psf_area
 
     @property
     def _prior_box(self) -> tuple[Any, ...]:

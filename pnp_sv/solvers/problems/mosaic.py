@@ -1,5 +1,6 @@
 """The inverse problem of a colour mosaic, in which each pixel tells of all three colours."""
 
+import math
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 from pnp_sv.base.devices import tensor_like
 from pnp_sv.base.gradients import piecewise_linear
 from pnp_sv.kernels.smoothing import smooth
+from pnp_sv.physics.boundary import Margin
 from pnp_sv.physics.linear import Linear
 from pnp_sv.solvers.problems.image import ImageProblem
 from pnp_sv.solvers.tuning import for_mosaic
@@ -31,8 +33,10 @@ class MosaicProblem(ImageProblem):
     _defaults = staticmethod(for_mosaic)
 
     def colour_covariance(self, x: Tensor) -> Tensor:
+        """It wraps round the scene, so that it commutes with a filter in Fourier space."""
+        margin = Margin(tuple(x.shape[2:]), (2 * math.ceil(3 * _CHROMINANCE_WIDTH) + 1,) * 2)
         # The factor leaves each colour about the variance that it would have alone.
-        return 2 * _photographic_covariance(x)
+        return 2 * margin.crop(_photographic_covariance(margin.extend(x, "wrap")))
 
     def with_independent_colours(self) -> ImageProblem:
         return replace(self, couples_colours=False)

@@ -116,7 +116,7 @@ class VolumeProblem(ImageProblem):
             larger(sigma, _NOISE_CLEARANCE * noise)
             for sigma, noise in zip(sigmas[:-1], noises[:-1], strict=True)
         ]
-        last = larger(self.model.psf_area / 150, 1) ** -0.15 * sigmas[-1]
+        last = larger(self._psf_area / 150, 1) ** -0.15 * sigmas[-1]
         return [*early, larger(last, _LAST_NOISE_CLEARANCE * noises[-1])]
 
     @property
