@@ -48,5 +48,11 @@ trained/unrolled-volume-1.safetensors: trained/volume.safetensors
 trained/unrolled-volume.safetensors: trained/unrolled-volume-1.safetensors
 	$(UNROLLED_VOLUME) --batch 8 --steps 2654 --learning-rate 8e-4 --seed 5
 
+# The weights of this commit learned from 3,200 exact simulations, in 14,000 steps.
+trained/uncertainty-1.safetensors:
+	mkdir -p trained && git show 44f2f4b:pnp_sv/solvers/uncertainty.safetensors > $@
+trained/uncertainty.safetensors: trained/uncertainty-1.safetensors
+	pnp-sv train uncertainty $(PICTURES) -o $@ --start $< --specimens $(SPECIMENS) --cases 2000 --steps 600 --learning-rate 1e-4
+
 trained/shivanet-thesis-f5.safetensors:
 	pnp-sv train shivanet $(PICTURES) -o $@ --problem thesis-f5 --batch 8 --steps 4479 --learning-rate 4e-3

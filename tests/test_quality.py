@@ -96,10 +96,10 @@ def uncertainty():
         (volume, "Wiener", 25.76),
         (colour, None, 30.62),
         (mosaic, None, 29.56),
-        (fused, None, 31.24),
+        (fused, None, 31.29),
         (blocks, None, 30.52),
         (gradient, None, 29.82),
-        (uncertainty, None, 32.47),
+        (uncertainty, None, 32.01),
     ],
 )
 def test_the_defaults_keep_their_psnr(problem, solver, decibels):

@@ -33,6 +33,7 @@ Specimens = Annotated[
     list[Path] | None,
     option("Images or stacks from microscopes and telescopes, or a folder. They may be noisy."),
 ]
+Start = Annotated[Path | None, option("Weights to begin from.")]
 Checkpoint = Annotated[Path | None, option("Where progress is kept. By default beside the output.")]
 
 
@@ -54,7 +55,7 @@ def denoiser(
     untie: Annotated[
         bool, option("Free the weights from their symmetry, for a long run.", "--untie")
     ] = False,
-    start: Annotated[Path | None, option("Weights to begin from.")] = None,
+    start: Start = None,
     widths: Annotated[
         tuple[int, int, int] | None,
         option("The channels of each level. By default those of --start, or 48 64 96."),
@@ -101,7 +102,7 @@ def volumes(
     minutes: Minutes = None,
     unrolled: Unrolled = False,
     specimens: Specimens = None,
-    start: Annotated[Path | None, option("Weights to begin from.")] = None,
+    start: Start = None,
     learning_rate: float = 2.5e-3,
     batch: Annotated[int, option("Patches a step.", min=1)] = 1,
     scenes: Annotated[int, option("Generated volumes of each voxel aspect.", min=1)] = 160,
@@ -157,6 +158,7 @@ def uncertainty(
     steps: Steps = None,
     minutes: Minutes = None,
     specimens: Specimens = None,
+    start: Start = None,
     cases: Annotated[int, option("Measurements to simulate and restore first.", min=8)] = 3200,
     learning_rate: float = 2e-3,
     scenes: Annotated[int, option("Synthetic scenes of each kind.", min=1)] = 60,
@@ -167,7 +169,7 @@ def uncertainty(
     """Train a network like the one behind --uncertainty."""
     from pnp_sv.io.reading import read_planes, read_stacks
 
-    inputs = specimens or ()
+    inputs = start, *(specimens or ())
     job = _job(images, output, checkpoint, overwrite, steps, minutes, learning_rate, seed, *inputs)
     with _training(job) as common:
         planes = read_planes(job.images)
@@ -175,6 +177,7 @@ def uncertainty(
             planes,
             output,
             specimens=read_stacks(specimens or ()),
+            start=start,
             cases=cases,
             scenes=scenes,
             **common,

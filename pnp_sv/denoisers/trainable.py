@@ -77,13 +77,16 @@ def new_network(
     return network
 
 
-def load_network(path: StrPath) -> Trainable:
-    """The denoiser that `Trainable.save` wrote, frozen and in single precision."""
+def load_network(path: StrPath, kind: Callable[..., Trainable] | None = None) -> Trainable:
+    """The network that `Trainable.save` wrote, frozen and in single precision.
+
+    Unless its ``kind`` is given, it is the denoiser that the file names.
+    """
     weights, header = load_tensors(path, "denoiser")
     try:
         # The meta device allocates nothing, so a false header cannot exhaust the memory.
         with torch.device("meta"):
-            network = _network_class(header["network"])(**header["network"])
+            network = (kind or _network_class(header["network"]))(**header["network"])
         network.load_state_dict({name: w.float() for name, w in weights.items()}, assign=True)
         network.unrolled = bool((header["training"] or {}).get("unrolled"))
     except (LookupError, TypeError, RuntimeError, AttributeError) as error:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pnp_sv.base.filters import FWHM_PER_SIGMA, spatial_axes
 from pnp_sv.base.notes import collected_notes
+from pnp_sv.denoisers.trainable import load_network
 from pnp_sv.kernels.smoothing import smooth
 from pnp_sv.sensor.sample import NoDataError
 from pnp_sv.solvers.error_features import ErrorFeatures
@@ -46,6 +47,7 @@ def train_uncertainty(
     schedule: Schedule,
     *,
     specimens: Mapping[str, np.ndarray] | None = None,
+    start: Path | None = None,
     cases: int = 3200,
     batch: int = 16,
     scenes: int = 60,
@@ -54,9 +56,13 @@ def train_uncertainty(
 ) -> UncertaintyNet:
     """Restore so many simulated ``cases``, learn their errors, and save the weights.
 
-    ``specimens`` are as in `train_denoiser`. The score is the negative of the held-out loss, in dB.
-    Under ``torchrun``, each process restores a share of the cases and learns from those.
+    ``specimens`` and ``start`` are as in `train_denoiser`. The score is the negative of the
+    held-out loss, in dB. Under ``torchrun``, each process restores a share of the cases and learns
+    from those.
     """
+    network = build_seeded(UncertaintyNet, schedule.seed)
+    if start is not None:
+        network.start_from(load_network(start, UncertaintyNet))
     source = MeasurementSimulator(images, specimens or {}, scenes)
     processes = Processes.from_launcher()
     numbers = np.array_split(range(cases), processes.count)[processes.rank]
@@ -64,7 +70,6 @@ def train_uncertainty(
     examples = [pixels for pixels in drawn if pixels is not None]
     held_out = examples[::_HOLD_OUT_EVERY]
     training = [pixels for index, pixels in enumerate(examples) if index % _HOLD_OUT_EVERY]
-    network = build_seeded(UncertaintyNet, schedule.seed)
 
     def loss(rng: Generator) -> Tensor:
         chosen = rng.integers(len(training), size=batch)
@@ -84,7 +89,7 @@ def train_uncertainty(
         validate=validate,
         checkpoint=checkpoint,
         recipe=network.settings | recipe,
-        inputs=source,
+        inputs=(source, Path(start)) if start else source,
         callback=callback,
     )
     return network

@@ -18,6 +18,7 @@ SCENES = {
     "stars": 100 + star_field(128, (300, 5e4), np.random.default_rng(0), pitch=11)[0],
 }
 CROWDED = "in this crowded field 99.9% are covered at the stars, and 89% on the sky"
+WRONG_PSF = "with this PSF, which is an eighth too wide, 83% are covered"
 
 
 def counted(light, seed=0):
@@ -53,11 +54,15 @@ def test_two_standard_deviations_cover_the_errors(scene, kind):
     assert all(0.9 <= share <= 0.99 for share in np.mean(shares, 0))
 
 
-def test_they_do_in_a_volume():
+@pytest.mark.parametrize(
+    "exponent", [1, pytest.param(0.8, marks=pytest.mark.xfail(reason=WRONG_PSF))]
+)
+def test_they_do_in_a_volume(exponent):
     scope = ps.Microscope(na=1.2, wavelength=0.52, voxel_size=(0.25, 0.1, 0.1), pinhole=1)
     psf, scene = scope.psf((9, 13, 13))[0].numpy(), 800.0 * phantom((28, 68, 68), (2.5, 1, 1), 3)
     y = counted(signal.fftconvolve(scene, psf, "valid"))
-    result = ps.DPIR(ps.ShiftVaryingBlur(psf, y.shape)).solve(y, uncertainty=True)
+    told = psf**exponent / np.sum(psf**exponent)  # An exponent below 1 makes it too wide.
+    result = ps.DPIR(ps.ShiftVaryingBlur(told, y.shape)).solve(y, uncertainty=True)
     assert all(0.9 <= share <= 0.99 for share in coverage(result, scene[4:-4, 6:-6, 6:-6]))
 
 
@@ -125,7 +130,8 @@ def test_a_second_frame_lessens_them_and_a_mosaic_has_them_for_each_colour():
     assert fused.uncertainty(ys).mean() < 0.9 * single.uncertainty(ys[0]).mean()
     result = ps.DPIR(ps.Mosaic(physics[0], "RGGB")).solve(ys[0], uncertainty=True)
     assert result.uncertainty.shape == (3, *truth.shape)
-    assert (abs(result.image - truth) < 2 * result.uncertainty).mean() > 0.9
+    seen = at_resolution(truth, result.settings["resolution"])
+    assert (abs(result.image - seen) < 2 * result.uncertainty).mean() > 0.9
 
 
 def test_an_operator_that_does_not_move_light_is_refused():

@@ -7,12 +7,15 @@ from pnp_sv.training.uncertainty import example
 
 
 def test_training_lessens_the_loss_on_cases_that_were_held_out(run):
-    scores = []
-    for steps in 1, 150:  # Two of the cases are held out. An untrained network may suit one alone.
-        command = f"train uncertainty -o {steps}.safetensors --steps {steps} --cases 12 --scenes 1"
-        run(*command.split())
-        scores.append(load_tensors(f"{steps}.safetensors", "denoiser")[1]["training"]["score"])
-    assert scores[1] > scores[0] + 1
+    def score(name, options):
+        # Two of the cases are held out. An untrained network may suit one alone.
+        run(*f"train uncertainty -o {name} --cases 12 --scenes 1 {options}".split())
+        return load_tensors(name, "denoiser")[1]["training"]["score"]
+
+    trained = score("trained.safetensors", "--steps 150")
+    assert trained > score("untrained.safetensors", "--steps 1") + 1
+    started = score("started.safetensors", "--steps 1 --start trained.safetensors")
+    assert started == pytest.approx(trained, abs=0.1)
 
 
 @pytest.mark.parametrize("number", [0, 7])
