@@ -9,6 +9,7 @@ import torch
 from scipy import ndimage
 
 import pnp_sv as ps
+from pnp_sv.denoisers.networks.unrolled_volume_net import _cell_pattern
 from pnp_sv.denoisers.prior import Guide, GuideMaps, Stage
 from pnp_sv.denoisers.trainable import load_network, new_network
 from pnp_sv.evaluation import phantom, psnr
@@ -91,3 +92,12 @@ def test_a_bundled_prior_keeps_its_quality_inside_a_function(name, axes):
     wrapped_psnr = psnr(ps.DPIR(physics, function).reconstruct(y), x)
     bare_psnr = psnr(ps.DPIR(physics, name).reconstruct(y), x)
     assert wrapped_psnr > bare_psnr - 0.15
+
+
+def test_the_pattern_of_a_volumes_cells_is_told_from_a_slope_and_from_a_bright_point():
+    planes, rows, columns = torch.from_numpy(np.indices((24, 25, 26))).float()
+    pattern = 0.1 * (-1) ** columns + 0.2 * (-1) ** (planes + rows)
+    volume = pattern + 0.3 * rows
+    volume[12, 12, 12] += 1000
+    found = _cell_pattern(volume[None, None], torch.tensor(0.5))[0, 0]
+    assert (found - pattern)[8:-8, 8:-8, 8:-8].abs().max() < 0.05

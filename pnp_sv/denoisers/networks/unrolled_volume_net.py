@@ -10,9 +10,15 @@ from torch import Tensor
 
 from pnp_sv.base.gradients import Scalar
 from pnp_sv.denoisers.images import MIN_SIGMA
+from pnp_sv.denoisers.networks.bands import grid_padding, to_cells, to_pixels
 from pnp_sv.denoisers.networks.conditioning import Conditioning
 from pnp_sv.denoisers.networks.volume_net import TYPICAL_ASPECT, VolumeNet, local_mean
 from pnp_sv.denoisers.prior import Guide, Stage
+from pnp_sv.kernels.smoothing import smooth
+
+# A Gaussian of the first σ, in voxels, passes next to nothing with a period of two. A pattern is
+# averaged by one of the second, in cells.
+_DETAIL_WIDTH, _PATTERN_WIDTH = 0.85, 1.5
 
 
 class UnrolledVolumeNet(VolumeNet):
@@ -52,4 +58,19 @@ class UnrolledVolumeNet(VolumeNet):
             maps.append(guide.maps.unmeasured)
         else:
             maps += [torch.zeros_like(x)] * (self.maps - 1)
-        return x.addcmul(sigma, self._noise(maps, aspect, biases, guide), value=-1)
+        denoised = x.addcmul(sigma, self._noise(maps, aspect, biases, guide), value=-1)
+        return denoised - _cell_pattern(denoised, sigma) if guide else denoised
+
+
+def _cell_pattern(x: Tensor, sigma: Tensor) -> Tensor:
+    """The part of a volume that repeats every two voxels, as the network's cells do.
+
+    Where no scene fits the data, the network leaves a trace of its cells. A volume's data step
+    changes each voxel in proportion to its light, and would make that trace a grid of dots.
+    """
+    padding, inside = grid_padding(x.shape[2:], 2, None)
+    detail = x - smooth(x[:, 0], _DETAIL_WIDTH)[:, None]
+    # A bright point has every period. The limit keeps it from passing for a pattern.
+    cells = to_cells([detail.clamp(-sigma, sigma)], padding, multiple=1)
+    by_place = smooth(cells.flatten(0, 1), _PATTERN_WIDTH).view(cells.shape)
+    return to_pixels(by_place - by_place.mean(1, keepdim=True))[inside]
