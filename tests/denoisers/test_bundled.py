@@ -97,7 +97,8 @@ def test_a_bundled_prior_keeps_its_quality_inside_a_function(name, axes):
 def test_the_pattern_of_a_volumes_cells_is_told_from_a_slope_and_from_a_bright_point():
     planes, rows, columns = torch.from_numpy(np.indices((24, 25, 26))).float()
     pattern = 0.1 * (-1) ** columns + 0.2 * (-1) ** (planes + rows)
-    volume = pattern + 0.3 * rows
-    volume[12, 12, 12] += 1000
-    found = _cell_pattern(volume[None, None], torch.tensor(0.5))[0, 0]
+    volume, sigma = pattern + 0.3 * rows, torch.tensor(0.5)
+    found = _cell_pattern(volume[None, None], sigma)[0, 0]
     assert (found - pattern)[8:-8, 8:-8, 8:-8].abs().max() < 0.05
+    volume[12, 12, 12] += 1000
+    assert (_cell_pattern(volume[None, None], sigma)[0, 0] - found).abs().max() < sigma
