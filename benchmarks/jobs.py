@@ -2,9 +2,9 @@
 
 Usage: python benchmarks/jobs.py [WORD ...]
 
-It runs the jobs whose names hold any of the words. Run it in a clone, on an idle machine. Each job
-runs in a process of its own, once to load its code and then once on a new operator to be timed.
-A command is timed with its start.
+The script runs the jobs whose names hold any of the words. Run it in a clone, on an idle machine.
+Each job runs twice in a separate process. The first run loads the code, and the second, which has
+a new operator, is timed. A command's time includes starting Python.
 """
 
 import logging

@@ -27,12 +27,12 @@ def coordinates_of(mask: np.ndarray) -> Coordinates:
     return np.unravel_index(np.flatnonzero(mask), mask.shape)
 
 
-def sample_stride(count: int, most: int) -> int:
-    """Return a stride that takes about ``most`` of so many values, or all if they are fewer.
+def sample_stride(count: int, sample_size: int) -> int:
+    """Return a stride that takes about ``sample_size`` of ``count`` values, or all if fewer.
 
-    It shares no factor with the count or with a mosaic's period, and so favours no column.
+    The stride shares no factor with the count or with a mosaic's period, so it favours no column.
     """
-    strides = itertools.count(max(count // most, 1))
+    strides = itertools.count(max(count // sample_size, 1))
     return next(stride for stride in strides if math.gcd(stride, 6 * count) == 1)
 
 

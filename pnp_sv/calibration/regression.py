@@ -2,7 +2,8 @@
 
 The coefficient of each principal component is a Gaussian process, with the length scale and the
 ridge penalty that do best in cross-validation. A coefficient that predicts nothing is dropped,
-which sets the rank. The work is torch's, since NumPy's BLAS threads would compete with its own.
+which sets the rank. The linear algebra runs in torch, because NumPy's BLAS threads would compete
+with torch's threads for the cores.
 """
 
 from collections.abc import Iterator

@@ -24,7 +24,17 @@ from torch import Tensor
 
 from pnp_sv.base.atomic import atomic
 from pnp_sv.base.notes import note
-from pnp_sv.kernels.language import Index, Machine, Pointer, Value, shared_loop, tracing
+from pnp_sv.kernels.language import (
+    Index,
+    Machine,
+    Pointer,
+    Value,
+    ceil_divide,
+    loop,
+    minimum,
+    shared_loop,
+    tracing,
+)
 
 #: The annotations of a kernel's arguments: tensors of float32 and of int64, and one integer.
 Floats = Annotated[Pointer, "float"]
@@ -63,6 +73,12 @@ class KernelThread:
     def tasks(self, count: Index) -> Iterator[Value]:
         """Loop over this thread's share of ``range(count)``. A kernel may have one such loop."""
         return shared_loop(self.task_counter, count)
+
+    def rows(self, count: Value, per_task: int) -> Iterator[Value]:
+        """Loop over this thread's share of ``count`` rows, taken ``per_task`` at a time."""
+        for task in self.tasks(ceil_divide(count, per_task)):
+            first = task * per_task
+            yield from loop(minimum(first + per_task, count), start=first)
 
 
 @dataclass(frozen=True)

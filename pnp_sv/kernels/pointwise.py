@@ -34,7 +34,6 @@ from pnp_sv.kernels.language import (
     Value,
     Variable,
     broadcast,
-    ceil_divide,
     lanes,
     loop,
     minimum,
@@ -43,9 +42,11 @@ from pnp_sv.kernels.language import (
 
 # A tensor of fewer values stays in the cache, where torch is as fast.
 _LEAST_VALUES = 2**16
-# A tensor has at most this many axes before its rows' own, and a thread takes so many rows at once.
-_OUTER_AXES, _ROWS_PER_TASK = 4, 16
-# Finding the start of a row costs little beside the work on so many values.
+# The kernel works along a tensor's last axis, and allows this many other axes.
+_OUTER_AXES = 4
+# A thread takes this many rows at a time.
+_ROWS_PER_TASK = 16
+# In a row of at least this many values, finding the row's start is a small part of the work.
 _LONG_ROW = 256
 
 
@@ -190,11 +191,9 @@ def _evaluate(
             if is_sum:
                 out.store(0, total.value)
 
-    for task in thread.tasks(ceil_divide(rows, _ROWS_PER_TASK)):
-        first = task * _ROWS_PER_TASK
-        for row in loop(minimum(first + _ROWS_PER_TASK, rows), start=first):
-            starts = row_starts(row)
-            evaluate_row(starts[: len(along_rows)], starts[len(along_rows) :])
+    for row in thread.rows(rows, _ROWS_PER_TASK):
+        starts = row_starts(row)
+        evaluate_row(starts[: len(along_rows)], starts[len(along_rows) :])
 
 
 @first_use_check

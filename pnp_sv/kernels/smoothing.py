@@ -31,7 +31,6 @@ from pnp_sv.kernels.language import (
     Value,
     Variable,
     broadcast,
-    ceil_divide,
     lanes,
     loop,
     minimum,
@@ -67,7 +66,10 @@ def box_mean(image: Image, radius: int) -> Image:
 
 
 def binomial_mean(padded: Tensor, spacing: int = 1) -> Tensor:
-    """Filter the last two axes by (1, 2, 1) / 4, with this ``spacing``. It uses up that padding."""
+    """Filter the last two axes by (1, 2, 1) / 4, with taps ``spacing`` pixels apart.
+
+    The result is smaller than ``padded`` by ``spacing`` pixels on each side.
+    """
     for axis in (-2, -1):
         side = padded.shape[axis] - 2 * spacing
         padded = _mean_of_three(*(padded.narrow(axis, n * spacing, side) for n in range(3)))
@@ -214,10 +216,8 @@ def _separable_filter(
             line[width + step] = line[columns[radius_across + width + step]]
         _sum_pairs(line.__add__, pairs_across, radius_across, out + number * width, width)
 
-    for task in thread.tasks(ceil_divide(planes * height, _ROWS_PER_TASK)):
-        first = task * _ROWS_PER_TASK
-        for number in loop(minimum(first + _ROWS_PER_TASK, planes * height), start=first):
-            filter_row(number)
+    for number in thread.rows(planes * height, _ROWS_PER_TASK):
+        filter_row(number)
 
 
 def _sum_pairs(

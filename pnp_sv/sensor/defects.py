@@ -121,7 +121,7 @@ def _unexplained_by_same_colour(y: np.ndarray, model: ForwardModel) -> np.ndarra
     spot = np.exp(-2 * np.arange(-3, 4) ** 2 / model.psf_radius**2)
 
     def over_neighbours(planes: np.ndarray, profile: np.ndarray) -> np.ndarray:
-        """A pixel takes no part in its own prediction."""
+        """Filter by the separable ``profile``, leaving out the pixel in the middle."""
         down = ndimage.correlate1d(planes, profile, 1, mode="constant")
         return ndimage.correlate1d(down, profile, 2, mode="constant") - planes
 

@@ -46,7 +46,7 @@ class BlockMTF:
         """The smoothed ``(n, m)`` |H|² of each block, for ``(nodes, C, *taps)`` PSFs."""
         sides = self.periodograms.blocks.sides
         # The FFT spans about a block and a PSF, so that few lags wrap into the taper's support.
-        # It is a whole number of blocks, so that it has a block's frequencies among its own.
+        # The FFT's side is a multiple of the block's, so its frequencies include the block's.
         taps = psfs.shape[2:]
         size = tuple(n * max(round(k / n) + 1, 2) for n, k in zip(sides, taps, strict=True))
         transfers = transfer_functions(psfs.flatten(0, 1).float(), size)
@@ -85,7 +85,11 @@ def transfer_functions(psfs: Tensor, size: Shape) -> Tensor:
 
 @lru_cache(8)
 def _leakage(side: int, size: int) -> Tensor:
-    """The share of each of ``size`` frequencies that the taper puts at each of a block's own."""
+    """The ``(side, size)`` matrix of the taper's spectral leakage along one axis.
+
+    It maps a power spectrum at ``size`` frequencies to the expected periodogram of a tapered block
+    of ``side`` pixels.
+    """
     power = torch.fft.fft(sine_taper((side,)), size).abs() ** 2 / size
     return torch.stack([power.roll(shift) for shift in range(0, size, size // side)])
 

@@ -16,9 +16,10 @@ from pnp_sv.denoisers.networks.volume_net import TYPICAL_ASPECT, VolumeNet, loca
 from pnp_sv.denoisers.prior import Guide, Stage
 from pnp_sv.kernels.smoothing import smooth
 
-# A Gaussian of the first σ, in voxels, passes next to nothing with a period of two. A pattern is
-# averaged by one of the second, in cells.
-_DETAIL_WIDTH, _PATTERN_WIDTH = 0.85, 1.5
+# A Gaussian of this σ in voxels removes nearly all of a pattern whose period is two voxels.
+_DETAIL_WIDTH = 0.85
+# The pattern's amplitude is averaged with a Gaussian of this σ in cells.
+_PATTERN_WIDTH = 1.5
 
 
 class UnrolledVolumeNet(VolumeNet):

@@ -87,7 +87,7 @@ class RichardsonLucy(PlugAndPlay):
             excess = model.A_adjoint(_weighted_ratio(residual, expected, weights))
             previous = x
             step, x = _multiplied(extrapolated, excess, sensitivity)
-            del excess, extrapolated  # A volume's take much memory.
+            del excess, extrapolated  # In a volume, these arrays take much memory.
             if self.denoiser:
                 denoised = self.relaxed_denoise(problem, x + floor, problem.tuning.tv_weight)
                 denoised = (denoised - floor).clamp_min(1e-6)

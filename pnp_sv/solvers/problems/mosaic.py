@@ -33,7 +33,7 @@ class MosaicProblem(ImageProblem):
     _defaults = staticmethod(for_mosaic)
 
     def colour_covariance(self, x: Tensor) -> Tensor:
-        """It wraps round the scene, so that it commutes with a filter in Fourier space."""
+        """Apply the colours' covariance periodically, so that it commutes with a Fourier filter."""
         margin = Margin(tuple(x.shape[2:]), (2 * math.ceil(3 * _CHROMINANCE_WIDTH) + 1,) * 2)
         # The factor leaves each colour about the variance that it would have alone.
         return 2 * margin.crop(_photographic_covariance(margin.extend(x, "wrap")))
