@@ -1,17 +1,11 @@
 """Choosing the device to compute on, and creating tensors there."""
 
-import math
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-# NumPy asks Linux for huge pages for an array of this many bytes or more.
-_HUGE_PAGE_BYTES = 2**22
-_CACHE_LINE_BYTES = 64
 
 
 def pick_device(name: torch.device | str) -> torch.device:
@@ -54,21 +48,6 @@ def tensors_of(module: nn.Module) -> list[Tensor]:
     own = *module._parameters.values(), *module._buffers.values()
     children = (child for child in module._modules.values() if child is not None)
     return [t for t in own if t is not None] + [t for child in children for t in tensors_of(child)]
-
-
-def uninitialised(shape: Sequence[int], like: Tensor) -> Tensor:
-    """An uninitialised tensor with the dtype and the device of ``like``.
-
-    On a CPU, NumPy allocates a large one, because it asks for huge pages. The C library returns
-    such blocks to the system, and faulting in small pages can take longer than filling them.
-    """
-    size = math.prod(shape) * like.dtype.itemsize
-    if not like.is_cpu or size < _HUGE_PAGE_BYTES:
-        return like.new_empty(shape)
-    memory = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE_BYTES
-    values = torch.frombuffer(memory[start : start + size].data, dtype=like.dtype)
-    return values.view(*shape).detach()  # Autograd restricts what may be done to a view.
 
 
 def white_noise(rng: np.random.Generator, like: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What denoisers of every kind do to their input: check σ, change colour space, and cut tiles."""
 
+import math
 from collections.abc import Callable, Collection
 
 import torch
@@ -14,9 +15,10 @@ OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
 #: σ is raised to at least this before anything is divided by it.
 MIN_SIGMA = 1e-12
 
-# Tiles bound the memory, and keep the work in the processor's cache. Each reads this many pixels
-# beyond the part that it keeps. Both sizes are heuristics; tests hold the seams negligible.
-_MAX_TILE_SIDE, _HALO = 768, 56
+#: Tiles bound the memory. This side suits a network that has many features at each pixel.
+TILE_SIDE = 768
+# Each tile reads this many pixels beyond the part that it keeps. Tests hold the seams negligible.
+_HALO = 56
 
 
 def noise_levels(x: Tensor, sigma: Tensor | float, axes: Collection[int] = (2,)) -> Tensor:
@@ -47,11 +49,11 @@ def mix_colours(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 def in_tiles(
-    denoise: Callable[..., Tensor], *images: Tensor, side: int = _MAX_TILE_SIDE, halo: int = _HALO
+    denoise: Callable[..., Tensor], *images: Tensor, side: int = TILE_SIDE, halo: int = _HALO
 ) -> Tensor:
     """Apply ``denoise`` to overlapping tiles of the last two axes, and join the results.
 
-    It gets the same tile of each of the ``images``. The longer axis is halved until no tile's side
+    It gets the same tile of each of the ``images``. The tiles are about equal, and no side of one
     exceeds ``side``.
     """
     height, width = images[0].shape[-2:]
@@ -64,7 +66,8 @@ def in_tiles(
         return in_tiles(denoise, *tiles, side=side, halo=halo)
 
     # Cutting at a multiple of the halo keeps each tile on the same grid of a network's strides.
-    middle = length // 2 // halo * halo
+    count = math.ceil((length - 2 * halo) / (side - 2 * halo))
+    middle = round((halo + (length - 2 * halo) * (count // 2) / count) / halo) * halo
     first, second = denoised(0, middle + halo), denoised(middle - halo, length)
     halves = first.narrow(axis, 0, middle), second.narrow(axis, halo, length - middle)
     return torch.cat(halves, axis)

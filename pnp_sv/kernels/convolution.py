@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pnp_sv.base.devices import uninitialised
+from pnp_sv.base.allocation import uninitialised
 from pnp_sv.base.gradients import wants_gradient
 from pnp_sv.kernels import winograd
 from pnp_sv.kernels.compiler import KernelError, can_use_kernels, first_use_check, random_input

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pnp_sv.base.devices import uninitialised
+from pnp_sv.base.allocation import uninitialised
 from pnp_sv.base.gradients import wants_gradient
 from pnp_sv.kernels.compiler import (
     Floats,
@@ -107,7 +107,9 @@ def _by_kernel(function: Callable[..., Any], arguments: Sequence[Tensor | float]
     given = (torch.as_tensor(a, dtype=torch.float32, device="cpu") for a in arguments)
     inputs = torch.broadcast_tensors(*given)
     # The results are laid out in memory as the first input is, which may have its channels last.
-    order = inputs[0].dim_order() if all(inputs[0].stride()) else range(inputs[0].ndim)
+    order, strides = list(range(inputs[0].ndim)), inputs[0].stride()
+    if all(strides):  # Tensor.dim_order would import SymPy, which takes longer than a small solve.
+        order.sort(key=lambda axis: -strides[axis])
     inputs = [tensor.permute(*order) for tensor in inputs]
     shape, inputs = inputs[0].shape, _with_long_rows(inputs)
     like = inputs[0]

@@ -11,7 +11,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from pnp_sv.base.devices import uninitialised
+from pnp_sv.base.allocation import uninitialised
 from pnp_sv.base.filters import Image
 from pnp_sv.kernels.compiler import (
     Floats,

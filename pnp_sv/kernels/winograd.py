@@ -97,11 +97,16 @@ def _a_transposed(m: Entries) -> Entries:
 
 
 def _transform_2d(
-    transform: Callable[[Entries], Entries], square: Entries
+    transform: Callable[[Entries], Entries],
+    square: Sequence[Pointer],
+    load: Callable[[Pointer], Value] = Pointer.load,
 ) -> Iterator[tuple[int, Value]]:
-    """Transform the columns and then the rows of a row-major square. Yields (index, entry)."""
+    """Transform the columns and then the rows of a row-major square. Yields (index, entry).
+
+    Each column is loaded only when its turn comes, since the registers cannot hold the square.
+    """
     side = math.isqrt(len(square))
-    columns = [transform(square[column::side]) for column in range(side)]
+    columns = [transform(list(map(load, square[column::side]))) for column in range(side)]
     for row, entries in enumerate(zip(*columns, strict=True)):
         yield from enumerate(transform(entries), row * len(columns[0]))
 
@@ -212,7 +217,7 @@ def transform_weights(
                 taps = Matrix(first_tap, layer.inner_size * layer.outputs)
                 components = Matrix(transformed + packed, layer.matrix_size)
                 source, target = (components, taps) if adjoint else (taps, components)
-                square = [source.at(index, 0).load() for index in range(matrix.shape[1] ** 2)]
+                square = [source.at(index, 0) for index in range(matrix.shape[1] ** 2)]
                 for index, value in _transform_2d(partial(_apply, matrix), square):
                     target.at(index, 0).store(0, value)
 
@@ -246,6 +251,7 @@ def convolve(
     # This matrix has a row for each tile of a group, and a column for each of its slots.
     slots = Matrix(scratch + thread.number * layer.scratch_size, _SLOTS * slot_size, slot_size)
     block = RegisterBlock.largest_for(_GROUP, layer.outputs)
+    block_count = _GROUP * layer.outputs // (block.rows * block.columns)
 
     def multiply(component: Value, output: Value, tile: Value) -> None:
         """Multiply one block of tiles by one panel, from slot component + 1 to slot component."""
@@ -281,10 +287,15 @@ def convolve(
 
         for component in loop(COMPONENTS):
             # The products hide the latency of memory: each component prefetches one tile.
-            _prefetch_tile(x, grid, first_tile + _GROUP, component, layer.inputs)
-            _prefetch_tile(out, grid, first_tile, component, layer.outputs)
+            own_tile = first_tile + minimum(component, _GROUP - 1)
+            prefetches = [
+                _tile_prefetch(x, layer.inputs, grid, own_tile + _GROUP, 1, block_count),
+                _tile_prefetch(out, layer.outputs, grid, own_tile, 0, block_count),
+            ]
             for output in loop(layer.outputs, block.columns):
                 for tile in loop(count, block.rows):
+                    for prefetch in prefetches:
+                        prefetch((output // block.columns * _GROUP + tile) // block.rows)
                     multiply(component, output, tile)
 
         for tile in loop(count):
@@ -292,7 +303,7 @@ def convolve(
             for channel in loop(layer.outputs, lanes()):
                 products = slots.at(tile, 0) + channel
                 channel_bias = bias.load(channel)
-                square = [products.load(index * slot_size) for index in range(COMPONENTS)]
+                square = [products + index * slot_size for index in range(COMPONENTS)]
                 for index, value in _transform_2d(_a_transposed, square):
                     with when(pixels[index].inside):
                         write(pixels[index].number * layer.outputs + channel, value + channel_bias)
@@ -329,7 +340,7 @@ def weight_gradient(
         _transform_input(x, zeros, components, grid, tile, layer)
         sources = [pixel.address(gradient, layer.outputs, zeros) for pixel in grid.pixels(tile)]
         for channel in loop(layer.outputs, lanes()):
-            square = [source.load(channel) for source in sources]
+            square = [source + channel for source in sources]
             for index, value in _transform_2d(partial(_apply, _A), square):
                 (components.start + channel).store(index * slot_size + layer.inner_size, value)
 
@@ -360,24 +371,35 @@ def _transform_input(
     x: Pointer, zeros: Pointer, out: Matrix, grid: _TileGrid, tile: Value, layer: LayerSpec
 ) -> None:
     """Write Bᵀ x B of one tile of the activated input, with a row of ``out`` for each component."""
+
+    def activated(source: Pointer) -> Value:
+        value = source.load()
+        return value if layer.slope == 1 else maximum(value, value * layer.slope)
+
     for tap in loop(layer.depth_taps):
         pixels = grid.pixels(tile, halo=1, plane_offset=tap - layer.depth_taps // 2)
         sources = [pixel.address(x, layer.inputs, zeros) for pixel in pixels]
         for channel in loop(layer.inputs, lanes()):
-            square = [source.load(channel) for source in sources]
-            if layer.slope != 1:
-                square = [maximum(value, value * layer.slope) for value in square]
+            square = [source + channel for source in sources]
             target = out.at(0, tap * layer.inputs + channel)
-            for component, value in _transform_2d(_b_transposed, square):
+            for component, value in _transform_2d(_b_transposed, square, activated):
                 target.store(component * out.row_stride, value)
 
 
-def _prefetch_tile(
-    features: Pointer, grid: _TileGrid, first_tile: Value, tile: Value, channels: int
-) -> None:
-    """Prefetch one ``tile`` of the group that begins at ``first_tile``, if it has so many."""
-    with when(tile < _GROUP):
-        # These pixels begin the last four rows of the 6×6 square. The tile above read the others.
-        for pixel in grid.pixels(first_tile + tile, halo=1)[13::6]:
-            for line in loop(_TILE * channels, _CACHE_LINE):
-                features.prefetch(pixel.number * channels + line)
+def _tile_prefetch(
+    features: Pointer, channels: int, grid: _TileGrid, tile: Value, halo: int, parts: int
+) -> Callable[[Value], None]:
+    """A function that prefetches one of so many ``parts`` of a tile. All at once would stall.
+
+    The tiles above and to the left have read all but the last four rows and columns of the square.
+    """
+    side = _TILE + 2 * halo
+    first = grid.pixels(tile, halo)[2 * halo * (side + 1)].number
+    rows = [features + (first + row * grid.width) * channels for row in range(_TILE)]
+    length = _CACHE_LINE * math.ceil(_TILE * channels / _CACHE_LINE / parts)
+
+    def prefetch(part: Value) -> None:
+        for row, line in product(rows, range(0, length, _CACHE_LINE)):
+            row.prefetch(part * length + line)
+
+    return prefetch

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from scipy import fft
 from torch import Tensor
-from torch.fft import irfft2, irfftn, rfft2, rfftn
+from torch.fft import irfft2, rfft2, rfftn
 
+from pnp_sv.base.linalg import matmul
 from pnp_sv.physics.boundary import Shape
 from pnp_sv.physics.engines.choice import choose_engine
 from pnp_sv.physics.engines.fused import can_fuse
@@ -206,17 +207,25 @@ class VolumeSquaredMTF(SquaredMTF):
 
         circular = blur.boundary == "circular"
         voxel_sides = voxel_aspect(blur.voxel_size), 1.0, 1.0
-        diagonal = _mean_autocorrelation(blur, like)
+        axes = list(zip(blur.shape, blur.psf_shape, strict=True))
+        # No two voxels of the frame are further apart than its side, unless it repeats.
+        reaches = [taps if circular else min(taps, n) for n, taps in axes]
+        sizes = list(map(fast_length, np.add(blur.psf_shape, reaches).tolist()))
+        diagonal = _mean_power(blur, sizes, like)
         squared_frequency = like.new_zeros(())
         bases = []
-        # Each round takes the first remaining axis of lags to a last axis of basis functions.
-        for n, taps, side in zip(blur.shape, blur.psf_shape, voxel_sides, strict=True):
+        # Each round takes the first remaining axis of frequencies to a last one of basis functions.
+        for (n, taps), reach, size, side in zip(axes, reaches, sizes, voxel_sides, strict=True):
             basis, frequency = cosine_basis(n, circular)
             # qᵀ A Aᵀ q is the sum, over all lags, of the autocorrelations of the PSF and of q.
-            lags = np.arange(1 - taps, taps)
+            lags = np.arange(1 - reach, reach)
             period = n if circular else n + taps
             of_basis = fft.irfft(abs(fft.rfft(basis, period)) ** 2, period)[:, lags % period]
-            diagonal = diagonal.movedim(1, -1)[..., lags] @ to_tensor(of_basis.T)
+            weights = matmul(of_basis, np.cos(2 * np.pi * np.outer(lags, fft.fftfreq(size))) / size)
+            if diagonal.shape[1] < size:  # A real FFT holds one of each two opposite frequencies.
+                half = np.arange(diagonal.shape[1])
+                weights = weights[:, half] * np.where(2 * half % size, 2, 1)
+            diagonal = diagonal.movedim(1, -1) @ to_tensor(weights.T)
             squared_frequency = squared_frequency[..., None] + to_tensor(frequency / side) ** 2
             bases.append(to_tensor(basis))
         return cls(bases, diagonal.clamp_min(_VOLUME_FLOOR * diagonal.max()), squared_frequency)
@@ -264,7 +273,7 @@ def _as_filter(plan: StripPlan) -> Linear:
 
 
 def _squared_modulus(spectrum: Tensor) -> Tensor:
-    return spectrum.real**2 + spectrum.imag**2
+    return spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
 
 
 def diagonal_scale(typical: Tensor, actual: Tensor) -> Tensor:
@@ -272,17 +281,16 @@ def diagonal_scale(typical: Tensor, actual: Tensor) -> Tensor:
     return (typical.sqrt() * actual.rsqrt()).clamp_max(1)
 
 
-def _mean_autocorrelation(blur: "BlurOperator", like: Tensor) -> Tensor:
-    """The mean ``(C, *lags)`` autocorrelation of a volume's PSFs, with negative lags at the end."""
+def _mean_power(blur: "BlurOperator", size: list[int], like: Tensor) -> Tensor:
+    """The mean ``(C, *frequencies)`` |H|² of a volume's PSFs, by real FFTs of this ``size``."""
     grid = tuple(2 if length < np.inf else 1 for length in blur.variation_length())
     inset = _VOLUME_SAMPLE_INSET * (np.array(blur.shape) - 1)
     points = corner_to_corner(grid, blur.shape) * (1 - 2 * _VOLUME_SAMPLE_INSET) + inset
-    size = [fast_length(2 * taps - 1) for taps in blur.psf_shape]
     total = like.new_zeros(())
     for point in points:
         psf = blur.psfs_at(point[None])[0].to(like)
         total = total + _squared_modulus(rfftn(psf, size))
-    return irfftn(total / len(points), size)
+    return total / len(points)
 
 
 def cosine_basis(n: int, circular: bool) -> tuple[np.ndarray, np.ndarray]:

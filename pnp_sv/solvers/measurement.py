@@ -16,12 +16,12 @@ from pnp_sv.sensor import Assumptions, Conditions, Sample
 from pnp_sv.sensor.correction import CorrectedImage, Correction, correct_image
 from pnp_sv.sensor.downsampling import MIN_FWHM_IN_BINS
 from pnp_sv.sensor.scale import SceneScale, typical_variance
-from pnp_sv.solvers import residuals
 from pnp_sv.solvers.problems.covariance import CorrelatedNoise, NoiseMap, Stripes
 from pnp_sv.solvers.problems.image import ImageProblem
 from pnp_sv.solvers.problems.mosaic import MosaicProblem
 from pnp_sv.solvers.problems.volume import VolumeProblem
 from pnp_sv.solvers.record import settings_record
+from pnp_sv.solvers.residuals import Residuals, goodness_of_fit, residual_map, unbinned_residual_map
 from pnp_sv.solvers.stages.faint_light import with_faint_light
 from pnp_sv.solvers.stages.lost_light import with_conserved_flux
 from pnp_sv.solvers.stages.reweighting import with_outliers_reweighted
@@ -58,11 +58,8 @@ class Measurement(Protocol):
     def with_lost_light(self, problem: ImageProblem, x: Tensor) -> Tensor:
         """Return x with the light that its residual still holds."""
 
-    def residual_maps(self, problem: ImageProblem, x: Tensor) -> list[residuals.ResidualMap]:
-        """Return each frame's residual on its own pixels."""
-
-    def goodness_of_fit(self, problem: ImageProblem, x: Tensor) -> dict[str, float]:
-        """Return the rms residual over the noise, without and with the PSFs' stated error."""
+    def residuals(self, problem: ImageProblem, x: Tensor) -> Residuals:
+        """Return what x leaves unexplained."""
 
     def settings(self) -> dict[str, Any]:
         """Return what was given or estimated, for the user to read."""
@@ -136,13 +133,11 @@ class FrameMeasurement:
         x = with_faint_light(self, problem, x, has_points=self.sample.points is not None)
         return with_conserved_flux(self, problem, x)
 
-    def residual_maps(self, problem: ImageProblem, x: Tensor) -> list[residuals.ResidualMap]:
-        if self.sample.unbinned is not None:
-            return [residuals.unbinned_residual_map(self, x)]
-        return [residuals.residual_map(self, self._residual(problem, x))]
-
-    def goodness_of_fit(self, problem: ImageProblem, x: Tensor) -> dict[str, float]:
-        return residuals.goodness_of_fit(self, self._residual(problem, x))
+    def residuals(self, problem: ImageProblem, x: Tensor) -> Residuals:
+        residual = without_gradient(self.unit) * self.model.to_array(problem.residual(x))
+        is_binned = self.sample.unbinned is not None
+        on_sensor = unbinned_residual_map(self, x) if is_binned else residual_map(self, residual)
+        return Residuals([on_sensor], goodness_of_fit(self, residual))
 
     def settings(self) -> dict[str, Any]:
         return settings_record(self)
@@ -202,10 +197,6 @@ class FrameMeasurement:
         factors = np.array(self.binning)
         in_bins = np.maximum(self.conditions.scale.resolution, MIN_FWHM_IN_BINS * (factors > 1))
         return tuple((factors * in_bins).round(2).tolist())
-
-    def _residual(self, problem: ImageProblem, x: Tensor) -> np.ndarray:
-        """Return y − A x in the units of the user's y."""
-        return without_gradient(self.unit) * self.model.to_array(problem.residual(x))
 
     def _relative(self, variance: np.ndarray) -> np.ndarray:
         """Return a map of variances over the variance of a typical pixel."""

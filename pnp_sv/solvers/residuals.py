@@ -23,6 +23,13 @@ class ResidualMap(NamedTuple):
     left_out: np.ndarray
 
 
+class Residuals(NamedTuple):
+    """Each frame's residual on its own pixels, and the `goodness_of_fit` of the worst frame."""
+
+    maps: list[ResidualMap]
+    goodness: dict[str, float]
+
+
 def residual_map(frame: "FrameMeasurement", residual: np.ndarray) -> ResidualMap:
     """Standardise a ``residual`` in the units of y. Its NaN pixels count as left out."""
     return _standardise(
@@ -55,17 +62,18 @@ def goodness_of_fit(frame: "FrameMeasurement", residual: np.ndarray) -> dict[str
     ``"residual"`` is over the noise alone, and ``"misfit"`` over it and the PSFs' stated error.
     """
     sample = frame.sample
-    used = sample.measured & ~np.isnan(residual)
+    used, power = sample.measured & ~np.isnan(residual), residual**2
 
     def rms_over(variance: np.ndarray) -> float:
-        return float(np.mean((residual**2 / variance)[used]) ** 0.5)
+        return float(np.mean(power / variance, where=used) ** 0.5)
 
     variance = frame.corrected.noise_variance + frame.rounding_noise**2
     over_noise = rms_over(variance)
+    misfit = over_noise
     if over_noise > 1 and (error := stated_error([sample])):
         detail_power = smooth(detail(sample.y, sample.model) ** 2, detail_width(sample.model))
-        variance = variance + error**2 * detail_power
-    return {"residual": over_noise, "misfit": rms_over(variance)}
+        misfit = rms_over(variance + error**2 * detail_power)
+    return {"residual": over_noise, "misfit": misfit}
 
 
 def _standardise(

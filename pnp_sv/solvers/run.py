@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pnp_sv.base.allocation import reusing_memory
 from pnp_sv.base.gradients import gradient_carrier, without_gradient
 from pnp_sv.base.notes import Topic, collected_notes, note
 from pnp_sv.kernels.convolution import keeping_weights
@@ -48,7 +49,7 @@ def restore(
 ) -> Result:
     runs_per_part = 1 + BOOTSTRAP_DRAWS if uncertainty else 1
     modes = torch_modes(inputs.carries_gradients())
-    with modes, keeping_weights(), collected_notes(log=True) as notes:
+    with modes, keeping_weights(), reusing_memory(), collected_notes(log=True) as notes:
         monitor = Monitor(inputs.part_count * runs_per_part, callback)
         parts = [
             _restore_part(solver, measurement, index, monitor, uncertainty)
@@ -99,8 +100,7 @@ def _restore_part(
         gradient = gradient_carrier(differentiable_image(measurement, x, shrinkage))
     with torch.no_grad():
         image = result_image(measurement, x, shrinkage)
-        residuals = measurement.residual_maps(problem, x)
-        goodness = measurement.goodness_of_fit(problem, x)
+        residuals, goodness = measurement.residuals(problem, x)
 
     if residual_cause == "misfit":
         settings["stages"] = [*settings["stages"], "misfit"]

@@ -71,7 +71,8 @@ def test_the_bundled_weights_are_small():
 
 def test_tiles_leave_no_seam():
     denoise = ps.get_denoiser()
-    x = NOISY[:, :1, :24].repeat(1, 1, 1, 14).float()
+    x = NOISY[:, :1, :24].repeat(1, 1, 1, 45).float()
+    assert x.shape[-1] > 2 * denoise.network.tile_side
     assert (denoise(x, 0.1) - denoise.network(x, 0.1)).abs().max() < 0.004
 
 

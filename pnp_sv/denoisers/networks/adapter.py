@@ -12,7 +12,7 @@ from torch.func import functional_call
 from pnp_sv.base.devices import tensors_of
 from pnp_sv.base.gradients import Scalar, refuse_gradient
 from pnp_sv.denoisers.functions import outer_guide
-from pnp_sv.denoisers.images import MIN_SIGMA, in_tiles, noise_levels
+from pnp_sv.denoisers.images import MIN_SIGMA, TILE_SIDE, in_tiles, noise_levels
 from pnp_sv.denoisers.prior import Guide, Prior, Stage
 
 
@@ -93,7 +93,8 @@ class NetworkDenoiser(nn.Module, Prior):
             padded = F.pad(tile, padding, mode="replicate") if any(padding) else tile
             return call_network(self.network, padded, *arguments)[..., :height, :width]
 
-        return in_tiles(denoise, x, *map(self._match_channels, guide.maps if guide else ()))
+        guide_maps = map(self._match_channels, guide.maps if guide else ())
+        return in_tiles(denoise, x, *guide_maps, side=getattr(self.network, "tile_side", TILE_SIDE))
 
 
 def at_least_float32(x: Tensor) -> Tensor:

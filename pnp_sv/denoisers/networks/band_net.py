@@ -21,10 +21,10 @@ from pnp_sv.denoisers.networks.bands import (
     octave_bands,
     signed_log,
     to_cells,
-    to_pixels,
 )
 from pnp_sv.denoisers.networks.network import BRANCH_INIT_SCALE, OUTPUT_INIT_SCALE
 from pnp_sv.denoisers.prior import Guide, Stage
+from pnp_sv.kernels.cells import shuffle
 from pnp_sv.kernels.convolution import Conv, convolve
 
 # The ReLU leaks a little, since plain ones in the deep levels can switch off for good.
@@ -64,6 +64,8 @@ class BandNet(Backbone):
     """
 
     guidable = True
+    #: Its features are at half resolution, so its tiles can be large and waste little on halos.
+    tile_side = 1280
     input_layers = "head", "beyond", "change"
     output_layers = ("tail",)
 
@@ -130,7 +132,7 @@ class BandNet(Backbone):
             bias = bias + self.stage @ tensor_like(_stage_features(guide.stage, stated_sigma), x)
         cells = signed_log(to_cells(maps, padding))
         weight = F.pad(weight, (0, 0, 0, 0, 0, cells.shape[1] - weight.shape[1]))
-        outputs = to_pixels(self.tail(self.encode_and_decode(convolve(cells, weight, bias))))
+        outputs = shuffle(self.tail(self.encode_and_decode(convolve(cells, weight, bias))))
 
         # Each colour has a logit for each of the three finest bands, and then the correction.
         outputs = outputs[inside].unflatten(1, (-1, OCTAVES))

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pnp_sv.base.devices import uninitialised
+from pnp_sv.base.allocation import uninitialised
 from pnp_sv.denoisers.prior import Guide
-from pnp_sv.kernels.compiler import can_use_kernels
+from pnp_sv.kernels.cells import unshuffle
 from pnp_sv.kernels.pointwise import pointwise
 from pnp_sv.kernels.smoothing import binomial_mean
 
@@ -57,30 +57,14 @@ def to_cells(maps: Sequence[Tensor], padding: Sequence[int], multiple: int = 4) 
     """
     like, planes = maps[0], sum(m.shape[1] for m in maps)
     axes = list(zip(padding[-2::-2], like.shape[2:], padding[::-2], strict=True))
-    joined = uninitialised((len(like), planes + -planes % multiple, *map(sum, axes)), like).zero_()
+    joined = uninitialised((len(like), planes + -planes % multiple, *map(sum, axes)), like)
+    joined[:, planes:] = 0
+    for axis, (before, side, after) in enumerate(axes, 2):
+        joined.narrow(axis, 0, before).zero_()
+        joined.narrow(axis, before + side, after).zero_()
     inside = joined[:, :, *(slice(before, before + side) for before, side, _ in axes)]
     first = 0
     for values in maps:
         inside.narrow(1, first, values.shape[1]).copy_(values)
         first += values.shape[1]
-    halves = [n for side in joined.shape[2:] for n in (side // 2, 2)]
-    split = joined.view(*joined.shape[:2], *halves)
-    order = 0, *range(2, split.ndim, 2), *range(1, split.ndim - 1, 2)
-    return _permuted_pairs(split, order).flatten(len(axes) + 1).movedim(-1, 1)
-
-
-def to_pixels(cells: Tensor) -> Tensor:
-    """Pixel shuffle by 2, from ``(B, 4 C, h, w)`` to ``(B, C, 2 h, 2 w)``, or likewise in 3-D."""
-    axes = cells.ndim - 2
-    split = cells.movedim(1, -1).contiguous().unflatten(-1, (-1, *[2] * axes))
-    interleaved = [index for axis in range(1, axes + 1) for index in (axis, axis + axes + 1)]
-    pixels = _permuted_pairs(split, (0, axes + 1, *interleaved[:-1]))
-    return pixels.view(*pixels.shape[:2], *(2 * side for side in cells.shape[2:]))
-
-
-def _permuted_pairs(x: Tensor, order: Sequence[int]) -> Tensor:
-    """Copy x with all its axes in another ``order``, but for a last one of two values."""
-    if not can_use_kernels(x):
-        return x.permute(*order, -1).contiguous()
-    pairs = torch.view_as_complex(x).permute(*order)  # A CPU moves one value faster than two.
-    return torch.view_as_real(uninitialised(pairs.shape, pairs).copy_(pairs))
+    return unshuffle(joined)

@@ -19,11 +19,11 @@ from pnp_sv.denoisers.networks.bands import (
     octave_bands,
     signed_log,
     to_cells,
-    to_pixels,
 )
 from pnp_sv.denoisers.networks.conditioning import Conditioning
 from pnp_sv.denoisers.networks.network import Trainable
 from pnp_sv.denoisers.prior import Guide, Stage
+from pnp_sv.kernels.cells import shuffle
 from pnp_sv.kernels.convolution import convolve
 from pnp_sv.kernels.pointwise import pointwise
 
@@ -98,20 +98,21 @@ class UnrolledNet(BandNet):
         # A coarser band has less noise, and is amplified to match.
         bands = bands.unflatten(1, (-1, OCTAVES))
         amplification = torch.arange(1, OCTAVES + 1, device=x.device).view(-1, 1, 1)
-        cells = signed_log(to_cells([(bands * amplification).flatten(1, 2), *maps], padding))
-        outputs = self._predict(cells, biases)[inside].to(x.dtype)
+        outputs = self._predict([(bands * amplification).flatten(1, 2), *maps], padding, biases)
+        outputs = outputs[inside].to(x.dtype)
         shares, gains = outputs.unflatten(1, (2, -1, OCTAVES)).unbind(1)
         noise = _noise(change, *bands.unbind(2)[:-1], *shares.unbind(2), *gains.unbind(2))
         return x - unit / scale * mix_colours(noise, OPPONENT.T)
 
-    def _predict(self, cells: Tensor, biases: Sequence[Tensor]) -> Tensor:
+    def _predict(self, maps: list[Tensor], padding: list[int], biases: Sequence[Tensor]) -> Tensor:
         """Run the U-Net. Its two first layers are one convolution, and so are its two last."""
         first: Any = [self.head, self.guide_head]
         last: Any = [self.tail, self.gains]
-        features = convolve(cells, torch.cat([layer.weight for layer in first], 1), self.head.bias)
+        weight = torch.cat([layer.weight for layer in first], 1)
+        features = convolve(signed_log(to_cells(maps, padding)), weight, self.head.bias)
         features = self.encode_and_decode(features, biases)
         weight = torch.cat([layer.weight for layer in last])
-        return to_pixels(convolve(features, weight, torch.cat([layer.bias for layer in last])))
+        return shuffle(convolve(features, weight, torch.cat([layer.bias for layer in last])))
 
 
 @pointwise

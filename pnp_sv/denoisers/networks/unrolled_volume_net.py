@@ -10,10 +10,11 @@ from torch import Tensor
 
 from pnp_sv.base.gradients import Scalar
 from pnp_sv.denoisers.images import MIN_SIGMA
-from pnp_sv.denoisers.networks.bands import grid_padding, to_cells, to_pixels
+from pnp_sv.denoisers.networks.bands import grid_padding, to_cells
 from pnp_sv.denoisers.networks.conditioning import Conditioning
 from pnp_sv.denoisers.networks.volume_net import TYPICAL_ASPECT, VolumeNet, local_mean
 from pnp_sv.denoisers.prior import Guide, Stage
+from pnp_sv.kernels.cells import shuffle
 from pnp_sv.kernels.smoothing import smooth
 
 # A Gaussian of this σ in voxels removes nearly all of a pattern whose period is two voxels.
@@ -74,4 +75,4 @@ def _cell_pattern(x: Tensor, sigma: Tensor) -> Tensor:
     # A bright point has every period. The limit keeps it from passing for a pattern.
     cells = to_cells([detail.clamp(-sigma, sigma)], padding, multiple=1)
     by_place = smooth(cells.flatten(0, 1), _PATTERN_WIDTH).view(cells.shape)
-    return to_pixels(by_place - by_place.mean(1, keepdim=True))[inside]
+    return shuffle(by_place - by_place.mean(1, keepdim=True))[inside]

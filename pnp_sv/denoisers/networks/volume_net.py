@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from pnp_sv.base.devices import has_bfloat16, tensor_like
 from pnp_sv.denoisers.images import MIN_SIGMA
-from pnp_sv.denoisers.networks.bands import grid_padding, to_cells, to_pixels
+from pnp_sv.denoisers.networks.bands import grid_padding, to_cells
 from pnp_sv.denoisers.networks.network import BRANCH_INIT_SCALE, OUTPUT_INIT_SCALE, Trainable
 from pnp_sv.denoisers.prior import Guide
+from pnp_sv.kernels.cells import shuffle
 from pnp_sv.kernels.compiler import can_use_kernels
 from pnp_sv.kernels.convolution import convolve
 from pnp_sv.kernels.pointwise import pointwise
@@ -121,7 +122,7 @@ class VolumeNet(Trainable):
             by_level = [first + second for first, second in zip(by_level, biases, strict=True)]
         with torch.autocast(x.device.type, torch.bfloat16, enabled=use_bfloat16):
             noise = self._predict_noise(cells, *(bias.to(cells) for bias in by_level))
-        return to_pixels(noise)[..., 1:, 1:, 1:][inside].to(x)
+        return shuffle(noise)[..., 1:, 1:, 1:][inside].to(x)
 
     def _predict_noise(
         self, cells: Tensor, fine_bias: Tensor, middle_bias: Tensor, coarse_bias: Tensor
@@ -129,9 +130,9 @@ class VolumeNet(Trainable):
         fine = _residual_layer(self.encoders[0], self.head(_log_contrast(cells)).add_(fine_bias))
         middle = self.encoders[1](self.downs[0](fine).add_(middle_bias))
         coarse = self.middle(self.downs[1](middle).add_(coarse_bias))
-        middle = self.decoders[1](self.ups[1](coarse).add_(middle))
-        fine = self.ups[0](middle).add_(fine)
-        fine = _residual_layer(self.decoders[0], fine)
+        # A sum is laid out as its first term is, and a skip has its channels last.
+        middle = self.decoders[1](middle + self.ups[1](coarse))
+        fine = _residual_layer(self.decoders[0], fine + self.ups[0](middle))
         return self.tail(_plus_gated(fine, self.filters(cells), self.gate(fine)))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pnp_sv.base.devices import uninitialised
+from pnp_sv.base.allocation import uninitialised
 from pnp_sv.kernels import overlap_add
 from pnp_sv.kernels.compiler import can_use_kernels, first_use_check, machine, random_input
 from pnp_sv.kernels.fourier import frequency_positions

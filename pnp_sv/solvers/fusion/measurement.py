@@ -26,7 +26,7 @@ from pnp_sv.solvers.fusion.member import Member, ProblemMaps
 from pnp_sv.solvers.measurement import FrameMeasurement
 from pnp_sv.solvers.problems.covariance import NoiseMap, Stripes
 from pnp_sv.solvers.problems.image import ImageProblem
-from pnp_sv.solvers.residuals import ResidualMap, goodness_of_fit, residual_map
+from pnp_sv.solvers.residuals import Residuals, goodness_of_fit, residual_map
 from pnp_sv.solvers.stages.faint_light import with_faint_light
 from pnp_sv.solvers.stages.lost_light import with_conserved_flux
 
@@ -114,7 +114,7 @@ class FusedMeasurement:
         change = with_conserved_flux(first, first.problem, first_x) - first_x
         return x + self._model.to_scene(first.sample.model.crop(change))
 
-    def residual_maps(self, problem: ImageProblem, x: Tensor) -> list[ResidualMap]:
+    def residuals(self, problem: ImageProblem, x: Tensor) -> Residuals:
         """Pixels that lie beyond the first frame count as left out, as do unmatched frames."""
         maps = [
             residual_map(frame, np.full(frame.sample.y.shape, np.nan))
@@ -123,12 +123,8 @@ class FusedMeasurement:
         residuals = self._residuals(problem, x)
         for index, frame, residual in zip(self._members, self._frames, residuals, strict=True):
             maps[index] = residual_map(frame, residual)
-        return maps
-
-    def goodness_of_fit(self, problem: ImageProblem, x: Tensor) -> dict[str, float]:
-        """Return the figures of the frame that fits worst."""
-        by_frame = map(goodness_of_fit, self._frames, self._residuals(problem, x))
-        return max(by_frame, key=lambda figures: figures["misfit"])
+        by_frame = map(goodness_of_fit, self._frames, residuals)
+        return Residuals(maps, max(by_frame, key=lambda figures: figures["misfit"]))
 
     def settings(self) -> dict[str, Any]:
         """Return the first frame's settings, with what differs from frame to frame as lists."""

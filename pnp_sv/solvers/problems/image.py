@@ -167,9 +167,9 @@ class ImageProblem(Problem):
         return Stage(iteration, iterations, self.sigma, psf_area, self.psf_error, self.coverage)
 
     def guide(self, x: Tensor, z: Tensor, rho: float, stage: Stage) -> Guide:
-        box, prior_scale = self._prior_box, self.prior_scale
+        box, prior_scale = self._prior_box, self._scale_in_prior_box
         x, z = x[box], z[box]
-        scale = x.new_ones(()).expand_as(x) if prior_scale is None else prior_scale[box]
+        scale = x.new_ones(()).expand_as(x) if prior_scale is None else prior_scale
         margin_mask = torch.ones_like(x[:, :1])
         margin_mask[self._frame_in_prior_box] = 0
         unmeasured = margin_mask = margin_mask.expand_as(x)
@@ -252,6 +252,10 @@ class ImageProblem(Problem):
     def _prior_box(self) -> tuple[Any, ...]:
         """The index of the part of the scene that a prior sees."""
         return (...,)
+
+    @property
+    def _scale_in_prior_box(self) -> Tensor | None:
+        return self.prior_scale
 
     @property
     def _frame_in_prior_box(self) -> tuple[Any, ...]:

@@ -97,7 +97,7 @@ class VolumeProblem(ImageProblem):
             sigma = sigma * _CONVEX_SIGMA_SHARE
         box = self._prior_box
         z = self._estimate[box]
-        scale = self._prior_variance[box].sqrt()
+        scale = self._scale_in_prior_box
         transformed_z = 2 * self._typical_intensity * scale
         transformed_x = transformed_z.addcdiv(x[box] - z, scale)
         denoised = self.apply_prior(denoiser, transformed_x, sigma, guide)
@@ -126,6 +126,10 @@ class VolumeProblem(ImageProblem):
     @property
     def _prior_box(self) -> tuple[Any, ...]:
         return trailing_index(self.model.frame_box(_PRIOR_HALO))
+
+    @cached_property
+    def _scale_in_prior_box(self) -> Tensor:
+        return self._prior_variance[self._prior_box].sqrt()
 
     @property
     def _frame_in_prior_box(self) -> tuple[Any, ...]:
