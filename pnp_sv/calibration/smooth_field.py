@@ -70,7 +70,7 @@ class SmoothField:
     def __call__(self, places: np.ndarray) -> np.ndarray:
         """The ``(n, k, k)`` PSFs at ``(n, 2)`` places in pixels."""
         points = self._points(places)
-        inside, nearby = self._region.nearest_inside(points), self._region.clamp(points)
+        inside, nearby = self._region.nearest(points)
         psfs = self._regression(inside)
         outside = ~np.isclose(inside, nearby, rtol=0).all(1)
         change = self._regression(nearby[outside]) - psfs[outside]
@@ -95,15 +95,17 @@ class SampledRegion:
         # The frame is 2 units wide, so this is about half the spacing of the measurements.
         self._margin = 1 / np.sqrt(count)
 
-    def nearest_inside(self, points: np.ndarray) -> np.ndarray:
+    def nearest(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The nearest points inside the region, and the nearest within half a spacing of it."""
         nodes, weights = self._nodes.mix(points)
-        return np.einsum("pk,pkd->pd", weights, self._nodes.positions[nodes])
+        inside = np.einsum("pk,pkd->pd", weights, self._nodes.positions[nodes])
+        distance = np.linalg.norm(points - inside, axis=1, keepdims=True)
+        share = self._margin / np.maximum(distance, self._margin)
+        return inside, inside + (points - inside) * share
 
     def clamp(self, points: np.ndarray) -> np.ndarray:
         """Move each point towards the region until it is at most half a spacing outside."""
-        inside = self.nearest_inside(points)
-        distance = np.linalg.norm(points - inside, axis=1, keepdims=True)
-        return inside + (points - inside) * self._margin / np.maximum(distance, self._margin)
+        return self.nearest(points)[1]
 
 
 def _mirror_images(points: np.ndarray, stamps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -33,10 +33,11 @@ def noise_levels(x: Tensor, sigma: Tensor | float, axes: Collection[int] = (2,))
             f"takes a {shapes} tensor of floats"
         )
     ones = (1,) * (x.ndim - 1)
-    levels = torch.as_tensor(sigma, dtype=x.dtype, device=x.device).reshape(-1, *ones)
+    # A number is checked on the host, so that a GPU is not waited for.
+    levels = torch.as_tensor(sigma, dtype=x.dtype).reshape(-1, *ones)
     if len(levels) not in (1, len(x)) or not (levels >= 0).all():
         raise ValueError(f"got sigma={sigma}; give one non-negative number, or one for each image")
-    return levels.expand(len(x), *ones)
+    return tensor_like(levels, x).expand(len(x), *ones)
 
 
 def mix_colours(x: Tensor, matrix: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ Denoiser = Callable[[Tensor, float], Tensor]
 class Stage(NamedTuple):
     """Where half-quadratic splitting stands, and how good its measurement is.
 
-    In training, each of the last four numbers is a tensor with one entry for each image.
+    In a batch, each of the last four numbers is a tensor with one entry for each image.
     """
 
     iteration: int
@@ -94,6 +94,10 @@ class Prior:
     def penalty_factor(self, stage: Stage) -> Scalar:
         """The factor on the usual ρ of a data step, which a prior may have learned."""
         return 1.0
+
+    def takes_batches(self, channels: int) -> bool:
+        """Whether it takes several images of so many channels, each with its own σ and `Guide`."""
+        return False
 
     def penalty(self, x: Tensor) -> Tensor:
         """The convex penalty g(x), as a scalar."""

@@ -18,8 +18,9 @@ from pnp_sv.kernels import winograd
 from pnp_sv.kernels.compiler import KernelError, can_use_kernels, first_use_check, random_input
 from pnp_sv.kernels.winograd import CHANNEL_MULTIPLE, COMPONENTS, LayerSpec
 
-# Each thread takes about this many tasks: long runs of tiles, yet enough to share out evenly.
-_TASKS_PER_THREAD = 4
+# Each thread takes up to this many tasks: long runs of tiles, yet enough to share out evenly. Each
+# task reads all the weights, so a thread takes a further one only for so many pixels.
+_TASKS_PER_THREAD, _PIXELS_PER_TASK = 8, 2048
 
 # This holds each parameter's version and its transform.
 _KEPT_WEIGHTS: ContextVar[dict[Tensor, tuple[int, Tensor]] | None] = ContextVar(
@@ -177,6 +178,8 @@ def _by_kernel(
     operand = None if operand is None else _channels_last(operand)
     out = operand if in_place and operand is not None else _empty_channels_last(shape, x)
     zeros, threads = _zero_pixel(x, layer), torch.get_num_threads()
+    pixels = x.numel() // x.shape[1]
+    tasks_per_thread = min(1 + pixels // (threads * _PIXELS_PER_TASK), _TASKS_PER_THREAD)
     winograd.convolve(
         _channels_last(x),
         _transformed(weight, layer),
@@ -185,7 +188,7 @@ def _by_kernel(
         out,
         zeros,
         x.new_empty(threads, layer.scratch_size),
-        _TASKS_PER_THREAD * threads,
+        threads * tasks_per_thread,
         *_grid_sizes(x),
         layer=layer,
         epilogue=None if operand is None else epilogue,

@@ -134,12 +134,18 @@ class _TileGrid(NamedTuple):
     def tiles(self) -> Value:
         return self.planes * ceil_divide(self.height, _TILE) * ceil_divide(self.width, _TILE)
 
-    def groups(self, thread: KernelThread, tasks: Value) -> Iterator[Value]:
-        """Loop over the first tiles of a thread's groups. Each task is a run of groups."""
-        count = ceil_divide(self.tiles, _GROUP)
+    def groups(
+        self, thread: KernelThread, tasks: Value, block: int
+    ) -> Iterator[tuple[Value, Value]]:
+        """Loop over a thread's groups, each as its first tile and its count.
+
+        The tasks get about equal runs of tiles, in multiples of a ``block``.
+        """
+        blocks = ceil_divide(self.tiles, block)
         for task in thread.tasks(tasks):
-            for group in loop(count * (task + 1) // tasks, start=count * task // tasks):
-                yield group * _GROUP
+            stop = minimum(blocks * (task + 1) // tasks * block, self.tiles)
+            for first in loop(stop, _GROUP, blocks * task // tasks * block):
+                yield first, minimum(stop - first, _GROUP)
 
     def pixels(self, tile: Value, halo: int = 0, plane_offset: Index = 0) -> list[_Pixel]:
         """The pixels of a tile and its ``halo``, row by row, in its plane or in a nearby one."""
@@ -274,8 +280,7 @@ def convolve(
             value = where(operand.load(offset) > 0, value, value * epilogue)
         out.store(offset, value)
 
-    for first_tile in grid.groups(thread, tasks):
-        count = minimum(grid.tiles - first_tile, _GROUP)
+    for first_tile, count in grid.groups(thread, tasks, block.rows):
         for tile in loop(count):
             components = Matrix(slots.at(tile, 1), slot_size)
             _transform_input(x, zeros, components, grid, first_tile + tile, layer)

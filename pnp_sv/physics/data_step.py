@@ -85,7 +85,8 @@ def conjugate_gradients(
         preconditioned = precondition(residual)
         energy = dot(residual, preconditioned)
         unfinished = (energy > accuracy**2) | (step < least_steps)
-        if step == steps or (stop_early and not unfinished.any()):
+        converged = stop_early and not unfinished.any()
+        if step == steps or converged:
             break
         if step < capacity:
             earlier.append((safe_ratio(residual, energy), preconditioned.clone()))
@@ -96,7 +97,7 @@ def conjugate_gradients(
         previous_energy = energy
     if total is None:
         total = backward(torch.zeros_like(b))
-    return Solution(total, step, stop_early and not unfinished.any())
+    return Solution(total, step, converged)
 
 
 def with_implicit_gradient(u: Tensor, residual: Tensor, solve: Linear) -> Tensor:

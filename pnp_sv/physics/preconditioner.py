@@ -140,17 +140,21 @@ class ImageSquaredMTF(SquaredMTF):
             levels = []
             for col in band.cols:
                 box = ..., row.source.pixels, col.source.pixels
-                median = finite_damping[box][..., ::_MEDIAN_STRIDE, ::_MEDIAN_STRIDE].nanmedian()
+                sample = finite_damping[box][..., ::_MEDIAN_STRIDE, ::_MEDIAN_STRIDE]
+                median = sample.flatten(1).nanmedian(1).values.view(-1, 1, 1, 1)
                 median = median.where(median.isfinite(), floor)
                 typical[box] += median * torch.outer(row.source.window, col.source.window) ** 2
-                levels.append(median.expand(col.size // 2 + 1, 1))
-            return invert(spectra, row, band, torch.cat(levels))
+                levels.append(median.expand(-1, 1, col.size // 2 + 1, 1))
+            inverted = invert(spectra, row, band, torch.cat(levels, 2))
+            # Each image of a batch has its own filter, so its channels join those of the others.
+            channels = damping.shape[1] if len(damping) > 1 else -1
+            return inverted.expand(-1, channels, -1, -1).flatten(0, 1)
 
         inverse = _as_filter(tiles.with_spectra(invert_at_medians))
         mean_covariance = covariance_spectrum(tiles.rows[0], next(iter(tiles.bands))).mean()
         detail = _DETAIL_SHARE / _TRUSTED_SHARE * floor * mean_covariance
         scale = diagonal_scale(typical + detail, damping + detail)
-        return lambda residual: scale * inverse(scale * residual)
+        return lambda r: scale * inverse((scale * r).flatten(0, 1)[None]).view(r.shape)
 
     def aliased(self, tile: np.ndarray, spectrum: Linear | None = None) -> "ImageSquaredMTF":
         """The local model of A C Aᵀ among the pixels that a repeating ``(C, n, n)`` mask keeps.

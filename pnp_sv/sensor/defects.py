@@ -73,8 +73,10 @@ def fault_scores(
     image_range, y = in_single_precision(y)
     sigma = np.maximum(local_roughness(y, known), min_noise / image_range + 1e-30)
     scores = np.zeros_like(y)
-    runs = _runs(y, least_height=_NOISE_SIGMAS * sigma)
-    for run, sharpness in zip(runs, _psf_sharpness(psfs), strict=True):
+    starts = [_possible_starts(y, axis, _NOISE_SIGMAS * sigma) for axis in spatial_axes(y)]
+    if not any(len(pixels[0]) for pixels in starts):
+        return scores
+    for run, sharpness in zip(_runs(y, starts), _psf_sharpness(psfs), strict=True):
         noise = sigma[run.starts]
         allowed = _NOISE_SIGMAS * noise + _SHARPNESS_MARGIN * sharpness * (run.shoulder + noise)
         run_scores = ramp(np.maximum(run.rise, run.fall) / allowed, 1, 2)
@@ -151,15 +153,14 @@ class _Runs(NamedTuple):
     shoulder: np.ndarray
 
 
-def _runs(y: np.ndarray, least_height: np.ndarray | float) -> Iterator[_Runs]:
+def _runs(y: np.ndarray, starts: list[Coordinates]) -> Iterator[_Runs]:
     """Yield single pixels among all their neighbours, then runs of each width along each axis.
 
-    Most of those that neither rise nor fall by over ``least_height`` are left out.
+    ``starts`` holds the `_possible_starts` along each spatial axis.
     """
-    starts = {axis: _possible_starts(y, axis, least_height) for axis in spatial_axes(y)}
-    yield _single_pixels(y, starts[1])
+    yield _single_pixels(y, starts[0])
 
-    for axis, pixels in starts.items():
+    for axis, pixels in enumerate(starts, 1):
         steps = range(-2, _MAX_FAULT_WIDTH + 2)
         at = {step: y[_moved(pixels, step, axis, y.shape)] for step in steps}
         step_before = abs(at[-1] - at[-2])
@@ -212,8 +213,8 @@ def _psf_sharpness(psfs: np.ndarray) -> list[float]:
         psfs = psfs[:, *cores[0]]
     # A point between two pixels makes the sharpest run of even width.
     between_pixels = [(psfs + neighbour_along(psfs, 1, axis)) / 2 for axis in spatial_axes(psfs)]
-    ratios = []
-    for run in _runs(np.concatenate([psfs, *between_pixels]), least_height=0):
+    images, ratios = np.concatenate([psfs, *between_pixels]), []
+    for run in _runs(images, [_possible_starts(images, axis, 0) for axis in spatial_axes(images)]):
         # The small addend keeps ripples in the wings from counting as sharp detail.
         largest = float((run.rise / (run.shoulder + 3e-3)).max(initial=0))
         # The top of any smooth peak is a parabola, which has this ratio.

@@ -12,10 +12,9 @@ The fit maximises the penalised likelihood of `pnp_sv.sensor.whittle` by Fisher 
 eliminates the parameters of the scenes, block by block, through a Schur complement.
 """
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import combinations, pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -59,6 +58,9 @@ _LOGS, _ERROR, _DECAYS = slice(3), 2, slice(3, None)
 # The index of the slope among the coefficients of a scene.
 _SLOPE = 1
 
+#: What a fit varies: the noise's floor, gain and decays, or else the operator's error.
+Free = Literal["noise", "error"]
+
 
 class SharedParameters(NamedTuple):
     """The parameters that are the same in all blocks.
@@ -85,8 +87,9 @@ class SpectrumFit:
         scene: The ``(n, m)`` power of the scene before it is blurred.
         noise: The ``(n, m)`` power of the noise.
         expected: The ``(n, m)`` expected power of the measurement.
-        information: The Fisher information about the logs of floor, gain and error², and about the
-            decays, with the scenes profiled out. It counts all periodogram values as independent.
+        information: The Fisher information about the logs of floor and gain and about the decays,
+            or else about the log of error². The scenes are profiled out, and all periodogram values
+            count as independent.
     """
 
     parameters: SharedParameters
@@ -119,10 +122,10 @@ def initial_parameters(spectra: LocalSpectra) -> SharedParameters:
 def fit_spectra(
     spectra: LocalSpectra,
     start: SharedParameters,
-    free: Collection[str],
+    free: Free,
     known_noise: np.ndarray | float = 0.0,
 ) -> SpectrumFit:
-    """Fit the scenes and the shared parameters that ``free`` names. The others stay at ``start``.
+    """Fit the scenes, and either the noise or the operator's error. The other stays at ``start``.
 
     ``known_noise`` is the power of any further noise, as one number or one for each frequency.
     """
@@ -130,7 +133,7 @@ def fit_spectra(
     noise_power = start.floor + start.gain * spectra.levels.mean() + np.min(known_noise)
     unit = float(noise_power + 1e-12 * spectra.power.mean())
     decay_count = len(start.decays)
-    model = _SpectrumModel(spectra, unit, known_noise, decay_count)
+    model = _SpectrumModel(spectra, unit, known_noise, decay_count, free)
 
     with np.errstate(divide="ignore"):
         logs = np.log([start.floor / unit, start.gain / unit, start.error**2])
@@ -138,16 +141,16 @@ def fit_spectra(
     # A log may fall by 12 from its start, and the error stays below 1.
     lower = np.concatenate([logs - 12, np.zeros(decay_count)])
     upper = np.concatenate([[np.inf, np.inf, 0], np.full(decay_count, _MAX_DECAY)])
-    is_free = np.repeat([name in free for name in start._fields], [1, 1, 1, decay_count])
+    is_free = (np.arange(len(shared)) == _ERROR) == (free == "error")
 
     scenes = model.initial_scenes()
     prior_mean = np.zeros(scenes.shape[1])
     for iteration in range(_MAX_ITERATIONS):
         prediction = model.predict(shared, scenes)
         system = model.scoring_system(prediction, scenes - prior_mean)
-        movable = is_free & (iteration >= _WARM_UP_ITERATIONS)
-        step = system.shared_step(shared, movable, lower, upper)
-        shared = shared + step
+        step = system.shared_step(shared[is_free], lower[is_free], upper[is_free])
+        step *= iteration >= _WARM_UP_ITERATIONS
+        shared[is_free] += step
         scenes = scenes + system.scene_step(step)
         mean_slope = np.average(scenes[:, _SLOPE], weights=system.slope_information + 1e-9)
         prior_mean[_SLOPE] = np.clip(mean_slope, *_MEAN_SLOPE_RANGE)
@@ -167,6 +170,20 @@ def fit_spectra(
     )
 
 
+class _Derivatives(NamedTuple):
+    """The derivative by unknown g is ``common[n, m] · by_block[n, g] · by_frequency[g, m]``."""
+
+    common: np.ndarray
+    by_block: np.ndarray
+    by_frequency: np.ndarray
+
+    def products(self, values: np.ndarray, functions: np.ndarray) -> np.ndarray:
+        """Sum ``values[n, m] · functions[k, m]`` times each derivative over m, as ``(n, k, g)``."""
+        pairs = functions[:, None] * self.by_frequency
+        sums = matmul(values * self.common, pairs.reshape(-1, pairs.shape[-1]).T)
+        return sums.reshape(-1, *pairs.shape[:2]) * self.by_block[:, None].astype(float)
+
+
 class _Prediction(NamedTuple):
     """The parts of the expected power of ``n`` blocks at ``m`` frequencies.
 
@@ -176,7 +193,7 @@ class _Prediction(NamedTuple):
         noise_spectrum: The ``(m,)`` spectrum of the noise, relative to that.
         inverse: The ``(n, m)`` reciprocal of the expected power.
         by_scene: The ``(n, m)`` derivative of the log expected power by the log of the scene's.
-        by_shared: The ``(unknowns, n, m)`` derivatives of that log by the shared unknowns.
+        by_free: The derivatives of that log by the shared unknowns that are free.
     """
 
     whitened_scene: np.ndarray
@@ -184,7 +201,7 @@ class _Prediction(NamedTuple):
     noise_spectrum: np.ndarray
     inverse: np.ndarray
     by_scene: np.ndarray
-    by_shared: np.ndarray
+    by_free: _Derivatives
 
 
 class _ScoringSystem(NamedTuple):
@@ -204,11 +221,9 @@ class _ScoringSystem(NamedTuple):
     scene_coupling: np.ndarray
     slope_information: np.ndarray
 
-    def shared_step(
-        self, shared: np.ndarray, movable: np.ndarray, lower: np.ndarray, upper: np.ndarray
-    ) -> np.ndarray:
-        """A damped step of the ``movable`` unknowns, projected on to their bounds."""
-        active = movable & np.where(self.gradient > 0, shared < upper, shared > lower)
+    def shared_step(self, shared: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+        """A damped step of the free unknowns, projected on to their bounds."""
+        active = np.where(self.gradient > 0, shared < upper, shared > lower)
         # Damping by the gradient's size keeps each step below about 1.
         damped = self.information + np.diag(abs(self.gradient) + 1e-6)
         step = np.zeros(len(shared))
@@ -226,12 +241,19 @@ class _SpectrumModel:
     """The data and the bases of one fit, in single precision and with powers over ``unit``."""
 
     def __init__(
-        self, spectra: LocalSpectra, unit: float, known_noise: np.ndarray | float, decay_count: int
+        self,
+        spectra: LocalSpectra,
+        unit: float,
+        known_noise: np.ndarray | float,
+        decay_count: int,
+        free: Free,
     ) -> None:
+        self.free = free
         self.power = (spectra.power / unit).astype(np.float32)
         self.psf_power = spectra.psf_power.astype(np.float32)
         self.f2 = spectra.squared_frequency.astype(np.float32)
         self.levels = spectra.levels[:, None].astype(np.float32)
+        self.ones = np.ones_like(self.levels)
         # Inpainted pixels lack noise, so a block that has some counts for little.
         self.weights = (spectra.coverage[:, None] ** 8).astype(np.float32)
         self.known_noise = np.asarray(known_noise / unit + 1e-9, np.float32)
@@ -262,17 +284,19 @@ class _SpectrumModel:
         noise_level = floor + gain * self.levels
         inverse = 1 / (signal + noise_level * noise_spectrum + self.known_noise)
 
-        derivatives = [floor * noise_spectrum, gain * self.levels * noise_spectrum, error_power]
-        derivatives += [-noise_level * (function * falloff) for function in self.decay_basis]
-        by_shared = np.stack([derivative * inverse for derivative in derivatives])
+        if self.free == "error":
+            by_free = _Derivatives(error_power * inverse, self.ones, np.ones_like(self.f2)[None])
+        else:
+            decays = np.repeat(-noise_level, len(self.decay_basis), 1)
+            by_block = np.hstack([floor * self.ones, gain * self.levels, decays])
+            by_frequency = np.vstack([noise_spectrum, noise_spectrum, self.decay_basis * falloff])
+            by_free = _Derivatives(inverse, by_block, by_frequency)
         by_scene = signal * inverse
-        return _Prediction(
-            whitened_scene, noise_level, noise_spectrum, inverse, by_scene, by_shared
-        )
+        return _Prediction(whitened_scene, noise_level, noise_spectrum, inverse, by_scene, by_free)
 
     def scoring_system(self, prediction: _Prediction, from_prior: np.ndarray) -> _ScoringSystem:
         """Build the normal equations. ``from_prior`` is the scenes less their prior mean."""
-        weights, by_scene, by_shared = self.weights, prediction.by_scene, prediction.by_shared
+        weights, by_scene, by_free = self.weights, prediction.by_scene, prediction.by_free
         score = weights * whittle_score(self.power * prediction.inverse)
 
         # Each block has a small system for the k coefficients of its scene.
@@ -281,22 +305,22 @@ class _SpectrumModel:
         penalised_score = score - _SCENE_PENALTY * weights
         scene_gradient = matmul(penalised_score * by_scene, self.scene_basis)
         scene_gradient = scene_gradient - self.prior_precision * from_prior
-        coupling = np.moveaxis(matmul(by_shared * (weights * by_scene), self.scene_basis), 0, 2)
+        coupling = by_free.products(weights * by_scene, self.scene_basis.T)
         damped = scene_information + np.diag(self.prior_precision + _SCENE_DAMPING)
         solved = np.linalg.solve(damped, np.dstack([coupling, scene_gradient]))
 
         # The Schur complement takes off what the scenes can explain.
         explained = np.einsum("nkg,nkh->gh", coupling, solved)
-        jacobian = by_shared.reshape(len(by_shared), -1)
-        weighted_jacobian = (by_shared * weights).reshape(jacobian.shape)
-        information = matmul(weighted_jacobian, jacobian.T) - explained[:, :-1]
-        gradient = matmul(jacobian, score.ravel()) - explained[:, -1]
-
+        by_block = by_free.products(weights * by_free.common, by_free.by_frequency)
+        information = np.einsum("ng,ngh->gh", by_free.by_block, by_block) - explained[:, :-1]
         # The power of the operator's error comes from the scene, and has the scene's penalty.
-        gradient[_ERROR] -= _SCENE_PENALTY * (weights * by_shared[_ERROR]).sum()
-        noise_variance = prediction.noise_level.mean() * prediction.noise_spectrum.mean()
-        decay_penalty = _DECAY_PENALTY * np.sqrt(noise_variance / self.image_variance)
-        gradient[_DECAYS] -= decay_penalty * weights.sum() * self.decay_basis.sum(1)
+        free_score = penalised_score if self.free == "error" else score
+        gradient = by_free.products(free_score, np.ones_like(self.f2)[None]).sum((0, 1))
+        gradient = gradient - explained[:, -1]
+        if self.free == "noise":
+            noise_variance = prediction.noise_level.mean() * prediction.noise_spectrum.mean()
+            decay_penalty = _DECAY_PENALTY * np.sqrt(noise_variance / self.image_variance)
+            gradient[2:] -= decay_penalty * weights.sum() * self.decay_basis.sum(1)
         return _ScoringSystem(
             information=information,
             gradient=gradient,

@@ -154,7 +154,7 @@ def fit_noise(
     if samples[0].model.sampling.is_mosaic:  # Nothing has smoothed the noise of a raw frame.
         start = start._replace(decays=())
     known_noise = quantisation_variance + stripes**2 @ spectra.stripe_power
-    fit = fit_spectra(spectra, start, ("floor", "gain", "decays"), known_noise)
+    fit = fit_spectra(spectra, start, "noise", known_noise)
     return NoiseFit(spectra, fit, darkest, max(quantisation_variance, jpeg_variance), stripes)
 
 

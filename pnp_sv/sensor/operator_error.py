@@ -72,7 +72,7 @@ def fit_operator_error(
     The error's power is not white. It counts as the white noise that would do as much harm to a
     Wiener filter. ``known_noise`` is as in `fit_spectra`.
     """
-    fit = fit_spectra(spectra, noise._replace(error=_INITIAL_ERROR), ("error",), known_noise)
+    fit = fit_spectra(spectra, noise._replace(error=_INITIAL_ERROR), "error", known_noise)
     transfer_error = fit.parameters.error
     signal = fit.scene * spectra.squared_frequency * spectra.psf_power
     wiener_gain = signal * fit.scene / fit.expected**2 + 1e-300  # This is |W|² of the filter W.
@@ -80,7 +80,7 @@ def fit_operator_error(
     detail_power = (signal * detail_power_response(spectra.squared_frequency, model)).mean(1)
     fraction = float(variances.sum() / (detail_power.sum() + 1e-300)) ** 0.5
 
-    wald_statistic = fit.information[2, 2]
+    wald_statistic = fit.information[0, 0]
     evidence = float(ramp(wald_statistic / signal.size, *_EVIDENCE_RAMP))
     implausibility = (
         1

@@ -1,6 +1,6 @@
 """The one loop that every algorithm runs in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from pnp_sv.solvers.problems.image import ImageProblem
@@ -18,15 +18,20 @@ class DivergenceError(ValueError):
 
 
 def run_algorithm(
-    solver: "Solver", problem: ImageProblem, observe: Callable[[Step, float], object] | None = None
+    solver: "Solver",
+    problem: ImageProblem,
+    observe: Callable[[Step, float], object] | None = None,
+    steps: Iterator[Step] | None = None,
 ) -> Step:
     """Iterate until the algorithm converges or its budget is spent, and return the last step.
 
-    ``observe`` is called with each step, and with the share of the work that is done.
+    ``observe`` is called with each step, and with the share of the work that is done. ``steps``
+    are those of the algorithm, if it has already taken them.
     """
     budget = solver.iterations or solver.budget(problem)
-    for iteration, step in enumerate(solver.iterate(problem), 1):
-        if not all(abs(extreme) < _DIVERGED for extreme in step.x.detach().aminmax()):
+    for iteration, step in enumerate(steps or solver.iterate(problem), 1):
+        least, most = step.x.detach().aminmax()
+        if not most.maximum(-least) < _DIVERGED:
             raise DivergenceError(
                 f"{type(solver).__name__} diverged at iteration {iteration}. Likely causes: a "
                 "prior that returns NaN or amplifies its input, too long a step, or an "

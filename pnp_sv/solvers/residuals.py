@@ -65,7 +65,7 @@ def goodness_of_fit(frame: "FrameMeasurement", residual: np.ndarray) -> dict[str
     used, power = sample.measured & ~np.isnan(residual), residual**2
 
     def rms_over(variance: np.ndarray) -> float:
-        return float(np.mean(power / variance, where=used) ** 0.5)
+        return float(np.mean((power / variance)[used]) ** 0.5)
 
     variance = frame.corrected.noise_variance + frame.rounding_noise**2
     over_noise = rms_over(variance)

@@ -13,6 +13,7 @@ from pnp_sv.base.gradients import gradient_carrier, without_gradient
 from pnp_sv.base.notes import Topic, collected_notes, note
 from pnp_sv.kernels.convolution import keeping_weights
 from pnp_sv.solvers.arrays import Layout
+from pnp_sv.solvers.batching import with_batched_steps
 from pnp_sv.solvers.diagnosis import diagnoses
 from pnp_sv.solvers.error_features import BOOTSTRAP_DRAWS
 from pnp_sv.solvers.inputs import Inputs
@@ -51,9 +52,10 @@ def restore(
     modes = torch_modes(inputs.carries_gradients())
     with modes, keeping_weights(), reusing_memory(), collected_notes(log=True) as notes:
         monitor = Monitor(inputs.part_count * runs_per_part, callback)
+        measurements = with_batched_steps(solver, inputs.measurements())
         parts = [
-            _restore_part(solver, measurement, index, monitor, uncertainty)
-            for index, measurement in enumerate(inputs.measurements())
+            _restore_part(solver, measurement, steps, index, monitor, uncertainty)
+            for index, (measurement, steps) in enumerate(measurements)
         ]
         for text in diagnoses([part.settings for part in parts]):
             note(text, Topic.DIAGNOSIS)
@@ -76,7 +78,12 @@ def torch_modes(gradients: bool = False) -> Iterator[None]:
 
 
 def _restore_part(
-    solver: "Solver", measurement: Measurement, index: int, monitor: Monitor, uncertainty: bool
+    solver: "Solver",
+    measurement: Measurement,
+    first_steps: Iterator[Step] | None,
+    index: int,
+    monitor: Monitor,
+    uncertainty: bool,
 ) -> _PartResult:
     histories: list[list[Record]] = []
 
@@ -84,7 +91,7 @@ def _restore_part(
         histories.append([])
         is_first = len(histories) == 1
         observer = monitor.observer(index, measurement, problem, histories[-1], counts=is_first)
-        return run_algorithm(solver, problem, observer)
+        return run_algorithm(solver, problem, observer, first_steps if is_first else None)
 
     def solve_bootstrap(problem: ImageProblem) -> Tensor:
         with collected_notes():  # The first solve has said all that there is to say.

@@ -52,6 +52,10 @@ class Solver(Settings, ABC):
         """Return the most iterations to run, if the user has not set them."""
         return 100
 
+    def takes_batches(self, problem: ImageProblem) -> bool:
+        """Whether `iterate` can take a `BatchProblem` of several like this one."""
+        return False
+
     def reconstruct(self, y: Any, *, weights: Any = None) -> Any:
         """Return the restored image: floats of the same kind, layout and units as ``y``."""
         return self.solve(y, weights=weights).image

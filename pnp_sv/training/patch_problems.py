@@ -1,13 +1,12 @@
 """The solver's own problems, for a batch of patches that each have one PSF and one noise level.
 
-Each number that a real problem has is here a tensor, with an entry for each patch. The data step's
-gradient is found by solving its system once more, and not through its iterations.
+The data step's gradient is found by solving its system once more, and not through its iterations.
 """
 
 import operator
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -22,7 +21,7 @@ from pnp_sv.physics.data_step import Solution, conjugate_gradients, with_implici
 from pnp_sv.physics.linear import Linear
 from pnp_sv.physics.model import ForwardModel
 from pnp_sv.physics.preconditioner import cosine_basis, diagonal_scale
-from pnp_sv.solvers.problems.image import ImageProblem
+from pnp_sv.solvers.problems.batch import BatchProblem
 from pnp_sv.solvers.problems.mosaic import MosaicProblem
 from pnp_sv.solvers.problems.volume import VolumeProblem
 from pnp_sv.solvers.tuning import Tuning
@@ -152,7 +151,7 @@ def implicit_conjugate_gradients(
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class PatchProblem(ImageProblem):
+class PatchProblem(BatchProblem):
     """A batch of images.
 
     Attributes:
@@ -165,11 +164,9 @@ class PatchProblem(ImageProblem):
     _checkpointed: ClassVar[Any] = staticmethod(operator.call)
     _solve_dual: ClassVar[Any] = staticmethod(implicit_conjugate_gradients)
 
-    def apply_prior(
-        self, denoiser: Any, x: Tensor, sigma: float, guide: Guide | None = None
-    ) -> Tensor:
-        """Training has the memory to keep a prior's activations, which is faster."""
-        return denoiser(x, sigma, guide)
+    @cached_property
+    def coverage(self) -> Any:
+        return self._typical_measured_share().view(-1, *(1,) * (self.y.ndim - 1))
 
     def guide(self, *arguments: Any) -> Guide:
         guide = super().guide(*arguments)
@@ -178,20 +175,11 @@ class PatchProblem(ImageProblem):
         unmeasured = guide.maps.unmeasured.where(self.prior_sees_holes, guide.maps.margin_mask)
         return guide._replace(maps=guide.maps._replace(unmeasured=unmeasured))
 
-    @cached_property
-    def coverage(self) -> Any:
-        return self._typical_measured_share().view(-1, *(1,) * (self.y.ndim - 1))
-
-    @cached_property
-    def tuning(self) -> Tuning:
-        """The settings of splitting for each patch. They do not depend on the contrast."""
+    def _tunings(self) -> list[Tuning]:
+        """The settings of splitting do not depend on the contrast."""
         numbers: Any = self.sigma, self.model.psf_area
         noises, areas = (number.flatten().tolist() for number in numbers)
-        rows = [self._defaults(noise, 1.0, area) for noise, area in zip(noises, areas, strict=True)]
-        values = [(*row.dpir_sigmas, row.trade_off) for row in rows]
-        columns = tensor_like(values, self.y).T
-        first, last, trade_off = (column.view_as(numbers[0]) for column in columns)
-        return replace(rows[0], dpir_sigmas=(first, last), trade_off=trade_off)
+        return [self._defaults(noise, 1.0, area) for noise, area in zip(noises, areas, strict=True)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

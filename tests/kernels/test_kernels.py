@@ -1,5 +1,6 @@
 """The compiled kernels against torch's own operations, on this processor and on narrower ones."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -13,7 +14,9 @@ import torch.nn.functional as F
 from scipy import ndimage
 
 import pnp_sv as ps
+from pnp_sv.base.allocation import reusing_memory, uninitialised
 from pnp_sv.kernels import compiler, pointwise, smoothing
+from pnp_sv.kernels.cells import shuffle, unshuffle
 from pnp_sv.kernels.compiler import can_use_kernels, torch_only
 from pnp_sv.kernels.convolution import convolve, keeping_weights, upsample_onto
 from pnp_sv.physics.engines import fused, strips
@@ -79,6 +82,33 @@ def test_kept_weights_follow_their_parameter():
             results = [convolve(x, weight), convolve(x, weight)]
             assert_near(results, [F.conv2d(x, weight, padding=1)] * 2)
             weight.add_(1)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 6, 22), (1, 1, 2, 2), (2, 2, 4, 6, 18)])
+@pytest.mark.parametrize("route", [nullcontext, torch_only])
+def test_cells_hold_the_pixels_of_each_square_or_cube(threads, shape, route):
+    x = random(*shape).requires_grad_()
+    corners = itertools.product([slice(0, None, 2), slice(1, None, 2)], repeat=x.ndim - 2)
+    expected = torch.stack([x[:, :, *corner] for corner in corners], 2).flatten(1, 2)
+    pull = random(*expected.shape, seed=1)
+    with route():
+        cells = unshuffle(x)
+        assert torch.equal(cells, expected)
+        assert torch.equal(shuffle(cells), x)
+        assert torch.equal(*(torch.autograd.grad(c, x, pull)[0] for c in (cells, expected)))
+
+
+def test_memory_is_reused_only_once_no_view_of_it_is_left():
+    def large():
+        return uninitialised((2**21,), torch.ones(()))
+
+    with reusing_memory():
+        view = large().fill_(7)[5:]
+        other = large().fill_(1)
+        assert (view == 7).all()
+        del view
+        assert (large() == 7).all()
+        assert (other == 1).all()
 
 
 def test_upsampling_is_a_transposed_convolution():

@@ -109,7 +109,7 @@ def test_the_likelihood_recovers_the_noise_of_its_model(smoothing, monkeypatch):
 
     def estimate():
         start = initial_parameters(spectra)
-        return fit_spectra(spectra, start, ("floor", "gain", "decays")).parameters
+        return fit_spectra(spectra, start, "noise").parameters
 
     truth = SharedParameters(4, 0.2, decays=(smoothing, 0, 0, 0))
     spectra = drawn_spectra(truth)
@@ -124,7 +124,7 @@ def test_the_likelihood_recovers_the_noise_of_its_model(smoothing, monkeypatch):
 
 def test_the_likelihood_recovers_the_error_of_the_transfer_function():
     spectra = drawn_spectra(SharedParameters(0.01, 1e-4, error=0.08), side=32, blocks=100)
-    fitted = fit_spectra(spectra, SharedParameters(0.01, 1e-4, error=0.03), ("error",))
+    fitted = fit_spectra(spectra, SharedParameters(0.01, 1e-4, error=0.03), "error")
     assert fitted.parameters[:3] == pytest.approx((0.01, 1e-4, 0.08), rel=0.1)
 
 

@@ -11,6 +11,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -115,13 +116,14 @@ class PatchLikelihood:
 
 def _mixture_proportions(log_likelihoods: Tensor, pseudo_counts: Tensor) -> Tensor:
     """Fit the proportions to ``(n, components)`` log likelihoods by expectation-maximisation."""
-    likelihoods = log_likelihoods.softmax(1)
-    proportions = torch.ones_like(pseudo_counts)
+    # NumPy is several times faster than torch on arrays as small as these.
+    likelihoods, prior_counts = log_likelihoods.softmax(1).numpy(), pseudo_counts.numpy()
+    proportions = np.ones_like(prior_counts)
     for _ in range(_EM_STEPS):
         ratios = (1 / (likelihoods @ proportions)) @ likelihoods
-        counts = pseudo_counts + PATCH_WEIGHT * proportions * ratios
+        counts = prior_counts + PATCH_WEIGHT * proportions * ratios
         proportions = counts / counts.sum()
-    return proportions
+    return torch.from_numpy(proportions)
 
 
 def _skew(softness: Tensor) -> tuple[Tensor, Tensor]:

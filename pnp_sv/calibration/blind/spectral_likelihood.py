@@ -163,13 +163,13 @@ class SpectralLikelihood:
         data_coupling = _INFORMATION * self._times_local_jacobian(jacobian)
         coupling = torch.cat([data_coupling, -weighted_design], 1)
         right_sides = torch.cat([coupling.mT, scores.local], 2)
-        solved = torch.cholesky_solve(right_sides, self._hessian_factor)
+        solved = self._local_covariance @ right_sides
         schur = -coupling @ solved
 
         curvature = schur[..., :-1]
         curvature[:, :count, :count] += _INFORMATION * jacobian @ jacobian.mT
         curvature[:, count:, count:] += weighted_design @ design
-        psf_score = log_mtf_jacobian @ scores.log_signal[..., None]
+        psf_score = (log_mtf_jacobian * scores.log_signal[:, None]).sum(2, keepdim=True)
         decay_score = (scores.log_noise @ self._decay_basis).view(-1, 1, 1)
         hyperparameter_score = weighted_design @ self._deviation[..., None]
         score = torch.cat([psf_score, decay_score, hyperparameter_score], 1)[..., 0]
@@ -177,7 +177,7 @@ class SpectralLikelihood:
 
     def _update_local(self) -> Self:
         """The likelihood after one step of Fisher scoring in each block's local unknowns."""
-        steps = torch.cholesky_solve(self._scores.local, self._hessian_factor)[..., 0]
+        steps = (self._local_covariance * self._scores.local).sum(1)
         return replace(self, local=self.local + _limit_steps(steps))
 
     @cached_property
@@ -219,17 +219,24 @@ class SpectralLikelihood:
         scene_part = (1 - self._noise_fraction) ** 2 @ self.prior.basis_products
         noise_row = self._times_local_jacobian(self._noise_fraction[:, None])[:, 0]
         gram = torch.empty(len(self.local), size, size)
-        gram[:, :-1, :-1] = scene_part.unflatten(1, (size - 1, -1))
+        first, second = self.prior.pairs
+        gram[:, first, second] = gram[:, second, first] = scene_part
         gram[:, -1] = gram[:, :, -1] = noise_row
         regulariser = self.prior.precision + _RIDGE * torch.eye(size)
         return torch.linalg.cholesky(_INFORMATION * gram + regulariser)
 
     @cached_property
+    def _local_covariance(self) -> Tensor:
+        """The inverse of that Hessian."""
+        return torch.cholesky_inverse(self._hessian_factor)
+
+    @cached_property
     def _scores(self) -> _Scores:
         # A higher SNR narrows the scene's posterior, and so raises Laplace's log determinant.
         # Its derivative is in proportion to the posterior variance of the log of the scene.
-        covariance = torch.cholesky_inverse(self._hessian_factor)[:, :-1, :-1]
-        variance = covariance.flatten(1) @ self.prior.basis_products.T
+        first, second = self.prior.pairs
+        covariances = self._local_covariance[:, first, second] * (1 + (first != second))
+        variance = covariances @ self.prior.basis_products.T
         log_signal, log_noise = _log_power_scores(
             self.periodograms.power, self._expected_power, self._noise_fraction, variance
         )
@@ -240,9 +247,9 @@ class SpectralLikelihood:
 
     def _times_local_jacobian(self, rows: Tensor) -> Tensor:
         """Multiply ``(n, j, m)`` rows by d log(expected power) / d local, for ``(n, j, k + 1)``."""
-        noise_fraction = self._noise_fraction[:, None]
-        scene_columns = (rows * (1 - noise_fraction)) @ self.prior.basis
-        return torch.cat([scene_columns, rows @ noise_fraction.mT], 2)
+        of_noise = rows * self._noise_fraction[:, None]
+        scene_columns = (rows - of_noise) @ self.prior.basis
+        return torch.cat([scene_columns, of_noise.sum(2, keepdim=True)], 2)
 
 
 @pointwise

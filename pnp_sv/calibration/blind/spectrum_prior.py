@@ -83,9 +83,14 @@ class SpectrumPrior:
         )
 
     @cached_property
+    def pairs(self) -> Tensor:
+        """``(2, p)``, the indices of each unordered pair of basis functions."""
+        return torch.triu_indices(self.basis.shape[1], self.basis.shape[1])
+
+    @cached_property
     def basis_products(self) -> Tensor:
-        """``(m, k²)``, the product of each pair of basis functions."""
-        return (self.basis[:, :, None] * self.basis[:, None]).flatten(1)
+        """``(m, p)``, the product of each of those `pairs`."""
+        return self.basis[:, self.pairs].prod(1)
 
 
 def _design(periodograms: Periodograms, between_images: Tensor) -> Tensor:

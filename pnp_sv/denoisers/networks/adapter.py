@@ -76,6 +76,11 @@ class NetworkDenoiser(nn.Module, Prior):
     def penalty_factor(self, stage: Stage) -> Scalar:
         return self.network.penalty_factor(stage) if isinstance(self.network, Prior) else 1.0
 
+    def takes_batches(self, channels: int) -> bool:
+        if channels != self.channels:
+            return False
+        return self.network.takes_batches(channels) if isinstance(self.network, Prior) else True
+
     def _match_channels(self, x: Tensor) -> Tensor:
         """x with the network's number of channels. If need be, each channel becomes an image."""
         x = at_least_float32(x)

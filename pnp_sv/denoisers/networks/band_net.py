@@ -108,6 +108,10 @@ class BandNet(Backbone):
         """Training with wrong PSFs has left a guided one more cautious than clean data need."""
         return piecewise_linear(stage.noise, [0.002, 0.02], [0.75, 1]) if self.guided else 1.0
 
+    def takes_batches(self, channels: int) -> bool:
+        """A guided one has a single bias for the noise of all the images."""
+        return not self.guided
+
     def forward(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:
         """Denoise ``(B, C, H, W)`` of any size, given one σ or one for each image."""
         padding, inside = grid_padding(x.shape[2:], self.multiple, guide)

@@ -96,6 +96,9 @@ class HQSplitting(PlugAndPlay):
     def budget(self, problem: Problem) -> int:
         return problem.tuning.hqs_iterations
 
+    def takes_batches(self, problem: Problem) -> bool:
+        return self.prior_for(problem).takes_batches(problem.start.shape[1])
+
     def prior_at(self, problem: Problem, iteration: int) -> Prior:
         return self.prior_for(problem)
 

@@ -82,12 +82,12 @@ class RichardsonLucy(PlugAndPlay):
             x = (problem.start - floor).maximum(1e-2 * x)
         extrapolated, last_step = x, None
         while True:
-            expected = model.A(extrapolated).add_(pedestal).clamp_min_(least_expected)
-            residual = problem.censored(counts - expected)
-            excess = model.A_adjoint(_weighted_ratio(residual, expected, weights))
+            expected = model.A(extrapolated), pedestal, least_expected
+            residual = problem.censored(_shortfall(counts, *expected))
+            excess = model.A_adjoint(_weighted_ratio(residual, weights, *expected))
             previous = x
             step, x = _multiplied(extrapolated, excess, sensitivity)
-            del excess, extrapolated  # In a volume, these arrays take much memory.
+            del expected, excess, extrapolated  # In a volume, these arrays take much memory.
             if self.denoiser:
                 denoised = self.relaxed_denoise(problem, x + floor, problem.tuning.tv_weight)
                 denoised = (denoised - floor).clamp_min(1e-6)
@@ -115,8 +115,15 @@ class RichardsonLucy(PlugAndPlay):
 
 
 @pointwise
-def _weighted_ratio(residual: Tensor, expected: Tensor, weights: Tensor) -> Tensor:
-    return weights * residual / expected
+def _shortfall(counts: Tensor, blurred: Tensor, pedestal: Tensor, least: float) -> Tensor:
+    return counts - (blurred + pedestal).clamp_min(least)
+
+
+@pointwise
+def _weighted_ratio(
+    residual: Tensor, weights: Tensor, blurred: Tensor, pedestal: Tensor, least: float
+) -> Tensor:
+    return weights * residual / (blurred + pedestal).clamp_min(least)
 
 
 @pointwise
