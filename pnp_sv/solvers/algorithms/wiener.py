@@ -1,7 +1,8 @@
 """The best linear estimate."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch.fft import fftfreq, irfftn, rfftfreq, rfftn
 
 from pnp_sv.base.filters import fitted_plane
 from pnp_sv.base.gradients import apply_self_adjoint
+from pnp_sv.physics.composite import crop_or_pad_centred
+from pnp_sv.physics.engines.tiles import fast_length
 from pnp_sv.solvers.checks import number, optional_number
 from pnp_sv.solvers.problems.image import ImageProblem
 from pnp_sv.solvers.results import Step
@@ -50,13 +53,18 @@ class Wiener(Solver):
         rho = self.rho or problem.tuning.wiener_rho
         sides = problem.start.shape[2:]
         axes = tuple(range(2, problem.start.ndim))
-        scene_power = self._spectrum(_squared_frequency(problem)).to(problem.y)
+        has_margin = sides != problem.y.shape[2:]
+        # A scene with a margin need not repeat at its own size, so it is padded for a fast FFT.
+        size = [fast_length(side) if has_margin else side for side in sides]
+        scene_power = self._spectrum(_squared_frequency(size, problem.voxel_sides)).to(problem.y)
 
         def covariance(x: Tensor) -> Tensor:
-            return irfftn(rfftn(problem.colour_covariance(x), dim=axes) * scene_power, sides, axes)
+            padded = problem.colour_covariance(crop_or_pad_centred(x, size))
+            filtered = irfftn(rfftn(padded, dim=axes) * scene_power, size, axes)
+            return crop_or_pad_centred(filtered, sides)
 
         mean = torch.ones_like(problem.start) * problem.start.mean(axes, keepdim=True)
-        if sides != problem.y.shape[2:]:  # The scene goes on beyond the frame, and so may a slope.
+        if has_margin:  # The scene goes on beyond the frame, and so may a slope.
             mean = mean + apply_self_adjoint(fitted_plane, problem.start[0])
         assert self.accuracy is not None
         update = problem.linear_update(
@@ -91,8 +99,7 @@ class Wiener(Solver):
         )
 
 
-def _squared_frequency(problem: ImageProblem) -> Tensor:
-    """Return f² for a real FFT of the scene, in cycles a lateral pixel."""
-    *sides, columns = problem.start.shape[2:]
-    frequencies = [*map(fftfreq, sides, problem.voxel_sides), rfftfreq(columns)]
-    return torch.stack(torch.meshgrid(*frequencies, indexing="ij")).square().sum(0)
+def _squared_frequency(size: Sequence[int], voxel_sides: Sequence[float]) -> Tensor:
+    """Return f² for a real FFT of this size, in cycles a lateral pixel."""
+    frequencies = [*map(fftfreq, size[:-1], voxel_sides), rfftfreq(size[-1])]
+    return reduce(torch.add, torch.meshgrid(*(f.square() for f in frequencies), indexing="ij"))
