@@ -83,36 +83,43 @@ class UnrolledNet(BandNet):
         # The solver has divided the image by its noise map, which imprints that map on it. The
         # bands are therefore taken of the image itself, and divided afterwards.
         scale = guide.maps.scale if guide else x.new_ones(1, 1, 1, 1)
-        light, unit = x * scale, sigma * scale.mean(1, keepdim=True)
-        bands = octave_bands(mix_colours(light, OPPONENT)) / unit
-        if guide:
-            change, progress = (
-                mix_colours(difference * scale, OPPONENT) / unit
-                for difference in (guide.maps.change, guide.maps.progress)
-            )
-            level = ((light - guide.lower_bound) / unit).clamp_max(_HIGHEST_LEVEL) / 4
-            maps = [2 * change, progress, level, 2 * guide.maps.unmeasured]
-        else:
-            change, *_ = maps = [torch.zeros_like(x)] * _GUIDE_MAPS
-
-        # A coarser band has less noise, and is amplified to match.
+        unit = sigma * scale.mean(1, keepdim=True)
+        bands = octave_bands(mix_colours(x * scale, OPPONENT)) / unit
         bands = bands.unflatten(1, (-1, OCTAVES))
-        amplification = torch.arange(1, OCTAVES + 1, device=x.device).view(-1, 1, 1)
-        outputs = self._predict([(bands * amplification).flatten(1, 2), *maps], padding, biases)
-        outputs = outputs[inside].to(x.dtype)
+        change = _in_units(guide.maps.change, scale, unit) if guide else torch.zeros_like(x)
+
+        def maps() -> list[Tensor]:
+            # A coarser band has less noise, and is amplified to match.
+            amplification = torch.arange(1, OCTAVES + 1, device=x.device).view(-1, 1, 1)
+            amplified = (bands * amplification).flatten(1, 2)
+            if not guide:
+                return [amplified, *[change] * _GUIDE_MAPS]
+            progress = _in_units(guide.maps.progress, scale, unit)
+            level = ((x * scale - guide.lower_bound) / unit).clamp_max(_HIGHEST_LEVEL) / 4
+            return [amplified, 2 * change, progress, level, 2 * guide.maps.unmeasured]
+
+        # Nothing holds on to the input of a step, since a large image's takes much memory.
+        outputs = self._first_layer(signed_log(to_cells(maps(), padding)))
+        outputs = self._last_layer(self.encode_and_decode(outputs, biases))
+        outputs = shuffle(outputs)[inside].to(x.dtype)
         shares, gains = outputs.unflatten(1, (2, -1, OCTAVES)).unbind(1)
         noise = _noise(change, *bands.unbind(2)[:-1], *shares.unbind(2), *gains.unbind(2))
         return x - unit / scale * mix_colours(noise, OPPONENT.T)
 
-    def _predict(self, maps: list[Tensor], padding: list[int], biases: Sequence[Tensor]) -> Tensor:
-        """Run the U-Net. Its two first layers are one convolution, and so are its two last."""
-        first: Any = [self.head, self.guide_head]
-        last: Any = [self.tail, self.gains]
-        weight = torch.cat([layer.weight for layer in first], 1)
-        features = convolve(signed_log(to_cells(maps, padding)), weight, self.head.bias)
-        features = self.encode_and_decode(features, biases)
-        weight = torch.cat([layer.weight for layer in last])
-        return shuffle(convolve(features, weight, torch.cat([layer.bias for layer in last])))
+    def _first_layer(self, cells: Tensor) -> Tensor:
+        """The layers that read the bands and the guide are one convolution."""
+        weight = torch.cat([self.head.weight, self.guide_head.weight], 1)
+        return convolve(cells, weight, self.head.bias)
+
+    def _last_layer(self, features: Tensor) -> Tensor:
+        """So are those that write the shares and the gains."""
+        layers: Any = self.tail, self.gains
+        weight = torch.cat([layer.weight for layer in layers])
+        return convolve(features, weight, torch.cat([layer.bias for layer in layers]))
+
+
+def _in_units(difference: Tensor, scale: Tensor, unit: Tensor) -> Tensor:
+    return mix_colours(difference * scale, OPPONENT) / unit
 
 
 @pointwise
