@@ -154,7 +154,8 @@ class ImageSquaredMTF(SquaredMTF):
         mean_covariance = covariance_spectrum(tiles.rows[0], next(iter(tiles.bands))).mean()
         detail = _DETAIL_SHARE / _TRUSTED_SHARE * floor * mean_covariance
         scale = diagonal_scale(typical + detail, damping + detail)
-        return lambda r: scale * inverse((scale * r).flatten(0, 1)[None]).view(r.shape)
+        joined = -1, len(damping) * damping.shape[1], *damping.shape[2:]
+        return lambda r: scale * inverse((scale * r).reshape(joined)).view(r.shape)
 
     def aliased(self, tile: np.ndarray, spectrum: Linear | None = None) -> "ImageSquaredMTF":
         """The local model of A C Aᵀ among the pixels that a repeating ``(C, n, n)`` mask keeps.

@@ -114,7 +114,7 @@ def test_the_image_has_three_channels_and_the_maps_have_the_layout_of_y():
 
     batch = solver.solve(torch.tensor(np.stack([y, y]))[:, None], weights=weights)
     assert (batch.image.shape, batch.residual.shape) == ((2, 3, 33, 41), (2, 1, 33, 41))
-    np.testing.assert_array_equal(batch.image[1], result.image)
+    np.testing.assert_allclose(batch.image[1], result.image, atol=1e-5)
     with pytest.raises(ValueError, match=r"give a mosaic as \(H, W\)"):
         solver.solve(result.image)
 
