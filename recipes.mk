@@ -26,7 +26,8 @@ trained/unrolled-gray-1.safetensors:
 
 UNROLLED = $(DENOISER) --unrolled --specimens $(SPECIMENS)
 ON_GPU = $(UNROLLED) --patch 140 --scenes 320 --learning-rate 8e-4 --seed 5
-LAST = $(UNROLLED) --learning-rate 7e-5 --seed 6
+GRAY = $(UNROLLED) --batch 8 --patch 91
+COLOUR = $(UNROLLED) --batch 6 --patch 84 --channels 3
 
 trained/unrolled-gray-2.safetensors: trained/unrolled-gray-1.safetensors
 	torchrun --standalone --nproc-per-node 2 -m -- pnp_sv train denoiser $(PICTURES) -o $@ --start $< --unrolled --specimens $(SPECIMENS) --batch 6 --patch 91 --steps 5328 --learning-rate 2.2e-4 --seed 4
@@ -35,10 +36,15 @@ trained/unrolled-gray-3.safetensors: trained/unrolled-gray-2.safetensors
 	$(ON_GPU) --batch 48 --steps 6400 --widths 48 64 128
 trained/unrolled-colour-2.safetensors: trained/unrolled-colour-1.safetensors
 	$(ON_GPU) --batch 32 --steps 5400 --widths 64 80 128 --channels 3
-trained/unrolled-gray.safetensors: trained/unrolled-gray-3.safetensors
-	$(LAST) --batch 8 --patch 91 --steps 1734
-trained/unrolled-colour.safetensors: trained/unrolled-colour-2.safetensors
-	$(LAST) --batch 6 --patch 84 --steps 957 --channels 3
+trained/unrolled-gray-4.safetensors: trained/unrolled-gray-3.safetensors
+	$(GRAY) --steps 1734 --learning-rate 7e-5 --seed 6
+trained/unrolled-colour-3.safetensors: trained/unrolled-colour-2.safetensors
+	$(COLOUR) --steps 957 --learning-rate 7e-5 --seed 6
+# Of the bundled weights' stages, only these two had the simulator's exact batches.
+trained/unrolled-gray.safetensors: trained/unrolled-gray-4.safetensors
+	$(GRAY) --steps 4528 --learning-rate 1e-4 --seed 7
+trained/unrolled-colour.safetensors: trained/unrolled-colour-3.safetensors
+	$(COLOUR) --steps 4013 --learning-rate 1.4e-4 --seed 7
 
 trained/volume.safetensors:
 	pnp-sv train volumes $(PICTURES) -o $@ --batch 32 --steps 6348 --learning-rate 2e-3

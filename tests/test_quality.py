@@ -98,8 +98,8 @@ def uncertainty():
         (mosaic, None, 29.56),
         (fused, None, 31.29),
         (blocks, None, 30.52),
-        (gradient, None, 29.82),
-        (uncertainty, None, 32.01),
+        (gradient, None, 29.77),
+        (uncertainty, None, 32.10),
     ],
 )
 def test_the_defaults_keep_their_psnr(problem, solver, decibels):

@@ -29,6 +29,7 @@ from pnp_sv.training.volumes import ASPECTS
 
 # For gray and for colour, the share of the scenes that are specimens, and not pictures.
 _SPECIMEN_SHARES = {1: 0.48, 3: 0.18}
+_EXACT_SPECIMEN_SHARE = 0.08
 # Each picture is chosen from this many crops, in favour of the detailed ones.
 _CANDIDATE_CROPS = 3
 _MOSAIC_SHARE = 0.25
@@ -85,14 +86,18 @@ class ImageSimulator:
     patches: Patches
     specimens: Specimens
 
-    def record(self, rng: Generator, count: int, held_out: bool = False) -> Recording:
+    def record(
+        self, rng: Generator, count: int, held_out: bool = False, exact: bool = False
+    ) -> Recording:
+        """An ``exact`` batch is like users' own simulations: mostly pictures, with known PSFs."""
         channels, side, device = self.patches.channels, self.patches.size, self.patches.device
         draws = Draws(rng, count, 2, device)
         grid, fine = (PeriodicGrid([n * side] * 2, device) for n in (1, OVERSAMPLING))
-        specimens = int(count * _SPECIMEN_SHARES[channels] + rng.random())
+        share = _EXACT_SPECIMEN_SHARE if exact else _SPECIMEN_SHARES[channels]
+        specimens = int(count * share + rng.random())
         is_specimen = (torch.arange(count, device=device) < specimens).view(draws.shape)
 
-        error = _random_psf_error(draws, is_specimen)
+        error = _random_psf_error(draws, is_specimen, exact)
         optics = ImageOptics.draw(draws, is_specimen)
         true_fine_transfer = optics.with_error(draws, error.actual).transfer(fine)
         truths = (
@@ -115,13 +120,13 @@ class ImageSimulator:
         margin = round(choose(rng, _MARGINS) * side)
         transfer = sensor_transfer(optics.transfer(fine), fine, grid)
         recording = replace(recording, margin=(margin, margin), transfer=transfer)
-        if channels == 3 and rng.random() < _MOSAIC_SHARE:
+        if channels == 1 or exact:
+            return recording
+        if rng.random() < _MOSAIC_SHARE:
             measured = (bayer_pattern(truth) > 0).expand_as(truth)
             decimated = torch.zeros_like(is_specimen)
             return replace(recording, measured=measured, decimated=decimated, is_mosaic=True)
-        if channels == 3:
-            return replace(recording, y=recording.camera.demosaiced(draws, recording.y))
-        return recording
+        return replace(recording, y=recording.camera.demosaiced(draws, recording.y))
 
     def _pictures(self, rng: Generator, count: int, grid: PeriodicGrid, held_out: bool) -> Tensor:
         """Pictures, some in linear light, some in deep shadow, and some with a grain."""
@@ -149,7 +154,9 @@ class VolumeSimulator:
     specimens: Specimens
     device: torch.device
 
-    def record(self, rng: Generator, count: int, held_out: bool = False) -> Recording:
+    def record(
+        self, rng: Generator, count: int, held_out: bool = False, exact: bool = False
+    ) -> Recording:
         frame, margin, wide_field = choose(rng, _VOLUME_LAYOUTS)
         aspect = ASPECTS[rng.choice(len(ASPECTS), p=[0.13, 0.22, 0.33, 0.2, 0.12])]
         draws = Draws(rng, count, 3, self.device)
@@ -161,7 +168,7 @@ class VolumeSimulator:
         truth = torch.where(draws.chance(0.35), truth * slab, truth)
 
         is_specimen = draws.chance(1)
-        error = _random_psf_error(draws, is_specimen)
+        error = _random_psf_error(draws, is_specimen, exact)
         optics = VolumeOptics.draw(draws, aspect, wide_field)
         true_transfer = optics.with_error(draws, error.actual).transfer(grid, margin, aspect)
         recording = _expose(
@@ -179,7 +186,7 @@ class VolumeSimulator:
         )
 
 
-def _random_psf_error(draws: Draws, is_specimen: Tensor) -> _PSFError:
+def _random_psf_error(draws: Draws, is_specimen: Tensor, exact: bool) -> _PSFError:
     """A solver takes a PSF as exact, as measured, as computed, or with a larger stated error.
 
     Users also simulate, so a PSF that is doubted may yet be exact.
@@ -187,6 +194,7 @@ def _random_psf_error(draws: Draws, is_specimen: Tensor) -> _PSFError:
     exact_share = torch.where(is_specimen, 0.1, 0.3)
     _, measured, computed, stated = draws.one_of([exact_share, 0.63 - exact_share, 0.3, None])
     assumed = 0.04 * measured + 0.08 * computed + stated * draws.log_uniform(0.08, 0.3)
+    assumed = assumed * (not exact)
     is_wrong = draws.chance(torch.where(is_specimen, 0.7, 0.45)) | stated
     actual = is_wrong * draws.uniform(0.2, 1.7) * (assumed / 0.08).sqrt()
     return _PSFError(assumed, actual.clamp_max(3))

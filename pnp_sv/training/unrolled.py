@@ -32,12 +32,15 @@ from pnp_sv.training.simulator import ImageSimulator, VolumeSimulator
 _ACCURACY = 0.1  # The data steps are rougher than those of a solve, which saves time.
 _USUAL_ITERATIONS = 3
 # Users also set the number of iterations, so a batch takes each of these with its probability.
-_ITERATIONS = {1: 0.01, 2: 0.02, 3: 0.45, 4: 0.12, 5: 0.1, 6: 0.07, 8: 0.16, 12: 0.05, 20: 0.02}
+_ITERATIONS = {1: 0.01, 2: 0.02, 3: 0.42, 4: 0.07, 5: 0.07, 6: 0.04, 8: 0.3, 12: 0.05, 20: 0.02}
 # Gradients flow through only so many of the last iterations, which bounds the memory.
 _DIFFERENTIATED_ITERATIONS = 8
-# A user's trade-off replaces the penalties that a prior has learned. This share of the batches that
-# have at least so many iterations therefore takes the usual ones.
-_USUAL_PENALTY_SHARE, _USUAL_PENALTY_ITERATIONS = 0.3, 6
+# Users who ask for at least so many iterations mostly simulate, so this share of such batches is
+# exact. Their trade-off replaces the penalties that a prior has learned, so this share of such
+# batches takes the usual ones.
+_MANY_ITERATIONS = 6
+_EXACT_SHARE = 0.7
+_USUAL_PENALTY_SHARE = 0.2
 # A data step takes longer the smaller its ρ is, so the loss has this price for a factor of e.
 _PRICE_OF_SMALL_RHO = 0.004
 _BORDER = 3  # Without a margin, the loss leaves out so many pixels at each side of a patch.
@@ -74,10 +77,13 @@ class Unrolled:
         device = next(network.parameters()).device
         mixed_precision = torch.is_autocast_enabled(device.type)
         with torch.autocast(device.type, enabled=False):  # That suits only the network.
+            exact, usual = (
+                iterations >= _MANY_ITERATIONS and rng.random() < share
+                for share in (_EXACT_SHARE, _USUAL_PENALTY_SHARE)
+            )
             with torch.no_grad():
-                recording = self.simulator.record(rng, count, held_out)
+                recording = self.simulator.record(rng, count, held_out, exact)
                 posed = pose(rng, recording)
-            usual = iterations >= _USUAL_PENALTY_ITERATIONS and rng.random() < _USUAL_PENALTY_SHARE
             # Half the volumes are not told their true aspect, which a user may not know either.
             aspect = [recording.aspect] if network.axes == 3 and rng.random() < 0.5 else []
             prior = _PriorInTraining(network, aspect, mixed_precision, held_out or not usual)
