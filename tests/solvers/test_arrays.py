@@ -237,7 +237,6 @@ def test_gray_saved_as_rgb_stays_gray():
     np.testing.assert_allclose(from_file.data, restored, atol=1e-3)
 
 
-@pytest.mark.xfail(reason="the colour prior is 0.57 dB behind under noise that all colours share")
 def test_gray_saved_as_rgb_gains_as_much_as_gray():
     physics = lens_blur(96)
     sharp, y = observe(physics, photo(112), 0.02)

@@ -182,12 +182,12 @@ def test_a_released_run_inside_dpir_goes_on_with_its_own_design(tmp_path):
     network = train_denoiser(
         {"a": image(48)},
         tmp_path / "w",
-        schedule(),
+        schedule(6),  # One layer learns only from a batch that has a margin.
         checkpoint=checkpoint,
         callback=lambda report: steps.append(report.step),
         **settings,
     )
-    assert steps == [3, 4]
+    assert steps == [3, 4, 5, 6]
     for name, weight in network.state_dict().items():
         assert 0 < (weight - before[f"model/{name}"]).abs().max() < 0.03
 
