@@ -29,7 +29,7 @@ SHARP, Y = observe(PHYSICS, photo(251), noise=0.01)
 MILD = ps.ShiftVaryingBlur(np.array([[gaussian(5, 0.8), gaussian(5, 1.1)]]), (21, 300))
 STRIP = observe(MILD, photo(304)[60:85], noise=0.01)[1]
 # These budgets, in bytes, cut Y into four blocks and STRIP into three.
-FOUR_BLOCKS, THREE_BLOCKS = 17_400_000, 2_070_000
+FOUR_BLOCKS, THREE_BLOCKS = 21_700_000, 2_580_000
 
 
 @pytest.mark.parametrize("frame", [(64, 700), (333, 1001), (8192, 8192), (129, 127)])
@@ -204,7 +204,7 @@ def test_the_command_resumes_from_its_blocks_and_then_tidies_up(run, counted, mo
     monkeypatch.setitem(ps.denoisers.registry.TRAINING_FREE, "counted", counting)
     MILD.save("scope.safetensors"), ps.write_image("y.tif", STRIP)
     command = ["deblur", "y.tif", "--psf", "scope.safetensors", "--denoiser", "counted"]
-    command += ["--iterations", 1, "--skip", "misfit", "--memory", "2.07MB", "-o", "x.ome.zarr"]
+    command += ["--iterations", 1, "--skip", "misfit", "--memory", "2.58MB", "-o", "x.ome.zarr"]
     TALLY.fails_at = 3
     assert run(*command, refused=...).exit_code != 0
     assert not Path("x.ome.zarr").exists()
@@ -277,11 +277,11 @@ def test_a_mosaic_in_blocks_equals_one_piece(boundary, kind):
     scene = torch.tensor(photo(400)[160:200] * np.reshape([1, 0.6, 0.3], (3, 1, 1)))
     camera = ps.Mosaic(blur, "GRBG")
     y, solver = camera.A(scene[None])[0, 0].numpy(), kind(camera, noise=0.01)
-    assert len(cut_frame(solver, y.shape, 3, "14MB")) > 1
-    lazy = ps.reconstruct_blocks(solver, y, memory="14MB").compute()
+    assert len(cut_frame(solver, y.shape, 3, "17.5MB")) > 1
+    lazy = ps.reconstruct_blocks(solver, y, memory="17.5MB").compute()
     np.testing.assert_allclose(lazy, solver.reconstruct(y), atol=0.01)
     image = ps.Image(y, "YX", ps.io.Metadata(mosaic="GRBG"))
-    streamed = deblur_image(image, solver.through(blur), memory="14MB")
+    streamed = deblur_image(image, solver.through(blur), memory="17.5MB")
     np.testing.assert_allclose(streamed.data, lazy, atol=1e-6)
 
 

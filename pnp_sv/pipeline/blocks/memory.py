@@ -17,7 +17,7 @@ SMALLEST_BUDGET = 100_000
 # These are rough figures for the peak memory of a solve, and are not derived. The first two are
 # the bytes for each pixel of the scene and of the frame, by the number of spatial axes. The last
 # is how many times as much memory frames take when they are fused as when each is solved alone.
-_BYTES_PER_SCENE_PIXEL = {2: 400, 3: 70}
+_BYTES_PER_SCENE_PIXEL = {2: 500, 3: 70}
 _BYTES_PER_FRAME_PIXEL = {2: 0, 3: 160}
 _FUSION_OVERHEAD = 1.3
 
