@@ -80,7 +80,7 @@ def test_the_three_interfaces_give_the_same_result(run, measure, in_blocks):
 
 STRIP_BLUR = ps.ShiftVaryingBlur(PSF, (24, 200))
 STRIP = blurred(photo(200), PSF)[90:114] + np.random.default_rng(0).normal(0, 0.01, (24, 200))
-TWO_BLOCKS = "2.2MB"
+TWO_BLOCKS = "2.75MB"
 
 
 @pytest.mark.parametrize(
