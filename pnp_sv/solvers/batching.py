@@ -1,6 +1,7 @@
 """Running the algorithm on several small parts at once, which shares the cost of each call.
 
-The batch's steps are recorded, and then handed to each part as if they were its own.
+A part is one image or channel of y. Each iteration of a batch is recorded, and each part's slice of
+that record is then replayed, so that histories and callbacks still see one part after another.
 """
 
 from collections import Counter, defaultdict
@@ -56,9 +57,8 @@ def _steps_in_batches(
     for problem in problems:
         if _suits_batch(solver, problem):
             model: Any = problem.model
-            alike[model.applied_operator, solver.iterations or solver.budget(problem)].append(
-                problem
-            )
+            iterations = solver.iterations or solver.budget(problem)
+            alike[model.applied_operator, iterations].append(problem)
     steps: dict[ImageProblem, Iterator[Step]] = {}
     for members in alike.values():
         if len(members) > 1:
