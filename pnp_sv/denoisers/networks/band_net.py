@@ -109,7 +109,7 @@ class BandNet(Backbone):
         return piecewise_linear(stage.noise, [0.002, 0.02], [0.75, 1]) if self.guided else 1.0
 
     def takes_batches(self, channels: int) -> bool:
-        """A guided one has a single bias for the noise of all the images."""
+        """A guided network cannot, since it has one bias for the noise of all the images."""
         return not self.guided
 
     def forward(self, x: Tensor, sigma: Tensor | float, guide: Guide | None = None) -> Tensor:

@@ -98,7 +98,7 @@ class UnrolledNet(BandNet):
             level = ((x * scale - guide.lower_bound) / unit).clamp_max(_HIGHEST_LEVEL) / 4
             return [amplified, 2 * change, progress, level, 2 * guide.maps.unmeasured]
 
-        # Nothing holds on to the input of a step, since a large image's takes much memory.
+        # Each layer's input is freed once it is used, which lowers the peak memory.
         outputs = self._first_layer(signed_log(to_cells(maps(), padding)))
         outputs = self._last_layer(self.encode_and_decode(outputs, biases))
         outputs = shuffle(outputs)[inside].to(x.dtype)
@@ -112,7 +112,7 @@ class UnrolledNet(BandNet):
         return convolve(cells, weight, self.head.bias)
 
     def _last_layer(self, features: Tensor) -> Tensor:
-        """So are those that write the shares and the gains."""
+        """The layers that write the shares and the gains are one convolution."""
         layers: Any = self.tail, self.gains
         weight = torch.cat([layer.weight for layer in layers])
         return convolve(features, weight, torch.cat([layer.bias for layer in layers]))
